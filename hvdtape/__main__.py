@@ -1,0 +1,5 @@
+import sys
+
+from hvdtape._cli import main
+
+sys.exit(main())
