@@ -1,0 +1,91 @@
+"""Where each public name is defined. Importing this imports TensorFlow."""
+
+import hvdtape.callbacks as callbacks
+from hvdtape._builds import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
+from hvdtape._collectives.data import lockstep, shard
+from hvdtape._collectives.objects import allgather_object, broadcast_object
+from hvdtape._collectives.tensors import allgather, allreduce, barrier, broadcast, grouped_allreduce
+from hvdtape._collectives.variables import assert_in_sync, broadcast_variables
+from hvdtape._compression import Compression
+from hvdtape._keras.batch_norm import SyncBatchNormalization
+from hvdtape._keras.distribute import distribute
+from hvdtape._keras.loading import load_model
+from hvdtape._ops import Average, Max, Min, Sum
+from hvdtape._runtime.ledger import stats
+from hvdtape._runtime.world import (
+    backend,
+    cross_rank,
+    cross_size,
+    init,
+    is_homogeneous,
+    is_initialized,
+    local_rank,
+    local_size,
+    rank,
+    shutdown,
+    size,
+)
+from hvdtape._training.cond import cond
+from hvdtape._training.distributed_optimizer import DistributedOptimizer
+from hvdtape._training.tape import DistributedGradientTape
+from hvdtape._xla.function import function
+
+__all__ = [
+    "Average",
+    "Compression",
+    "DistributedGradientTape",
+    "DistributedOptimizer",
+    "Max",
+    "Min",
+    "Sum",
+    "SyncBatchNormalization",
+    "allgather",
+    "allgather_object",
+    "allreduce",
+    "assert_in_sync",
+    "backend",
+    "barrier",
+    "broadcast",
+    "broadcast_object",
+    "broadcast_variables",
+    "callbacks",
+    "ccl_built",
+    "cond",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "distribute",
+    "function",
+    "gloo_built",
+    "gloo_enabled",
+    "grouped_allreduce",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "load_model",
+    "local_rank",
+    "local_size",
+    "lockstep",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "rank",
+    "rocm_built",
+    "shard",
+    "shutdown",
+    "size",
+    "stats",
+]

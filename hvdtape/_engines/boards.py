@@ -1,0 +1,67 @@
+"""Boards for the roll call of a stalled job. They use only what the launcher already opened."""
+
+import contextlib
+import http.client
+import os
+from typing import Any
+
+import numpy as np
+
+
+class MpiBoard:
+    """Point-to-point messages on a communicator of their own."""
+
+    def __init__(self, communicator: Any) -> None:
+        self._communicator = communicator
+        self._positions: dict[int, int] = {}
+        self._sends: list[Any] = []
+
+    @classmethod
+    def open(cls) -> "MpiBoard | None":
+        """A board, unless this MPI cannot be called from a second thread."""
+        from mpi4py import MPI
+
+        if MPI.Is_initialized() and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            return cls(MPI.COMM_WORLD.Dup())
+        return None
+
+    def post(self, position: int) -> None:
+        note = np.array([self._communicator.rank, position], np.int64)
+        self._sends = [send for send in self._sends if not send.Test()]
+        self._sends += [self._communicator.Isend(note, r) for r in range(self._communicator.size)]
+
+    def read(self) -> dict[int, int]:
+        note = np.empty(2, np.int64)
+        # One probe may only move a message along, so a single miss does not mean there is none.
+        for _ in range(100 * self._communicator.size):
+            if self._communicator.Iprobe():
+                self._communicator.Recv(note)
+                self._positions[int(note[0])] = int(note[1])
+        return dict(self._positions)
+
+
+class RendezvousBoard:
+    """The key-value store that `horovodrun --gloo` serves."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank = rank
+        self._size = size
+
+    def post(self, position: int) -> None:
+        with contextlib.suppress(OSError):
+            self._request("PUT", self._rank, str(position))
+
+    def read(self) -> dict[int, int]:
+        positions = {}
+        with contextlib.suppress(OSError):  # Behind a cut link, no rank can be heard from.
+            for rank in range(self._size):
+                if note := self._request("GET", rank):
+                    positions[rank] = int(note)
+        return positions
+
+    def _request(self, method: str, rank: int, body: str | None = None) -> bytes:
+        host = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
+        port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
+        with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
+            connection.request(method, f"/hvdtape/{rank}", body)
+            return connection.getresponse().read()

@@ -1,0 +1,33 @@
+"""Recognises the launcher that started this process, and the engines that are installed."""
+
+import importlib.util
+import os
+from typing import NamedTuple
+
+GLOO = "horovodrun --gloo"
+
+# The innermost launcher first: horovodrun and mpirun may themselves run in a Slurm step.
+_VARIABLES = (
+    (GLOO, "HOROVOD_SIZE"),
+    ("mpirun", "OMPI_COMM_WORLD_SIZE"),
+    ("mpirun", "MV2_COMM_WORLD_SIZE"),
+    ("mpiexec", "PMI_SIZE"),
+    ("srun", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+class Launcher(NamedTuple):
+    name: str
+    size: int | None
+    """How many processes it started, if it says."""
+
+
+def find_launcher() -> Launcher | None:
+    for name, variable in _VARIABLES:
+        if variable in os.environ:
+            return Launcher(name, int(os.environ[variable]))
+    return Launcher("a PMIx launcher", None) if "PMIX_RANK" in os.environ else None
+
+
+def horovod_is_installed() -> bool:
+    return importlib.util.find_spec("horovod") is not None

@@ -1,0 +1,68 @@
+"""What an engine must offer."""
+
+from typing import NamedTuple, Protocol
+
+import tensorflow as tf
+
+from hvdtape._ops import ReduceOp
+
+
+class Engine(Protocol):
+    """Four collectives, each usable eagerly and in a graph.
+
+    Members call them in the same order. `key` tells apart those that are under way together.
+    `allreduce` gets int32, int64, float32 or float64; the others get uint8, float16, float32 or
+    float64 and must leave every bit as it is.
+    """
+
+    sums_float16: bool
+    """Whether `allreduce` takes float16 as well."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def rank(self) -> int | tf.Tensor: ...
+
+    def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
+        """The sum, minimum or maximum, which is then divided by `divisor`."""
+
+    def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        """The members' tensors joined along the first axis, whose length may differ."""
+
+    def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        """Sends the i-th of `size` equal parts to member i, and joins the parts received."""
+
+    def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
+        """The tensor of member `root`."""
+
+
+class Board(Protocol):
+    """A way for ranks to say where they wait, which works while the collectives are stuck."""
+
+    def post(self, position: int) -> None: ...
+
+    def read(self) -> dict[int, int]:
+        """The last position that each rank has posted."""
+
+
+class Topology(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    cross_rank: int = 0
+    cross_size: int = 1
+    is_homogeneous: bool = True
+
+
+class ProcessEngine(Engine, Protocol):
+    """An engine whose members are the processes that a launcher started."""
+
+    topology: Topology
+    board: Board | None
+
+    def shutdown(self) -> None: ...
+
+    def abort(self) -> None:
+        """Ends the other ranks, if the launcher would not."""

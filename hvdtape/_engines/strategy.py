@@ -1,0 +1,166 @@
+"""Engines over tf.distribute: one for a strategy's replicas, one for its worker processes."""
+
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtape._ops import ReduceOp
+
+# Far above the keys that tf.distribute hands out to its own collectives.
+_GROUP_KEYS = 1 << 30
+_instance_keys = itertools.count(1 << 30)
+
+
+def require_supported(strategy: tf.distribute.Strategy) -> None:
+    supported = (
+        tf.distribute.MirroredStrategy,
+        tf.distribute.MultiWorkerMirroredStrategy,
+        tf.distribute.OneDeviceStrategy,
+    )
+    if not isinstance(strategy, supported) and not is_default(strategy):
+        raise ValueError(
+            f"hvdtape does not work under {type(strategy).__name__}. Use MirroredStrategy or "
+            "MultiWorkerMirroredStrategy, or start one process per device with horovodrun."
+        )
+
+
+def is_default(strategy: tf.distribute.Strategy) -> bool:
+    """Whether this is the stand-in that TensorFlow uses outside any scope."""
+    return type(strategy).__name__.startswith("_Default")
+
+
+def worker_count(strategy: tf.distribute.Strategy) -> int:
+    if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
+        return 1
+    return int(strategy.num_replicas_in_sync // len(strategy.extended.worker_devices))
+
+
+class ReplicaEngine:
+    """All replicas of a strategy, as seen from inside one of them."""
+
+    sums_float16 = True
+
+    def __init__(self, context: tf.distribute.ReplicaContext) -> None:
+        self._context = context
+        self.size: int = context.num_replicas_in_sync
+
+    @property
+    def rank(self) -> tf.Tensor:
+        return self._context.replica_id_in_sync_group
+
+    def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
+        if op is not ReduceOp.SUM:  # tf.distribute only sums.
+            extreme = tf.reduce_max if op is ReduceOp.MAX else tf.reduce_min
+            return extreme(self._context.all_gather(tensor[None], axis=0), axis=0)
+        total = self._context.all_reduce(tf.distribute.ReduceOp.SUM, tensor)
+        return total if divisor == 1 else total / divisor
+
+    def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        gathered = self._context.all_gather(_widen(tensor), axis=0)
+        return _narrow(gathered, tensor)
+
+    def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        return _narrow(self._context.merge_call(_alltoall, args=(_widen(tensor),)), tensor)
+
+    def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
+        rows = tf.cast(tf.equal(self.rank, root), tf.int32)
+        return self.allgather(tensor[None][:rows], key)[0]
+
+
+def _in_pairs(tensor: tf.Tensor) -> bool:
+    return tensor.shape.rank == 2 and (tensor.shape[1] or 1) % 2 == 0
+
+
+def _widen(tensor: tf.Tensor) -> tf.Tensor:
+    """tf.distribute's collectives take no bytes, so these travel as float16."""
+    if tensor.dtype != tf.uint8:
+        return tensor
+    if _in_pairs(tensor):
+        return tf.bitcast(tf.reshape(tensor, [-1, tensor.shape[1] // 2, 2]), tf.float16)
+    return tf.cast(tensor, tf.float16)
+
+
+def _narrow(wide: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    if like.dtype == tf.uint8 and _in_pairs(like):
+        return tf.reshape(tf.bitcast(wide, tf.uint8), [-1, like.shape[1]])
+    return tf.cast(wide, like.dtype)
+
+
+def _alltoall(strategy: tf.distribute.Strategy, per_replica: Any) -> Any:
+    tensors = strategy.experimental_local_results(per_replica)
+    size = strategy.num_replicas_in_sync
+    received = []
+    if worker_count(strategy) == 1:
+        parts = [tf.split(tensor, size) for tensor in tensors]
+        for index, device in enumerate(strategy.extended.worker_devices):
+            with tf.device(device):
+                received.append(tf.concat([part[index] for part in parts], 0))
+    else:
+        # As for tf.distribute's own keys, workers agree because they trace in the same order.
+        instance = next(_instance_keys)
+
+        def exchange() -> list[tf.Tensor]:
+            results = []
+            for device, tensor in zip(strategy.extended.worker_devices, tensors, strict=True):
+                with tf.device(device):
+                    results.append(
+                        tf.raw_ops.CollectiveAllToAllV2(
+                            input=tf.reshape(tensor, [size, -1]),
+                            group_size=size,
+                            group_key=_GROUP_KEYS + size,
+                            instance_key=instance,
+                            ordering_token=[],
+                            communication_hint="nccl" if "GPU" in device else "auto",
+                        )
+                    )
+                    results[-1] = tf.reshape(results[-1], tensor.shape)
+            return results
+
+        # Eagerly, the first device would wait for the second, which is not yet started.
+        received = tf.function(exchange, autograph=False)()
+    return distribute_values(strategy, received)
+
+
+def distribute_values(strategy: tf.distribute.Strategy, local_values: list[Any]) -> Any:
+    """One value for each replica of this process."""
+    values = iter(local_values)
+    return strategy.experimental_distribute_values_from_function(lambda _: next(values))
+
+
+class WorkerEngine:
+    """The processes of a MultiWorkerMirroredStrategy, for eager calls outside the replicas."""
+
+    sums_float16 = False
+
+    def __init__(self, strategy: tf.distribute.MultiWorkerMirroredStrategy) -> None:
+        self._strategy = strategy
+        self._devices = len(strategy.extended.worker_devices)
+        self._gathers: dict[tf.TensorSpec, Any] = {}
+        self.size = worker_count(strategy)
+        ids = strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        self.rank = int(strategy.experimental_local_results(ids)[0]) // self._devices
+
+    def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
+        combine = {ReduceOp.MIN: tf.reduce_min, ReduceOp.MAX: tf.reduce_max}.get(op, tf.reduce_sum)
+        total = combine(self.allgather(tensor[None], key), axis=0)
+        return total if divisor == 1 else total / divisor
+
+    def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        wide = _widen(tensor)
+        spec = tf.TensorSpec([None, *wide.shape[1:]], wide.dtype)
+        if spec not in self._gathers:  # Called eagerly, `gather` would trace anew each time.
+            self._gathers[spec] = tf.function(self._gather, input_signature=[spec], autograph=False)
+        return _narrow(self._gathers[spec](wide), tensor)
+
+    def _gather(self, tensor: tf.Tensor) -> tf.Tensor:
+        once = distribute_values(self._strategy, [tensor] + [tensor[:0]] * (self._devices - 1))
+        return self._strategy.gather(once, axis=0)
+
+    def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        raise ValueError("Under tf.distribute, compress inside `strategy.run`, not outside it.")
+
+    def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
+        return self.allgather(tensor[None][: int(self.rank == root)], key)[0]

@@ -1,0 +1,1 @@
+"""Makes `fit` and `evaluate` distributed."""

@@ -1,0 +1,134 @@
+"""Stands in for `BackupAndRestore` on every rank: one rank keeps the files, for the whole job."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtape import _compat
+from hvdtape._collectives.objects import broadcast_bytes
+from hvdtape._keras.backup_files import BackupFiles, pack, unpack
+from hvdtape._keras.trainer import Trainer
+from hvdtape._log import logger
+from hvdtape._runtime.calls import Call
+from hvdtape._variables import assign_locally, local_copies
+
+
+class Backup(keras.callbacks.Callback):
+    """It is also a rider on each step's message, where it saves and meets a SIGTERM."""
+
+    def __init__(self, trainer: Trainer, stock: Any, keeper: int, save_freq: int | str) -> None:
+        """`stock` is the user's callback, on the rank `keeper` alone."""
+        super().__init__()
+        self._trainer = trainer
+        self._stock = stock
+        self._files = BackupFiles(str(stock.backup_dir)) if stock else None
+        self._keeper = keeper
+        self._save_freq = save_freq
+        self._epoch = self._steps_since_saving = 0
+        self._terminated = False
+        self._extra: dict[str, np.ndarray] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        previous = signal.signal(signal.SIGTERM, self._on_sigterm) if in_main_thread else None
+        self._trainer.backup = self
+        try:
+            yield
+        finally:
+            self._trainer.backup = None
+            _compat.set_resume_epoch(self._trainer.model, None)
+            if in_main_thread:
+                signal.signal(signal.SIGTERM, previous)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        trainer = self._trainer
+        found = self._files and self._files.read()
+        if found:
+            self._stock.set_model(self.model)
+            self._stock.on_train_begin()
+        metadata = trainer.exchange("restore", found and found[0])[self._keeper]
+        if not metadata:
+            return
+        extra = found[1] if found else b""
+        if trainer.state.group:
+            extra = broadcast_bytes(trainer.state.group, extra, self._keeper, "restore")
+        self._extra = unpack(extra) if extra else {}
+        _compat.set_resume_epoch(self.model, metadata["epoch"])
+        current = trainer.current_pass(training=True)
+        current.executions_to_skip = metadata.get("batch", 0) // self.model.steps_per_execution
+        current.logs = metadata.get("logs", {})
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def note(self, position: int) -> bool:
+        return self._terminated
+
+    def agree(self, notes: list[bool], leader: int, position: int) -> None:
+        self._restore_extra()  # Only now do all of its variables exist.
+        due = self._save_freq != "epoch" and self._steps_since_saving >= int(self._save_freq)
+        if due or any(notes):
+            self._trainer.state.average_moving_statistics()
+            self._trainer.state.settle_windows()
+            self._save(self._epoch, position * self.model.steps_per_execution)
+        self._exit_if_terminated(notes)
+        self._steps_since_saving += self.model.steps_per_execution
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        terminated = self._trainer.exchange("backup", self._terminated)
+        if self._save_freq == "epoch" or any(terminated):
+            self._save(epoch + 1, 0)
+        self._exit_if_terminated(terminated)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._files and self._stock.delete_checkpoint:
+            self._files.delete()
+
+    def _on_sigterm(self, *_: Any) -> None:
+        self._terminated = True
+
+    def _exit_if_terminated(self, terminated: list[bool]) -> None:
+        if any(terminated):
+            # A launcher kills every rank once one has left, so all wait for the files.
+            self._trainer.exchange("backup written", None)
+            if self._files:
+                logger.warning(
+                    "Rank %d got SIGTERM. All ranks have stopped, and %s holds a backup. Start "
+                    "the job again to carry on from it.",
+                    terminated.index(True),
+                    self._stock.backup_dir,
+                )
+            raise SystemExit(128 + signal.SIGTERM)
+
+    def _extra_variables(self) -> dict[str, Any]:
+        state, rank = self._trainer.state, self._trainer.rank
+        own = {f"rank{rank}.{i}": variable for i, variable in enumerate(state.per_rank())}
+        return own | {f"window.{i}": v for i, v in enumerate(state.window_variables())}
+
+    def _restore_extra(self) -> None:
+        for name, variable in self._extra_variables().items() if self._extra else ():
+            if name in self._extra:
+                value = self._extra[name].view(local_copies(variable)[0].dtype.as_numpy_dtype)
+                assign_locally(variable, value)
+        self._extra = {}
+
+    def _save(self, epoch: int, batch: int) -> None:
+        self._steps_since_saving = 0
+        extra = {
+            name: local_copies(variable)[0].numpy()
+            for name, variable in self._extra_variables().items()
+            if self._files or name.startswith("rank")
+        }
+        if group := self._trainer.state.group:
+            for message in group.exchange(Call("backup"), pack({} if self._files else extra)):
+                extra |= unpack(message)
+        if self._files:
+            logs = self._trainer.current_pass(training=True).logs
+            plain = {key: np.asarray(v, np.float64).tolist() for key, v in dict(logs).items()}
+            self._files.write(self.model, {"epoch": epoch, "batch": batch, "logs": plain}, extra)

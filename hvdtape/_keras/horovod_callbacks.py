@@ -1,0 +1,213 @@
+"""Horovod's callbacks, with its names and arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from hvdtape._collectives.tensors import check_root
+from hvdtape._keras.rates import scale_momentum
+from hvdtape._keras.trainer import attach
+from hvdtape._runtime import world
+
+
+class _JoinsRanks(keras.callbacks.Callback):
+    """Gives the script's `fit` steps that keep collectives out of XLA and ranks in step."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._trainer = attach(self.model)
+        self._pass = self._trainer.current_pass(training=True)
+        if not self._trainer.in_fit:  # `distribute` has not prepared this fit.
+            self._pass.restart()
+
+
+class BroadcastGlobalVariablesCallback(_JoinsRanks):
+    """Sends the weights and optimizer state of `root_rank` to all, before the first step.
+
+    Args:
+        root_rank: The rank whose state counts.
+        device: Horovod's; it changes nothing.
+        local_variables: Variables to leave as they are on each rank.
+    """
+
+    def __init__(
+        self, root_rank: int = 0, device: str = "", local_variables: Sequence[Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.local_variables = list(local_variables or ())
+
+    def register_local_var(self, variable: Any) -> None:
+        """Leaves this variable as it is on each rank."""
+        self.local_variables.append(variable)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin()
+        state = self._trainer.state
+        check_root(self.root_rank, state.group)
+        state.root, state.extra_local = self.root_rank, self.local_variables
+        self._pass.needs_broadcast = True
+
+
+class MetricAverageCallback(_JoinsRanks):
+    """Averages each epoch's logs over the ranks. List it before callbacks that read them.
+
+    Args:
+        device: Horovod's; it changes nothing.
+    """
+
+    def __init__(self, device: str = "") -> None:
+        super().__init__()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        own = {name: np.asarray(value).tolist() for name, value in logs.items()}
+        ranks = self._trainer.exchange("MetricAverageCallback", own)
+        for name in own:
+            values = [found[name] for found in ranks if name in found]
+            if any(value != own[name] for value in values):
+                logs[name] = np.mean(values, axis=0).tolist()
+
+
+class LearningRateScheduleCallback(_JoinsRanks):
+    """Sets the learning rate to `initial_lr * multiplier(epoch)`.
+
+    Args:
+        initial_lr: The rate that is multiplied.
+        multiplier: A function of the epoch, or a number by which the rate changes each epoch.
+        start_epoch: The first epoch in which it acts.
+        end_epoch: The first epoch in which it no longer acts.
+        staircase: Whether the rate changes once per epoch. Otherwise it changes with each batch,
+            and `multiplier` gets a fractional epoch.
+        momentum_correction: Whether to scale the momentum along with the rate.
+        steps_per_epoch: Needed without `staircase`, if Keras does not know it.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        multiplier: float | Callable[[float], float],
+        start_epoch: int = 0,
+        end_epoch: int | None = None,
+        staircase: bool = True,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        super().__init__()
+        if initial_lr is None:
+            raise ValueError("initial_lr is None. Pass the optimizer's learning rate.")
+        self.initial_lr = initial_lr
+        self.multiplier = multiplier
+        self.start_epoch = start_epoch
+        self.end_epoch = end_epoch
+        self.staircase = staircase
+        self.momentum_correction = momentum_correction
+        self.steps_per_epoch = steps_per_epoch
+        self._epoch = 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        super().on_train_begin()
+        if self.staircase:
+            return
+        self._trainer.rates.every_step = True
+        own = self.steps_per_epoch or self.params.get("steps") or 0
+        self._steps = max(self._trainer.exchange("steps_per_epoch", int(own)))
+        if not self._steps:
+            raise ValueError(
+                f"The length of an epoch is unknown. Pass steps_per_epoch to {type(self).__name__}."
+            )
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        ended = self.end_epoch is not None and self._epoch >= self.end_epoch
+        if ended or self._epoch < self.start_epoch or (self.staircase and batch):
+            return
+        epoch = self._epoch if self.staircase else self._epoch + batch / self._steps
+        optimizer = self.model.optimizer
+        old, new = float(optimizer.learning_rate), self.initial_lr * self._multiplier_at(epoch)
+        optimizer.learning_rate = new
+        if self.momentum_correction and old:
+            scale_momentum(optimizer, new / old)
+            self._trainer.rates.momentum_factor *= new / old
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        logs["lr"] = float(self.model.optimizer.learning_rate)
+
+    def _multiplier_at(self, epoch: float) -> float:
+        if callable(self.multiplier):
+            return self.multiplier(epoch)
+        return float(self.multiplier ** (epoch - self.start_epoch))
+
+
+class LearningRateWarmupCallback(LearningRateScheduleCallback):
+    """Raises the learning rate from `initial_lr / size()` to `initial_lr`, batch by batch.
+
+    Args:
+        initial_lr: The rate to end at.
+        warmup_epochs: How many epochs that takes.
+        momentum_correction: As for `LearningRateScheduleCallback`, like `steps_per_epoch`.
+        verbose: Whether rank 0 says when the warm-up has ended.
+    """
+
+    def __init__(
+        self,
+        initial_lr: float,
+        warmup_epochs: int = 5,
+        momentum_correction: bool = True,
+        steps_per_epoch: int | None = None,
+        verbose: int = 0,
+    ) -> None:
+        def multiplier(epoch: float) -> float:
+            progress = (epoch + 1 / self._steps) / warmup_epochs
+            return (1 + progress * (world.size() - 1)) / world.size()
+
+        super().__init__(
+            initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
+        )
+        self.verbose = verbose
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        if self.verbose and epoch + 1 == self.end_epoch and world.rank() == 0:
+            print(f"\nEpoch {epoch + 1}: the warm-up has ended at a rate of {logs['lr']:g}.")
+
+
+class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+    """A `ModelCheckpoint` that keeps only the best model. Rank 0 writes it.
+
+    Give `filepath` here, or set the attribute before `fit` as with Horovod.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: int | str = "epoch",
+        filepath: Any = None,
+    ) -> None:
+        # Keras checks the path's ending at once, so it gets a stand-in.
+        stand_in = "best.weights.h5" if save_weights_only else "best.keras"
+        super().__init__(
+            filepath or stand_in, monitor, verbose, True, save_weights_only, mode, save_freq
+        )
+        self.filepath = filepath
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.filepath is None:
+            raise ValueError("BestModelCheckpoint has no file to write. Pass or set `filepath`.")
+        self.filepath = str(self.filepath)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._writes():
+            super().on_train_batch_end(batch, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._writes():
+            super().on_epoch_end(epoch, logs)
+
+    def _writes(self) -> bool:
+        return not world.is_initialized() or world.rank() == 0

@@ -1,0 +1,45 @@
+"""Keeps learning rates equal when callbacks change them on only some ranks."""
+
+from typing import Any
+
+from hvdtape import _compat
+from hvdtape._keras.state import optimizers_of
+from hvdtape._training.optimizers import leaves
+from hvdtape._variables import assign_locally, local_copies
+
+
+def scale_momentum(optimizer: Any, factor: float) -> None:
+    """Has the effect of multiplying `momentum` for one step, which a traced graph has fixed."""
+    for leaf in leaves(optimizer):
+        for velocity in getattr(leaf, "momentums", None) or ():
+            for copy in local_copies(velocity) if velocity is not None else ():
+                copy.assign(copy * factor)
+
+
+class Rates:
+    """Rides on the step's message. An idle rank's batch callbacks do not run, so it needs this."""
+
+    def __init__(self, model: Any) -> None:
+        self.every_step = False
+        """Reading a rate waits for the device, so by default only an epoch's first step does."""
+        self.momentum_factor = 1.0
+        """By how much a callback on this rank has scaled the momentum since the last step."""
+        self._model = model
+
+    def note(self, position: int) -> Any:
+        if position and not self.every_step:
+            return None
+        return [self.momentum_factor, [float(local_copies(v)[0]) for v in self._variables()]]
+
+    def agree(self, notes: list[Any], leader: int, position: int) -> None:
+        if notes[leader] is not None and any(note != notes[leader] for note in notes):
+            factor, rates = notes[leader]
+            for variable, rate in zip(self._variables(), rates, strict=True):
+                assign_locally(variable, rate)
+            if factor != self.momentum_factor:
+                scale_momentum(self._model.optimizer, factor / self.momentum_factor)
+        self.momentum_factor = 1.0
+
+    def _variables(self) -> list[Any]:
+        found = (leaf for optimizer in optimizers_of(self._model) for leaf in leaves(optimizer))
+        return [v for v in map(_compat.learning_rate_variable, found) if v is not None]

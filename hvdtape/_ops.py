@@ -1,0 +1,25 @@
+"""The kinds of reduction."""
+
+import enum
+
+
+class ReduceOp(str, enum.Enum):
+    SUM = "sum"
+    AVERAGE = "average"
+    MIN = "min"
+    MAX = "max"
+
+
+Sum = ReduceOp.SUM
+Average = ReduceOp.AVERAGE
+Min = ReduceOp.MIN
+Max = ReduceOp.MAX
+
+
+def parse_op(op: object, allowed: tuple[ReduceOp, ...] = tuple(ReduceOp)) -> ReduceOp:
+    if isinstance(op, str) and op in allowed:
+        return ReduceOp(op)
+    if op == "adasum":
+        raise ValueError("op='adasum' is not offered by hvdtape yet. Use op=hvd.Average.")
+    choices = ", ".join(f"hvd.{choice.value.title()}" for choice in allowed)
+    raise ValueError(f"op={op!r} cannot be used here. Pass one of {choices}.")

@@ -1,0 +1,1 @@
+"""Reduces a set of tensors over every group, in buckets, with or without compression."""

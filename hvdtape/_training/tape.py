@@ -1,0 +1,124 @@
+"""The distributed gradient tape."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtape._compression import Compression
+from hvdtape._reduction.options import check_horovod_keywords, gradient_options
+from hvdtape._reduction.reducer import reduce_gradients
+from hvdtape._reduction.shares import current_weight
+from hvdtape._runtime import world
+from hvdtape._training import marks
+from hvdtape._variables import identity, is_variable, unwrap
+
+
+class DistributedGradientTape(tf.GradientTape):
+    """A `tf.GradientTape` whose gradients of variables are reduced over all ranks and replicas.
+
+    Gradients of plain tensors belong to this rank's data and stay local, as do Jacobians.
+
+    Args:
+        gradtape: A tape to wrap, as in Horovod. By default a new one is made, from
+            `persistent` and `watch_accessed_variables`.
+        compression: The wire format; see `Compression`.
+        op: `Sum` or `Average`. By default, gradients are averaged across processes and summed
+            across a strategy's replicas, which is how Keras scales the loss.
+        sparse_as_dense: Whether to make `tf.IndexedSlices` dense before sending them.
+        bucket_bytes: How many bytes of small gradients travel together.
+    """
+
+    @tf.autograph.experimental.do_not_convert
+    def __init__(
+        self,
+        gradtape: tf.GradientTape | None = None,
+        *,
+        persistent: bool = False,
+        watch_accessed_variables: bool = True,
+        compression: Any = Compression.none,
+        op: Any = None,
+        sparse_as_dense: bool = False,
+        bucket_bytes: int | None = None,
+        **horovod_keywords: Any,
+    ) -> None:
+        check_horovod_keywords("DistributedGradientTape", horovod_keywords)
+        self._options = gradient_options(op, compression, sparse_as_dense, bucket_bytes)
+        if gradtape is None:
+            gradtape = tf.GradientTape(persistent, watch_accessed_variables)
+        elif isinstance(gradtape, DistributedGradientTape):
+            raise ValueError("`gradtape` already reduces its gradients. Use it as it is.")
+        elif not isinstance(gradtape, tf.GradientTape):
+            raise TypeError(
+                f"gradtape={gradtape!r} is no tf.GradientTape. Pass other arguments by keyword."
+            )
+        elif persistent or not watch_accessed_variables:
+            raise ValueError(
+                "`persistent` and `watch_accessed_variables` cannot change a tape that exists. "
+                "Pass them to the tf.GradientTape that you wrap."
+            )
+        world.process_group()
+        self._wrapped = gradtape
+        self._local: dict[int, Any] = {}
+
+    def register_local_source(self, source: Any) -> None:
+        """Keeps this variable's gradient local and unscaled."""
+        self._local[identity(source)] = source
+
+    @tf.autograph.experimental.do_not_convert
+    def gradient(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
+    ) -> Any:
+        """As `tf.GradientTape.gradient`. Every rank must call it, with the same variables."""
+        flat = tf.nest.flatten(sources)
+        gradients = self._wrapped.gradient(
+            target, [unwrap(source) for source in flat], output_gradients, unconnected_gradients
+        )
+        shared = []
+        for index, source in enumerate(flat):
+            if self._local and identity(source) in self._local:
+                marks.local.add(gradients[index])
+            elif is_variable(source):
+                shared.append(index)
+        totals = reduce_gradients(
+            [gradients[index] for index in shared],
+            [flat[index] for index in shared],
+            self._options,
+            current_weight(self._options.op),
+        )
+        for index, total in zip(shared, totals, strict=True):
+            gradients[index] = total
+            marks.reduced.add(total)
+        return tf.nest.pack_sequence_as(sources, gradients)
+
+    def __enter__(self) -> "DistributedGradientTape":
+        self._wrapped.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._wrapped.__exit__(*exception)
+
+    @tf.autograph.experimental.do_not_convert
+    def watch(self, tensor: Any) -> None:
+        self._wrapped.watch(tf.nest.map_structure(unwrap, tensor))
+
+    def stop_recording(self) -> Any:
+        return self._wrapped.stop_recording()
+
+    def reset(self) -> None:
+        self._wrapped.reset()
+
+    def watched_variables(self) -> Any:
+        return self._wrapped.watched_variables()
+
+    @tf.autograph.experimental.do_not_convert
+    def jacobian(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        sources = tf.nest.map_structure(unwrap, sources)
+        return self._wrapped.jacobian(target, sources, *args, **kwargs)
+
+    @tf.autograph.experimental.do_not_convert
+    def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped.batch_jacobian(*args, **kwargs)

@@ -1,0 +1,156 @@
+"""Sums gradients on each rank, so that a window of steps needs one reduction.
+
+With `gradient_accumulation_steps`, the sums and the count live in the optimizer's own variables
+and mean what they mean to Keras, so saved files stay stock.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._reduction.reducer import Gradient, scale
+from hvdtape._reduction.sparse import nonzero_rows
+from hvdtape._runtime.uncompiled import outside_xla, will_be_split
+from hvdtape._training.cond import cond
+from hvdtape._training.optimizers import leaves, loss_scale
+from hvdtape._variables import identity, is_overwritten, label, unwrap
+
+
+def keras_steps(optimizer: Any) -> int:
+    """The window that Keras was asked for. If inner optimizers differ, each keeps its own."""
+    steps = {leaf.gradient_accumulation_steps or 1 for leaf in leaves(optimizer)}
+    return int(steps.pop()) if len(steps) == 1 else 1
+
+
+class Window:
+    def __init__(self, optimizer: Any, steps: int, average: bool) -> None:
+        """`optimizer` is built. If it accumulates by itself, its variables are used."""
+        self._optimizer = optimizer
+        self._steps = steps
+        self._divisor = steps if average else 1
+        self._leaves = [leaf for leaf in leaves(optimizer) if leaf.built]
+        self._in_keras = keras_steps(optimizer) > 1
+        self._updating = 0
+        self.variables = [v for leaf in self._leaves for v in _compat.optimized_variables(leaf)]
+        self.own_state: list[tf.Variable] = []
+        if self._in_keras:
+            sums = [unwrap(s) for leaf in self._leaves for s in _compat.accumulators(leaf)]
+            self._counters = [unwrap(_compat.call_counter(leaf)) for leaf in self._leaves]
+        else:
+            sums = [_zeros(v.shape, unwrap(v).dtype) for v in self.variables]
+            self._counters = [_zeros((), tf.int64)]
+            self.own_state = [*self._counters, *sums]
+        self.sums = dict(zip(map(identity, self.variables), sums, strict=True))
+        self.unreduced: dict[int, bool] = {}
+        """For each variable that has had a gradient, whether its sum is still this rank's own."""
+        self._sparse: set[int] = set()
+        self._expected: set[int] = set()
+        """Variables with a gradient in this eager window, or in any graph."""
+
+    def is_empty(self) -> bool:
+        return int(self._counters[0]) % self._steps == 0
+
+    def add(self, gradient: Gradient, variable: Any, unreduced: bool) -> None:
+        key = identity(variable)
+        if key not in self.sums:
+            raise ValueError(
+                f"The optimizer was not built for {label(variable)!r}. Call optimizer.build with "
+                "all the variables that it will update."
+            )
+        if gradient is None:
+            return
+        changed = self.unreduced.get(key, unreduced) != unreduced
+        if changed and not (tf.executing_eagerly() and self.is_empty()):
+            raise ValueError(
+                f"The gradients of {label(variable)!r} in one accumulation window are reduced in "
+                "some steps and not in others. Use the same tape and the same "
+                "skip_gradients_aggregation for every step."
+            )
+        self.unreduced[key] = unreduced
+        self._expected.add(key)
+        total = self.sums[key]
+        if is_overwritten(variable):
+            total.assign(tf.maximum(total, gradient))
+            return
+        factor = loss_scale(self._optimizer)
+        gradient = scale(tf.cast(gradient, total.dtype), None if factor is None else 1 / factor)
+        if isinstance(gradient, tf.IndexedSlices):
+            self._sparse.add(key)
+            total.scatter_add(gradient)
+        else:
+            total.assign_add(gradient)
+
+    def end_step(self, update: Callable[[list[Gradient]], None], sparse: bool) -> None:
+        """If the window is full, passes a gradient for each of `variables` to `update`."""
+
+        def flush() -> None:
+            gradients = [self._take(variable, sparse) for variable in self.variables]
+            with self._counting_updates():
+                update(gradients)
+            if tf.executing_eagerly() and not tf.distribute.has_strategy():
+                self._expected.clear()
+
+        def count() -> None:
+            for counter in self._counters:
+                counter.assign_add(1)
+
+        cond((self._counters[0] + 1) % self._steps == 0, flush, count)
+
+    def _take(self, variable: Any, sparse: bool) -> Gradient:
+        key = identity(variable)
+        total = tf.convert_to_tensor(self.sums[key])
+        if key not in self._expected and not _may_hold_gradient(total, variable):
+            return None
+        self.sums[key].assign(tf.zeros_like(total))
+        if is_overwritten(variable):
+            return total
+        factor = loss_scale(self._optimizer)
+        total *= tf.cast((1.0 if factor is None else factor) / self._divisor, total.dtype)
+        return nonzero_rows(total) if sparse and key in self._sparse else total
+
+    @contextlib.contextmanager
+    def _counting_updates(self) -> Iterator[None]:
+        """Has Keras do a plain update, with a counter of updates in place of one of steps.
+
+        If the update is skipped for an overflow, the counter returns to the window's start.
+        """
+        if not self._in_keras:
+            self._counters[0].assign(0)
+            yield
+            return
+        for counter in self._counters:
+            counter.assign(counter // self._steps)
+        self._set_keras_steps(+1)
+        try:
+            yield
+        finally:
+            self._set_keras_steps(-1)
+        for counter in self._counters:
+            counter.assign(counter * self._steps)
+
+    def _set_keras_steps(self, change: int) -> None:
+        self._updating += change  # A strategy's replicas are in the update at the same time.
+        for leaf in self._leaves:
+            leaf.gradient_accumulation_steps = None if self._updating else self._steps
+
+
+def _zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
+    with tf.init_scope():
+        return tf.Variable(tf.zeros(shape, dtype), trainable=False)
+
+
+def _may_hold_gradient(total: tf.Tensor, variable: Any) -> bool:
+    """For a variable that is not known to have had a gradient in this window."""
+    if tf.executing_eagerly():
+        return bool(tf.reduce_any(total != 0))
+    message = (
+        f"{label(variable)!r} had a gradient earlier in this accumulation window, but has none "
+        'in the graph that ends it. Pass unconnected_gradients="zero" to tape.gradient.'
+    )
+    empty = tf.reduce_all(total == 0)
+    with outside_xla() if will_be_split() else contextlib.nullcontext():
+        tf.raw_ops.Assert(condition=empty, data=[message])
+    return False

@@ -1,0 +1,1 @@
+"""Compiles a step with XLA, around its collectives."""

@@ -1,0 +1,49 @@
+"""`tf.function` for steps that hold collectives."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from hvdtape._runtime.uncompiled import allow_splitting
+from hvdtape._xla.replay import replay
+from hvdtape._xla.schedule import holds_uncompiled
+
+
+def function(
+    fn: Callable[..., Any] | None = None, *, jit_compile: bool = False, **tf_function_options: Any
+) -> Any:
+    """As `tf.function`, but with `jit_compile=True`, XLA compiles all except the collectives.
+
+    The step is traced once and cut at its collectives, also inside conditionals and loops.
+    Take gradients inside the function, not through it.
+    """
+    if fn is None:
+        return functools.partial(function, jit_compile=jit_compile, **tf_function_options)
+    if not jit_compile:
+        return tf.function(fn, **tf_function_options)
+    autograph = tf_function_options.pop("autograph", True)
+
+    @functools.wraps(fn)
+    def split(*args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():  # After tf.config.run_functions_eagerly(True).
+            return fn(*args, **kwargs)
+
+        def step() -> Any:
+            allow_splitting()
+            return fn(*args, **kwargs)
+
+        whole = tf.function(step, jit_compile=True, autograph=autograph).get_concrete_function()
+        if not any(map(holds_uncompiled, whole.graph.get_operations())):
+            return whole()
+        # The copied ops still refer to Python functions and resources that the original owns.
+        tf.compat.v1.add_to_collection("hvdtape_originals", whole)
+        results = iter(replay(whole.graph, whole.captured_inputs))
+        return tf.nest.map_structure(
+            lambda value: None if value is None else next(results),
+            whole.structured_outputs,
+            expand_composites=True,
+        )
+
+    return tf.function(split, autograph=False, **tf_function_options)

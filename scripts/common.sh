@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# Sourced by the other scripts.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cd "$root"
+
+# Where the checks keep their environments. It is outside the checkout, and safe to delete.
+work=${HVDTAPE_CHECK_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/hvdtape/checks}
+export work
+
+# Open MPI refuses root, as in a container, and more ranks than cores, unless told otherwise.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+export TF_CPP_MIN_LOG_LEVEL=${TF_CPP_MIN_LOG_LEVEL:-2}
+
+# use_environment FOLDER PIP_ARGUMENTS...: makes and activates it, and installs into it.
+use_environment() {
+    local folder=$1
+    shift
+    [[ -x $folder/bin/pip ]] || "${PYTHON:-python3}" -m venv "$folder"
+    export VIRTUAL_ENV=$folder PATH=$folder/bin:$PATH
+    echo "Installing into $folder ..."
+    pip install --quiet --disable-pip-version-check "$@"
+}
+
+# The checkout's own .venv, with everything in it.
+set_up() {
+    use_environment "$root/.venv" --editable ".[openmpi,examples,dev]"
+    hvdtape install-horovod
+}
+
+# require PROGRAM...: stops unless all are on PATH.
+require() {
+    local program
+    for program; do
+        command -v "$program" >/dev/null || {
+            echo "$0 needs \`$program\`. Install it first." >&2
+            exit 1
+        }
+    done
+}

@@ -1,0 +1,45 @@
+"""Every rank runs this folder's tests together. They also pass alone, as a world of one."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import keras
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+
+hvd.init(timeout=120)
+
+
+def pytest_sessionstart():
+    assert hvd.size() == int(os.environ.get("TEST_RANKS", 1))
+
+
+@pytest.fixture(params=["eager", "graph"])
+def mode(request):
+    """Wraps a step."""
+    return tf.function if request.param == "graph" else lambda function: function
+
+
+@pytest.fixture(params=["eager", "graph", "xla"])
+def any_mode(request):
+    modes = {"graph": tf.function, "xla": hvd.function(jit_compile=True)}
+    return modes.get(request.param, lambda function: function)
+
+
+@pytest.fixture
+def shared_folder():
+    folder = Path(hvd.broadcast_object(tempfile.mkdtemp() if hvd.rank() == 0 else None))
+    yield folder
+    if hvd.rank() == 0:
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def mixed_float16():
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    yield
+    keras.mixed_precision.set_global_policy("float32")

@@ -1,0 +1,123 @@
+import logging
+import time
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from tests.models import assert_close
+from tests.ranks.world import (
+    LAST,
+    MEAN,
+    OWN,
+    RANK,
+    SIZE,
+    gradient,
+    logged,
+    mismatch,
+    several_ranks,
+    sgd,
+    weight,
+)
+
+pytestmark = several_ranks
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "message"),
+    [
+        ({"shapes": [(2, 3)]}, {"shapes": [(3, 2)]}, r"float32\[2, 3\].*float32\[3, 2\]"),
+        ({"shapes": [(2,), (4,)]}, {"shapes": [(6,)]}, r"float32\[2\].*float32\[6\]"),
+        ({"shapes": [(2,)]}, {"shapes": [(2,), (0,)]}, "only 1 tensors"),
+        ({}, {"dtype": "float64"}, "float32.*float64"),
+        ({}, {"op": "sum"}, "op=average.*op=sum"),
+        ({"compression": "fp16"}, {"compression": "bf16"}, "fp16.*bf16"),
+        ({"bucket_bytes": 100}, {"bucket_bytes": 200}, "bucket_bytes=100.*bucket_bytes=200"),
+        ({}, {"backward_passes_per_step": 2}, "steps=1.*steps=2"),
+    ],
+)
+def test_a_difference_shows_both_sides_before_any_update(mode, usual, odd, message):
+    options = dict(odd if LAST else usual)
+    dtype = options.pop("dtype", "float32")
+    variables = [weight(np.zeros(s), dtype=dtype) for s in options.pop("shapes", [(2,)])]
+    optimizer = hvd.DistributedOptimizer(sgd(), **options)
+    step = mode(lambda: optimizer.apply([tf.ones(v.shape, dtype) for v in variables], variables))
+    with mismatch(message):
+        step(), step()
+    assert not any(variable.numpy().any() for variable in variables)
+
+
+def test_accumulation_is_compared_when_the_tape_reduces(mode):
+    w, optimizer = weight(), hvd.DistributedOptimizer(sgd(), backward_passes_per_step=1 + LAST)
+    with mismatch("steps=1.*steps=2"):
+        mode(lambda: optimizer.apply([gradient(hvd.DistributedGradientTape(), w, OWN)], [w]))()
+    assert w.numpy() == 0
+
+
+def test_ranks_that_diverge_after_500_good_steps():
+    good, bad = weight([0.0] * 4), weight([[0.0] * 2] * 2)
+    step = tf.function(lambda v: gradient(hvd.DistributedGradientTape(), v, OWN))
+    for _ in range(500):
+        step(good.value)
+    with mismatch(r"\[4\].*\[2, 2\]"):
+        step((bad if LAST else good).value)
+
+
+def test_one_rank_may_retrace_alone():
+    w = weight()
+    step = tf.function(lambda x: gradient(hvd.DistributedGradientTape(), w, tf.reduce_mean(x)))
+    for length in (1, 2, 3, 1):
+        assert_close(step(tf.fill([length if LAST else 1], OWN)), MEAN)
+
+
+def test_different_collectives_and_run_time_shapes(mode):
+    with mismatch("allreduce.*broadcast"):
+        mode(lambda: (hvd.broadcast if LAST else hvd.allreduce)(tf.ones([2])))()
+    with mismatch(r"\[2, 3\].*\[3, 2\]"):
+        mode(hvd.allreduce)(tf.ones([3, 2] if LAST else [2, 3]))
+    with mismatch("root_rank=0.*root_rank=1"):
+        hvd.broadcast_variables([weight()], int(LAST))
+
+
+def test_assert_in_sync_names_the_variables_and_sends_little(mode):
+    same, other = weight([1.0] * 1000, name="same"), weight([1.0, 1 + 2e-7 * LAST], name="other")
+    before = hvd.stats().bytes_sent
+    mode(lambda: hvd.assert_in_sync([same, weight_without_values]))()
+    assert hvd.stats().bytes_sent - before <= 16 * SIZE
+    with mismatch(r"differ between ranks: \\?'other\\?'\."):
+        mode(lambda: hvd.assert_in_sync([same, other]))()
+
+
+weight_without_values = tf.Variable(tf.zeros([0, 2]))
+
+
+@pytest.mark.parametrize("broadcasts", [False, True])
+def test_the_hook_warns_once_of_a_forgotten_broadcast(any_mode, broadcasts):
+    w, optimizer = weight(OWN, name="forgotten"), hvd.DistributedOptimizer(sgd())
+    step = any_mode(lambda: optimizer.apply([tf.constant(OWN)], [w]))
+    with logged() as messages:
+        for index in range(22):
+            step()
+            if broadcasts and index == 0:
+                hvd.broadcast_variables([w])
+    assert sum("'forgotten'" in message for message in messages) == (RANK == 0 and not broadcasts)
+
+
+def test_one_warning_says_that_every_rank_has_a_nan():
+    w, optimizer = weight(name="spoiled"), hvd.DistributedOptimizer(sgd())
+    with logged() as messages:
+        for _ in range(3):
+            optimizer.apply([tf.constant(np.nan if LAST else OWN)], [w])
+        assert np.isnan(w.numpy())
+        deadline = time.monotonic() + 100
+        while RANK == 0 and not messages and time.monotonic() < deadline:
+            time.sleep(0.1)
+    assert sum("'spoiled' holds inf or NaN" in message for message in messages) == (RANK == 0)
+
+
+def test_debug_logging_shows_each_collective(mode):
+    with logged(logging.DEBUG) as messages:
+        step = mode(lambda: hvd.allreduce(OWN))
+        step(), step()
+    assert sum(message.startswith("allreduce") for message in messages) == 2

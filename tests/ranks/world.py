@@ -1,0 +1,49 @@
+"""Values in terms of rank and size. Rank r's gradient is 2r + 1, so two ranks have 1 | 3."""
+
+import contextlib
+import logging
+
+import keras
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+
+RANK, SIZE = hvd.rank(), hvd.size()
+OWN, MEAN, TOTAL = 2.0 * RANK + 1, float(SIZE), float(SIZE**2)
+LAST = RANK == SIZE - 1
+several_ranks = pytest.mark.skipif(SIZE == 1, reason="needs ranks that can differ")
+
+
+def weight(value=0.0, **options):
+    return keras.Variable(tf.constant(value).numpy(), **options)
+
+
+def sgd(**options):
+    return keras.optimizers.SGD(1.0, **options)
+
+
+def gradient(tape, variable, local):
+    """The tape's gradient of a loss whose local gradient is `local`."""
+    with tape:
+        loss = tf.reduce_sum(variable * tf.cast(local, variable.dtype))
+    return tape.gradient(loss, variable)
+
+
+def mismatch(pattern):
+    """In a graph, TensorFlow wraps the error in one of its own."""
+    return pytest.raises((RuntimeError, tf.errors.OpError), match=pattern)
+
+
+@contextlib.contextmanager
+def logged(level=logging.WARNING):
+    messages, logger = [], logging.getLogger("hvdtape")
+    handler, previous = logging.Handler(), logger.level
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield messages
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(previous)
