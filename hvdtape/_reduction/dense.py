@@ -37,7 +37,7 @@ def reduce_dense(
         ][::-1]
     items = tuple(_item(t, op, compression) for t, op in zip(tensors, ops, strict=True))
     buckets = plan_buckets(items, bucket_bytes)
-    seed = compressed.rounding_seed(wire) if isinstance(compression, Codec) else None
+    seed: Any = compressed.rounding_seed(wire) if isinstance(compression, Codec) else None
     vectors: list[tf.Tensor] = []
     encoded: dict[int, int] = {}
 

@@ -12,7 +12,7 @@ def pack(bucket: Bucket, tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Te
     """The bucket as a vector. A tensor that fills it alone is not copied."""
     parts = []
     for piece in bucket.pieces:
-        part = _reshape(tensors[piece.index], [-1])
+        part = _reshape(tensors[piece.tensor], [-1])
         if piece.size != part.shape[0]:
             part = part[piece.start : piece.start + piece.size]
         parts.append(tf.cast(part, dtype))
@@ -30,7 +30,7 @@ def unpack(
         sizes = [size for piece in bucket.pieces for size in (piece.size, piece.padding) if size]
         parts = iter([vector] if len(sizes) == 1 else tf.split(vector, sizes))
         for piece in bucket.pieces:
-            pieces[piece.index].append(next(parts))
+            pieces[piece.tensor].append(next(parts))
             if piece.padding:
                 next(parts)
     tensors = list(like)

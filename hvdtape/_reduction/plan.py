@@ -21,7 +21,7 @@ class Item(NamedTuple):
 
 
 class Piece(NamedTuple):
-    index: int
+    tensor: int
     start: int
     size: int
     padding: int

@@ -34,7 +34,7 @@ def nonzero_rows(tensor: tf.Tensor) -> tf.IndexedSlices:
     with outside_xla():
         used = tf.reduce_any(tensor != 0, axis=list(range(1, tensor.shape.rank)))
         indices = tf.where(used)[:, 0]
-        return tf.IndexedSlices(tf.gather(tensor, indices), indices, tf.constant(tensor.shape))
+        return tf.IndexedSlices(tf.gather(tensor, indices), indices, tf.shape(tensor))
 
 
 def _merge_rows(indices: tf.Tensor, values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -42,10 +42,12 @@ _KINDS = {"d": "a dense gradient", "s": "a sparse gradient", "n": "no gradient"}
 class MismatchError(RuntimeError):
     """The ranks asked for different collectives. Raised on all of them; nothing was reduced."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self.calls = calls
+    __init__ = Exception.__init__  # Only then does AutoGraph raise it again as this class.
+
+    @classmethod
+    def between(cls, calls: Sequence[Call]) -> "MismatchError":
         other = next(rank for rank, call in enumerate(calls) if call != calls[0])
-        super().__init__(_explain(calls[0], calls[other], other))
+        return cls(_explain(calls[0], calls[other], other))
 
 
 def _explain(first: Call, second: Call, rank: int) -> str:

@@ -99,7 +99,7 @@ def _mismatch(headers: np.ndarray, descriptions: np.ndarray) -> MismatchError:
             dataclasses.replace(call, tensors=_with_shapes(call.tensors, message))
             for call, message in zip(calls, messages, strict=True)
         ]
-    return MismatchError(calls)
+    return MismatchError.between(calls)
 
 
 def _with_shapes(dtypes: tuple[str, ...], message: bytes) -> tuple[str, ...]:

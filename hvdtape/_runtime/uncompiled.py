@@ -34,11 +34,8 @@ def is_outside_xla(op_name: str) -> bool:
 
 def allow_splitting() -> None:
     """Declares that the graph being traced will be split, not compiled whole."""
-    tf.compat.v1.get_default_graph().__dict__[_SPLITTABLE] = True
+    tf.compat.v1.add_to_collection(_SPLITTABLE, True)  # Nested graphs inherit collections.
 
 
 def will_be_split() -> bool:
-    graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
-    while graph is not None and _SPLITTABLE not in vars(graph):
-        graph = getattr(graph, "outer_graph", None)
-    return graph is not None
+    return tf.inside_function() and bool(tf.compat.v1.get_collection(_SPLITTABLE))

@@ -31,7 +31,7 @@ class DriftCheck:
             self._updates = _compat.host_variable(np.int64(0))
 
         def compare() -> tf.Tensor:
-            warned = tf.numpy_function(_warn, [differing(group, variables)], tf.bool)
+            warned = tf.py_function(_warn, [differing(group, variables)], tf.bool)
             return tf.reshape(warned, [])
 
         with outside_xla(), tf.device("/CPU:0"):
@@ -39,12 +39,14 @@ class DriftCheck:
             tf.cond(due, compare, lambda: tf.constant(False))
 
 
-def _warn(names: bytes) -> bool:
+@tf.autograph.experimental.do_not_convert
+def _warn(differences: tf.Tensor) -> bool:
+    names = differences.numpy().decode()
     if names and world.rank() == 0:
         logger.warning(
             "After %d updates these variables differ between ranks: %s. Call "
             "hvd.broadcast_variables on the model's and the optimizer's variables.",
             _CHECKED_UPDATE,
-            names.decode(),
+            names,
         )
     return bool(names)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 
-hvd.init(timeout=120)
+hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)))
 
 
 def pytest_sessionstart():

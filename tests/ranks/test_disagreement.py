@@ -110,7 +110,7 @@ def test_one_warning_says_that_every_rank_has_a_nan():
         for _ in range(3):
             optimizer.apply([tf.constant(np.nan if LAST else OWN)], [w])
         assert np.isnan(w.numpy())
-        deadline = time.monotonic() + 100
+        deadline = time.monotonic() + 15
         while RANK == 0 and not messages and time.monotonic() < deadline:
             time.sleep(0.1)
     assert sum("'spoiled' holds inf or NaN" in message for message in messages) == (RANK == 0)

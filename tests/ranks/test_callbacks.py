@@ -1,0 +1,183 @@
+import json
+import os
+import signal
+
+import keras
+import numpy as np
+import pytest
+
+import hvdtape as hvd
+from tests.models import Scalar, assert_close, assert_same_weights, compiled, mlp, regression
+from tests.ranks.world import LAST, OWN, RANK, SIZE, sgd
+
+QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
+stock = keras.callbacks
+
+
+class At(stock.Callback):
+    """Runs `action(model)` at the end of one epoch, or of one of its batches."""
+
+    def __init__(self, action, epoch, batch=None):
+        super().__init__()
+        self.action, self.moment = action, (epoch, batch)
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        if self.moment == (self.epoch, batch):
+            self.action(self.model)
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.on_train_batch_end(None)
+
+
+def stop(model):
+    model.stop_training = True
+
+
+@pytest.mark.parametrize(("batch", "updates"), [(None, 8), (1, 6)])
+def test_one_rank_stops_all(batch, updates):
+    model = hvd.distribute(compiled(mlp(RANK)))
+    callbacks = [At(stop, 1, batch)] * (RANK == 0)
+    history = model.fit(*regression(8, RANK), epochs=5, callbacks=callbacks, **QUIET)
+    assert (history.epoch, int(model.optimizer.iterations)) == ([0, 1], updates)
+    hvd.assert_in_sync(model.weights)
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_plateaus_lead_to_the_one_process_decision(everywhere):
+    def callbacks():
+        return [
+            stock.ReduceLROnPlateau(patience=1, min_delta=10),
+            stock.EarlyStopping(patience=3, min_delta=10, restore_best_weights=True),
+        ]
+
+    model, reference = hvd.distribute(compiled(mlp(RANK))), compiled(mlp())
+    data, options = regression(2 * SIZE), {"epochs": 9, "verbose": 0}
+    expected = reference.fit(*data, validation_data=data, callbacks=callbacks(), **options)
+    own, given = hvd.shard(data), callbacks() if everywhere or RANK == 0 else []
+    found = model.fit(*own, validation_data=own, callbacks=given, **options)
+    assert len(expected.epoch) == 4
+    assert_close(found.history["val_loss"], expected.history["val_loss"])
+    assert_same_weights(model, reference)
+
+
+def test_a_nan_on_one_rank_terminates_all():
+    x, y = regression(8, RANK)
+    y[3] = np.nan if LAST else 0
+    model = hvd.distribute(compiled(mlp(), keras.optimizers.LossScaleOptimizer(sgd())))
+    history = model.fit(x, y, epochs=3, callbacks=[stock.TerminateOnNaN()], **QUIET)
+    assert (history.epoch, int(model.optimizer.iterations)) == ([0], 1)
+
+
+def test_one_rank_writes_and_shows_progress(tmp_path, capsys):
+    callbacks = [
+        stock.ModelCheckpoint(tmp_path / "model.keras"),
+        stock.CSVLogger(tmp_path / "log.csv"),
+        stock.TensorBoard(tmp_path / "board"),
+        stock.BackupAndRestore(str(tmp_path / "backup"), delete_checkpoint=False),
+    ]
+    hvd.distribute(compiled(mlp())).fit(*regression(4, RANK), callbacks=callbacks)
+    assert len(list(tmp_path.iterdir())) == 4 * (RANK == 0)
+    assert ("loss" in capsys.readouterr().out) == (RANK == 0)
+
+
+def test_rank_0_alone_may_validate_or_evaluate_in_a_callback():
+    model, data, losses = hvd.distribute(compiled(mlp())), regression(4, RANK), []
+    extra = At(lambda model: losses.append(model.evaluate(*data, verbose=0)), 1)
+    options = {"validation_data": data, "callbacks": [extra]} if RANK == 0 else {}
+    history = model.fit(*data, epochs=2, **options, **QUIET).history
+    assert_close(losses, history.get("val_loss", [])[1:])
+    assert len(losses) == (RANK == 0)
+
+
+class Crash(Exception):
+    pass
+
+
+def crash(_):
+    raise Crash
+
+
+def terminate(_):
+    if LAST:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error", "save_freq", "window"),
+    [
+        (At(crash, 1, 1), Crash, "epoch", {"backward_passes_per_step": 2}),
+        (At(crash, 2, 1), Crash, 2, {}),
+        (At(terminate, 1, 1), SystemExit, "epoch", {}),
+        (At(terminate, 2), SystemExit, "epoch", {}),
+    ],
+    ids=["crash", "crash with batch backups", "sigterm", "sigterm at the end"],
+)
+def test_resuming_ends_with_the_weights_of_an_unbroken_run(tmp_path, fault, error, save_freq, window):
+    def train(*callbacks, seed=0):
+        optimizer = keras.optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=None if window else 2)
+        model = compiled(mlp(seed, middle=keras.layers.Dropout(0.3, seed=RANK)), optimizer)
+        hvd.distribute(model, **window)
+        model.fit(*regression(6, RANK), epochs=3, callbacks=list(callbacks), **QUIET)
+        return model
+
+    def backup():  # Each rank has a folder of its own, so only rank 0 can see the files.
+        return stock.BackupAndRestore(str(tmp_path / "backup"), save_freq=save_freq)
+
+    with pytest.raises(error):
+        train(backup(), fault)
+    if error is SystemExit and RANK == 0:
+        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        assert (metadata["epoch"], metadata["batch"]) == ((1, 2) if fault.moment[1] else (3, 0))
+    assert_same_weights(train(backup(), seed=5), train())
+    assert not (tmp_path / "backup").exists()
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_horovod_script_equals_one_process(tmp_path, jit_compile):
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), name="x", groups=2)
+    model = compiled(mlp(SIZE - 1 - RANK), optimizer, jit_compile=jit_compile)
+    best = hvd.callbacks.BestModelCheckpoint()
+    best.filepath = tmp_path / "best.keras"
+    callbacks = [
+        hvd.callbacks.BroadcastGlobalVariablesCallback(SIZE - 1),
+        hvd.callbacks.MetricAverageCallback(),
+        *[best] * (RANK == 0),
+    ]
+    data, reference, options = regression(2 * SIZE), compiled(mlp()), {"epochs": 2, "verbose": 0}
+    own = hvd.shard(data)
+    found = model.fit(*own, validation_data=own, callbacks=callbacks, **options)
+    assert_close(found.history, reference.fit(*data, validation_data=data, **options).history)
+    assert_same_weights(model, reference)
+    if RANK == 0:  # As such scripts do, on one rank alone.
+        assert_close(model.evaluate(*data, verbose=0), reference.evaluate(*data, verbose=0))
+        assert_same_weights(keras.saving.load_model(best.filepath), reference)
+
+
+@pytest.mark.parametrize("correction", [True, False])
+def test_warmup_and_schedule(correction):
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, 0.5))
+    model = compiled(Scalar(), optimizer, loss=lambda _, prediction: prediction)
+    callbacks = [
+        hvd.callbacks.LearningRateWarmupCallback(1.0, 1, correction),
+        hvd.callbacks.LearningRateScheduleCallback(1.0, 0.1, 1, momentum_correction=correction),
+    ]
+    ones = np.ones((2 if RANK else 4, 1))  # The others are idle in each epoch's second step.
+    history = model.fit(ones, ones, epochs=3, callbacks=callbacks, **QUIET).history
+    w, velocity, previous = 0.0, 0.0, 1.0
+    for rate in ((1 + (SIZE - 1) / 2) / SIZE, 1, 1, 1, 0.1, 0.1):
+        velocity = velocity * 0.5 * (rate / previous if correction else 1) - rate
+        w, previous = w + velocity, rate
+    assert_close([model.w.numpy(), history["lr"]], [w, [1, 1, 0.1]])
+
+
+def test_the_broadcast_callback_leaves_local_variables_alone():
+    model = Scalar(OWN)
+    optimizer = hvd.DistributedOptimizer(sgd())
+    optimizer.register_local_var(model.w)
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=[model.w])
+    compiled(model, optimizer, loss=lambda _, prediction: prediction)
+    model.fit(np.full((1, 1), OWN * 3), np.ones((1, 1)), callbacks=[callback], **QUIET)
+    assert_close(model.w.numpy(), -2 * OWN)

@@ -1,0 +1,248 @@
+"""Replica r of the whole job has the local gradient 2r + 1."""
+
+import json
+import os
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from tests.models import (
+    Scalar,
+    assert_close,
+    assert_same_weights,
+    batches,
+    compiled,
+    mlp,
+    regression,
+    with_step,
+)
+
+RANK, RANKS = (hvd.rank(), hvd.size()) if hvd.is_initialized() else (0, 1)
+WORKER = json.loads(os.environ.get("TF_CONFIG", '{"task": {"index": 0}}'))["task"]["index"]
+QUIET = {"verbose": 0, "shuffle": False}
+LossScale = keras.optimizers.LossScaleOptimizer
+
+
+def replicas(strategy):
+    return strategy.num_replicas_in_sync * RANKS
+
+
+def default_result(strategy):
+    """Summed across replicas, and averaged across a launcher's ranks."""
+    return replicas(strategy) ** 2 / RANKS
+
+
+def own():
+    context = tf.distribute.get_replica_context()
+    replica = context.replica_id_in_sync_group + RANK * context.num_replicas_in_sync
+    return 2 * tf.cast(replica, tf.float32) + 1
+
+
+def stepper(strategy, step):
+    return tf.function(lambda *args: strategy.run(step, args))
+
+
+def setup(strategy, wrap=lambda optimizer: optimizer, start=0.0, keras_options=None, **options):
+    with strategy.scope():
+        optimizer = wrap(keras.optimizers.SGD(1.0, **keras_options or {}))
+        return keras.Variable(np.float32(start)), hvd.DistributedOptimizer(optimizer, **options)
+
+
+def assert_everywhere(variable, expected, rtol=1e-6):
+    hvd.assert_in_sync([variable])
+    assert_close(variable.numpy(), expected, rtol)
+
+
+@pytest.fixture(autouse=True)
+def checks_inside_the_scope(strategy, monkeypatch):
+    check = hvd.assert_in_sync
+
+    def scoped(variables):
+        with strategy.scope():
+            check(variables)
+
+    monkeypatch.setattr(hvd, "assert_in_sync", scoped)
+
+
+@pytest.mark.parametrize("op", [None, "sum", "average"])
+def test_a_hook_reduces_once(strategy, op):
+    w, optimizer = setup(strategy, op=op)
+    before = hvd.stats().reductions
+    stepper(strategy, lambda: optimizer.apply([own()], [w]))()
+    assert hvd.stats().reductions - before == 1
+    count = replicas(strategy)
+    assert_everywhere(w, -{None: default_result(strategy), "sum": count**2, "average": count}[op])
+
+
+@pytest.mark.parametrize("by_hand", [True, False])
+def test_keras_does_not_sum_reduced_gradients_again(strategy, by_hand):
+    w, optimizer = setup(strategy)
+
+    def step():
+        with (tf.GradientTape if by_hand else hvd.DistributedGradientTape)() as tape:
+            loss = w * own()
+        gradient = tape.gradient(loss, w)
+        reduced = hvd.allreduce(gradient, op="sum") / RANKS if by_hand else gradient * 1
+        optimizer.apply_gradients([(reduced, w)], skip_gradients_aggregation=True)
+
+    stepper(strategy, step)()
+    assert_everywhere(w, -default_result(strategy))
+
+
+@pytest.mark.parametrize(("compression", "rtol"), [("fp16", 1e-3), ("int8", 3e-2)])
+def test_a_tiny_gradient_survives_compression(strategy, compression, rtol):
+    w, optimizer = setup(strategy, LossScale, compression=compression)
+    stepper(strategy, lambda: optimizer.apply([optimizer.scale_loss(1e-8 * own())], [w]))()
+    assert_everywhere(w, -1e-8 * default_result(strategy), rtol)
+
+
+def test_sparse_gradients(strategy):
+    table, optimizer = setup(strategy, start=np.zeros((3, 2)), compression="fp16")
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = own() * tf.gather(table.value, [0, 0, 1])
+        optimizer.apply(tape.gradient(loss, [table]), [table])
+
+    stepper(strategy, step)()
+    assert_everywhere(table, -default_result(strategy) * np.array([[2, 2], [1, 1], [0, 0]]))
+
+
+def test_accumulation_with_ema_and_loss_scaling(strategy):
+    options = {"gradient_accumulation_steps": 2, "use_ema": True, "ema_momentum": 0.5}
+    w, optimizer = setup(strategy, LossScale, keras_options=options)
+    step = stepper(strategy, lambda k: optimizer.apply([optimizer.scale_loss(k * own())], [w]))
+    before, unit = hvd.stats().reductions, default_result(strategy)
+    for factor, expected in ((1, 0), (3, -2), (5, -2), (7, -8)):
+        step(tf.constant(float(factor)))
+        assert_everywhere(w, expected * unit)
+    assert hvd.stats().reductions - before == 2
+    optimizer.finalize_variable_values([w])
+    assert_everywhere(w, -5 * unit)
+
+
+def test_accumulating_by_hand_with_cond(strategy):
+    w, optimizer = setup(strategy)
+    with strategy.scope():
+        total = tf.Variable(0.0, synchronization=tf.VariableSynchronization.ON_READ, trainable=False)
+
+    def update():
+        optimizer.apply_gradients([(total.read_value(), w)])
+        total.assign(0.0)
+        return own()
+
+    def step(index):
+        total.assign_add(own())
+        return hvd.cond(index % 2 == 1, update, lambda: -own()) / own()
+
+    run = stepper(strategy, step)
+    for index, (expected, sign) in enumerate([(0, -1), (-2, 1), (-2, -1), (-4, 1)]):
+        assert set(map(float, strategy.experimental_local_results(run(tf.constant(index))))) == {sign}
+        assert_everywhere(w, expected * default_result(strategy))
+
+
+def test_clipping_acts_on_the_reduced_gradient(strategy):
+    w, optimizer = setup(strategy, start=[0, 0], keras_options={"global_clipnorm": 1.0})
+    local = lambda: tf.cast([own() == 1, own() == 3], tf.float32) * [6, 8]  # noqa: E731
+    stepper(strategy, lambda: optimizer.apply([local()], [w]))()
+    assert_everywhere(w, np.array([-0.6, -0.8]))
+
+
+def test_an_overflow_on_the_last_replica_is_skipped_by_all(strategy):
+    w, optimizer = setup(strategy, lambda inner: LossScale(inner, 1024.0))
+    last = 2 * replicas(strategy) - 1
+    stepper(strategy, lambda: optimizer.apply([1 / (own() - last)], [w]))()
+    assert_everywhere(w, 0)
+    assert_everywhere(optimizer.dynamic_scale, 512)
+
+
+def test_collectives_inside_the_replicas(strategy):
+    def step():
+        return hvd.allgather(own()), hvd.allreduce(own(), op="max"), hvd.broadcast(own(), 0)
+
+    count = replicas(strategy)
+    for result in strategy.experimental_local_results(stepper(strategy, step)()):
+        assert_close(result, (2.0 * np.arange(count) + 1, 2 * count - 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "samples"),
+    [
+        (keras.Model, {}, 27),
+        (keras.Model, {"steps_per_execution": 3}, 25),
+        (with_step(), {}, 27),
+        (with_step(hvd.DistributedGradientTape), {}, 25),
+    ],
+    ids=["default", "three steps and idle replicas", "tape", "distributed tape"],
+)
+def test_fit_and_evaluate_equal_one_process(strategy, kind, options, samples):
+    def make(*args, **options):
+        optimizer = keras.optimizers.SGD(0.1, gradient_accumulation_steps=2)
+        return compiled(mlp(*args), optimizer, metrics=["mae"], **options)
+
+    data, reference = regression(samples), make()
+    with strategy.scope():
+        model = hvd.distribute(make(RANK, kind, **options))
+        part = batches(*hvd.shard(data), size=8 // RANKS)
+    whole = batches(*data, size=8)
+    found = model.fit(part, validation_data=part, epochs=2, **QUIET).history
+    expected = reference.fit(whole, validation_data=whole, epochs=2, **QUIET).history
+    assert_same_weights(model, reference)
+    assert_close(model.evaluate(part, verbose=0), reference.evaluate(whole, verbose=0))
+    if kind is keras.Model:
+        assert_close(found, expected)
+
+
+def test_synchronised_batch_norm(strategy):
+    data, reference = regression(16), compiled(mlp(middle=keras.layers.BatchNormalization()))
+    with strategy.scope():
+        model = hvd.distribute(compiled(mlp(middle=hvd.SyncBatchNormalization())))
+        model.fit(batches(*hvd.shard(data), size=8 // RANKS), **QUIET)
+    reference.fit(batches(*data, size=8), **QUIET)
+    assert_same_weights(model, reference, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("argument", "attribute"),
+    [("auto", None), ("sum", None), ("mean", None), ("first", None), ("auto", "concat")],
+)
+def test_plain_values_follow_the_reduction_method(strategy, argument, attribute):
+    class Reporting(Scalar):
+        def train_step(self, x):
+            return {"loss": tf.reduce_sum(x) / (10 // RANKS)}
+
+    with strategy.scope():
+        model = compiled(Reporting())
+        if attribute:
+            model.distribute_reduction_method = attribute
+        hvd.distribute(model, distribute_reduction_method=argument)
+    (loss,) = model.fit(np.ones((10 // RANKS, 1), "float32"), batch_size=10, **QUIET).history["loss"]
+    parts = {(2, 1): [0.5, 0.5], (4, 1): [0.3, 0.3, 0.3, 0.1], (2, 2): [0.6, 0.4] * 2}
+    parts = np.array(parts[strategy.num_replicas_in_sync, RANKS])
+    expected = {"auto": 1.0, "sum": RANKS, "mean": parts.mean(), "first": parts[0], "concat": parts}
+    assert_close(np.asarray(loss), expected[attribute or argument])
+
+
+def test_one_process_writes_and_all_resume(strategy, tmp_path):
+    def train(epochs, *callbacks):
+        with strategy.scope():
+            model = hvd.distribute(compiled(mlp(), keras.optimizers.SGD(0.1, 0.9)))
+        model.fit(batches(*regression(16), size=8), epochs=epochs, callbacks=callbacks, **QUIET)
+        return model
+
+    def backup():
+        return keras.callbacks.BackupAndRestore(str(tmp_path / "backup"), delete_checkpoint=False)
+
+    train(1, backup(), keras.callbacks.ModelCheckpoint(tmp_path / "model.keras"))
+    assert (tmp_path / "model.keras").exists() == (RANK == WORKER == 0)
+    assert_same_weights(train(2, backup()), train(2))
+
+
+def test_xla_across_replicas_is_refused(strategy):
+    w, optimizer = setup(strategy)
+    step = hvd.function(lambda: strategy.run(lambda: optimizer.apply([own()], [w])), jit_compile=True)
+    with pytest.raises(RuntimeError, match="jit_compile=False"):
+        step()
