@@ -79,6 +79,17 @@ def spec_of_one_replica(spec: Any) -> Any:
     return getattr(spec, "_value_specs", [spec])[0]
 
 
+def next_collective(strategy: tf.distribute.Strategy, device_index: int) -> dict[str, Any]:
+    """The arguments that put a raw collective op in line with the strategy's own."""
+    launcher = _get(_get(strategy.extended, "_cross_device_ops"), "_launchers")[device_index]
+    return {
+        "group_size": _get(launcher, "_group_size"),
+        "group_key": _get(launcher, "_group_key"),
+        "instance_key": _get(launcher, "_next_instance_key")(),
+        "ordering_token": [_get(launcher, "_get_ordering_token")()],
+    }
+
+
 def tracing_for_xla() -> bool:
     return tf.inside_function() and _in_xla_context(tf.compat.v1.get_default_graph())
 

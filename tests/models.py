@@ -25,7 +25,9 @@ def regression(samples, seed=0):
 
 
 def dense(units, seed, **options):
-    return keras.layers.Dense(units, kernel_initializer=keras.initializers.GlorotUniform(seed), **options)
+    return keras.layers.Dense(
+        units, kernel_initializer=keras.initializers.GlorotUniform(seed), **options
+    )
 
 
 def mlp(seed=0, kind=keras.Model, middle=None):

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from hvdtape._cli import install_horovod
+from hvdtape._cli import bench, doctor, install_horovod
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -11,7 +11,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="hvdtape", description="Data-parallel training for TensorFlow and Keras 3."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"install-horovod": install_horovod}.items():
+    modules = {"install-horovod": install_horovod, "doctor": doctor, "bench": bench}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,15 +1,11 @@
 """Engines over tf.distribute: one for a strategy's replicas, one for its worker processes."""
 
-import itertools
 from typing import Any
 
 import tensorflow as tf
 
+from hvdtape import _compat
 from hvdtape._ops import ReduceOp
-
-# Far above the keys that tf.distribute hands out to its own collectives.
-_GROUP_KEYS = 1 << 30
-_instance_keys = itertools.count(1 << 30)
 
 
 def require_supported(strategy: tf.distribute.Strategy) -> None:
@@ -97,28 +93,21 @@ def _alltoall(strategy: tf.distribute.Strategy, per_replica: Any) -> Any:
             with tf.device(device):
                 received.append(tf.concat([part[index] for part in parts], 0))
     else:
-        # As for tf.distribute's own keys, workers agree because they trace in the same order.
-        instance = next(_instance_keys)
 
         def exchange() -> list[tf.Tensor]:
             results = []
-            for device, tensor in zip(strategy.extended.worker_devices, tensors, strict=True):
+            for index, device in enumerate(strategy.extended.worker_devices):
                 with tf.device(device):
-                    results.append(
-                        tf.raw_ops.CollectiveAllToAllV2(
-                            input=tf.reshape(tensor, [size, -1]),
-                            group_size=size,
-                            group_key=_GROUP_KEYS + size,
-                            instance_key=instance,
-                            ordering_token=[],
-                            communication_hint="nccl" if "GPU" in device else "auto",
-                        )
+                    parts = tf.raw_ops.CollectiveAllToAllV2(
+                        input=tf.reshape(tensors[index], [size, -1]),
+                        communication_hint="nccl" if "GPU" in device else "auto",
+                        **_compat.next_collective(strategy, index),
                     )
-                    results[-1] = tf.reshape(results[-1], tensor.shape)
+                    results.append(tf.reshape(parts, tf.shape(tensors[index])))
             return results
 
         # Eagerly, the first device would wait for the second, which is not yet started.
-        received = tf.function(exchange, autograph=False)()
+        received = exchange() if tf.inside_function() else tf.function(exchange, autograph=False)()
     return distribute_values(strategy, received)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from hvdtape import _compat
 from hvdtape._collectives.objects import broadcast_bytes
 from hvdtape._keras.backup_files import BackupFiles, pack, unpack
+from hvdtape._keras.state import optimizers_of
 from hvdtape._keras.trainer import Trainer
 from hvdtape._log import logger
 from hvdtape._runtime.calls import Call
@@ -31,6 +32,7 @@ class Backup(keras.callbacks.Callback):
         self._save_freq = save_freq
         self._epoch = self._steps_since_saving = 0
         self._terminated = False
+        self._unbuilt: list[Any] = []
         self._extra: dict[str, np.ndarray] = {}
 
     @contextlib.contextmanager
@@ -49,12 +51,15 @@ class Backup(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         trainer = self._trainer
         found = self._files and self._files.read()
-        if found:
-            self._stock.set_model(self.model)
-            self._stock.on_train_begin()
         metadata = trainer.exchange("restore", found and found[0])[self._keeper]
         if not metadata:
             return
+        optimizer = self.model.optimizer
+        if self.model.built and optimizer is not None and not optimizer.built:
+            # On every rank, because a strategy's workers create each variable together.
+            with self.model.distribute_strategy.scope():
+                optimizer.build(self.model.trainable_variables)
+        self._load_weights()
         extra = found[1] if found else b""
         if trainer.state.group:
             extra = broadcast_bytes(trainer.state.group, extra, self._keeper, "restore")
@@ -71,7 +76,7 @@ class Backup(keras.callbacks.Callback):
         return self._terminated
 
     def agree(self, notes: list[bool], leader: int, position: int) -> None:
-        self._restore_extra()  # Only now do all of its variables exist.
+        self._finish_restoring()
         due = self._save_freq != "epoch" and self._steps_since_saving >= int(self._save_freq)
         if due or any(notes):
             self._trainer.state.average_moving_statistics()
@@ -111,7 +116,18 @@ class Backup(keras.callbacks.Callback):
         own = {f"rank{rank}.{i}": variable for i, variable in enumerate(state.per_rank())}
         return own | {f"window.{i}": v for i, v in enumerate(state.window_variables())}
 
-    def _restore_extra(self) -> None:
+    def _load_weights(self) -> None:
+        self._unbuilt = [o for o in optimizers_of(self.model) if not o.built]
+        if self._stock:
+            self._stock.set_model(self.model)
+            self._stock.on_train_begin()
+
+    def _finish_restoring(self) -> None:
+        """Restores the variables that exist only once the first step has been traced."""
+        if any(optimizer.built for optimizer in self._unbuilt):
+            self._load_weights()
+            self._trainer.state.broadcast(training=True)
+        self._unbuilt = []
         for name, variable in self._extra_variables().items() if self._extra else ():
             if name in self._extra:
                 value = self._extra[name].view(local_copies(variable)[0].dtype.as_numpy_dtype)

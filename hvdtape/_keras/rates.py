@@ -29,7 +29,7 @@ class Rates:
     def note(self, position: int) -> Any:
         if position and not self.every_step:
             return None
-        return [self.momentum_factor, [float(local_copies(v)[0]) for v in self._variables()]]
+        return [self.momentum_factor, [float(v.numpy()) for v in self._variables()]]
 
     def agree(self, notes: list[Any], leader: int, position: int) -> None:
         if notes[leader] is not None and any(note != notes[leader] for note in notes):

@@ -99,12 +99,13 @@ class ModelState:
     def settle_windows(self) -> None:
         """Gives every replica the mean of a half-filled window's sums, which keeps their total.
 
-        Then any one rank's copy can be saved or broadcast.
+        Then any one rank's copy can be saved or broadcast. If only some ranks have sums, they
+        come from a file and are that mean already.
         """
         groups = [self.group] if self.group else []
         for window in (hook.window for hook in self.hooks if hook.window):
             empty = window.is_empty()
-            if all(self.group.exchange_json("windows", empty) if self.group else [empty]):
+            if any(self.group.exchange_json("windows", empty) if self.group else [empty]):
                 continue
             for variable in self._shared(window.variables):
                 total = window.sums[identity(variable)]

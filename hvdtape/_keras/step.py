@@ -27,7 +27,7 @@ class Step:
         self._strategy = model.distribute_strategy
         self._replicas = replica_count(self._strategy)
         self._spare: Any = None
-        self._traced = False
+        self._built = False
         with self._strategy.scope():
             # A variable, so that it also reaches a tf.function that the step calls.
             self._share = tf.Variable(
@@ -51,13 +51,16 @@ class Step:
 
     def build(self, batch: Batch) -> None:
         """Creates the model's and the optimizer's variables, and changes none."""
-        model = self._model
-        if not model.run_eagerly and not self._traced:
-            self._function.get_concrete_function(batch, np.ones([self._replicas, 2], np.float32))
-            self._traced = True
-        elif not model.built and model.run_eagerly and type(model).call is not keras.Model.call:
+        if self._built:
+            return
+        model, self._built = self._model, True
+        # Replicas cannot create metrics while they are traced, and an eager step has no trace.
+        early = self._strategy.num_replicas_in_sync > 1 or (model.run_eagerly and not model.built)
+        if early and type(model).call is not keras.Model.call:
             with self._strategy.scope():
                 _compat.symbolic_build(model, batch[0])
+        if not model.run_eagerly:
+            self._function.get_concrete_function(batch, np.ones([self._replicas, 2], np.float32))
 
     def run(self, batch: Batch, shares: np.ndarray) -> Sequence[Any]:
         """Returns each replica's logs. One whose share is zero leaves no trace of its data."""

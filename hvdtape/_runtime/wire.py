@@ -91,8 +91,7 @@ class Wire:
             if self._gate is not None:
                 # Costs no copy. It holds the message back until the gate opens, and keeps the
                 # graph optimizer from folding or merging Horovod's ops, which look pure to it.
-                # Even the rank is hidden, or the optimizer would see through this and drop it.
-                tensor = tf.reshape(tensor, tf.shape(tensor, tf.int64)[self._gate :])
+                tensor = tf.expand_dims(tensor, 0)[self._gate]
             result = tf.ensure_shape(send(tensor, next(self._keys)), shape)
         self.received.append(result)
         return result

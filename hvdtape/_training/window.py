@@ -51,7 +51,7 @@ class Window:
         """Variables with a gradient in this eager window, or in any graph."""
 
     def is_empty(self) -> bool:
-        return int(self._counters[0]) % self._steps == 0
+        return int(self._counters[0].numpy()) % self._steps == 0
 
     def add(self, gradient: Gradient, variable: Any, unreduced: bool) -> None:
         key = identity(variable)

@@ -115,9 +115,13 @@ def terminate(_):
     ],
     ids=["crash", "crash with batch backups", "sigterm", "sigterm at the end"],
 )
-def test_resuming_ends_with_the_weights_of_an_unbroken_run(tmp_path, fault, error, save_freq, window):
+def test_resuming_ends_with_the_weights_of_an_unbroken_run(
+    tmp_path, fault, error, save_freq, window
+):
     def train(*callbacks, seed=0):
-        optimizer = keras.optimizers.SGD(0.1, 0.9, gradient_accumulation_steps=None if window else 2)
+        optimizer = keras.optimizers.SGD(
+            0.1, 0.9, gradient_accumulation_steps=None if window else 2
+        )
         model = compiled(mlp(seed, middle=keras.layers.Dropout(0.3, seed=RANK)), optimizer)
         hvd.distribute(model, **window)
         model.fit(*regression(6, RANK), epochs=3, callbacks=list(callbacks), **QUIET)

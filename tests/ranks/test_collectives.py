@@ -11,7 +11,7 @@ from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, weight
 
 
 def test_the_world_is_the_one_that_was_launched():
-    assert SIZE == int(os.environ.get("TEST_RANKS", 1))
+    assert int(os.environ.get("TEST_RANKS", 1)) == SIZE
     assert hvd.allgather_object(hvd.local_rank()) == list(range(SIZE))
     assert (hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (SIZE, 0, 1)
     assert hvd.is_homogeneous()

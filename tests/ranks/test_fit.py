@@ -87,7 +87,10 @@ def compiled_by_xla(run):
 
 @several_ranks
 def test_hvd_function_compiles_all_but_the_collectives():
-    model, optimizer = mlp(), hvd.DistributedOptimizer(sgd(gradient_accumulation_steps=2), compression="fp16")
+    model, optimizer = (
+        mlp(),
+        hvd.DistributedOptimizer(sgd(gradient_accumulation_steps=2), compression="fp16"),
+    )
 
     @hvd.function(jit_compile=True)
     def step(x):
@@ -121,7 +124,9 @@ def test_xla_really_runs_in_fit(first):
         keras.utils.set_random_seed(seed)
         layers = [keras.layers.Embedding(9, 3)] if first != "dense" else []
         layers += [keras.layers.LSTM(2)] if first == "lstm" else [keras.layers.Flatten()]
-        return compiled(keras.Sequential([keras.Input((4,)), *layers, *spy, dense(1, 0)]), **options)
+        return compiled(
+            keras.Sequential([keras.Input((4,)), *layers, *spy, dense(1, 0)]), **options
+        )
 
     x, y = regression(8 * SIZE)
     data = (np.abs(x * 2).astype("int32").astype("float32"), y)
@@ -183,7 +188,9 @@ def test_metrics_are_those_of_one_process():
     expected = make().evaluate(x, y, return_dict=True, verbose=0)
     assert_close(expected["accuracy"], 3 / (2 + SIZE))
     model, seen = hvd.distribute(make()), []
-    assert_close(model.evaluate(x[own], y[own], batch_size=2, return_dict=True, verbose=0), expected)
+    assert_close(
+        model.evaluate(x[own], y[own], batch_size=2, return_dict=True, verbose=0), expected
+    )
     reader = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda _, logs: seen.append(dict(logs)),
         on_epoch_end=lambda _, logs: seen.append(dict(logs)),
@@ -219,7 +226,9 @@ def test_plain_values_follow_the_reduction_method(method):
     values = 2.0 * np.arange(SIZE) + 1
     weighted = np.average(values, weights=np.arange(SIZE) + 1)
     expected = {"auto": weighted, "sum": values.sum(), "mean": values.mean(), "first": 1}
-    assert_close([history["value"][0], history["renamed"][0]], [expected.get(method, values), weighted])
+    assert_close(
+        [history["value"][0], history["renamed"][0]], [expected.get(method, values), weighted]
+    )
 
 
 def test_train_on_batch():
@@ -311,7 +320,9 @@ def test_state_that_only_rank_0_loaded_reaches_all():
     data = regression(8 * SIZE)
     for trained in (reference, *[model] * (RANK == 0)):
         trained.fit(*data, **QUIET)
-    history = hvd.distribute(model).fit(*hvd.shard(data), epochs=3, initial_epoch=0 if RANK else 2, **QUIET)
+    history = hvd.distribute(model).fit(
+        *hvd.shard(data), epochs=3, initial_epoch=0 if RANK else 2, **QUIET
+    )
     reference.fit(*data, **QUIET)
     assert history.epoch == [2]
     assert_same_weights(model, reference)

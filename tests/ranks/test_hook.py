@@ -89,7 +89,9 @@ def test_local_variables(mode):
         tape = hvd.DistributedGradientTape()
         tape.register_local_source(from_tape)
         local = gradient(tape, from_tape, OWN)
-        optimizer.apply([tf.constant(OWN), tf.constant(OWN), local], [shared, registered, from_tape])
+        optimizer.apply(
+            [tf.constant(OWN), tf.constant(OWN), local], [shared, registered, from_tape]
+        )
 
     step()
     assert_close([v.numpy() for v in (shared, registered, from_tape)], [-MEAN, -OWN, -OWN])

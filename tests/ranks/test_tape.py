@@ -182,7 +182,9 @@ def test_a_horovod_style_compressor(mode):
             return tf.cast(tensor, dtype)
 
     w = weight()
-    assert_close(mode(lambda: gradient(hvd.DistributedGradientTape(compression=Half), w, OWN))(), MEAN)
+    assert_close(
+        mode(lambda: gradient(hvd.DistributedGradientTape(compression=Half), w, OWN))(), MEAN
+    )
 
 
 @pytest.mark.parametrize(("compression", "width"), [("none", 4), ("fp16", 2), ("int8", 1)])

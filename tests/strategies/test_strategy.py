@@ -127,7 +127,9 @@ def test_accumulation_with_ema_and_loss_scaling(strategy):
 def test_accumulating_by_hand_with_cond(strategy):
     w, optimizer = setup(strategy)
     with strategy.scope():
-        total = tf.Variable(0.0, synchronization=tf.VariableSynchronization.ON_READ, trainable=False)
+        total = tf.Variable(
+            0.0, synchronization=tf.VariableSynchronization.ON_READ, trainable=False
+        )
 
     def update():
         optimizer.apply_gradients([(total.read_value(), w)])
@@ -140,7 +142,9 @@ def test_accumulating_by_hand_with_cond(strategy):
 
     run = stepper(strategy, step)
     for index, (expected, sign) in enumerate([(0, -1), (-2, 1), (-2, -1), (-4, 1)]):
-        assert set(map(float, strategy.experimental_local_results(run(tf.constant(index))))) == {sign}
+        assert set(map(float, strategy.experimental_local_results(run(tf.constant(index))))) == {
+            sign
+        }
         assert_everywhere(w, expected * default_result(strategy))
 
 
@@ -215,11 +219,13 @@ def test_plain_values_follow_the_reduction_method(strategy, argument, attribute)
             return {"loss": tf.reduce_sum(x) / (10 // RANKS)}
 
     with strategy.scope():
-        model = compiled(Reporting())
+        model = compiled(Reporting(), loss=None)
         if attribute:
             model.distribute_reduction_method = attribute
         hvd.distribute(model, distribute_reduction_method=argument)
-    (loss,) = model.fit(np.ones((10 // RANKS, 1), "float32"), batch_size=10, **QUIET).history["loss"]
+    (loss,) = model.fit(np.ones((10 // RANKS, 1), "float32"), batch_size=10, **QUIET).history[
+        "loss"
+    ]
     parts = {(2, 1): [0.5, 0.5], (4, 1): [0.3, 0.3, 0.3, 0.1], (2, 2): [0.6, 0.4] * 2}
     parts = np.array(parts[strategy.num_replicas_in_sync, RANKS])
     expected = {"auto": 1.0, "sum": RANKS, "mean": parts.mean(), "first": parts[0], "concat": parts}
@@ -243,6 +249,8 @@ def test_one_process_writes_and_all_resume(strategy, tmp_path):
 
 def test_xla_across_replicas_is_refused(strategy):
     w, optimizer = setup(strategy)
-    step = hvd.function(lambda: strategy.run(lambda: optimizer.apply([own()], [w])), jit_compile=True)
+    step = hvd.function(
+        lambda: strategy.run(lambda: optimizer.apply([own()], [w])), jit_compile=True
+    )
     with pytest.raises(RuntimeError, match="jit_compile=False"):
         step()

@@ -1,0 +1,97 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from hvdtape import _compat
+from tests import jobs
+from tests.models import compiled, mlp
+
+SGD, LossScale = keras.optimizers.SGD, keras.optimizers.LossScaleOptimizer
+Tape, Hook = hvd.DistributedGradientTape, hvd.DistributedOptimizer
+
+
+@pytest.fixture(autouse=True)
+def world_of_one():
+    hvd.init()
+
+
+CASES = {
+    "backend='nccl'.*'horovod' or 'mpi'": lambda: hvd.init("nccl"),
+    "timeout=0.*seconds": lambda: hvd.init(timeout=0),
+    "op='median'.*hvd.Sum, hvd.Average": lambda: Tape(op="median"),
+    r"op=.*max.*hvd.Sum, hvd.Average\.": lambda: Hook(SGD(), op=hvd.Max),
+    "compression='zip'.*'fp16'": lambda: hvd.allreduce(1.0, compression="zip"),
+    "bucket_bytes=0": lambda: Tape(bucket_bytes=0),
+    "no tf.GradientTape": lambda: Tape(True),
+    "already reduces": lambda: Tape(Tape()),
+    "unexpected keyword argument 'compresion'": lambda: Tape(compresion="fp16"),
+    "'adam' is no Keras 3 optimizer": lambda: Hook("adam"),
+    "backward_passes_per_step=0.*1 or more": lambda: Hook(SGD(), backward_passes_per_step=0),
+    "both set": lambda: Hook(SGD(gradient_accumulation_steps=2), backward_passes_per_step=2),
+    "This optimizer.*already hooked": lambda: Hook(Hook(SGD())),
+    "one inside it, is already hooked": lambda: Hook(LossScale(Hook(SGD()))),
+    "wrapped in a LossScaleOptimizer.*Wrap first": lambda: LossScale(Hook(SGD())).apply(
+        [tf.constant(np.inf)], [keras.Variable(0.0)]
+    ),
+    "2 gradients for 1 variables": lambda: Hook(SGD()).apply([1.0, 1.0], [keras.Variable(0.0)]),
+    "root_rank=1 is no rank": lambda: hvd.broadcast(1.0, 1),
+    "string cannot be reduced": lambda: hvd.allreduce("text"),
+    "holds a float": lambda: hvd.broadcast_variables([1.0]),
+    "cannot be sharded": lambda: hvd.shard(iter([])),
+    "not compiled": lambda: hvd.distribute(mlp()),
+    "distribute_reduction_method='max'.*'concat'": lambda: hvd.distribute(
+        compiled(mlp()), distribute_reduction_method="max"
+    ),
+    "hooked, with other options": lambda: hvd.distribute(compiled(mlp(), Hook(SGD())), op="sum"),
+    "process sets are not offered": lambda: hvd.allreduce(1.0, process_set=object()),
+    "Process sets are not offered": lambda: hvd.ProcessSet,
+    "Adasum is not offered": lambda: hvd.Adasum,
+    "Elastic mode is not offered": lambda: hvd.elastic,
+    "scale_local_gradients": lambda: Tape(scale_local_gradients=True),
+    "needs `_iterations`.*tested": lambda: _compat.call_counter(object()),
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_the_error_names_the_cause(message):
+    with pytest.raises((AttributeError, RuntimeError, TypeError, ValueError), match=message):
+        CASES[message]()
+
+
+@pytest.mark.parametrize(
+    "call", [hvd.rank, Tape, lambda: Hook(SGD()), lambda: hvd.allreduce(1.0), lambda: hvd.shard([])]
+)
+def test_without_init(call):
+    hvd.shutdown()
+    try:
+        with pytest.raises(RuntimeError, match=r"Call hvd\.init\(\) first"):
+            call()
+    finally:
+        hvd.init()
+
+
+@pytest.mark.parametrize(
+    "kind", [tf.distribute.TPUStrategy, tf.distribute.experimental.ParameterServerStrategy]
+)
+def test_other_strategies_are_refused(kind, monkeypatch):
+    # Neither can be started without its cluster.
+    monkeypatch.setattr(tf.distribute, "get_strategy", lambda: object.__new__(kind))
+    with pytest.raises(ValueError, match=f"under {kind.__name__}.*Use MirroredStrategy"):
+        Tape()
+
+
+def test_another_keras_backend():
+    program = "import keras; keras.backend.backend = lambda: 'jax'; import hvdtape; hvdtape.init()"
+    assert "Set KERAS_BACKEND=tensorflow" in jobs.run(None, 1, "-c", program).output
+
+
+def test_a_horovod_built_for_another_tensorflow(monkeypatch):
+    monkeypatch.setattr(tf, "__version__", "2.99.0")
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    hvd.shutdown()
+    with pytest.raises(RuntimeError, match=r"built for TensorFlow.*2\.99.*install-horovod"):
+        hvd.init("horovod")
+    monkeypatch.undo()
+    hvd.init()

@@ -1,0 +1,70 @@
+import os
+import re
+import sys
+
+import pytest
+
+from hvdtape._cli import bench, main
+from tests import jobs
+
+
+def test_help_does_not_import_tensorflow():
+    output = jobs.succeed(None, 1, "-X", "importtime", "-m", "hvdtape", "--help")
+    assert "install-horovod" in output
+    assert not re.search(r"\| +(tensorflow|keras)\b", output)
+
+
+def test_install_names_a_missing_compiler(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert main(["install-horovod", "--cache-dir", str(tmp_path)]) == 1
+    assert "`no-such-compiler` was not found" in capsys.readouterr().err
+
+
+def test_install_gives_the_cause_and_the_log_of_a_failure(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    assert main(["install-horovod", "--cache-dir", str(tmp_path)]) == 1
+    message = capsys.readouterr().err
+    assert "No matching distribution" in message
+    assert str(next(tmp_path.glob("*/build.log"))) in message
+
+
+def test_doctor_alone(capsys):
+    assert main(["doctor"]) == 0
+    assert re.search(r"built with Gloo, MPI.*No problem found", capsys.readouterr().out, re.S)
+
+
+def test_doctor_checks_a_job():
+    output = jobs.succeed("horovod-gloo", 2, "-m", "hvdtape", "doctor")
+    assert "2 ranks on 1 hosts, engine horovod" in output
+    assert output.count("every collective is right") == 1
+
+
+def test_doctor_flags_a_rank_with_another_version(tmp_path):
+    record = tmp_path / "keras-0.1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: keras\nVersion: 0.1\n")
+    doctor = [sys.executable, "-m", "hvdtape", "doctor", "--backend", "mpi"]
+    odd = [":", "-np", "1", "env", f"PYTHONPATH={tmp_path}", *doctor]
+    result = jobs.Job([*jobs.launcher("mpi4py", 1), *doctor, *odd]).finish()
+    assert result.status != 0
+    assert "Rank 1 has keras 0.1, but rank 0 has 3." in result.output
+
+
+def test_bench_measures_each_engine_and_compression():
+    output = jobs.succeed(
+        "mpi4py", 2, "-m", "hvdtape", "bench", "--megabytes", "1", "--repeats", "1"
+    )
+    rows = re.findall(r"^(horovod|mpi) +(none|fp16|bf16|int8) +\d", output, re.M)
+    assert len(set(rows)) == 8
+
+
+@pytest.mark.parametrize(("fp16", "verdict"), [(0.5, "fp16 is fastest"), (2.0, "does not pay")])
+def test_bench_says_whether_compression_pays(fp16, verdict):
+    assert verdict in bench._table({"mpi": {"none": 1.0, "fp16": fp16, "int8": 0.99}}, 2, 1)
+
+
+def test_bench_needs_a_launcher(capsys):
+    assert main(["bench"]) == 2
+    assert "horovodrun -np 2 hvdtape bench" in capsys.readouterr().err

@@ -1,0 +1,48 @@
+import gzip
+import re
+
+import numpy as np
+import pytest
+
+from examples import task
+from tests import jobs
+
+
+def figure(output, name):
+    return float(re.search(rf"{name}: ([\d.]+)", output)[1])
+
+
+def test_custom_loop():
+    output = jobs.succeed("horovod-mpi", 2, "examples/custom_loop.py")
+    assert figure(output, "test accuracy") >= 96
+    assert output.count("epoch 1/") == 1
+    assert re.search(r"2 ranks agree on every weight; rank 0 sent [1-9][\d,]+ bytes", output)
+
+
+@pytest.mark.parametrize(
+    ("name", "engine"), [("keras_fit", "mpi4py"), ("combined", "horovod-gloo")]
+)
+def test_it_learns(name, engine):
+    assert figure(jobs.succeed(engine, 2, f"examples/{name}.py"), "test accuracy") >= 96
+
+
+def test_one_script_gives_one_result_anywhere():
+    script = "examples/anywhere.py"
+    alone = figure(jobs.succeed(None, 1, script), "test loss")
+    assert alone < 0.5
+    for output in (
+        jobs.succeed(None, 1, script, "--cpus", "2"),
+        jobs.succeed_on_workers(script),
+        jobs.succeed("horovod-mpi", 2, script),
+    ):
+        assert figure(output, "test loss") == pytest.approx(alone, rel=1e-4)
+
+
+def test_a_folder_of_idx_files(tmp_path):
+    for prefix in ("train", "t10k"):
+        images, labels = bytes(16) + bytes([0, 255] * 784), bytes(8) + bytes([3, 7])
+        (tmp_path / f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
+        (tmp_path / f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(labels))
+    (images, labels), _ = task.load("fashion-mnist", tmp_path)
+    np.testing.assert_array_equal(images, np.tile([0, 1], (2, 392)))
+    assert labels.tolist() == [3, 7]

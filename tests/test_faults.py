@@ -1,0 +1,128 @@
+"""Injects each fault into a real job. `Job.finish` checks that no process is left."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests import jobs
+from tests.models import assert_close
+
+FAULTY, RESUMABLE = "tests/programs/faulty.py", ("-m", "tests.programs.resumable")
+every_engine = pytest.mark.parametrize("engine", jobs.ENGINES)
+
+
+def assert_ended(result, within, *messages):
+    assert result.status != 0, result.output
+    assert result.ended - float(re.search(r"fault at ([\d.]+)", result.output)[1]) < within
+    assert "finished" not in result.output
+    for message in messages:
+        assert re.search(message, result.output), result.output
+
+
+@every_engine
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("raise", "Ending the job: rank 1 raised ValueError: the first cause"),
+        ("kill", r"(?i)rank 1 .*signal 9|process 1 exit with status code|Process name: 1"),
+        ("exit", "Rank 1 exited early, while rank 0 is still in gradients"),
+        pytest.param("exit abruptly", r"(?i)rank[: ]+1|rank 0 raised", marks=pytest.mark.slow),
+        pytest.param(
+            "diverge", "rank 0 has gradients, rank 1 has allreduce", marks=pytest.mark.slow
+        ),
+    ],
+    ids=["raise", "kill", "exit", "exit abruptly", "diverge"],
+)
+def test_a_rank_that_fails_ends_the_job(engine, fault, message):
+    assert_ended(jobs.run(engine, 2, FAULTY, fault), 30, message)
+
+
+@every_engine
+def test_a_stall_is_named_and_ends_the_job(engine):
+    assert_ended(
+        jobs.run(engine, 2, FAULTY, "600", HVDTAPE_TIMEOUT="5"),
+        30,
+        r"WARNING: Rank 0 has waited \d+ s in gradients. Missing ranks: 1\.",
+        "ERROR: Ending the job",
+        "Python stacks of rank 0",
+        "in stall_here",
+    )
+
+
+@pytest.mark.slow
+@every_engine
+def test_a_slow_rank_gets_a_warning_after_a_minute_and_no_harm(engine):
+    output = jobs.succeed(engine, 2, FAULTY, "66")
+    assert re.search(r"has waited 6\d s in gradients. Missing ranks: 1\.", output)
+    assert output.count("finished with w = -6") == 2
+
+
+@pytest.mark.slow
+@every_engine
+def test_a_cut_link_ends_the_job(engine):
+    private_network = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    job = jobs.Job(
+        [*private_network, *jobs.launcher(engine, 2), sys.executable, FAULTY, "none"],
+        HVDTAPE_BACKEND="mpi" if engine == "mpi4py" else "horovod",
+        HVDTAPE_TIMEOUT="8",
+        OMPI_MCA_btl="tcp,self",
+        OMPI_MCA_btl_tcp_if_include="lo",
+    )
+    job.wait_for("fault at")
+    inside = ["nsenter", "--net", "--target", str(job.process.pid)]
+    drop_all = ["tc", "qdisc", "add", "dev", "lo", "root", "pfifo", "limit", "0"]
+    subprocess.run([*inside, *drop_all], check=True)
+    assert_ended(job.finish(), 60, r"has waited \d+ s in gradients", "Python stacks of rank")
+
+
+@pytest.mark.slow
+@every_engine
+def test_more_than_2_gib(engine):
+    assert "all right" in jobs.succeed(engine, 2, "tests/programs/large.py", deadline=600)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    jobs.succeed("mpi4py", 2, *RESUMABLE, folder)
+    return np.load(folder / "weights.npy")
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [e if e == "horovod-gloo" else pytest.param(e, marks=pytest.mark.slow) for e in jobs.ENGINES],
+)
+def test_a_sigterm_and_a_kill_while_writing_lose_no_training(engine, tmp_path, unbroken):
+    result = jobs.run(engine, 2, *RESUMABLE, tmp_path, "--fault", "sigterm")
+    assert result.status != 0
+    assert "Rank 1 got SIGTERM. All ranks have stopped" in result.output
+    result = jobs.run(engine, 2, *RESUMABLE, tmp_path, "--fault", "kill while writing")
+    assert result.status != 0
+    assert "rank 1 begins epoch 0" not in result.output
+    assert (tmp_path / "backup0" / "writing").exists()
+    output = jobs.succeed(engine, 2, *RESUMABLE, tmp_path)
+    assert re.findall(r"rank 1 begins epoch (\d)", output) == ["2", "3"]
+    assert_close(np.load(tmp_path / "weights.npy"), unbroken)
+
+
+def test_a_process_whose_engine_sees_another_world_never_trains_alone():
+    result = jobs.run(
+        "mpi4py",
+        1,
+        "-c",
+        "import os; os.environ['OMPI_COMM_WORLD_SIZE'] = '4'; import hvdtape; hvdtape.init()",
+    )
+    assert result.status != 0
+    assert "mpirun started 4 processes, but the mpi engine sees 1" in result.output
+
+
+def test_reductions_show_in_the_log_the_profiler_and_the_timeline(tmp_path):
+    timeline = tmp_path / "timeline.json"
+    variables = {"HOROVOD_TIMELINE": str(timeline), "HVDTAPE_LOG_LEVEL": "debug"}
+    output = jobs.succeed("horovod-mpi", 2, "tests/programs/observed.py", tmp_path, **variables)
+    assert output.count("[hvdtape 1] DEBUG: gradients") == 20
+    assert "hvdtape_gradients" in timeline.read_text()
+    assert b"hvdtape_gradients" in next(tmp_path.glob("rank0/**/*.xplane.pb")).read_bytes()

@@ -1,0 +1,67 @@
+"""Runs the suites in ranks/ and strategies/ as real jobs, many tests to a launch."""
+
+import pytest
+
+from tests import jobs
+
+PYTEST = ["-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", "-W", "ignore"]
+FIT = "test_fit or test_callbacks"
+
+
+def run_suite(engine, ranks, *selection, **variables):
+    variables |= {"TEST_ENGINE": engine, "TEST_RANKS": str(ranks)}
+    output = jobs.succeed(engine, ranks, *PYTEST, *selection, deadline=900, **variables)
+    assert output.count(" passed") == ranks
+
+
+@pytest.mark.parametrize("engine", jobs.ENGINES)
+def test_two_ranks(engine):
+    # What `fit` adds is the same whichever way Horovod moves the bytes.
+    few = "and not (horovod_script or runs_out or default)"
+    run_suite(engine, 2, "tests/ranks", *(["-k", f"not (({FIT}) {few})"] * ("gloo" in engine)))
+
+
+@pytest.mark.parametrize("engine", jobs.ENGINES)
+def test_three_ranks(engine):
+    costly = f"xla or thousand or every_optimizer or test_disagreement or {FIT}"
+    run_suite(engine, 3, "tests/ranks", "-k", f"not ({costly}) or default or metrics or stops_all")
+
+
+@pytest.mark.parametrize("engine", jobs.ENGINES)
+def test_one_rank_under_a_launcher(engine):
+    run_suite(engine, 1, "tests/ranks/test_collectives.py", "-k", "not xla")
+
+
+def test_the_fp16_bound_on_eight_ranks():
+    run_suite("mpi4py", 8, "tests/ranks/test_compression_bounds.py", "-k", "fp16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", jobs.ENGINES)
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_the_rest_of_the_matrix(engine, ranks):
+    run_suite(engine, ranks, "tests/ranks" + "/test_compression_bounds.py" * (ranks == 8))
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+def test_mirrored_strategy(devices):
+    jobs.succeed(
+        None, 1, *PYTEST, "tests/strategies", deadline=600, TEST_STRATEGY=f"mirrored:{devices}"
+    )
+
+
+def test_multi_worker_mirrored_strategy():
+    jobs.succeed_on_workers(*PYTEST, "tests/strategies", deadline=600, TEST_STRATEGY="workers:2")
+
+
+@pytest.mark.parametrize("engine", ["horovod-mpi", pytest.param("mpi4py", marks=pytest.mark.slow)])
+def test_a_mirrored_strategy_inside_each_rank(engine):
+    run_suite(engine, 2, "tests/strategies", TEST_STRATEGY="mirrored:2")
+
+
+@pytest.mark.gpu
+def test_two_gpus_over_nccl():
+    report = jobs.succeed("horovod-mpi", 2, "-m", "hvdtape", "doctor")
+    assert "NCCL" in report
+    assert "GPU           every collective is right" in report
+    run_suite("horovod-mpi", 2, "tests/ranks", NVIDIA_TF32_OVERRIDE="0")

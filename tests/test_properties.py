@@ -1,0 +1,69 @@
+"""Seeded property tests of the codecs and of the bucket plan."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from hvdtape import Compression
+from hvdtape._reduction.packing import pack, unpack
+from hvdtape._reduction.plan import Item, plan_buckets
+
+quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
+rows = arrays(np.float32, (3, 16), elements=st.floats(-1, 1, width=32))
+exponents = arrays(np.int64, (3, 1), elements=st.integers(-30, 37))
+CODECS = [(Compression.fp16, 2**-11), (Compression.bf16, 2**-8), (Compression.int8, 1 / 124)]
+
+
+def round_trip(codec, values, seed=0):
+    return codec.decode(codec.encode(tf.constant(values), tf.constant(seed, tf.uint32))).numpy()
+
+
+@pytest.mark.parametrize(("codec", "bound"), CODECS, ids=repr)
+@quick
+@given(rows, exponents, st.integers(0, 2**32 - 1))
+def test_the_error_is_small_next_to_each_rows_own_peak(codec, bound, values, exponents, seed):
+    values = (values * 10.0**exponents).astype("float32")
+    error = np.abs(round_trip(codec, values, seed).astype("float64") - values)
+    # Near float32's smallest numbers, processors flush to zero.
+    assert (error <= bound * np.abs(values).max(axis=1, keepdims=True) + 3e-38).all()
+
+
+@pytest.mark.parametrize("codec", [codec for codec, _ in CODECS], ids=repr)
+@quick
+@given(rows, st.integers(0, 15), st.sampled_from([np.inf, -np.inf, np.nan]))
+def test_inf_and_nan_pass_and_leave_other_rows_alone(codec, values, column, special):
+    clean = round_trip(codec, values)
+    values = values.copy()
+    values[1, column] = special
+    spoiled = round_trip(codec, values)
+    np.testing.assert_array_equal(spoiled[1, column], special)
+    np.testing.assert_array_equal(spoiled[::2], clean[::2])
+
+
+items = st.lists(
+    st.tuples(st.integers(0, 300), st.sampled_from([1, 16])).map(
+        lambda i: Item(i[0], 4, i[1], i[1])
+    ),
+    max_size=12,
+).map(tuple)
+
+
+@quick
+@given(items, st.integers(1, 2000), st.sampled_from([256, 1 << 20]))
+def test_a_plan_keeps_its_limits_and_packing_loses_nothing(items, bucket_bytes, max_bytes):
+    buckets = plan_buckets(items, bucket_bytes, max_bytes)
+    tensors = [tf.range(float(item.size)) + 1000 * index for index, item in enumerate(items)]
+    vectors = [pack(bucket, tensors, tf.float32) for bucket in buckets]
+    for bucket, vector in zip(buckets, vectors, strict=True):
+        assert len(vector) * 4 <= (max_bytes if len(bucket.pieces) == 1 else bucket_bytes)
+        offset = 0
+        for piece in bucket.pieces:
+            assert items[piece.tensor].family == bucket.family
+            assert offset % items[piece.tensor].alignment == 0
+            offset += piece.size + piece.padding
+    blanks = [tf.zeros_like(tensor) for tensor in tensors]
+    for found, tensor in zip(unpack(buckets, vectors, blanks), tensors, strict=True):
+        np.testing.assert_array_equal(found, tensor)

@@ -1,0 +1,91 @@
+import json
+import shutil
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from hvdtape._keras.backup_files import BackupFiles
+from tests import jobs
+from tests.models import assert_same_weights, compiled, mlp, regression
+
+QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
+OPEN_WITHOUT_HVDTAPE = """
+import sys
+sys.modules["hvdtape"] = sys.modules["horovod"] = None
+import keras, numpy as np, tensorflow as tf
+folder = sys.argv[1]
+expected = list(np.load(f"{folder}/expected.npz").values())
+model = keras.saving.load_model(f"{folder}/model.keras")
+variables = model.weights + model.optimizer.variables
+for load in (
+    lambda: None,
+    lambda: model.load_weights(f"{folder}/model.weights.h5"),
+    lambda: model.load_weights(f"{folder}/backup/latest.weights.h5"),
+    lambda: tf.train.Checkpoint(model=model).read(f"{folder}/checkpoint"),
+):
+    load()
+    for variable, value in zip(variables, expected, strict=True):
+        np.testing.assert_array_equal(variable.numpy(), value)
+        variable.assign(np.zeros_like(value))
+assert tf.saved_model.load(f"{folder}/export").serve(tf.ones([1, 4])).shape == (1, 1)
+"""
+
+
+@pytest.fixture(autouse=True)
+def world_of_one():
+    hvd.init()
+
+
+def backup(folder, **options):
+    return keras.callbacks.BackupAndRestore(str(folder), delete_checkpoint=False, **options)
+
+
+def test_every_kind_of_file_opens_without_hvdtape(tmp_path):
+    adam = keras.optimizers.Adam(gradient_accumulation_steps=2)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(adam))
+    model = hvd.distribute(compiled(mlp(middle=hvd.SyncBatchNormalization()), optimizer))
+    model.fit(*regression(6), callbacks=[backup(tmp_path / "backup")], **QUIET)
+    model.save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    model.export(str(tmp_path / "export"))
+    tf.train.Checkpoint(model=model).write(str(tmp_path / "checkpoint"))
+    np.savez(tmp_path / "expected.npz", *(v.numpy() for v in model.weights + optimizer.variables))
+    jobs.succeed(None, 1, "-c", OPEN_WITHOUT_HVDTAPE, tmp_path)
+
+
+def train(epochs, *callbacks, distribute=hvd.distribute):
+    model = distribute(compiled(mlp(), keras.optimizers.SGD(0.1, 0.9)))
+    model.fit(*regression(4), epochs=epochs, callbacks=list(callbacks), **QUIET)
+    return model
+
+
+@pytest.mark.parametrize("stock_first", [True, False])
+def test_backups_pass_between_stock_keras_and_hvdtape(tmp_path, stock_first):
+    first, second = [lambda model: model, hvd.distribute][:: 1 if stock_first else -1]
+    train(1, backup(tmp_path), distribute=first)
+    resumed = train(2, backup(tmp_path), distribute=second)
+    assert resumed.history.epoch == [1]
+    assert_same_weights(resumed, train(2))
+
+
+@pytest.mark.parametrize("moved", range(4))
+def test_a_backup_that_was_cut_off_while_moving_into_place(tmp_path, moved):
+    train(1, backup(tmp_path / "old"))
+    train(2, backup(tmp_path / "new"))
+    shutil.move(tmp_path / "new", tmp_path / "old" / "written")
+    for name in ("latest.weights.h5", "hvdtape_state.npz", "training_metadata.json")[:moved]:
+        (tmp_path / "old" / "written" / name).replace(tmp_path / "old" / name)
+    resumed = train(3, backup(tmp_path / "old"))
+    assert resumed.history.epoch == [2]
+    assert_same_weights(resumed, train(3))
+
+
+def test_a_backup_from_a_newer_release_is_refused_and_kept(tmp_path):
+    metadata = tmp_path / "training_metadata.json"
+    metadata.write_text(json.dumps({"epoch": 1, "hvdtape_format": 2}))
+    with pytest.raises(ValueError, match="Upgrade hvdtape"):
+        BackupFiles(str(tmp_path)).read()
+    assert metadata.exists()
