@@ -4,4 +4,4 @@
 source "$(dirname "$0")/common.sh"
 
 set_up
-pytest "$@"
+pytest --numprocesses 2 --dist worksteal "$@"

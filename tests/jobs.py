@@ -30,10 +30,12 @@ _ENVIRONMENT = {
 
 
 def launcher(engine, ranks):
+    mpirun = ["mpirun", "--bind-to", "none", "-np", str(ranks)]
     return {
-        "horovod-mpi": ["horovodrun", "--mpi", "-np", str(ranks)],
+        "horovodrun": ["horovodrun", "-np", str(ranks)],
+        "horovod-mpi": mpirun,  # horovodrun would call it too, after importing TensorFlow twice.
         "horovod-gloo": ["horovodrun", "--gloo", "-np", str(ranks)],
-        "mpi4py": ["mpirun", "--bind-to", "none", "-np", str(ranks)],
+        "mpi4py": mpirun,
         None: [],
     }[engine]
 

@@ -71,7 +71,9 @@ def with_step(make_tape=tf.GradientTape, apply=None):
             if apply:
                 apply(self, gradients)
             else:
-                self.optimizer.apply_gradients(zip(gradients, self.trainable_variables))
+                self.optimizer.apply_gradients(
+                    zip(gradients, self.trainable_variables, strict=True)
+                )
             return {"plain": loss}
 
     return Custom

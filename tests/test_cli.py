@@ -36,7 +36,7 @@ def test_doctor_alone(capsys):
 
 
 def test_doctor_checks_a_job():
-    output = jobs.succeed("horovod-gloo", 2, "-m", "hvdtape", "doctor")
+    output = jobs.succeed("horovod-mpi", 2, "-m", "hvdtape", "doctor")
     assert "2 ranks on 1 hosts, engine horovod" in output
     assert output.count("every collective is right") == 1
 

@@ -13,15 +13,13 @@ def figure(output, name):
 
 
 def test_custom_loop():
-    output = jobs.succeed("horovod-mpi", 2, "examples/custom_loop.py")
+    output = jobs.succeed("horovodrun", 2, "examples/custom_loop.py")
     assert figure(output, "test accuracy") >= 96
     assert output.count("epoch 1/") == 1
     assert re.search(r"2 ranks agree on every weight; rank 0 sent [1-9][\d,]+ bytes", output)
 
 
-@pytest.mark.parametrize(
-    ("name", "engine"), [("keras_fit", "mpi4py"), ("combined", "horovod-gloo")]
-)
+@pytest.mark.parametrize(("name", "engine"), [("keras_fit", "mpi4py"), ("combined", "horovod-mpi")])
 def test_it_learns(name, engine):
     assert figure(jobs.succeed(engine, 2, f"examples/{name}.py"), "test accuracy") >= 96
 
@@ -33,7 +31,7 @@ def test_one_script_gives_one_result_anywhere():
     for output in (
         jobs.succeed(None, 1, script, "--cpus", "2"),
         jobs.succeed_on_workers(script),
-        jobs.succeed("horovod-mpi", 2, script),
+        jobs.succeed("horovodrun", 2, script),
     ):
         assert figure(output, "test loss") == pytest.approx(alone, rel=1e-4)
 

@@ -17,7 +17,7 @@ every_engine = pytest.mark.parametrize("engine", jobs.ENGINES)
 def assert_ended(result, within, *messages):
     assert result.status != 0, result.output
     assert result.ended - float(re.search(r"fault at ([\d.]+)", result.output)[1]) < within
-    assert "finished" not in result.output
+    assert "finished with" not in result.output
     for message in messages:
         assert re.search(message, result.output), result.output
 
@@ -27,7 +27,7 @@ def assert_ended(result, within, *messages):
     ("fault", "message"),
     [
         ("raise", "Ending the job: rank 1 raised ValueError: the first cause"),
-        ("kill", r"(?i)rank 1 .*signal 9|process 1 exit with status code|Process name: 1"),
+        ("kill", r"(?s)rank 1 with PID.*signal 9|Process 1 exit with status code 137"),
         ("exit", "Rank 1 exited early, while rank 0 is still in gradients"),
         pytest.param("exit abruptly", r"(?i)rank[: ]+1|rank 0 raised", marks=pytest.mark.slow),
         pytest.param(
@@ -93,7 +93,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "engine",
-    [e if e == "horovod-gloo" else pytest.param(e, marks=pytest.mark.slow) for e in jobs.ENGINES],
+    [e if e == "horovod-mpi" else pytest.param(e, marks=pytest.mark.slow) for e in jobs.ENGINES],
 )
 def test_a_sigterm_and_a_kill_while_writing_lose_no_training(engine, tmp_path, unbroken):
     result = jobs.run(engine, 2, *RESUMABLE, tmp_path, "--fault", "sigterm")

@@ -1,0 +1,49 @@
+"""Holds the docs and the package's layout to what they say."""
+
+import ast
+import re
+
+import pytest
+
+import hvdtape as hvd
+from tests import jobs
+
+PAGES = [*jobs.ROOT.glob("*.md"), *sorted(jobs.ROOT.glob("docs/*.md"))]
+SOURCES = sorted((jobs.ROOT / "hvdtape").rglob("*.py"))
+
+
+def test_the_examples_in_the_docs_run():
+    pages = [page for page in PAGES if "```python" in page.read_text()]
+    output = jobs.succeed("mpi4py", 2, "tests/programs/doc_examples.py", *pages)
+    assert output.count("ran /") == 2 * len(pages) > 0
+
+
+def test_every_public_name_is_in_the_api_page():
+    page = (jobs.ROOT / "docs" / "api.md").read_text()
+    names = [*hvd.__all__, *hvd.callbacks.__all__]
+    assert [name for name in names if not re.search(rf"`{name}[`(]", page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_troubleshooting_quotes_real_messages():
+    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
+    texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    rows = re.findall(r"^\| (`.*?) \|", (jobs.ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    quotes = [quote for row in rows for quote in re.findall("`(.*?)`", row)]
+    assert len(quotes) > 20
+    assert [quote for quote in quotes if quote not in texts] == []
+
+
+def test_imports_point_down_the_map_of_the_code():
+    rows = re.findall(r"^\| (`.*?) \|", (jobs.ROOT / "CONTRIBUTING.md").read_text(), re.M)
+    level = {name: i for i, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
+    for path in SOURCES:
+        owner = path.relative_to(jobs.ROOT / "hvdtape").parts[0].removesuffix(".py")
+        if not owner.startswith("__"):
+            imported = re.findall(r"(?:from hvdtape\.|from hvdtape import )(\w+)", path.read_text())
+            assert [name for name in imported if level[name] < level[owner]] == [], path
