@@ -1,12 +1,13 @@
 """What each rank runs for one benchmark. run.py launches it, and reads rank 0's JSON."""
 
 import argparse
+import contextlib
 import functools
 import json
 import os
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,18 +24,33 @@ Step = Callable[[], Any]
 TOLERANCE = {"none": 1e-5, "fp16": 2e-3, "int8": 3e-2}
 
 
+@contextlib.contextmanager
+def horovod_running(contender: str) -> Iterator[None]:
+    """Horovod's thread polls even when idle, so beside the MPI engine it runs only in its turn."""
+    if hvd.backend() != "mpi" or not contender.startswith("Horovod"):
+        yield
+        return
+    import horovod.tensorflow as horovod
+
+    horovod.init()
+    yield
+    horovod.shutdown()
+
+
 def in_turns(steps: dict[str, Step], rounds: int, calls: int = 1) -> dict[str, list[float]]:
-    """Milliseconds per call on the slowest rank. The first round warms up."""
+    """Milliseconds per call on the slowest rank. Each turn starts with an untimed call."""
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, step in steps.items():
-            hvd.barrier()
-            began = time.perf_counter()
-            for _ in range(calls):
+            with horovod_running(name):
                 step()
-            elapsed = (time.perf_counter() - began) / calls * 1e3
+                hvd.barrier()
+                began = time.perf_counter()
+                for _ in range(calls):
+                    step()
+                elapsed = (time.perf_counter() - began) / calls * 1e3
             times[name].append(max(hvd.allgather_object(elapsed)))
-    return {name: found[1:] for name, found in times.items()}
+    return times
 
 
 def check(name: str, found: list[Any], expected: list[Any], tolerance: float) -> None:
@@ -47,7 +63,6 @@ def check(name: str, found: list[Any], expected: list[Any], tolerance: float) ->
 def horovod_peers(compressions: tuple[str, ...]) -> dict[str, Callable[[list[Any]], list[Any]]]:
     import horovod.tensorflow as horovod
 
-    horovod.init()
     peers = {}
     for name in compressions:
         option = {"compression": getattr(horovod.Compression, name)}
@@ -91,7 +106,8 @@ class Gradients:
         step = functools.partial(
             function if eager else tf.function(function, autograph=False), self.local
         )
-        check(name, step(), self.expected, TOLERANCE.get(name.split(", ")[-1], 1e-5))
+        with horovod_running(name):
+            check(name, step(), self.expected, TOLERANCE.get(name.split(", ")[-1], 1e-5))
         return step
 
 
@@ -104,7 +120,7 @@ def gradients(shapes: str, compressions: str, rounds: int, peers: str = "none fp
     if strategy:
 
         def mean(tensors: list[Any]) -> Any:
-            return tf.distribute.get_replica_context().all_reduce("mean", tensors)
+            return tf.distribute.get_replica_context().all_reduce("mean", tf.identity_n(tensors))
 
         functions["MultiWorkerMirroredStrategy"] = work.theirs(lambda t: strategy.run(mean, (t,)))
     return in_turns({name: work.checked(name, f, eager) for name, f in functions.items()}, rounds)
@@ -144,7 +160,8 @@ def sparse(rounds: int) -> Any:
         for name, f in functions.items()
     }
     for name, step in steps.items():
-        check(name, [tf.convert_to_tensor(step())[:, 0]], [counts], 2e-3)
+        with horovod_running(name):
+            check(name, [tf.convert_to_tensor(step())[:, 0]], [counts], 2e-3)
     return in_turns(steps, rounds, calls=5)
 
 
@@ -179,7 +196,8 @@ def training_step(rounds: int, with_peers: bool = True) -> Any:
     def step(name: str, hook: bool = False, **options: Any) -> tuple[str, Step]:
         optimizers[name] = adam = keras.optimizers.Adam()
         made = work.step(hvd.DistributedOptimizer(adam) if hook else adam, **options)
-        made()
+        with horovod_running(name):
+            made()
         return name, made
 
     step("one process", everyone=True)

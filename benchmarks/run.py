@@ -87,7 +87,7 @@ def measure(launch: Launch) -> dict[str, list[float]]:
             timeout=900,
         )
         if done.returncode:
-            raise SystemExit(f"{launch} failed:\n{done.stdout}")
+            raise SystemExit(f"{launch} failed:\n{done.stdout[-3000:]}")
         return json.load(output)
 
 

@@ -30,7 +30,8 @@ for load in (
     for variable, value in zip(variables, expected, strict=True):
         np.testing.assert_array_equal(variable.numpy(), value)
         variable.assign(np.zeros_like(value))
-assert tf.saved_model.load(f"{folder}/export").serve(tf.ones([1, 4])).shape == (1, 1)
+exported = tf.saved_model.load(f"{folder}/export")
+assert exported.serve(tf.ones([1, 4])).shape == (1, 1)
 """
 
 

@@ -59,16 +59,23 @@ class HorovodEngine:
         elif "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
             self.board = RendezvousBoard(self.rank, self.size)
 
+    @property
+    def wants_turns(self) -> bool:
+        # Horovod copies buckets that are ready together into one. On a CPU that costs a third more.
+        return not tf.config.get_visible_devices("GPU")
+
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
+        # Horovod scales the sum in place, by a factor that is precise enough only for float32.
+        in_place = tensor.dtype == tf.float32
         total = _run(
             self._horovod.MPI_LIB.horovod_allreduce,
             tensor,
             key,
             reduce_op=self._operations[op],
             prescale_factor=1.0,
-            postscale_factor=1.0,
+            postscale_factor=1 / divisor if in_place else 1.0,
         )
-        return total if divisor == 1 else total / divisor
+        return total if divisor == 1 or in_place else total / divisor
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         return _run(self._horovod.MPI_LIB.horovod_allgather, tensor, key)

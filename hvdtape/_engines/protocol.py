@@ -19,6 +19,10 @@ class Engine(Protocol):
     """Whether `allreduce` takes float16 as well."""
 
     @property
+    def wants_turns(self) -> bool:
+        """Whether each allreduce of a call should wait for the message before it."""
+
+    @property
     def size(self) -> int: ...
 
     @property

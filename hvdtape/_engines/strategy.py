@@ -35,7 +35,7 @@ def worker_count(strategy: tf.distribute.Strategy) -> int:
 class ReplicaEngine:
     """All replicas of a strategy, as seen from inside one of them."""
 
-    sums_float16 = True
+    sums_float16, wants_turns = True, False
 
     def __init__(self, context: tf.distribute.ReplicaContext) -> None:
         self._context = context
@@ -49,7 +49,8 @@ class ReplicaEngine:
         if op is not ReduceOp.SUM:  # tf.distribute only sums.
             extreme = tf.reduce_max if op is ReduceOp.MAX else tf.reduce_min
             return extreme(self._context.all_gather(tensor[None], axis=0), axis=0)
-        total = self._context.all_reduce(tf.distribute.ReduceOp.SUM, tensor)
+        # The identity gives a device to a tensor that was made outside the replica.
+        total = self._context.all_reduce(tf.distribute.ReduceOp.SUM, tf.identity(tensor))
         return total if divisor == 1 else total / divisor
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
@@ -120,7 +121,7 @@ def distribute_values(strategy: tf.distribute.Strategy, local_values: list[Any])
 class WorkerEngine:
     """The processes of a MultiWorkerMirroredStrategy, for eager calls outside the replicas."""
 
-    sums_float16 = False
+    sums_float16 = wants_turns = False
 
     def __init__(self, strategy: tf.distribute.MultiWorkerMirroredStrategy) -> None:
         self._strategy = strategy

@@ -1,7 +1,7 @@
 """The messages of one call: gives each a key, takes any dtype, and counts the bytes."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -50,6 +50,7 @@ class Wire:
             lambda value, key: self.engine.allreduce(value, key, op, divisor),
             summed,
             share=2 * (self.size - 1) / self.size,
+            after=self.received[-1:] if self.engine.wants_turns else (),
         )
         return tf.cast(total, tensor.dtype)
 
@@ -84,6 +85,7 @@ class Wire:
         tensor: tf.Tensor,
         share: float,
         shape: tf.TensorShape | None = None,
+        after: Sequence[tf.Tensor] = (),
     ) -> tf.Tensor:
         shape = tensor.shape if shape is None else shape
         with outside_xla():
@@ -91,7 +93,8 @@ class Wire:
             if self._gate is not None:
                 # Costs no copy. It holds the message back until the gate opens, and keeps the
                 # graph optimizer from folding or merging Horovod's ops, which look pure to it.
-                tensor = tf.expand_dims(tensor, 0)[self._gate]
+                with tf.control_dependencies(after):
+                    tensor = tf.expand_dims(tensor, 0)[self._gate]
             result = tf.ensure_shape(send(tensor, next(self._keys)), shape)
         self.received.append(result)
         return result
