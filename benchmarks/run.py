@@ -33,9 +33,9 @@ def gradients(shapes: str, compressions: str, rounds: int, **more: str) -> tuple
 
 LAUNCHES = {
     "resnet mpi": Launch("mpi", *gradients("resnet50", "none fp16", 11)),
-    "resnet horovod": Launch("horovod", *gradients("resnet50", "none fp16", 11)),
-    "resnet gloo": Launch("gloo", *gradients("resnet50", "none fp16", 7)),
-    "link mpi": Launch("mpi", *gradients("resnet50", "none fp16 int8", 5), slow_link=True),
+    "resnet horovod": Launch("horovod", *gradients("resnet50", "none fp16", 11, peers="none fp16")),
+    "resnet gloo": Launch("gloo", *gradients("resnet50", "fp16", 5, peers="none fp16")),
+    "link mpi": Launch("mpi", *gradients("resnet50", "none fp16 int8", 3), slow_link=True),
     "link horovod": Launch(
         "horovod", *gradients("resnet50", "fp16 int8", 5, peers="fp16"), 2, True
     ),
@@ -43,8 +43,8 @@ LAUNCHES = {
     "small horovod": Launch("horovod", *gradients("small_tensors", "none", 7, peers="none")),
     "step mpi": Launch("mpi", "training_step", {"rounds": 11}),
     "step horovod": Launch("horovod", "training_step", {"rounds": 11}),
-    "overlap mpi": Launch("mpi", "overlap", {"rounds": 7}, slow_link=True),
-    "overlap horovod": Launch("horovod", "overlap", {"rounds": 7}, slow_link=True),
+    "overlap mpi": Launch("mpi", "overlap", {"rounds": 5}, slow_link=True),
+    "overlap horovod": Launch("horovod", "overlap", {"rounds": 5}, slow_link=True),
     "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 1000}),
     "memory horovod": Launch("horovod", "memory", {"compression": "none", "steps": 40}),
     "memory fp16": Launch("mpi", "memory", {"compression": "fp16", "steps": 40}),
@@ -54,7 +54,7 @@ LAUNCHES = {
     ),
     "scaling tensors": Launch("mpi", "scaling", {"tensors": 1000, "size": 100_000, "rounds": 5}),
     "fit": Launch(None, "fit_alone", {"rounds": 9}),
-    "mirrored": Launch(None, "mirrored", {"rounds": 11}),
+    "mirrored": Launch(None, "mirrored", {"rounds": 41}),
     "bert": Launch("mpi", *gradients("bert_base", "none fp16", 3, peers="none fp16")),
     "sparse": Launch("mpi", "sparse", {"rounds": 7}),
     "four ranks": Launch("mpi", *gradients("resnet50", "none fp16", 5, peers="none fp16"), 4),
@@ -109,7 +109,12 @@ def ratios(name: str, medians: dict[str, dict[str, float]]) -> list[tuple[str, f
     if kind == "resnet":
         target = ">= 1.5" if name == "resnet mpi" else ">= 1"
         return [
-            ("float32 against Horovod's best", best_of_horovod("") / found["hvdtape, none"], target)
+            (
+                f"float32 against Horovod's {what}",
+                best_of_horovod(ending) / found["hvdtape, none"],
+                target,
+            )
+            for what, ending in (("best float32", "none"), ("best of all", ""))
         ]
     if kind == "link":
         return [

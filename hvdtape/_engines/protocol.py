@@ -20,7 +20,7 @@ class Engine(Protocol):
 
     @property
     def wants_turns(self) -> bool:
-        """Whether each allreduce of a call should wait for the message before it."""
+        """Whether a call's messages should wait for earlier ones, not start all at once."""
 
     @property
     def size(self) -> int: ...

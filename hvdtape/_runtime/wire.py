@@ -77,7 +77,9 @@ class Wire:
         with outside_xla():
             words = tf.bitcast(tensor, _WORDS[tensor.dtype.size])
             shape = tf.TensorShape(rows).concatenate(words.shape[len(rows) :])
-            return tf.bitcast(self._send(send, words, share, shape), tensor.dtype)
+            # Two under way keep the link busy while the codec works on a third.
+            after = self.received[-2:-1] if self.engine.wants_turns else ()
+            return tf.bitcast(self._send(send, words, share, shape, after), tensor.dtype)
 
     def _send(
         self,
