@@ -27,9 +27,9 @@ def broadcast_variables(
     `inplace` is Horovod's, and changes nothing.
     """
     check_horovod_keywords("broadcast_variables", horovod_keywords)
-    group = world.host_group()
-    check_root(root_rank, group)
     chosen = _shared(variables)
+    group = _group_of(chosen)
+    check_root(root_rank, group)
     if group:
         once_per_process(lambda: assign_from(group, chosen, root_rank))
 
@@ -40,7 +40,8 @@ def assert_in_sync(variables: Iterable[Any]) -> None:
 
     Only a checksum of each is sent. Keras's random seed states are left out.
     """
-    group, chosen = world.host_group(), _shared(variables)
+    chosen = _shared(variables)
+    group = _group_of(chosen)
     once_per_process(lambda: require_equal(group, chosen))
 
 
@@ -101,6 +102,12 @@ def _shared(variables: Iterable[Any]) -> list[Any]:
                 "model.variables and optimizer.variables."
             )
     return [variable for variable in found if not is_seed(variable)]
+
+
+def _group_of(variables: Sequence[Any]) -> Group | None:
+    """A strategy's variables span its workers, also outside its scope."""
+    strategies = (getattr(unwrap(v), "distribute_strategy", None) for v in variables)
+    return world.host_group(next(filter(None, strategies), None))
 
 
 def _call(name: str, variables: Sequence[Any], *settings: tuple[str, str]) -> Call:

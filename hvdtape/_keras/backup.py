@@ -8,10 +8,12 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._collectives.objects import broadcast_bytes
-from hvdtape._keras.backup_files import BackupFiles, pack, unpack
+from hvdtape._keras.arrays import pack, unpack
+from hvdtape._keras.backup_files import BackupFiles
 from hvdtape._keras.state import optimizers_of
 from hvdtape._keras.trainer import Trainer
 from hvdtape._log import logger
@@ -130,8 +132,7 @@ class Backup(keras.callbacks.Callback):
         self._unbuilt = []
         for name, variable in self._extra_variables().items() if self._extra else ():
             if name in self._extra:
-                value = self._extra[name].view(local_copies(variable)[0].dtype.as_numpy_dtype)
-                assign_locally(variable, value)
+                assign_locally(variable, tf.cast(self._extra[name], variable.dtype))
         self._extra = {}
 
     def _save(self, epoch: int, batch: int) -> None:

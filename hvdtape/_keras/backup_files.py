@@ -4,27 +4,17 @@ The files are written into `writing/`. Renaming that folder to `written/` commit
 then move up, to where stock Keras looks for them.
 """
 
-import io
 import json
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
+
+from hvdtape._keras.arrays import pack
 
 gfile = tf.io.gfile
 
 _WEIGHTS, _METADATA, _EXTRA = "latest.weights.h5", "training_metadata.json", "hvdtape_state.npz"
 _VERSION = 1
-
-
-def pack(arrays: dict[str, Any]) -> bytes:
-    buffer = io.BytesIO()
-    np.savez(buffer, **arrays)
-    return buffer.getvalue()
-
-
-def unpack(data: bytes) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO(data), allow_pickle=False))
 
 
 class BackupFiles:

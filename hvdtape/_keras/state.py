@@ -6,10 +6,10 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._collectives.tensors import reduce_tensors
 from hvdtape._collectives.variables import assign_from, require_equal
 from hvdtape._ops import Average, Max, Sum
 from hvdtape._reduction.options import Options
+from hvdtape._reduction.tensors import reduce_tensors
 from hvdtape._runtime.calls import Call
 from hvdtape._runtime.groups import Group
 from hvdtape._training.hook import Hook, hook_of

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvdtape import _compat
 from hvdtape._engines.strategy import distribute_values
 from hvdtape._keras.batches import Batch, replica_count, sample_count, zeros_like
-from hvdtape._keras.logs import MetricSources, metric_variables
+from hvdtape._keras.metrics import MetricSources, metric_variables
 from hvdtape._keras.state import ModelState
 from hvdtape._reduction.shares import Share, sharing
 from hvdtape._variables import local_copies

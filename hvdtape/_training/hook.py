@@ -6,7 +6,6 @@ stay stock, and so do saved files.
 
 import dataclasses
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,14 +14,14 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._collectives.tensors import reduce_tensors
 from hvdtape._ops import Sum
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import Gradient, reduce_gradients, scale
 from hvdtape._reduction.shares import current_weight
+from hvdtape._reduction.tensors import reduce_tensors
 from hvdtape._runtime import world
 from hvdtape._runtime.calls import Call
-from hvdtape._training import marks
+from hvdtape._training import marks, nesting
 from hvdtape._training.drift import DriftCheck
 from hvdtape._training.optimizers import leaves, loss_scale, scales_loss
 from hvdtape._training.window import Window, keras_steps
@@ -31,7 +30,6 @@ from hvdtape._variables import identity, is_overwritten, unwrap
 # Keras halves the scale at every overflow. At zero, the next good step would write NaN.
 _MIN_LOSS_SCALE = 2.0**-14
 _Update = Callable[[list[Gradient], list[Any]], Any]
-_updates_under_way: list["Hook"] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,9 +76,7 @@ class Hook:
         optimizer.build = self._build
         if added_scaling:
             optimizer.scale_loss = self._scale_loss
-        for leaf in leaves(optimizer):
-            if leaf is not optimizer:
-                leaf.apply = functools.partial(_apply_inner, leaf)
+        nesting.guard_inner(optimizer)
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None, **switch: Any) -> None:
@@ -186,7 +182,7 @@ class Hook:
     def _prepare(self, variables: list[Any]) -> None:
         world.process_group()
         if not self._applied:
-            self._refuse_wrapper()
+            nesting.refuse_wrapper(self.optimizer)
             self._applied = True
         if not self.optimizer.built:
             with tf.init_scope(), keras.name_scope(self.optimizer.name):
@@ -242,12 +238,11 @@ class Hook:
             if scales_loss(self.optimizer):
                 gradients = self._share_overflow(gradients, variables)
         self._thread.updating = True
-        _updates_under_way.append(self)
         try:
-            stock(gradients, variables)
+            with nesting.updating():
+                stock(gradients, variables)
         finally:
             self._thread.updating = False
-            _updates_under_way.remove(self)
         if scales_loss(self.optimizer):
             factor = unwrap(_compat.scale_variable(self.optimizer))
             factor.assign(tf.maximum(factor, _MIN_LOSS_SCALE))
@@ -265,33 +260,12 @@ class Hook:
         return _scaled(gradients, variables, one_or_nan)
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
-        self._refuse_wrapper()
+        nesting.refuse_wrapper(self.optimizer)
         type(self.optimizer).build(self.optimizer, *args, **kwargs)
 
     def _scale_loss(self, loss: Any) -> Any:
         self._loss_is_unscaled = False
         return type(self.optimizer).scale_loss(self.optimizer, loss)
-
-    def _refuse_wrapper(self) -> None:
-        """An optimizer has no link to one that wraps it, so this looks at who is calling."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, keras.optimizers.Optimizer) and caller is not self.optimizer:
-                raise ValueError(
-                    f"A hooked optimizer was wrapped in a {type(caller).__name__}, which could "
-                    "skip the reduction on some ranks. Wrap first and hook the result, or pass a "
-                    "plain optimizer to compile() and call hvd.distribute(model)."
-                )
-
-
-def _apply_inner(leaf: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _updates_under_way:
-        raise ValueError(
-            "This optimizer is inside a hooked one, so calling it directly would reduce nothing. "
-            "Use the optimizer that hvd.DistributedOptimizer returned, or model.optimizer."
-        )
-    return type(leaf).apply(leaf, *args, **kwargs)
 
 
 def _scaled(gradients: list[Any], variables: list[Any], factor: Any) -> list[Gradient]:

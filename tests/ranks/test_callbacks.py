@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 
 import hvdtape as hvd
-from tests.models import Scalar, assert_close, assert_same_weights, compiled, mlp, regression
+from tests.models import (
+    Scalar,
+    assert_close,
+    assert_same_weights,
+    compiled,
+    mlp,
+    regression,
+    with_step,
+)
 from tests.ranks.world import LAST, OWN, RANK, SIZE, sgd
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
@@ -185,3 +193,18 @@ def test_the_broadcast_callback_leaves_local_variables_alone():
     compiled(model, optimizer, loss=lambda _, prediction: prediction)
     model.fit(np.full((1, 1), OWN * 3), np.ones((1, 1)), callbacks=[callback], **QUIET)
     assert_close(model.w.numpy(), -2 * OWN)
+
+
+def test_a_backup_holds_a_models_second_optimizer(tmp_path):
+    def apply(model, gradients):
+        model.second.apply(gradients, model.trainable_variables)
+
+    def train(epochs, *callbacks):
+        model = compiled(mlp(kind=with_step(apply=apply)))
+        model.second = keras.optimizers.SGD(0.1, 0.9)
+        hvd.distribute(model).fit(*regression(4, RANK), epochs=epochs, callbacks=callbacks, **QUIET)
+        return model
+
+    backup = stock.BackupAndRestore(str(tmp_path), delete_checkpoint=False)
+    train(1, backup)
+    assert_same_weights(train(2, backup), train(2))

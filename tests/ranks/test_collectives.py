@@ -125,3 +125,21 @@ def test_shard_and_lockstep():
     assert list(hvd.shard(tf.data.Dataset.range(2 * SIZE + 1)).as_numpy_iterator()) == own
     assert hvd.shard(({"x": np.arange(2 * SIZE + 1)},))[0]["x"].tolist() == own
     assert list(hvd.lockstep(range(3 + RANK))) == [0, 1, 2]
+
+
+def test_hvd_function_on_a_method_with_a_signature_and_a_new_variable():
+    class Counter:
+        total = None
+
+        @hvd.function(jit_compile=True, input_signature=[tf.TensorSpec([None])])
+        def add(self, x):
+            if self.total is None:
+                self.total = tf.Variable(0.0)
+            if tf.size(x) > 1:
+                self.total.assign_add(hvd.allreduce(tf.reduce_sum(x)))
+            return {"total": self.total.read_value(), "nothing": None}
+
+    counter = Counter()
+    results = [counter.add(tf.fill([size], OWN)) for size in (2, 1, 3)]
+    assert results[0]["nothing"] is None
+    assert_close([result["total"] for result in results], [2 * MEAN, 2 * MEAN, 5 * MEAN])

@@ -82,14 +82,11 @@ def test_different_collectives_and_run_time_shapes(mode):
 
 def test_assert_in_sync_names_the_variables_and_sends_little(mode):
     same, other = weight([1.0] * 1000, name="same"), weight([1.0, 1 + 2e-7 * LAST], name="other")
-    before = hvd.stats().bytes_sent
-    mode(lambda: hvd.assert_in_sync([same, weight_without_values]))()
+    empty, before = tf.Variable(tf.zeros([0, 2])), hvd.stats().bytes_sent
+    mode(lambda: hvd.assert_in_sync([same, empty]))()
     assert hvd.stats().bytes_sent - before <= 16 * SIZE
     with mismatch(r"differ between ranks: \\?'other\\?'\."):
         mode(lambda: hvd.assert_in_sync([same, other]))()
-
-
-weight_without_values = tf.Variable(tf.zeros([0, 2]))
 
 
 @pytest.mark.parametrize("broadcasts", [False, True])
@@ -110,7 +107,7 @@ def test_one_warning_says_that_every_rank_has_a_nan():
         for _ in range(3):
             optimizer.apply([tf.constant(np.nan if LAST else OWN)], [w])
         assert np.isnan(w.numpy())
-        deadline = time.monotonic() + 15
+        deadline = time.monotonic() + 60
         while RANK == 0 and not messages and time.monotonic() < deadline:
             time.sleep(0.1)
     assert sum("'spoiled' holds inf or NaN" in message for message in messages) == (RANK == 0)

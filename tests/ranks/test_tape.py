@@ -218,3 +218,11 @@ def test_a_thousand_eager_steps_keep_memory_and_traces_flat():
     (memory, graphs), (later_memory, later_graphs) = after(50), after(1000)
     assert later_graphs <= graphs
     assert later_memory - memory < 20e6  # Keeping each gradient would take 200 MB.
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_large_tensor_of_an_odd_size(mode, dtype):
+    values = np.random.default_rng(0).normal(size=700_001)
+    w = tf.Variable(tf.zeros_like(values, dtype))
+    result = mode(lambda: gradient(hvd.DistributedGradientTape(), w, values * OWN))()
+    assert_close(result, values * MEAN, 1e-6 if dtype == "float32" else 1e-12)

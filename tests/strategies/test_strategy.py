@@ -56,17 +56,6 @@ def assert_everywhere(variable, expected, rtol=1e-6):
     assert_close(variable.numpy(), expected, rtol)
 
 
-@pytest.fixture(autouse=True)
-def checks_inside_the_scope(strategy, monkeypatch):
-    check = hvd.assert_in_sync
-
-    def scoped(variables):
-        with strategy.scope():
-            check(variables)
-
-    monkeypatch.setattr(hvd, "assert_in_sync", scoped)
-
-
 @pytest.mark.parametrize("op", [None, "sum", "average"])
 def test_a_hook_reduces_once(strategy, op):
     w, optimizer = setup(strategy, op=op)
