@@ -142,10 +142,10 @@ def sparse(rounds: int) -> Any:
     counts = np.bincount(np.concatenate(ids), minlength=1_000_000) / hvd.size()
     table, own = tf.Variable(tf.zeros([1_000_000, 64])), tf.constant(ids[hvd.rank()])
 
-    def gradient(make_tape: Callable[[], tf.GradientTape], rows: tf.Tensor) -> Any:
+    def gradient(make_tape: Callable[[], tf.GradientTape], rows: tf.Tensor, ones: Any) -> Any:
         with make_tape() as tape:
             looked_up = tf.gather(table, rows)
-        return tape.gradient(looked_up, table)
+        return tape.gradient(looked_up, table, output_gradients=ones)
 
     peer = horovod_peers(("none",))["Horovod per tensor, none"]
     functions = {
@@ -154,9 +154,11 @@ def sparse(rounds: int) -> Any:
         )
         for name in ("none", "fp16")
     }
-    functions["Horovod per tensor, none"] = lambda rows: peer([gradient(tf.GradientTape, rows)])[0]
+    functions["Horovod per tensor, none"] = lambda *data: peer([gradient(tf.GradientTape, *data)])[
+        0
+    ]
     steps = {
-        name: functools.partial(tf.function(f, autograph=False), own)
+        name: functools.partial(tf.function(f, autograph=False), own, tf.ones([32768, 64]))
         for name, f in functions.items()
     }
     for name, step in steps.items():
@@ -278,14 +280,14 @@ def scaling(tensors: int, size: int, rounds: int) -> Any:
 
 
 def fit_alone(rounds: int) -> Any:
-    """Milliseconds per step of `fit`, over epochs of 200 steps."""
-    data = tf.data.Dataset.from_tensors((tf.ones([32, 64]),) * 2).repeat(200)
+    """Milliseconds per step of `fit`, over epochs of 50 steps."""
+    data = tf.data.Dataset.from_tensors((tf.ones([32, 64]),) * 2).repeat(50)
     steps = {}
     for name, prepare in (("stock", lambda model: model), ("hvdtape", hvd.distribute)):
         model = workloads.narrow_model()
         model.compile("adam", "mse")
         steps[name] = functools.partial(prepare(model).fit, data, verbose=0, shuffle=False)
-    return {name: [t / 200 for t in times] for name, times in in_turns(steps, rounds).items()}
+    return {name: [t / 50 for t in times] for name, times in in_turns(steps, rounds).items()}
 
 
 def mirrored(rounds: int) -> Any:

@@ -53,7 +53,7 @@ LAUNCHES = {
         "mpi", "scaling", {"tensors": 100, "size": 1_000_000, "rounds": 5}
     ),
     "scaling tensors": Launch("mpi", "scaling", {"tensors": 1000, "size": 100_000, "rounds": 5}),
-    "fit": Launch(None, "fit_alone", {"rounds": 9}),
+    "fit": Launch(None, "fit_alone", {"rounds": 25}),
     "mirrored": Launch(None, "mirrored", {"rounds": 41}),
     "bert": Launch("mpi", *gradients("bert_base", "none fp16", 3, peers="none fp16")),
     "sparse": Launch("mpi", "sparse", {"rounds": 7}),
