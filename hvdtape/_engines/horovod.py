@@ -61,7 +61,8 @@ class HorovodEngine:
 
     @property
     def wants_turns(self) -> bool:
-        # Horovod copies buckets that are ready together into one. With MPI on a CPU, that costs a third more.
+        # Horovod copies buckets that are ready together into one. With MPI on a CPU, that
+        # costs a third more.
         return self._horovod.mpi_enabled() and not tf.config.get_visible_devices("GPU")
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
