@@ -124,7 +124,10 @@ def _find_function(graph: tf.Graph, name: str) -> Any:
     return _get(graph, "_get_function")(name) or _find_function(graph.outer_graph, name)
 
 
-# Keras: optimizers.
+# Keras: variables and optimizers.
+
+# In Keras 3.5, a layer's weights are no instances of the public `keras.Variable`.
+KerasVariable = _get(importlib.import_module("keras.src.backend"), "Variable")
 
 
 def disable_replica_sum(optimizer: Any) -> None:
@@ -158,7 +161,7 @@ def scale_variable(optimizer: Any) -> Any:
 def learning_rate_variable(optimizer: Any) -> Any:
     """The variable that callbacks change, or None if the rate follows a schedule."""
     rate = _get(optimizer, "_learning_rate")
-    return rate if isinstance(rate, keras.Variable) else None
+    return rate if isinstance(rate, KerasVariable) else None
 
 
 # Keras: layers and models.

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
+
+from hvdtape._compat import KerasVariable
 
 
 def is_variable(value: Any) -> bool:
-    return isinstance(value, keras.Variable | tf.Variable)
+    return isinstance(value, KerasVariable | tf.Variable)
 
 
 def unwrap(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, keras.Variable) else variable
+    return variable.value if isinstance(variable, KerasVariable) else variable
 
 
 def identity(variable: Any) -> int:

@@ -4,7 +4,7 @@ import pytest
 
 from tests import jobs
 
-PYTEST = ["-m", "pytest", "-x", "-q", "-p", "no:cacheprovider", "-W", "ignore"]
+PYTEST = ["-m", "pytest", "-x", "-q", "--color=no", "-p", "no:cacheprovider", "-W", "ignore"]
 FIT = "test_fit or test_callbacks"
 
 
@@ -14,17 +14,26 @@ def run_suite(engine, ranks, *selection, **variables):
     assert output.count(" passed") == ranks
 
 
+# Costly tests of logic that no engine changes run on one of them. The slow suite runs all on all.
+ON_HOROVOD = "resuming or second_optimizer or plateaus or plain_values or warmup or first_batch"
+ON_MPI4PY = "every_optimizer or lstm or (uneven and by_hand) or compiled_again or each_optimizer"
+LEFT_OUT = {
+    "horovod-mpi": ON_MPI4PY,
+    "mpi4py": ON_HOROVOD,
+    "horovod-gloo": f"xla or every_optimizer or (({FIT}) and not default)",
+}
+
+
 @pytest.mark.parametrize("engine", jobs.ENGINES)
 def test_two_ranks(engine):
-    # What `fit` adds is the same whichever way Horovod moves the bytes.
-    few = "and not (horovod_script or runs_out or default)"
-    run_suite(engine, 2, "tests/ranks", *(["-k", f"not (({FIT}) {few})"] * ("gloo" in engine)))
+    run_suite(engine, 2, "tests/ranks", "-k", f"not ({LEFT_OUT[engine]})")
 
 
 @pytest.mark.parametrize("engine", jobs.ENGINES)
 def test_three_ranks(engine):
-    costly = f"xla or thousand or every_optimizer or test_disagreement or {FIT}"
-    run_suite(engine, 3, "tests/ranks", "-k", f"not ({costly}) or default or metrics or stops_all")
+    costly = f"xla or thousand or every_optimizer or adamw or test_disagreement or {FIT}"
+    half = "eager" if engine == "horovod-mpi" else "graph"
+    run_suite(engine, 3, "tests/ranks", "-k", f"not ({costly} or {half}) or (default and uneven)")
 
 
 @pytest.mark.parametrize("engine", jobs.ENGINES)

@@ -82,8 +82,14 @@ def combine(
     result = tf.nest.map_structure(lambda v: None if v is None else next(merged), logs[0])
     if isinstance(result, dict):
         exact = metric_logs(model, sources, totals)
-        result = {key: exact.get(key, value) for key, value in result.items()}
+        found = {key: exact.get(key, value) for key, value in result.items()}
+        result = {key: _as_python(value) for key, value in found.items()}
     return result
+
+
+def _as_python(value: Any) -> Any:
+    is_number = tf.is_tensor(value) and value.shape.rank == 0 and value.dtype != tf.string
+    return float(value) if is_number else value
 
 
 def _plain(

@@ -40,7 +40,11 @@ class Watchdog:
 
     def _poll(self, last: bool = False) -> None:
         for poll in list(self.polls):
-            poll(last)
+            try:
+                poll(last)
+            except Exception:  # The watch for stalls must go on.
+                logger.exception("A background check failed, and will not run again.")
+                self.polls.discard(poll)
 
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None

@@ -16,7 +16,7 @@ from tests.models import (
     regression,
     with_step,
 )
-from tests.ranks.world import LAST, OWN, RANK, SIZE, sgd
+from tests.ranks.world import LAST, OWN, RANK, SIZE, sgd, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock = keras.callbacks
@@ -49,7 +49,7 @@ def test_one_rank_stops_all(batch, updates):
     model = hvd.distribute(compiled(mlp(RANK)))
     callbacks = [At(stop, 1, batch)] * (RANK == 0)
     history = model.fit(*regression(8, RANK), epochs=5, callbacks=callbacks, **QUIET)
-    assert (history.epoch, int(model.optimizer.iterations)) == ([0, 1], updates)
+    assert (history.epoch, updates_of(model.optimizer)) == ([0, 1], updates)
     hvd.assert_in_sync(model.weights)
 
 
@@ -76,7 +76,7 @@ def test_a_nan_on_one_rank_terminates_all():
     y[3] = np.nan if LAST else 0
     model = hvd.distribute(compiled(mlp(), keras.optimizers.LossScaleOptimizer(sgd())))
     history = model.fit(x, y, epochs=3, callbacks=[stock.TerminateOnNaN()], **QUIET)
-    assert (history.epoch, int(model.optimizer.iterations)) == ([0], 1)
+    assert (history.epoch, updates_of(model.optimizer)) == ([0], 1)
 
 
 def test_one_rank_writes_and_shows_progress(tmp_path, capsys):

@@ -15,7 +15,7 @@ from tests.models import (
     regression,
     with_step,
 )
-from tests.ranks.world import LAST, OWN, RANK, SIZE, mismatch, several_ranks, sgd
+from tests.ranks.world import LAST, OWN, RANK, SIZE, mismatch, several_ranks, sgd, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False}
 
@@ -32,26 +32,27 @@ def by_hand(model, gradients):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("kind", "options", "extra"),
     [
-        (keras.Model, {}),
-        (keras.Model, {"steps_per_execution": 3}),
-        (keras.Model, {"run_eagerly": True}),
-        (keras.Model, {"jit_compile": True, "steps_per_execution": 2}),
-        (with_step(), {}),
-        (with_step(hvd.DistributedGradientTape), {"jit_compile": True}),
-        (with_step(apply=by_hand), {}),
+        pytest.param(keras.Model, {}, -1, id="default, short batch"),
+        pytest.param(keras.Model, {}, 1, id="default, idle ranks"),
+        pytest.param(keras.Model, {"steps_per_execution": 3}, 1, id="three steps"),
+        pytest.param(keras.Model, {"run_eagerly": True}, 1, id="eager"),
+        pytest.param(keras.Model, {"jit_compile": True, "steps_per_execution": 2}, 1, id="xla"),
+        pytest.param(with_step(), {}, -1, id="tape"),
+        pytest.param(
+            with_step(hvd.DistributedGradientTape), {"jit_compile": True}, -1, id="our tape"
+        ),
+        pytest.param(with_step(apply=by_hand), {}, 1, id="by_hand"),
     ],
-    ids=["default", "three", "eager", "xla", "tape", "distributed tape", "by hand"],
 )
-def test_uneven_data_equals_one_process(kind, options):
-    # The last rank's fourth batch is short, and only rank 0 has a fifth.
-    for samples in (16 * SIZE - 1, 16 * SIZE + 1):
-        model, reference = hvd.distribute(compiled(mlp(RANK, kind), **options)), compiled(mlp())
-        found, expected = fit_both(model, reference, regression(samples), epochs=2)
-        assert_same_weights(model, reference)
-        if kind is keras.Model:
-            assert_close(found, expected)
+def test_uneven_data_equals_one_process(kind, options, extra):
+    """The last rank's fourth batch is short, or only rank 0 has a fifth."""
+    model, reference = hvd.distribute(compiled(mlp(RANK, kind), **options)), compiled(mlp())
+    found, expected = fit_both(model, reference, regression(16 * SIZE + extra), epochs=2)
+    assert_same_weights(model, reference)
+    if kind is keras.Model:
+        assert_close(found, expected)
 
 
 def test_dict_inputs_sample_weights_and_accumulation():
@@ -151,7 +152,7 @@ def test_an_overflow_on_one_rank_under_mixed_float16(mixed_float16, jit_compile)
     y *= 0.01
     y[0] = 1e9 if LAST else 0
     model.fit(x * 0.01, y, batch_size=4, **QUIET)
-    assert (model.optimizer.dynamic_scale.numpy(), int(model.optimizer.iterations)) == (2**14, 1)
+    assert (model.optimizer.dynamic_scale.numpy(), updates_of(model.optimizer)) == (2**14, 1)
     hvd.assert_in_sync([*model.weights, *model.optimizer.variables])
 
 

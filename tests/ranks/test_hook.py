@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import assert_close, assert_same_weights, mlp, regression
-from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, gradient, sgd, weight
+from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, gradient, sgd, updates_of, weight
 
 LossScale = keras.optimizers.LossScaleOptimizer
 
@@ -146,10 +146,10 @@ def test_a_window_reduces_once(any_mode, own, options, factor):
     w, optimizer = weight(), hvd.DistributedOptimizer(sgd(**own), **options)
     apply, before = applier(any_mode, optimizer, [w]), hvd.stats().reductions
     apply(4 * RANK + 1)
-    assert (w.numpy(), int(optimizer.iterations)) == (0, 0)
+    assert (w.numpy(), updates_of(optimizer)) == (0, 0)
     apply(4 * RANK + 3)
     assert_close(w.numpy(), -2 * SIZE * factor)
-    assert (int(optimizer.iterations), hvd.stats().reductions - before) == (1, SIZE > 1)
+    assert (updates_of(optimizer), hvd.stats().reductions - before) == (1, SIZE > 1)
 
 
 def test_a_window_with_an_overflow_is_dropped_whole(mode):
@@ -159,7 +159,7 @@ def test_a_window_with_an_overflow_is_dropped_whole(mode):
     for local in (np.inf if LAST else 1, 100, OWN, OWN):
         apply(local)
     assert_close(w.numpy(), -MEAN)
-    assert (int(optimizer.iterations), optimizer.dynamic_scale.numpy()) == (1, 512)
+    assert (updates_of(optimizer), optimizer.dynamic_scale.numpy()) == (1, 512)
 
 
 def test_a_none_on_a_windows_last_step_keeps_the_sum(mode):

@@ -23,6 +23,10 @@ def sgd(**options):
     return keras.optimizers.SGD(1.0, **options)
 
 
+def updates_of(optimizer):
+    return int(getattr(optimizer, "inner_optimizer", optimizer).iterations)
+
+
 def gradient(tape, variable, local):
     """The tape's gradient of a loss whose local gradient is `local`."""
     with tape:
