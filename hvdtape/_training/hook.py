@@ -251,12 +251,13 @@ class Hook:
 
     def _share_overflow(self, gradients: list[Gradient], variables: list[Any]) -> list[Gradient]:
         """Makes every rank skip the step if one rank's local gradient is not finite."""
-        poison = tf.constant(0.0)
+        finite = tf.constant(True)
         for gradient, variable in zip(gradients, variables, strict=True):
             if gradient is not None and self._is_local(variable):
                 values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-                poison += tf.cast(tf.reduce_sum(values * 0), tf.float32)
-        one_or_nan = 1 + reduce_tensors([poison], Options(Sum))[0]
+                finite &= tf.reduce_all(tf.math.is_finite(values))
+        (overflows,) = reduce_tensors([tf.where(finite, 0.0, 1.0)], Options(Sum))
+        one_or_nan = tf.where(overflows > 0, float("nan"), 1.0)
         return _scaled(gradients, variables, one_or_nan)
 
     def _build(self, *args: Any, **kwargs: Any) -> None:
