@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from importlib import metadata
+from typing import Any
 
 from hvdtape._cli.horovod_toolchain import find_program
 from hvdtape._engines.launcher import find_launcher, horovod_is_installed
@@ -127,7 +128,7 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
     group = world.process_group()
     # A Horovod version ends in a digest of how it was built, which may differ harmlessly.
     own = [{name: version.split("+")[0] for name, version in versions.items()}, report.problems]
-    notes = group.exchange_json("doctor", own) if group else [own]
+    notes: list[Any] = group.exchange_json("doctor", own) if group else [own]
     report.problems = []
     for rank, (theirs, problems) in enumerate(notes):
         report.problems += [f"Rank {rank}: {text}" for text in problems]
