@@ -136,12 +136,8 @@ class Trainer:
         return logs
 
 
-class _Dispatch:
-    def __init__(self, run: Callable[..., Any], training: bool, stock: Any) -> None:
-        self._call = functools.partial(run, training, stock)
-
-    def __call__(self, iterator: Any) -> Any:
-        return self._call(iterator)
+class _Dispatch(functools.partial):
+    """A step function of ours. `compile()` drops it, and Keras's own then takes its place."""
 
 
 def _save_alone(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
