@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from hvdtape._cli import bench, main
+from hvdtape._cli import bench, install_horovod, main
 from tests import jobs
 
 
@@ -28,6 +28,14 @@ def test_install_gives_the_cause_and_the_log_of_a_failure(tmp_path, monkeypatch,
     message = capsys.readouterr().err
     assert "No matching distribution" in message
     assert str(next(tmp_path.glob("*/build.log"))) in message
+
+
+def test_install_finds_the_compilers_error_among_its_warnings(tmp_path):
+    source = tmp_path / "error.cc"
+    source.write_text("#warning strerror(errno) in error.cc\n" * 5 + "int x = undeclared;\n")
+    steps = install_horovod._Steps(tmp_path / "build.log", dict(os.environ))
+    with pytest.raises(install_horovod.BuildError, match=r"failed:\n.*error: .*undeclared"):
+        steps.run("Compiling", ["c++", "-c", str(source)])
 
 
 def test_doctor_alone(capsys):

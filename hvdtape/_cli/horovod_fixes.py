@@ -50,6 +50,12 @@ FIXES = (
         "#include <mutex>",
         "#include <cstdint>\n#include <mutex>\n#include <string>",
     ),
+    # gcc 14 rejects the assignment to these members, even in a template that is never used.
+    Fix(
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+        "pointer const data_;\n  const size_type count_;",
+        "pointer data_;\n  size_type count_;",
+    ),
     # Open MPI 5 takes the `none` after a single-dash option for the program to run.
     Fix(
         "horovod/runner/mpi_run.py",

@@ -22,6 +22,8 @@ _SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 _BUILD_TOOLS = ["cmake", "setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml"]
 _PIP = [sys.executable, "-m", "pip"]
 _UNISOLATED = ["--no-deps", "--no-build-isolation"]
+# How gcc, pip, Python and CMake report one. The bare word is also in file names and warnings.
+_ERROR = r"\b(error|ERROR|\w+Error):|CMake Error"
 _PROOF = """
 import horovod.tensorflow as h
 built = {"Gloo": h.gloo_built(), "MPI": h.mpi_built(), "NCCL": h.nccl_built()}
@@ -130,7 +132,7 @@ class _Steps:
                     shown = int(progress[1])
                     print(f"  {shown}%", flush=True)
         if process.returncode:
-            errors = [line for line in lines if re.search(r"\berror\b|Error\b", line, re.I)]
+            errors = [line for line in lines if re.search(_ERROR, line)]
             cause = "".join(errors[:5] or lines[-5:])
             raise BuildError(f"{title} failed:\n{cause}The whole log is {self._log}")
         return "".join(lines)
