@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._runtime.uncompiled import is_outside_xla
-from hvdtape._xla.schedule import holds_uncompiled, schedule
+from hvdtape._xla.schedule import controls_of, holds_uncompiled, schedule
 
 
 def replay(graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -29,7 +29,8 @@ class _Copier:
 
     def tensor(self, old: tf.Tensor) -> tf.Tensor:
         if old.op.type == "Const" and old.op not in self._ops:
-            self.copy(old.op)
+            self._ops[old.op] = _duplicate(old.op, [])
+            self._record([old], self._ops[old.op].outputs)
         return self._tensors[old.ref()]
 
     def compile(self, ops: list[tf.Operation], graph_outputs: Sequence[tf.Tensor]) -> None:
@@ -63,7 +64,7 @@ class _Copier:
         self._record(op.outputs, results)
 
     def _controls(self, ops: list[tf.Operation]) -> list[tf.Operation]:
-        found = (self._ops.get(other) for op in ops for other in op.control_inputs)
+        found = (self._ops.get(other) for op in ops for other in controls_of(op))
         return [op for op in dict.fromkeys(found) if op is not None]
 
     def _record(self, originals: Sequence[tf.Tensor], copies: Sequence[tf.Tensor]) -> None:

@@ -62,8 +62,18 @@ def _in_order(graph: tf.Graph) -> list[tf.Operation]:
     return list(done)
 
 
+def controls_of(op: tf.Operation) -> list[tf.Operation]:
+    """What `op` waits for without reading it. TensorFlow often hangs that on a constant input."""
+    constants = [tensor.op for tensor in op.inputs if tensor.op.type == "Const"]
+    return [
+        control
+        for other in (*op.control_inputs, *constants)
+        for control in (controls_of(other) if other.type == "Const" else [other])
+    ]
+
+
 def _before(op: tf.Operation) -> list[tf.Operation]:
-    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+    return [*(tensor.op for tensor in op.inputs), *controls_of(op)]
 
 
 def _number(ops: list[tf.Operation], uncompiled: set[tf.Operation]) -> dict[tf.Operation, int]:
