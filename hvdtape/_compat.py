@@ -90,6 +90,11 @@ def next_collective(strategy: tf.distribute.Strategy, device_index: int) -> dict
     }
 
 
+def keep_in_graph(op: tf.Operation) -> None:
+    """Stops the graph optimizer from dropping a stateless op whose result nothing reads."""
+    _get(op, "_set_attr")("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+
+
 def tracing_for_xla() -> bool:
     return tf.inside_function() and _in_xla_context(tf.compat.v1.get_default_graph())
 
@@ -165,6 +170,11 @@ def learning_rate_variable(optimizer: Any) -> Any:
 
 
 # Keras: layers and models.
+
+
+def loss_divides_by_replicas() -> bool:
+    """Whether `compute_loss` divides a mean by the number of replicas, as from Keras 3.8 on."""
+    return tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 8)
 
 
 def layers_of(model: Any) -> list[Any]:

@@ -4,7 +4,8 @@ import pytest
 
 from tests import jobs
 
-PYTEST = ["-m", "pytest", "-x", "-q", "--color=no", "-p", "no:cacheprovider", "-W", "ignore"]
+# Without -s, pytest would swallow what the watchdog says of a hang.
+PYTEST = ["-m", "pytest", "-xsq", "--color=no", "-p", "no:cacheprovider", "-W", "ignore"]
 FIT = "test_fit or test_callbacks"
 
 

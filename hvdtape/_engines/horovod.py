@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from hvdtape import _compat
 from hvdtape._engines.boards import MpiBoard, RendezvousBoard
 from hvdtape._engines.mpi import yield_when_idle
 from hvdtape._engines.protocol import Board, Topology
@@ -107,13 +108,13 @@ def _run(operation: Any, tensor: tf.Tensor, key: str, **attributes: Any) -> tf.T
 def _emit(operation: Any, tensor: tf.Tensor, key: str, **attributes: Any) -> Any:
     # Horovod matches ops by the last part of their name. A fresh scope keeps that part exact.
     with tf.name_scope("horovod"):
-        return operation(tensor, ignore_name_scope=True, name=key, **attributes)
+        result = operation(tensor, ignore_name_scope=True, name=key, **attributes)
+    if not tf.executing_eagerly():  # A rank must take part, even if it ignores the result.
+        _compat.keep_in_graph(tf.nest.flatten(result)[0].op)
+    return result
 
 
 @functools.lru_cache(maxsize=1024)
 def _traced(operation: Any, dtype: tf.DType, key: str, **attributes: Any) -> Any:
-    return tf.function(
-        lambda tensor: _emit(operation, tensor, key, **attributes),
-        input_signature=[tf.TensorSpec(None, dtype)],
-        autograph=False,
-    )
+    emit = tf.function(lambda tensor: _emit(operation, tensor, key, **attributes), autograph=False)
+    return emit.get_concrete_function(tf.TensorSpec(None, dtype))

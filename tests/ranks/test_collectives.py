@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import assert_close
-from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, weight
+from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, several_ranks, weight
 
 
 def test_the_world_is_the_one_that_was_launched():
@@ -91,6 +91,16 @@ def test_gradients_are_those_of_the_sum_of_all_losses(any_mode):
     assert_close(step(tf.ones([1])), [MEAN, TOTAL, TOTAL * (RANK == 0), TOTAL * (RANK + 1)])
 
 
+def test_a_result_that_only_one_rank_uses(any_mode):
+    @any_mode
+    def step(x):
+        results = [hvd.allreduce(x), hvd.allreduce(x, compression="fp16"), hvd.broadcast(x, 0)]
+        results += [hvd.allgather(x)[0], hvd.cond(x > 0, lambda: hvd.allreduce(x), lambda: x)]
+        return results if RANK == 0 else [x + 1]
+
+    assert_close(step(tf.constant(OWN)), [MEAN, MEAN, 1, 1, MEAN] if RANK == 0 else [OWN + 1])
+
+
 def test_collectives_in_a_conditional_and_a_loop(any_mode):
     @any_mode
     def step(x, steps):
@@ -143,3 +153,14 @@ def test_hvd_function_on_a_method_with_a_signature_and_a_new_variable():
     results = [counter.add(tf.fill([size], OWN)) for size in (2, 1, 3)]
     assert results[0]["nothing"] is None
     assert_close([result["total"] for result in results], [2 * MEAN, 2 * MEAN, 5 * MEAN])
+
+
+@several_ranks
+def test_under_xla_a_call_is_finished_only_after_its_message():
+    """Otherwise the watchdog would not see a rank that is stuck in the message."""
+    step = hvd.function(lambda x: hvd.allreduce(x), jit_compile=True)
+    ops = step.get_concrete_function(tf.constant(OWN)).graph.get_operations()
+    waited_for = [op for op in ops if op.type == "AssignAddVariableOp"][-1:]
+    for op in waited_for:
+        waited_for += {*(tensor.op for tensor in op.inputs), *op.control_inputs} - {*waited_for}
+    assert "EnsureShape" in {op.type for op in waited_for}
