@@ -89,9 +89,10 @@ class Step:
         model, strategy = self._model, self._strategy
         losses = tf.nest.flatten(vars(model).get("loss"))
         summed = all(getattr(loss, "reduction", None) == "sum" for loss in losses)
+        divisor = 1 if _compat.loss_divides_by_replicas() else strategy.num_replicas_in_sync
         with contextlib.ExitStack() as stack:
             calls = stack.enter_context(_compat.watching_compute_loss(model))
-            stack.enter_context(sharing(Share(self._share, summed, calls)))
+            stack.enter_context(sharing(Share(self._share, summed, calls, divisor)))
             note_sources = stack.enter_context(self.sources.watching(model))
             if self._replicas == 1:
                 arguments = (batch[0], shares[0])

@@ -19,6 +19,8 @@ class Share:
     loss_is_sum: bool
     compiled_loss_calls: Sized
     """Keras's loss is a mean over the replica. A user's own is taken to be over the rank."""
+    compiled_loss_divisor: int
+    """What Keras's loss must still be divided by, for the replicas' sum to be their mean."""
 
 
 _current: Share | None = None
@@ -41,4 +43,6 @@ def current_weight(op: ReduceOp | None = None) -> tf.Tensor | None:
     of_replica, of_rank = tf.unstack(tf.convert_to_tensor(_current.variable))
     if op is Sum or _current.loss_is_sum:
         return tf.sign(of_replica)
-    return of_replica if op is Average or _current.compiled_loss_calls else of_rank
+    if op is Average:
+        return of_replica
+    return of_replica / _current.compiled_loss_divisor if _current.compiled_loss_calls else of_rank
