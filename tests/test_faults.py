@@ -63,7 +63,9 @@ def test_a_slow_rank_gets_a_warning_after_a_minute_and_no_harm(engine):
 @pytest.mark.slow
 @every_engine
 def test_a_cut_link_ends_the_job(engine):
-    private_network = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    # TCP gives up on packets dropped locally in 8 s, but on a real cut in about 15 minutes.
+    set_up = 'ip link set lo up && echo 200 >/proc/sys/net/ipv4/tcp_retries2 && exec "$@"'
+    private_network = ["unshare", "--net", "sh", "-c", set_up, "sh"]
     job = jobs.Job(
         [*private_network, *jobs.launcher(engine, 2), sys.executable, FAULTY, "none"],
         HVDTAPE_BACKEND="mpi" if engine == "mpi4py" else "horovod",

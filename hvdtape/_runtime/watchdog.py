@@ -16,6 +16,7 @@ from hvdtape._runtime.ledger import Entries, ledger
 _WARN_AFTER_SECONDS = 60.0
 # A launcher kills every rank once one has failed. This lets the others finish their reports.
 _GRACE_SECONDS = 2.0
+_ABORT_SECONDS = 5.0
 
 
 class Watchdog:
@@ -58,6 +59,8 @@ class Watchdog:
         sys.stdout.flush()
         sys.stderr.flush()
         time.sleep(grace)
+        # MPI's abort waits for the launcher, which may be behind a cut link. This needs no GIL.
+        faulthandler.dump_traceback_later(_ABORT_SECONDS, file=2, exit=True)
         self._engine.abort()
         os._exit(1)  # A normal exit would wait for the other ranks.
 
