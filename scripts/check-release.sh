@@ -11,7 +11,9 @@ cp -r "$folder/source/examples" "$folder/examples"
 cd "$folder"
 (use_environment "$folder/builder" build && python -m build --outdir dist source >build.log)
 
-for package in "file://$(echo "$folder"/dist/*.whl)" "file://$(echo "$folder"/dist/*.tar.gz)" "git+file://$root"; do
+# Older versions of pip refuse a git URL without a host.
+packages=("file://$(echo "$folder"/dist/*.whl)" "file://$(echo "$folder"/dist/*.tar.gz)" "git+file://localhost$root")
+for package in "${packages[@]}"; do
     # The same path each time, so that Horovod is compiled once.
     rm -rf "$folder/.venv"
     (
