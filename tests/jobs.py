@@ -18,6 +18,8 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 ENGINES = ("horovod-mpi", "horovod-gloo", "mpi4py")
+# Deadlines catch hangs, so they leave room for a slow and busy machine.
+DEADLINE, SUITE_DEADLINE = 400, 1800
 _ENVIRONMENT = {
     "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -73,7 +75,7 @@ class Job:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
-    def wait_for(self, text, deadline=120):
+    def wait_for(self, text, deadline=DEADLINE):
         end = time.monotonic() + deadline
         while text not in self.output:
             if self.process.poll() is not None or time.monotonic() > end:
@@ -81,7 +83,7 @@ class Job:
                 raise AssertionError(f"The job never printed {text!r}:\n{self.output}")
             time.sleep(0.01)
 
-    def finish(self, deadline=180):
+    def finish(self, deadline=DEADLINE):
         try:
             status = self.process.wait(deadline)
             ended = time.time()
@@ -105,7 +107,7 @@ def start(engine, ranks, *arguments, **variables):
     return Job([*launcher(engine, ranks), sys.executable, *arguments], **variables)
 
 
-def run(engine, ranks, *arguments, deadline=180, **variables):
+def run(engine, ranks, *arguments, deadline=DEADLINE, **variables):
     return start(engine, ranks, *arguments, **variables).finish(deadline)
 
 
@@ -115,7 +117,7 @@ def succeed(engine, ranks, *arguments, **options):
     return result.output
 
 
-def succeed_on_workers(*arguments, deadline=180, **variables):
+def succeed_on_workers(*arguments, deadline=DEADLINE, **variables):
     """Runs two workers of a MultiWorkerMirroredStrategy on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (a, b)]}

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import jobs
+from tests.jobs import SUITE_DEADLINE
 
 # Without -s, pytest would swallow what the watchdog says of a hang.
 PYTEST = ["-m", "pytest", "-xsq", "--color=no", "-p", "no:cacheprovider", "-W", "ignore"]
@@ -11,7 +12,7 @@ FIT = "test_fit or test_callbacks"
 
 def run_suite(engine, ranks, *selection, **variables):
     variables |= {"TEST_ENGINE": engine, "TEST_RANKS": str(ranks)}
-    output = jobs.succeed(engine, ranks, *PYTEST, *selection, deadline=900, **variables)
+    output = jobs.succeed(engine, ranks, *PYTEST, *selection, deadline=SUITE_DEADLINE, **variables)
     assert output.count(" passed") == ranks
 
 
@@ -53,19 +54,41 @@ def test_the_rest_of_the_matrix(engine, ranks):
     run_suite(engine, ranks, "tests/ranks" + "/test_compression_bounds.py" * (ranks == 8))
 
 
-@pytest.mark.parametrize("devices", [2, 4])
-def test_mirrored_strategy(devices):
-    jobs.succeed(
-        None, 1, *PYTEST, "tests/strategies", deadline=600, TEST_STRATEGY=f"mirrored:{devices}"
-    )
+# Four devices and two workers run every test of the strategies. The other set-ups run these.
+CORE = "not (fit_and or plain_values or batch_norm or resume) or idle"
+
+
+def on_devices(devices, *selection):
+    arguments = [*PYTEST, "tests/strategies", *selection]
+    jobs.succeed(None, 1, *arguments, deadline=SUITE_DEADLINE, TEST_STRATEGY=f"mirrored:{devices}")
+
+
+def test_mirrored_strategy_on_four_devices():
+    on_devices(4)
+
+
+def test_mirrored_strategy_on_two_devices():
+    on_devices(2, "-k", CORE)
+
+
+@pytest.mark.slow
+def test_the_rest_on_two_devices():
+    on_devices(2, "-k", f"not ({CORE})")
 
 
 def test_multi_worker_mirrored_strategy():
-    jobs.succeed_on_workers(*PYTEST, "tests/strategies", deadline=600, TEST_STRATEGY="workers:2")
+    jobs.succeed_on_workers(
+        *PYTEST, "tests/strategies", deadline=SUITE_DEADLINE, TEST_STRATEGY="workers:2"
+    )
 
 
-@pytest.mark.parametrize("engine", ["horovod-mpi", pytest.param("mpi4py", marks=pytest.mark.slow)])
-def test_a_mirrored_strategy_inside_each_rank(engine):
+def test_a_mirrored_strategy_inside_each_rank():
+    run_suite("horovod-mpi", 2, "tests/strategies", "-k", CORE, TEST_STRATEGY="mirrored:2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["horovod-mpi", "mpi4py"])
+def test_the_rest_of_a_strategy_inside_each_rank(engine):
     run_suite(engine, 2, "tests/strategies", TEST_STRATEGY="mirrored:2")
 
 

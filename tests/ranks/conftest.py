@@ -1,6 +1,7 @@
 """Every rank runs this folder's tests together. They also pass alone, as a world of one."""
 
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,6 +17,15 @@ hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)))
 
 def pytest_sessionstart():
     assert hvd.size() == int(os.environ.get("TEST_RANKS", 1))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Alone, the costliest tests show little that two ranks do not, so the slow suite has them."""
+    costly = r"xla\b|every_optimizer|thousand|resuming|plateaus|plain_values|lstm"
+    for item in items:
+        if hvd.size() == 1 and re.match(f"tests/ranks/.*({costly})", item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(params=["eager", "graph"])
