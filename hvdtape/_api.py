@@ -1,7 +1,14 @@
 """Where each public name is defined. Importing this imports TensorFlow."""
 
 import hvdtape.callbacks as callbacks
-from hvdtape._builds import (
+from hvdtape._codecs import Compression
+from hvdtape._job.current import is_initialized, stats
+from hvdtape._job.lifecycle import init, shutdown
+from hvdtape._keras.batch_norm import SyncBatchNormalization
+from hvdtape._keras.distribute import distribute
+from hvdtape._keras.loading import load_model
+from hvdtape._ops import Average, Max, Min, Sum
+from hvdtape._public.builds import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -13,32 +20,23 @@ from hvdtape._builds import (
     nccl_built,
     rocm_built,
 )
-from hvdtape._collectives.data import lockstep, shard
-from hvdtape._collectives.objects import allgather_object, broadcast_object
-from hvdtape._collectives.tensors import allgather, allreduce, barrier, broadcast, grouped_allreduce
-from hvdtape._collectives.variables import assert_in_sync, broadcast_variables
-from hvdtape._compression import Compression
-from hvdtape._keras.batch_norm import SyncBatchNormalization
-from hvdtape._keras.distribute import distribute
-from hvdtape._keras.loading import load_model
-from hvdtape._ops import Average, Max, Min, Sum
-from hvdtape._runtime.ledger import stats
-from hvdtape._runtime.world import (
+from hvdtape._public.data import lockstep, shard
+from hvdtape._public.objects import allgather_object, broadcast_object
+from hvdtape._public.optimizer import DistributedOptimizer
+from hvdtape._public.tape import DistributedGradientTape
+from hvdtape._public.tensors import allgather, allreduce, barrier, broadcast, grouped_allreduce
+from hvdtape._public.topology import (
     backend,
     cross_rank,
     cross_size,
-    init,
     is_homogeneous,
-    is_initialized,
     local_rank,
     local_size,
     rank,
-    shutdown,
     size,
 )
+from hvdtape._public.variables import assert_in_sync, broadcast_variables
 from hvdtape._training.cond import cond
-from hvdtape._training.distributed_optimizer import DistributedOptimizer
-from hvdtape._training.tape import DistributedGradientTape
 from hvdtape._xla.function import function
 
 __all__ = [

@@ -1,22 +1,93 @@
-"""Every private TensorFlow and Keras name that hvdtape uses.
+"""Every private TensorFlow and Keras name that hvdtape uses, and every method that it replaces.
 
-Names of modules are looked up on import, and names of objects on use, so a release that drops
-one fails with a message instead of training wrongly.
+Each is checked when it is first needed, so a release that drops one fails with a message
+instead of training wrongly.
 """
 
 import contextlib
+import enum
+import functools
 import importlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import keras
 import tensorflow as tf
+
+if TYPE_CHECKING:
+    from tensorflow.core.framework.function_pb2 import FunctionDef
 
 if keras.backend.backend() != "tensorflow":
     raise RuntimeError(
         f"hvdtape needs Keras's TensorFlow backend, but Keras uses {keras.backend.backend()!r}. "
         "Set KERAS_BACKEND=tensorflow before importing keras."
     )
+
+
+class Use(enum.Enum):
+    IMPORTED = "a private name in a module"
+    READ = "a private attribute of an object"
+    REPLACED = "set on one instance, which must have it"
+    OPTIONAL = "only some releases have it"
+
+
+TABLE = {
+    "keras.src.backend.Variable": Use.IMPORTED,
+    "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
+    "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
+    "tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext": Use.IMPORTED,
+    "tensorflow.python.ops.control_flow_util_v2.get_func_graph": Use.IMPORTED,
+    "tensorflow.python.ops.handle_data_util.copy_handle_data": Use.IMPORTED,
+    "tensorflow.python.ops.resource_variable_ops.ResourceVariable": Use.IMPORTED,
+    "tensorflow.python.saved_model.save_context.save_context": Use.IMPORTED,
+    "CollectiveLauncher._get_ordering_token": Use.READ,
+    "CollectiveLauncher._group_key": Use.READ,
+    "CollectiveLauncher._group_size": Use.READ,
+    "CollectiveLauncher._next_instance_key": Use.READ,
+    "ConcreteFunction._call_flat": Use.READ,
+    "CrossDeviceOps._launchers": Use.READ,
+    "Function.cached_definition": Use.READ,
+    "Graph._add_function_recursive": Use.READ,
+    "Graph._create_op_internal": Use.READ,
+    "Graph._get_function": Use.READ,
+    "Operation._set_attr": Use.READ,
+    "StrategyExtended._cross_device_ops": Use.READ,
+    "TypeSpec._value_specs": Use.OPTIONAL,
+    "BatchNormalization._moments": Use.REPLACED,
+    "EpochIterator._distributed_dataset": Use.READ,
+    "Layer._flatten_layers": Use.READ,
+    "Loss.call": Use.REPLACED,
+    "Metric.result": Use.REPLACED,
+    "Model._compile_loss": Use.READ,
+    "Model._distribute_reduction_method": Use.OPTIONAL,
+    "Model._get_metrics_result_or_logs": Use.REPLACED,
+    "Model._initial_epoch": Use.REPLACED,
+    "Model._maybe_symbolic_build": Use.OPTIONAL,
+    "Model._symbolic_build": Use.READ,
+    "Model.evaluate": Use.REPLACED,
+    "Model.fit": Use.REPLACED,
+    "Model.make_test_function": Use.REPLACED,
+    "Model.make_train_function": Use.REPLACED,
+    "Model.save": Use.REPLACED,
+    "Model.save_weights": Use.REPLACED,
+    "Model.test_function": Use.REPLACED,
+    "Model.train_function": Use.REPLACED,
+    "evaluate._use_cached_eval_dataset": Use.OPTIONAL,
+    "Optimizer._accumulated_gradients": Use.READ,
+    "Optimizer._all_reduce_sum_gradients": Use.REPLACED,
+    "Optimizer._distribution_strategy": Use.READ,
+    "Optimizer._iterations": Use.READ,
+    "Optimizer._learning_rate": Use.READ,
+    "Optimizer._trainable_variables": Use.READ,
+    "Optimizer._variables": Use.READ,
+    "Optimizer.apply": Use.REPLACED,
+    "Optimizer.apply_gradients": Use.REPLACED,
+    "Optimizer.build": Use.REPLACED,
+    "Optimizer.scale_loss": Use.REPLACED,
+    "LossScaleOptimizer.dynamic_scale": Use.READ,
+}
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def _unsupported(name: str) -> RuntimeError:
@@ -27,146 +98,198 @@ def _unsupported(name: str) -> RuntimeError:
     )
 
 
-def _get(owner: Any, name: str) -> Any:
+def _name(entry: str) -> str:
+    return entry.rpartition(".")[2]
+
+
+def get(owner: object, entry: str) -> Any:
+    """The attribute that an entry of the table names. None if it is optional and missing."""
+    optional = TABLE[entry] is Use.OPTIONAL
     try:
-        return getattr(owner, name)
+        return getattr(owner, _name(entry))
     except AttributeError:
-        raise _unsupported(name) from None
+        if optional:
+            return None
+        raise _unsupported(_name(entry)) from None
 
 
-def _replace(owner: Any, name: str, value: Any) -> None:
-    """Sets an attribute of one instance, which must already have it to any effect."""
-    _get(owner, name)
-    setattr(owner, name, value)
+def replace(owner: object, entry: str, value: object) -> Any:
+    """Sets an attribute of one instance, and returns what it was."""
+    assert TABLE[entry] in (Use.REPLACED, Use.OPTIONAL)
+    previous = get(owner, entry)
+    setattr(owner, _name(entry), value)
+    return previous
 
 
-def _load(module: str, name: str) -> Any:
+@contextlib.contextmanager
+def replacing(owner: object, entry: str, method: Callable[..., object]) -> Iterator[None]:
+    own = vars(owner).get(_name(entry))
+    replace(owner, entry, method)
     try:
-        return _get(importlib.import_module(f"tensorflow.python.{module}"), name)
+        yield
+    finally:
+        if own is None:
+            delattr(owner, _name(entry))
+        else:
+            setattr(owner, _name(entry), own)
+
+
+@functools.cache
+def _load(entry: str) -> Any:
+    module = entry.rpartition(".")[0]
+    try:
+        return get(importlib.import_module(module), entry)
     except ImportError:
-        raise _unsupported(f"tensorflow.python.{module}") from None
+        raise _unsupported(module) from None
 
 
 # TensorFlow: tapes, variables and graphs.
 
-a_tape_is_recording: Callable[[], bool] = _load("eager.record", "could_possibly_record")
-stop_recording: Callable[[], Any] = _load("eager.record", "stop_recording")
-copy_handle_data: Callable[..., None] = _load("ops.handle_data_util", "copy_handle_data")
-_ResourceVariable = _load("ops.resource_variable_ops", "ResourceVariable")
-_in_xla_context = _load("ops.control_flow_util", "GraphOrParentsInXlaContext")
-_function_graph = _load("ops.control_flow_util_v2", "get_func_graph")
-_save_context = _load("saved_model.save_context", "save_context")
+
+def a_tape_is_recording() -> bool:
+    return bool(_load("tensorflow.python.eager.record.could_possibly_record")())
 
 
-def reading_local_copies() -> Any:
+def stop_recording() -> contextlib.AbstractContextManager[None]:
+    return _load("tensorflow.python.eager.record.stop_recording")()
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    _load("tensorflow.python.ops.handle_data_util.copy_handle_data")(source, target)
+
+
+def reading_local_copies() -> contextlib.AbstractContextManager[None]:
     """In this context, reading a strategy's variable does not wait for the other workers."""
-    return _save_context(tf.saved_model.SaveOptions())
+    saving = _load("tensorflow.python.saved_model.save_context.save_context")
+    return saving(tf.saved_model.SaveOptions())
 
 
-def leave_unconverted(function: Any) -> Any:
+def leave_unconverted(function: _Function) -> _Function:
     """AutoGraph skips this function but, unlike with `do_not_convert`, not its callbacks."""
-    function.autograph_info__ = None
+    vars(function)["autograph_info__"] = None
     return function
 
 
-def host_variable(value: Any) -> tf.Variable:
-    """A variable in host memory, which no enclosing tf.function or strategy takes over."""
-    with tf.init_scope(), tf.device("/CPU:0"):
-        return _ResourceVariable(value, trainable=False)
+def plain_variable(value: object, device: str) -> tf.Variable:
+    """A variable which no enclosing tf.function or strategy takes over."""
+    kind = _load("tensorflow.python.ops.resource_variable_ops.ResourceVariable")
+    with tf.init_scope(), tf.device(None), tf.device(device):
+        return kind(value, trainable=False)
 
 
-def spec_of_one_replica(spec: Any) -> Any:
-    return getattr(spec, "_value_specs", [spec])[0]
+def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Any:
+    """The public call binds its arguments anew, which costs more than reducing small tensors."""
+    return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
 
 
-def next_collective(strategy: tf.distribute.Strategy, device_index: int) -> dict[str, Any]:
+def spec_of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec:
+    return (get(spec, "TypeSpec._value_specs") or [spec])[0]
+
+
+def next_collective(strategy: tf.distribute.Strategy, device_index: int) -> dict[str, object]:
     """The arguments that put a raw collective op in line with the strategy's own."""
-    launcher = _get(_get(strategy.extended, "_cross_device_ops"), "_launchers")[device_index]
+    operations = get(strategy.extended, "StrategyExtended._cross_device_ops")
+    launcher = get(operations, "CrossDeviceOps._launchers")[device_index]
     return {
-        "group_size": _get(launcher, "_group_size"),
-        "group_key": _get(launcher, "_group_key"),
-        "instance_key": _get(launcher, "_next_instance_key")(),
-        "ordering_token": [_get(launcher, "_get_ordering_token")()],
+        "group_size": get(launcher, "CollectiveLauncher._group_size"),
+        "group_key": get(launcher, "CollectiveLauncher._group_key"),
+        "instance_key": get(launcher, "CollectiveLauncher._next_instance_key")(),
+        "ordering_token": [get(launcher, "CollectiveLauncher._get_ordering_token")()],
     }
 
 
 def keep_in_graph(op: tf.Operation) -> None:
     """Stops the graph optimizer from dropping a stateless op whose result nothing reads."""
-    _get(op, "_set_attr")("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    get(op, "Operation._set_attr")("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
 
 
 def tracing_for_xla() -> bool:
-    return tf.inside_function() and _in_xla_context(tf.compat.v1.get_default_graph())
+    in_xla = _load("tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext")
+    return tf.inside_function() and in_xla(tf.compat.v1.get_default_graph())
 
 
-def called_functions(node: Any) -> list[str]:
+def called_functions(node: tf.compat.v1.NodeDef) -> list[str]:
     """The names of the functions that a call, a conditional or a loop may run."""
     attributes = node.attr.values()
     return [f.name for a in attributes for f in (a.func, *a.list.func) if f.name]
 
 
-def function_definition(graph: tf.Graph, name: str) -> Any:
-    return _get(_find_function(graph, name), "cached_definition")
+def function_definition(graph: tf.Graph, name: str) -> "FunctionDef":
+    return get(_find_function(graph, name), "Function.cached_definition")
 
 
 def function_graph(op: tf.Operation, name: str, inputs: list[tf.Tensor]) -> tf.Graph:
     """The graph of a function that `op` calls with `inputs`."""
-    return _function_graph(op, [tensor.shape for tensor in inputs], name)
+    find = _load("tensorflow.python.ops.control_flow_util_v2.get_func_graph")
+    return find(op, [tensor.shape for tensor in inputs], name)
 
 
 def copy_function(source: tf.Graph, name: str, target: tf.Graph) -> None:
-    _get(target, "_add_function_recursive")(_find_function(source, name))
+    get(target, "Graph._add_function_recursive")(_find_function(source, name))
 
 
 def create_op(
-    graph: tf.Graph, kind: str, inputs: list[tf.Tensor], dtypes: list[Any], name: str, attrs: Any
+    graph: tf.Graph,
+    kind: str,
+    inputs: list[tf.Tensor],
+    dtypes: list[tf.DType],
+    name: str,
+    attrs: Mapping[str, tf.compat.v1.AttrValue],
 ) -> tf.Operation:
     """Unlike the public `create_op`, this captures inputs that belong to an outer graph."""
-    return _get(graph, "_create_op_internal")(kind, inputs, dtypes, name=name, attrs=attrs)
+    return get(graph, "Graph._create_op_internal")(kind, inputs, dtypes, name=name, attrs=attrs)
 
 
-def _find_function(graph: tf.Graph, name: str) -> Any:
-    return _get(graph, "_get_function")(name) or _find_function(graph.outer_graph, name)
+def _find_function(graph: tf.Graph, name: str) -> object:
+    return get(graph, "Graph._get_function")(name) or _find_function(graph.outer_graph, name)
 
 
 # Keras: variables and optimizers.
 
-# In Keras 3.5, a layer's weights are no instances of the public `keras.Variable`.
-KerasVariable = _get(importlib.import_module("keras.src.backend"), "Variable")
+
+def keras_variable_class() -> type:
+    """In Keras 3.5, a layer's weights are no instances of the public `keras.Variable`."""
+    return _load("keras.src.backend.Variable")
 
 
-def disable_replica_sum(optimizer: Any) -> None:
+def disable_replica_sum(optimizer: keras.Optimizer) -> None:
     """Stops Keras from summing gradients across a strategy's replicas."""
-    _replace(optimizer, "_all_reduce_sum_gradients", list)
+    replace(optimizer, "Optimizer._all_reduce_sum_gradients", list)
 
 
-def optimizer_strategy(optimizer: Any) -> tf.distribute.Strategy:
+def optimizer_strategy(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     """The strategy in whose scope the optimizer was made."""
-    return _get(optimizer, "_distribution_strategy")
+    return get(optimizer, "Optimizer._distribution_strategy")
 
 
-def optimized_variables(optimizer: Any) -> list[Any]:
-    return list(_get(optimizer, "_trainable_variables"))
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(get(optimizer, "Optimizer._trainable_variables"))
 
 
-def call_counter(optimizer: Any) -> Any:
+def optimizer_attributes(optimizer: keras.Optimizer) -> list[object]:
+    """All that an optimizer holds, but for the base class's two lists of variables."""
+    lists = [get(optimizer, f"Optimizer.{name}") for name in ("_variables", "_trainable_variables")]
+    return [value for value in vars(optimizer).values() if not any(value is v for v in lists)]
+
+
+def call_counter(optimizer: keras.Optimizer) -> keras.Variable:
     """The variable that counts calls of `apply`, those that only accumulate included."""
-    return _get(optimizer, "_iterations")
+    return get(optimizer, "Optimizer._iterations")
 
 
-def accumulators(optimizer: Any) -> list[Any]:
+def accumulators(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """Keras's sums for `gradient_accumulation_steps`, one per optimized variable."""
-    return list(_get(optimizer, "_accumulated_gradients"))
+    return list(get(optimizer, "Optimizer._accumulated_gradients"))
 
 
-def scale_variable(optimizer: Any) -> Any:
-    return _get(optimizer, "dynamic_scale")
+def scale_variable(optimizer: keras.optimizers.LossScaleOptimizer) -> keras.Variable:
+    return get(optimizer, "LossScaleOptimizer.dynamic_scale")
 
 
-def learning_rate_variable(optimizer: Any) -> Any:
+def learning_rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
     """The variable that callbacks change, or None if the rate follows a schedule."""
-    rate = _get(optimizer, "_learning_rate")
-    return rate if isinstance(rate, KerasVariable) else None
+    rate = get(optimizer, "Optimizer._learning_rate")
+    return rate if isinstance(rate, keras_variable_class()) else None
 
 
 # Keras: layers and models.
@@ -177,72 +300,10 @@ def loss_divides_by_replicas() -> bool:
     return tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 8)
 
 
-def layers_of(model: Any) -> list[Any]:
-    return list(_get(model, "_flatten_layers")())
+def layers_of(model: keras.Layer) -> list[keras.Layer]:
+    return list(get(model, "Layer._flatten_layers")())
 
 
-def replace_moments(layer: Any, moments: Callable[..., Any]) -> None:
-    """Sets the function of (inputs, mask) that gives batch norm its mean and variance."""
-    _replace(layer, "_moments", moments)
-
-
-def replace_epoch_logs(model: Any, finish: Callable[[Any], Any]) -> Any:
-    """`finish` gets the last batch's logs when a pass has ended. Returns what it replaces."""
-    stock = _get(model, "_get_metrics_result_or_logs")
-    model._get_metrics_result_or_logs = finish
-    return stock
-
-
-def replace_first_build(model: Any, see_data: Callable[[Any], None]) -> None:
-    """Under a strategy Keras builds from the mean of the replicas' first batches, which fails if
-    their sizes differ. In its place, `see_data` gets the dataset of a pass that is starting."""
-
-    def build(iterator: Any = None, data_batch: Any = None) -> None:
-        if iterator is not None:
-            see_data(_get(iterator, "_distributed_dataset"))
-
-    model._maybe_symbolic_build = build
-
-
-def symbolic_build(model: Any, batch: Any) -> None:
-    _get(model, "_symbolic_build")(data_batch=batch)
-
-
-def reduction_method(model: Any) -> str:
-    """The public property raises until it has been set."""
-    return getattr(model, "_distribute_reduction_method", None) or "auto"
-
-
-def resume_epoch(model: Any) -> int | None:
-    """The epoch from which a callback has told `fit` to go on."""
-    return _get(model, "_initial_epoch")
-
-
-def set_resume_epoch(model: Any, epoch: int | None) -> None:
-    _replace(model, "_initial_epoch", epoch)
-
-
-def is_validation(evaluate_arguments: dict[str, Any]) -> bool:
+def is_validation(evaluate_arguments: Mapping[str, object]) -> bool:
     """Whether `fit` itself made this call of `evaluate`."""
-    return bool(evaluate_arguments.get("_use_cached_eval_dataset"))
-
-
-@contextlib.contextmanager
-def watching_compute_loss(model: Any) -> Iterator[list[bool]]:
-    """Yields a list that stays empty until the model's compiled loss is called."""
-    calls: list[bool] = []
-    loss = _get(model, "_compile_loss")
-    if loss is None:
-        yield calls
-        return
-    compute = loss.call
-
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        calls.append(True)
-        return compute(*args, **kwargs)
-
-    loss.call = watched
-    try:
-        yield calls
-    finally:
-        del loss.call
+    return bool(evaluate_arguments.get(_name("evaluate._use_cached_eval_dataset")))

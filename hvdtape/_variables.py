@@ -1,44 +1,47 @@
 """Treats Keras's variables and TensorFlow's alike."""
 
-from typing import Any
-
 import tensorflow as tf
 
-from hvdtape._compat import KerasVariable
+from hvdtape._compat import keras_variable_class
+from hvdtape._types import Variable
 
 
-def is_variable(value: Any) -> bool:
-    return isinstance(value, KerasVariable | tf.Variable)
+def is_variable(value: object) -> bool:
+    return isinstance(value, (keras_variable_class(), tf.Variable))
 
 
-def unwrap(variable: Any) -> tf.Variable:
-    return variable.value if isinstance(variable, KerasVariable) else variable
+def unwrap(variable: Variable) -> tf.Variable:
+    """The TensorFlow variable in a Keras one. Anything else is returned as it is."""
+    is_keras = isinstance(variable, keras_variable_class())
+    return variable.value if is_keras else variable
 
 
-def identity(variable: Any) -> int:
+def identity(variable: Variable) -> int:
     return id(unwrap(variable))
 
 
-def label(variable: Any) -> str:
+def label(variable: Variable) -> str:
     return str(getattr(variable, "path", None) or variable.name)
 
 
-def local_copies(variable: Any) -> tuple[tf.Variable, ...]:
+def local_copies(variable: Variable) -> tuple[tf.Variable, ...]:
     """One variable for each of this process's replicas."""
     variable = unwrap(variable)
     distributed = isinstance(variable, tf.distribute.DistributedValues)
     return tuple(variable.values) if distributed else (variable,)
 
 
-def is_seed(variable: Any) -> bool:
-    return bool(variable.name == "seed_generator_state")
+def is_seed(variable: Variable) -> bool:
+    """A seed generator's state has no link to its owner, so its name and form must tell."""
+    named = variable.name == "seed_generator_state"
+    return named and tuple(variable.shape) == (2,) and unwrap(variable).dtype.is_integer
 
 
-def is_overwritten(variable: Any) -> bool:
+def is_overwritten(variable: Variable) -> bool:
     """Its "gradient" is its next value, as for a float8 scale, and takes a maximum."""
     return getattr(variable, "overwrite_with_gradient", False)
 
 
-def assign_locally(variable: Any, value: Any) -> None:
+def assign_locally(variable: Variable, value: tf.types.experimental.TensorLike) -> None:
     for copy in local_copies(variable):
         copy.assign(value)

@@ -1,4 +1,4 @@
-"""Measure this cluster's allreduce with each engine and compression. Run it under a launcher."""
+"""Measure this cluster's allreduce, or a training step, with each compression. Use a launcher."""
 
 import argparse
 import functools
@@ -6,16 +6,23 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from hvdtape._engines.launcher import GLOO, find_launcher, horovod_is_installed
 
 _WORTHWHILE = 1.1  # A smaller gain is within the noise, and not worth a lossy format.
+_STEPS_PER_TIMING = 5  # In a row, because a host runs ahead of its GPU.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--megabytes", type=_positive, default=100, help="of float32 gradients")
+    parser.add_argument(
+        "--step",
+        nargs="?",
+        const="auto",
+        choices=["auto", "bert-base", "small", "tiny"],
+        help="time a transformer's training step instead: BERT-base on GPUs, else a small one",
+    )
     parser.add_argument("--repeats", type=_positive, default=9, help="timings of each case")
     parser.add_argument("--backend", choices=["horovod", "mpi"], help="measure only this engine")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
@@ -29,51 +36,92 @@ def _positive(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     launcher = find_launcher()
-    if launcher is None or launcher.size == 1:
+    if launcher is None or (launcher.size == 1 and not arguments.step):
         print("This needs several ranks. Run: horovodrun -np 2 hvdtape bench", file=sys.stderr)
         return 2
+    import tensorflow as tf
+
     import hvdtape as hvd
+    from hvdtape._job import lifecycle
 
     backends = ["horovod"] * horovod_is_installed() + ["mpi"] * (launcher.name != GLOO)
-    if arguments.backend:
+    if arguments.backend or arguments.step:  # A step is timed on the engine that a job would use.
         backends = [arguments.backend]
     elif len(backends) > 1:
         # If Horovod started MPI it would also end it, and MPI cannot start twice.
         from mpi4py import MPI  # noqa: F401
-    seconds = {}
+    seconds, model = {}, arguments.step
     for backend in backends:
-        hvd.init(backend)
+        lifecycle.start(backend, None, communicate_alone=True)
         rank, size = hvd.rank(), hvd.size()
-        seconds[backend] = _measure(arguments.megabytes, arguments.repeats)
+        if model:
+            from hvdtape._cli.bench_step import SHAPES, make_steps
+
+            if model == "auto":
+                model = "bert-base" if tf.config.get_visible_devices("GPU") else "small"
+            times = measure(make_steps(SHAPES[model]), arguments.repeats, _STEPS_PER_TIMING)
+        else:
+            times = measure(_allreduces(arguments.megabytes), arguments.repeats)
+        seconds[hvd.backend()] = times
         hvd.shutdown()
-    if rank == 0:
-        result = {"ranks": size, "megabytes": arguments.megabytes, "seconds": seconds}
-        print(json.dumps(result) if arguments.json else _table(seconds, size, arguments.megabytes))
+    if rank == 0 and arguments.json:
+        work = {"step": model} if model else {"megabytes": arguments.megabytes}
+        print(json.dumps({"ranks": size, **work, "seconds": seconds}))
+    elif rank == 0:
+        print(
+            _step_table(seconds, size, model)
+            if model
+            else _table(seconds, size, arguments.megabytes)
+        )
     return 0
 
 
-def _measure(megabytes: int, repeats: int) -> dict[str, float]:
+def _allreduces(megabytes: int) -> dict[str, Callable[[], object]]:
     import tensorflow as tf
 
     import hvdtape as hvd
-    from hvdtape._compression import NAMES
+    from hvdtape._codecs import NAMES
+
+    def allreduce(compression: str) -> Callable[[], object]:
+        step = tf.function(functools.partial(hvd.grouped_allreduce, compression=compression))
+        return functools.partial(step, tensors)
 
     sizes = [1_000_000] * (megabytes // 4) + [250_000] * (megabytes % 4)
     tensors = [tf.random.normal([size]) for size in sizes]
-    steps = {
-        name: tf.function(functools.partial(hvd.grouped_allreduce, compression=name))
-        for name in NAMES
-    }
+    return {name: allreduce(name) for name in NAMES}
 
-    def timed(step: Callable[..., Any]) -> float:
+
+def measure(
+    steps: Mapping[str, Callable[[], object]], repeats: int, calls: int = 1
+) -> dict[str, float]:
+    """The median seconds of a call on the slowest rank. The steps take turns."""
+    import tensorflow as tf
+
+    import hvdtape as hvd
+
+    def timed(step: Callable[[], object]) -> float:
         hvd.barrier()
         began = time.perf_counter()
-        step(tensors)
+        for _ in range(calls):
+            step()
         tf.test.experimental.sync_devices()
-        return float(hvd.allreduce(time.perf_counter() - began, op=hvd.Max))
+        return max(hvd.allgather_object(time.perf_counter() - began)) / calls
 
     rounds = [{name: timed(step) for name, step in steps.items()} for _ in range(repeats + 2)]
     return {name: statistics.median(times[name] for times in rounds[2:]) for name in steps}
+
+
+def _step_table(seconds: dict[str, dict[str, float]], ranks: int, model: str) -> str:
+    ((backend, times),) = seconds.items()
+    alone = next(iter(times.values()))
+    return "\n".join([
+        f"A training step of the {model} transformer on {ranks} ranks, engine {backend}",
+        f"{'communication':<18}{'ms':>9}{'slowdown':>11}{'scaling efficiency':>20}",
+        *(
+            f"{name:<18}{time * 1e3:>9.1f}{time / alone:>11.3f}{alone / time:>20.1%}"
+            for name, time in times.items()
+        ),
+    ])  # fmt: skip
 
 
 def _table(seconds: dict[str, dict[str, float]], ranks: int, megabytes: int) -> str:

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
 
 from hvdtape._cli.horovod_toolchain import find_program
 from hvdtape._engines.launcher import find_launcher, horovod_is_installed
@@ -106,7 +105,8 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
     import tensorflow as tf
 
     import hvdtape as hvd
-    from hvdtape._runtime import world
+    from hvdtape._job import current
+    from hvdtape._types import Json
 
     try:
         hvd.init(backend, timeout=120)
@@ -125,10 +125,13 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
                 f"Wrong values on {device} from {', '.join(wrong)}. Do not train here. Try the "
                 "other engine with --backend, and run: hvdtape install-horovod --force"
             )
-    group = world.process_group()
+    processes = current.processes()
     # A Horovod version ends in a digest of how it was built, which may differ harmlessly.
-    own = [{name: version.split("+")[0] for name, version in versions.items()}, report.problems]
-    notes: list[Any] = group.exchange_json("doctor", own) if group else [own]
+    own: Json = [
+        {name: version.split("+")[0] for name, version in versions.items()},
+        report.problems,
+    ]
+    notes = processes.exchange_json("doctor", own) if processes else [own]
     report.problems = []
     for rank, (theirs, problems) in enumerate(notes):
         report.problems += [f"Rank {rank}: {text}" for text in problems]

@@ -1,1 +1,1 @@
-"""The public collectives."""
+"""The collectives other than reductions, over a communicator that is handed to them."""

@@ -1,68 +1,38 @@
-"""Makes the ranks' variables equal, and checks that they are."""
+"""Makes the members' variables equal, and checks that they are."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtape._collectives.tensors import check_root
-from hvdtape._reduction.options import check_horovod_keywords
+from hvdtape._placement import HOST, outside_xla
 from hvdtape._reduction.packing import pack, unpack
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES, Item, plan_buckets
-from hvdtape._runtime import world
 from hvdtape._runtime.calls import Call
-from hvdtape._runtime.groups import Group, once_per_process
-from hvdtape._runtime.uncompiled import outside_xla
+from hvdtape._runtime.communicator import Communicator, Tensors
 from hvdtape._runtime.wire import Wire
-from hvdtape._variables import assign_locally, is_seed, is_variable, label, local_copies, unwrap
+from hvdtape._types import Variable
+from hvdtape._variables import assign_locally, label, local_copies, unwrap
 
 
-@tf.autograph.experimental.do_not_convert
-def broadcast_variables(
-    variables: Iterable[Any], root_rank: int = 0, inplace: bool = False, **horovod_keywords: Any
-) -> None:
-    """Assigns the values of `root_rank` to every rank's variables.
-
-    Keras's random seed states are left out, so that dropout masks stay different.
-    `inplace` is Horovod's, and changes nothing.
-    """
-    check_horovod_keywords("broadcast_variables", horovod_keywords)
-    chosen = _shared(variables)
-    group = _group_of(chosen)
-    check_root(root_rank, group)
-    if group:
-        once_per_process(lambda: assign_from(group, chosen, root_rank))
-
-
-@tf.autograph.experimental.do_not_convert
-def assert_in_sync(variables: Iterable[Any]) -> None:
-    """Raises on every rank, naming the variables whose bits differ between ranks or replicas.
-
-    Only a checksum of each is sent. Keras's random seed states are left out.
-    """
-    chosen = _shared(variables)
-    group = _group_of(chosen)
-    once_per_process(lambda: require_equal(group, chosen))
-
-
-def assign_from(group: Group, variables: Sequence[Any], root: int) -> None:
-    def send(wire: Wire, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        items = tuple(Item(t.shape.num_elements(), t.dtype.size, t.dtype) for t in tensors)
+def assign_from(communicator: Communicator, variables: Sequence[Variable], root: int) -> None:
+    def send(wire: Wire, tensors: Tensors) -> Tensors:
+        items = [Item(t.shape.num_elements(), t.dtype.size, t.dtype) for t in tensors]
         buckets = plan_buckets(items, DEFAULT_BUCKET_BYTES)
         vectors = [wire.broadcast(pack(b, tensors, b.family), root) for b in buckets]
         return unpack(buckets, vectors, tensors)
 
     call = _call("broadcast_variables", variables, ("root_rank", str(root)))
-    values = group.run(call, send, [local_copies(v)[0].read_value() for v in variables])
+    values = communicator.run(call, send, [local_copies(v)[0].read_value() for v in variables])
     for variable, value in zip(variables, values, strict=True):
         assign_locally(variable, value)
 
 
-def require_equal(group: Group | None, variables: Sequence[Any]) -> None:
-    if not variables or (group is None and all(len(local_copies(v)) == 1 for v in variables)):
+def require_equal(communicator: Communicator | None, variables: Sequence[Variable]) -> None:
+    alone = communicator is None and all(len(local_copies(v)) == 1 for v in variables)
+    if alone or not variables:
         return
     with outside_xla():
-        names = differing(group, variables)
+        names = differing(communicator, variables, checksums(variables))
         message = tf.strings.join([
             "These variables differ between ranks: ",
             names,
@@ -75,15 +45,23 @@ def require_equal(group: Group | None, variables: Sequence[Any]) -> None:
             raise RuntimeError(message.numpy().decode())
 
 
-def differing(group: Group | None, variables: Sequence[Any]) -> tf.Tensor:
-    """The names of the variables that differ, as one string, which is empty if none does."""
+def checksums(variables: Sequence[Variable]) -> tf.Tensor:
+    """A column for each variable, and a row for each of this process's replicas."""
     copies = [local_copies(variable) for variable in variables]
     replicas = max(map(len, copies))
-    with tf.device("/CPU:0"):
+    with tf.device(HOST):
         sums = [[_checksum(copy) for copy in found] * (replicas // len(found)) for found in copies]
-        table = tf.transpose(tf.convert_to_tensor(sums))
-        if group:
-            table = group.run(_call("assert_in_sync", variables), Wire.allgather, table)
+        return tf.transpose(tf.convert_to_tensor(sums))
+
+
+def differing(
+    communicator: Communicator | None, variables: Sequence[Variable], table: tf.Tensor
+) -> tf.Tensor:
+    """The names of the variables whose checksums differ, as one string, which may be empty."""
+    with tf.device(HOST):
+        if communicator:
+            call = _call("assert_in_sync", variables)
+            (table,) = communicator.run(call, lambda wire, own: [wire.allgather(*own)], [table])
         names = tf.constant([repr(label(variable)) for variable in variables])
         differs = tf.reduce_any(table != table[:1], axis=0)
         return tf.strings.reduce_join(tf.boolean_mask(names, differs), separator=", ")
@@ -93,23 +71,6 @@ def _checksum(variable: tf.Variable) -> tf.Tensor:
     return tf.bitcast(tf.fingerprint(tf.expand_dims(variable, 0))[0], tf.int64)
 
 
-def _shared(variables: Iterable[Any]) -> list[Any]:
-    found = [variables] if is_variable(variables) else tf.nest.flatten(list(variables))
-    for variable in found:
-        if not is_variable(variable):
-            raise TypeError(
-                f"`variables` holds a {type(variable).__name__}. Pass variables, such as "
-                "model.variables and optimizer.variables."
-            )
-    return [variable for variable in found if not is_seed(variable)]
-
-
-def _group_of(variables: Sequence[Any]) -> Group | None:
-    """A strategy's variables span its workers, also outside its scope."""
-    strategies = (getattr(unwrap(v), "distribute_strategy", None) for v in variables)
-    return world.host_group(next(filter(None, strategies), None))
-
-
-def _call(name: str, variables: Sequence[Any], *settings: tuple[str, str]) -> Call:
+def _call(name: str, variables: Sequence[Variable], *settings: tuple[str, str]) -> Call:
     tensors = tuple(f"{unwrap(v).dtype.name}{list(v.shape)}" for v in variables)
     return Call(name, settings, tensors, labels=tuple(map(label, variables)))

@@ -1,20 +1,21 @@
 """The Horovod engine. Only Horovod's tensor operations are used; the rest predates Keras 3."""
 
-import functools
+import contextlib
 import importlib.util
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._engines.boards import MpiBoard, RendezvousBoard
 from hvdtape._engines.mpi import yield_when_idle
-from hvdtape._engines.protocol import Board, Topology
+from hvdtape._engines.protocol import RollCall, Topology
+from hvdtape._engines.roll_calls import MpiRollCall, RendezvousRollCall
 from hvdtape._ops import ReduceOp
+from hvdtape._traces import Traces, trace
 
 
 def load_horovod() -> ModuleType:
@@ -38,15 +39,22 @@ def load_horovod() -> ModuleType:
 
 
 class HorovodEngine:
-    sums_float16 = True
+    sums_float16 = has_graph_ops = True
 
     def __init__(self, timeout: float) -> None:
         self._horovod = horovod = load_horovod()
+        self.has_nccl = bool(horovod.nccl_built())
         yield_when_idle()
         # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
-        os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
-        os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(int(min(timeout, 1e6)) + 60))
-        horovod.init()
+        defaults = {
+            "HOROVOD_STALL_CHECK_DISABLE": "1",
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(min(timeout, 1e6)) + 60),
+        }
+        if not (self.has_nccl and tf.config.list_physical_devices("GPU")):
+            # Horovod copies buckets that are ready together into one, which only a GPU gains by.
+            defaults["HOROVOD_FUSION_THRESHOLD"] = "0"
+        with _environment_defaults(defaults):
+            horovod.init()
         self.topology = Topology(*(getattr(horovod, query)() for query in Topology._fields))
         self.rank, self.size = self.topology.rank, self.topology.size
         self._operations = {
@@ -54,23 +62,23 @@ class HorovodEngine:
             ReduceOp.MIN: horovod.Min,
             ReduceOp.MAX: horovod.Max,
         }
-        self.board: Board | None = None
+        self._traces = Traces(capacity=1024)
+        self.roll_call: RollCall | None = None
         if horovod.mpi_enabled():
-            self.board = MpiBoard.open()
+            self.roll_call = MpiRollCall.open()
         elif "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
-            self.board = RendezvousBoard(self.rank, self.size)
+            self.roll_call = RendezvousRollCall(self.rank, self.size)
 
     @property
-    def wants_turns(self) -> bool:
-        # Horovod copies buckets that are ready together into one. With MPI on a CPU, that
-        # costs a third more.
-        return self._horovod.mpi_enabled() and not tf.config.get_visible_devices("GPU")
+    def prefers_allreduce(self) -> bool:
+        # Horovod never fuses an alltoall, and on a GPU it stops the host twice for each.
+        return self.has_nccl and bool(tf.config.get_visible_devices("GPU"))
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
         # Horovod scales the sum in place, by a factor that is precise enough only for float32.
         in_place = tensor.dtype == tf.float32
-        total = _run(
-            self._horovod.MPI_LIB.horovod_allreduce,
+        total = self._run(
+            "horovod_allreduce",
             tensor,
             key,
             reduce_op=self._operations[op],
@@ -80,41 +88,49 @@ class HorovodEngine:
         return total if divisor == 1 or in_place else total / divisor
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        return _run(self._horovod.MPI_LIB.horovod_allgather, tensor, key)
+        return self._run("horovod_allgather", tensor, key)
 
     def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        evenly = tf.zeros([0], tf.int32)
-        return _emit(self._horovod.MPI_LIB.horovod_alltoall, tensor, key, splits=evenly)[0]
+        return self._run("horovod_alltoall", tensor, key, splits=())  # No splits: equal parts.
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
-        return _run(self._horovod.MPI_LIB.horovod_broadcast, tensor, key, root_rank=root)
+        return self._run("horovod_broadcast", tensor, key, root_rank=root)
 
     def shutdown(self) -> None:
+        self._traces.clear()
         self._horovod.shutdown()
 
     def abort(self) -> None:
-        if isinstance(self.board, MpiBoard):
+        if isinstance(self.roll_call, MpiRollCall):
             from mpi4py import MPI
 
             MPI.COMM_WORLD.Abort(1)
 
+    def _run(self, operation: str, tensor: tf.Tensor, key: str, **options: object) -> tf.Tensor:
+        def emit(value: tf.Tensor) -> tf.Tensor:
+            # Horovod matches ops by the last part of their name. A fresh scope keeps it exact.
+            with tf.name_scope("horovod"):
+                add_op = getattr(self._horovod.MPI_LIB, operation)
+                results = add_op(value, ignore_name_scope=True, name=key, **options)
+            result = tf.nest.flatten(results)[0]
+            _compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
+            return result
 
-def _run(operation: Any, tensor: tf.Tensor, key: str, **attributes: Any) -> tf.Tensor:
-    if tf.executing_eagerly():  # An eager op has no name, so it could not carry the key.
-        return _traced(operation, tensor.dtype, key, **attributes)(tensor)
-    return _emit(operation, tensor, key, **attributes)
+        if not tf.executing_eagerly():
+            return emit(tensor)
+        # An eager op has no name, so it could not carry the key.
+        spec = tf.TensorSpec(None, tensor.dtype)
+        found = (operation, tensor.dtype, key, *options.values())
+        return _compat.call_flat(self._traces.get(found, lambda: trace(emit, [spec])), [tensor])
 
 
-def _emit(operation: Any, tensor: tf.Tensor, key: str, **attributes: Any) -> Any:
-    # Horovod matches ops by the last part of their name. A fresh scope keeps that part exact.
-    with tf.name_scope("horovod"):
-        result = operation(tensor, ignore_name_scope=True, name=key, **attributes)
-    if not tf.executing_eagerly():  # A rank must take part, even if it ignores the result.
-        _compat.keep_in_graph(tf.nest.flatten(result)[0].op)
-    return result
-
-
-@functools.lru_cache(maxsize=1024)
-def _traced(operation: Any, dtype: tf.DType, key: str, **attributes: Any) -> Any:
-    emit = tf.function(lambda tensor: _emit(operation, tensor, key, **attributes), autograph=False)
-    return emit.get_concrete_function(tf.TensorSpec(None, dtype))
+@contextlib.contextmanager
+def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    """Horovod reads its settings as it starts. They must not pass to jobs that this one starts."""
+    unset = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]

@@ -1,14 +1,14 @@
 """The MPI engine: mpi4py on host memory, with nothing to compile."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._engines.boards import MpiBoard
 from hvdtape._engines.buffers import BufferPool, lend
-from hvdtape._engines.protocol import Board, Topology
+from hvdtape._engines.protocol import RollCall, Topology
+from hvdtape._engines.roll_calls import MpiRollCall
 from hvdtape._ops import ReduceOp, Sum
 
 # Pieces stay in the cache between the sum and the division, and within MPI's 32-bit counts.
@@ -22,7 +22,7 @@ def yield_when_idle() -> None:
 
 
 class MpiEngine:
-    sums_float16 = wants_turns = False
+    sums_float16 = prefers_allreduce = has_graph_ops = has_nccl = False
 
     def __init__(self) -> None:
         yield_when_idle()
@@ -49,23 +49,21 @@ class MpiEngine:
         )
         local.Free()
         cross.Free()
-        self.board: Board | None = MpiBoard.open()
+        self.roll_call: RollCall | None = MpiRollCall.open()
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
-        def run(array: np.ndarray) -> np.ndarray:
-            result = self._pool.empty(array.shape, array.dtype)
+        array = _view(tensor)
+        result = self._pool.empty(array.shape, array.dtype)
+        with np.errstate(all="ignore"):
             for source, target in zip(_pieces(array), _pieces(result), strict=True):
-                with np.errstate(all="ignore"):
-                    self._reduce_piece(source, target, op, divisor)
-            return result
-
-        return _on_host(run, tensor, key)
+                self._reduce_piece(source, target, op, divisor)
+        return lend(result)
 
     def _reduce_piece(
         self, source: np.ndarray, target: np.ndarray, op: ReduceOp, divisor: int
     ) -> None:
         even = source.size - source.size % self.size
-        if op is Sum and source.nbytes >= _MIN_PART_BYTES * self.size:
+        if op is Sum and self.size > 1 and source.nbytes >= _MIN_PART_BYTES * self.size:
             # The bytes of a ring, at twice the speed of Open MPI's own Allreduce on one host.
             parts = self._scratch.view(source.dtype)[:even].reshape(self.size, -1)
             self._world.Alltoall(source[:even], parts)
@@ -83,41 +81,35 @@ class MpiEngine:
                 target /= divisor
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        def run(array: np.ndarray) -> np.ndarray:
-            rows = np.empty(self.size, np.int64)
-            self._world.Allgather(np.array([len(array)], np.int64), rows)
-            result = self._pool.empty((int(rows.sum()), *array.shape[1:]), array.dtype)
-            if result.size:
-                word = self._word(array)
-                self._world.Allgatherv([array, word], [result, rows * result[0].size, word])
-            return result
-
-        return _on_host(run, tensor, key)
+        array = _view(tensor)
+        rows = np.empty(self.size, np.int64)
+        self._world.Allgather(np.array([len(array)], np.int64), rows)
+        result = self._pool.empty((int(rows.sum()), *array.shape[1:]), array.dtype)
+        if result.size:
+            word = self._word(array)
+            self._world.Allgatherv([array, word], [result, rows * result[0].size, word])
+        return lend(result)
 
     def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        def run(array: np.ndarray) -> np.ndarray:
-            result = self._pool.empty(array.shape, array.dtype)
-            self._world.Alltoall([array, self._word(array)], [result, self._word(array)])
-            return result
-
-        return _on_host(run, tensor, key)
+        array = _view(tensor)
+        result = self._pool.empty(array.shape, array.dtype)
+        self._world.Alltoall([array, self._word(array)], [result, self._word(array)])
+        return lend(result)
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
-        def run(array: np.ndarray) -> np.ndarray:
-            result = self._pool.empty(array.shape, array.dtype)
-            if self.rank == root:
-                result[...] = array
-            for piece in _pieces(result):
-                self._world.Bcast([piece, self._word(piece)], root)
-            return result
-
-        return _on_host(run, tensor, key)
+        array = _view(tensor)
+        result = self._pool.empty(array.shape, array.dtype)
+        if self.rank == root:
+            result[...] = array
+        for piece in _pieces(result):
+            self._world.Bcast([piece, self._word(piece)], root)
+        return lend(result)
 
     def shutdown(self) -> None:
         self._world.Free()  # mpi4py finalizes MPI when the process exits.
 
     def abort(self) -> None:
-        self._world.Abort(1)
+        self._mpi.COMM_WORLD.Abort(1)
 
     def _word(self, array: np.ndarray) -> object:
         """An MPI type of the right width: MPI has none for float16."""
@@ -129,13 +121,6 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
     return (flat[start : start + step] for start in range(0, flat.size, step))
 
 
-def _on_host(run: Callable[[np.ndarray], np.ndarray], tensor: tf.Tensor, key: str) -> tf.Tensor:
-    @tf.autograph.experimental.do_not_convert
-    def call(value: tf.Tensor) -> tf.Tensor:
-        return lend(run(np.asarray(memoryview(value))))
-
-    with tf.device("/CPU:0"):
-        if tf.executing_eagerly():
-            return call(tf.identity(tensor))
-        # Unlike numpy_function, this copies nothing. It is stateful, which keeps the order.
-        return tf.py_function(call, [tensor], tensor.dtype, name=key)
+def _view(tensor: tf.Tensor) -> np.ndarray:
+    """Copies only a tensor that is not on the host."""
+    return np.asarray(memoryview(tensor))

@@ -8,19 +8,19 @@ from hvdtape._ops import ReduceOp
 
 
 class Engine(Protocol):
-    """Four collectives, each usable eagerly and in a graph.
+    """Four collectives. Members call them in the same order.
 
-    Members call them in the same order. `key` tells apart those that are under way together.
-    `allreduce` gets int32, int64, float32 or float64; the others get uint8, float16, float32 or
-    float64 and must leave every bit as it is.
+    `key` tells apart those that are under way together. `allreduce` gets int32, int64, float32
+    or float64; the others get uint8, int64, float16, float32 or float64 and must leave every bit
+    as it is.
     """
 
     sums_float16: bool
-    """Whether `allreduce` takes float16 as well."""
+    """Whether `allreduce` also sums float16, and takes the maximum of uint8."""
 
     @property
-    def wants_turns(self) -> bool:
-        """Whether a call's messages should wait for earlier ones, not start all at once."""
+    def prefers_allreduce(self) -> bool:
+        """Whether 16-bit values travel faster by `allreduce` than by the other collectives."""
 
     @property
     def size(self) -> int: ...
@@ -41,8 +41,8 @@ class Engine(Protocol):
         """The tensor of member `root`."""
 
 
-class Board(Protocol):
-    """A way for ranks to say where they wait, which works while the collectives are stuck."""
+class RollCall(Protocol):
+    """A way for ranks to say in which call they wait, while the collectives are stuck."""
 
     def post(self, position: int) -> None: ...
 
@@ -64,7 +64,12 @@ class ProcessEngine(Engine, Protocol):
     """An engine whose members are the processes that a launcher started."""
 
     topology: Topology
-    board: Board | None
+    roll_call: RollCall | None
+    has_graph_ops: bool
+    """Whether its collectives are ops that match by key. Otherwise they run only eagerly, one
+    at a time, and match by their order."""
+    has_nccl: bool
+    """Whether it moves a GPU's tensors without copying them to the host."""
 
     def shutdown(self) -> None: ...
 

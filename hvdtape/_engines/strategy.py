@@ -1,11 +1,15 @@
 """Engines over tf.distribute: one for a strategy's replicas, one for its worker processes."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._ops import ReduceOp
+from hvdtape._types import Nest
+
+_Result = TypeVar("_Result")
 
 
 def require_supported(strategy: tf.distribute.Strategy) -> None:
@@ -32,14 +36,41 @@ def worker_count(strategy: tf.distribute.Strategy) -> int:
     return int(strategy.num_replicas_in_sync // len(strategy.extended.worker_devices))
 
 
+def replica_context() -> tf.distribute.ReplicaContext | None:
+    """The context of the replica that runs this code, if a strategy has several."""
+    context = tf.distribute.get_replica_context()
+    return context if context and context.num_replicas_in_sync > 1 else None
+
+
+def replica_count(strategy: tf.distribute.Strategy) -> int:
+    """The replicas in this process."""
+    return len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
+
+
+def once_per_process(function: Callable[..., _Result], *args: Nest) -> _Result:
+    """Runs `function` on the first local replica's arguments, and gives all its result."""
+    context = replica_context()
+    if context is None:
+        return function(*args)
+
+    def merged(strategy: tf.distribute.Strategy, per_replica: Nest) -> _Result:
+        with tf.device(strategy.extended.worker_devices[0]):
+            return function(*strategy.experimental_local_results(per_replica)[0])
+
+    return context.merge_call(merged, args=(args,))
+
+
 class ReplicaEngine:
     """All replicas of a strategy, as seen from inside one of them."""
 
-    sums_float16, wants_turns = True, False
+    sums_float16, prefers_allreduce = True, False
 
-    def __init__(self, context: tf.distribute.ReplicaContext) -> None:
-        self._context = context
-        self.size: int = context.num_replicas_in_sync
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    @property
+    def _context(self) -> tf.distribute.ReplicaContext:
+        return tf.distribute.get_replica_context()
 
     @property
     def rank(self) -> tf.Tensor:
@@ -84,7 +115,7 @@ def _narrow(wide: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
     return tf.cast(wide, like.dtype)
 
 
-def _alltoall(strategy: tf.distribute.Strategy, per_replica: Any) -> Any:
+def _alltoall(strategy: tf.distribute.Strategy, per_replica: Nest) -> Nest:
     tensors = strategy.experimental_local_results(per_replica)
     size = strategy.num_replicas_in_sync
     received = []
@@ -112,7 +143,7 @@ def _alltoall(strategy: tf.distribute.Strategy, per_replica: Any) -> Any:
     return distribute_values(strategy, received)
 
 
-def distribute_values(strategy: tf.distribute.Strategy, local_values: list[Any]) -> Any:
+def distribute_values(strategy: tf.distribute.Strategy, local_values: Sequence[Nest]) -> Nest:
     """One value for each replica of this process."""
     values = iter(local_values)
     return strategy.experimental_distribute_values_from_function(lambda _: next(values))
@@ -121,12 +152,12 @@ def distribute_values(strategy: tf.distribute.Strategy, local_values: list[Any])
 class WorkerEngine:
     """The processes of a MultiWorkerMirroredStrategy, for eager calls outside the replicas."""
 
-    sums_float16 = wants_turns = False
+    sums_float16 = prefers_allreduce = False
 
     def __init__(self, strategy: tf.distribute.MultiWorkerMirroredStrategy) -> None:
         self._strategy = strategy
         self._devices = len(strategy.extended.worker_devices)
-        self._gathers: dict[tf.TensorSpec, Any] = {}
+        self._gathers: dict[tf.TensorSpec, Callable[[tf.Tensor], tf.Tensor]] = {}
         self.size = worker_count(strategy)
         ids = strategy.experimental_distribute_values_from_function(
             lambda context: context.replica_id_in_sync_group

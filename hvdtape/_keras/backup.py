@@ -1,30 +1,38 @@
 """Stands in for `BackupAndRestore` on every rank: one rank keeps the files, for the whole job."""
 
 import contextlib
+import functools
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._collectives.objects import broadcast_bytes
+from hvdtape import _compat, _fork
+from hvdtape._collectives.tensors import broadcast_bytes
 from hvdtape._keras.arrays import pack, unpack
 from hvdtape._keras.backup_files import BackupFiles
 from hvdtape._keras.state import optimizers_of
 from hvdtape._keras.trainer import Trainer
 from hvdtape._log import logger
 from hvdtape._runtime.calls import Call
-from hvdtape._variables import assign_locally, local_copies
+from hvdtape._types import Nest, Variable
+from hvdtape._variables import assign_locally, label, local_copies
 
 
 class Backup(keras.callbacks.Callback):
-    """It is also a rider on each step's message, where it saves and meets a SIGTERM."""
+    """It is also a joint decision before each execution: whether to save, and to meet a SIGTERM."""
 
-    def __init__(self, trainer: Trainer, stock: Any, keeper: int, save_freq: int | str) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        stock: keras.callbacks.BackupAndRestore | None,
+        keeper: int,
+        save_freq: int | str,
+    ) -> None:
         """`stock` is the user's callback, on the rank `keeper` alone."""
         super().__init__()
         self._trainer = trainer
@@ -34,23 +42,24 @@ class Backup(keras.callbacks.Callback):
         self._save_freq = save_freq
         self._epoch = self._steps_since_saving = 0
         self._terminated = False
-        self._unbuilt: list[Any] = []
+        self._unbuilt: list[keras.Optimizer] = []
         self._extra: dict[str, np.ndarray] = {}
+        self._extra_format: int | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        in_main_thread = threading.current_thread() is threading.main_thread()
-        previous = signal.signal(signal.SIGTERM, self._on_sigterm) if in_main_thread else None
-        self._trainer.backup = self
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(_compat.replace, self._trainer.model, "Model._initial_epoch", None)
+            if threading.current_thread() is threading.main_thread():
+                previous = signal.signal(signal.SIGTERM, self._on_sigterm)
+                restore = functools.partial(signal.signal, signal.SIGTERM, previous)
+                stack.callback(restore)
+                # A data loader ends its forked workers by SIGTERM, and waits for them.
+                _fork.undo_in_child.append(restore)
+                stack.callback(_fork.undo_in_child.remove, restore)
             yield
-        finally:
-            self._trainer.backup = None
-            _compat.set_resume_epoch(self._trainer.model, None)
-            if in_main_thread:
-                signal.signal(signal.SIGTERM, previous)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Nest = None) -> None:
         trainer = self._trainer
         found = self._files and self._files.read()
         metadata = trainer.exchange("restore", found and found[0])[self._keeper]
@@ -63,48 +72,49 @@ class Backup(keras.callbacks.Callback):
                 optimizer.build(self.model.trainable_variables)
         self._load_weights()
         extra = found[1] if found else b""
-        if trainer.state.group:
-            extra = broadcast_bytes(trainer.state.group, extra, self._keeper, "restore")
+        if trainer.state.hosts:
+            extra = broadcast_bytes(trainer.state.hosts, extra, self._keeper, "restore")
         self._extra = unpack(extra) if extra else {}
-        _compat.set_resume_epoch(self.model, metadata["epoch"])
+        self._extra_format = metadata.get("hvdtape_format")
+        _compat.replace(self.model, "Model._initial_epoch", metadata["epoch"])
         current = trainer.current_pass(training=True)
         current.executions_to_skip = metadata.get("batch", 0) // self.model.steps_per_execution
         current.logs = metadata.get("logs", {})
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Nest = None) -> None:
         self._epoch = epoch
 
-    def note(self, position: int) -> bool:
+    def propose(self, position: int) -> bool:
         return self._terminated
 
-    def agree(self, notes: list[bool], leader: int, position: int) -> None:
+    def decide(self, proposals: list[bool], leader: int, position: int) -> None:
         self._finish_restoring()
         due = self._save_freq != "epoch" and self._steps_since_saving >= int(self._save_freq)
-        if due or any(notes):
+        if due or any(proposals):
             self._trainer.state.average_moving_statistics()
             self._trainer.state.settle_windows()
             self._save(self._epoch, position * self.model.steps_per_execution)
-        self._exit_if_terminated(notes)
+        self._exit_if_terminated(proposals)
         self._steps_since_saving += self.model.steps_per_execution
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         terminated = self._trainer.exchange("backup", self._terminated)
         if self._save_freq == "epoch" or any(terminated):
             self._save(epoch + 1, 0)
         self._exit_if_terminated(terminated)
 
-    def on_train_end(self, logs: Any = None) -> None:
-        if self._files and self._stock.delete_checkpoint:
+    def on_train_end(self, logs: Nest = None) -> None:
+        if self._files and self._stock and self._stock.delete_checkpoint:
             self._files.delete()
 
-    def _on_sigterm(self, *_: Any) -> None:
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         self._terminated = True
 
     def _exit_if_terminated(self, terminated: list[bool]) -> None:
         if any(terminated):
             # A launcher kills every rank once one has left, so all wait for the files.
             self._trainer.exchange("backup written", None)
-            if self._files:
+            if self._stock:
                 logger.warning(
                     "Rank %d got SIGTERM. All ranks have stopped, and %s holds a backup. Start "
                     "the job again to carry on from it.",
@@ -113,9 +123,12 @@ class Backup(keras.callbacks.Callback):
                 )
             raise SystemExit(128 + signal.SIGTERM)
 
-    def _extra_variables(self) -> dict[str, Any]:
-        state, rank = self._trainer.state, self._trainer.rank
-        own = {f"rank{rank}.{i}": variable for i, variable in enumerate(state.per_rank())}
+    def _extra_variables(self, file_format: int | None = None) -> dict[str, Variable]:
+        state, rank, slots = self._trainer.state, self._trainer.rank, None
+        if file_format == 1:  # It numbers the slots whose names start like a local variable's.
+            prefixes = tuple(label(v).replace("/", "_") + "_" for v in state.local_variables())
+            slots = [v for v in state.optimizer_variables() if v.name.startswith(prefixes)]
+        own = {f"rank{rank}.{i}": variable for i, variable in enumerate(state.per_rank(slots))}
         return own | {f"window.{i}": v for i, v in enumerate(state.window_variables())}
 
     def _load_weights(self) -> None:
@@ -130,7 +143,8 @@ class Backup(keras.callbacks.Callback):
             self._load_weights()
             self._trainer.state.broadcast(training=True)
         self._unbuilt = []
-        for name, variable in self._extra_variables().items() if self._extra else ():
+        variables = self._extra_variables(self._extra_format) if self._extra else {}
+        for name, variable in variables.items():
             if name in self._extra:
                 assign_locally(variable, tf.cast(self._extra[name], variable.dtype))
         self._extra = {}
@@ -142,8 +156,8 @@ class Backup(keras.callbacks.Callback):
             for name, variable in self._extra_variables().items()
             if self._files or name.startswith("rank")
         }
-        if group := self._trainer.state.group:
-            for message in group.exchange(Call("backup"), pack({} if self._files else extra)):
+        if hosts := self._trainer.state.hosts:
+            for message in hosts.exchange(Call("backup"), pack({} if self._files else extra)):
                 extra |= unpack(message)
         if self._files:
             logs = self._trainer.current_pass(training=True).logs

@@ -5,23 +5,25 @@ then move up, to where stock Keras looks for them.
 """
 
 import json
-from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtape._keras.arrays import pack
+from hvdtape._types import Json
 
 gfile = tf.io.gfile
 
 _WEIGHTS, _METADATA, _EXTRA = "latest.weights.h5", "training_metadata.json", "hvdtape_state.npz"
-_VERSION = 1
+_VERSION = 2
 
 
 class BackupFiles:
     def __init__(self, folder: str) -> None:
         self._folder = folder
 
-    def write(self, model: Any, metadata: dict[str, Any], extra: dict[str, Any]) -> None:
+    def write(self, model: keras.Model, metadata: Json, extra: dict[str, np.ndarray]) -> None:
         if gfile.exists(self._path("writing")):
             gfile.rmtree(self._path("writing"))
         gfile.makedirs(self._path("writing"))
@@ -36,7 +38,7 @@ class BackupFiles:
         gfile.rename(self._path("writing"), self._path("written"))
         self._publish()
 
-    def read(self) -> tuple[dict[str, Any], bytes] | None:
+    def read(self) -> tuple[Json, bytes] | None:
         """The metadata and the extra state of the last whole backup, if there is one."""
         self._publish()
         if not gfile.exists(self._path(_METADATA)):

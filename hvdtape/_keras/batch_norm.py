@@ -1,17 +1,16 @@
 """Batch normalization over the batches of all ranks."""
 
 import functools
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._collectives.tensors import allreduce
 from hvdtape._ops import Sum
+from hvdtape._public.tensors import allreduce
 
 
-def SyncBatchNormalization(*args: Any, **kwargs: Any) -> Any:
+def SyncBatchNormalization(*args: object, **kwargs: object) -> keras.layers.BatchNormalization:
     """Batch normalization whose statistics are those of all ranks' batches together.
 
     Takes the arguments of `keras.layers.BatchNormalization`, and returns that very class with
@@ -25,14 +24,18 @@ def SyncBatchNormalization(*args: Any, **kwargs: Any) -> Any:
     return layer
 
 
-def synchronize_layers(model: Any) -> None:
+def synchronize_layers(model: keras.Layer) -> None:
     for layer in _compat.layers_of(model):
         if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
-            _compat.replace_moments(layer, functools.partial(_moments, layer))
+            _compat.replace(
+                layer, "BatchNormalization._moments", functools.partial(_moments, layer)
+            )
 
 
 @tf.autograph.experimental.do_not_convert
-def _moments(layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _moments(
+    layer: keras.layers.BatchNormalization, inputs: tf.Tensor, mask: tf.Tensor | None
+) -> tuple[tf.Tensor, tf.Tensor]:
     rank = inputs.shape.rank
     axes = [axis for axis in range(rank) if axis != layer.axis % rank]
     valid = tf.ones_like(inputs, tf.bool)

@@ -2,21 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from hvdtape import _compat
+from hvdtape._engines.strategy import replica_count
+from hvdtape._types import Nest
 
-Batch = tuple[Any, ...]
+Batch = tuple[Nest, ...]
 """The data of one step, for each of this process's replicas."""
 
 
-def replica_count(strategy: tf.distribute.Strategy) -> int:
-    return len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
-
-
-def fetch(strategy: tf.distribute.Strategy, iterator: Iterator[Any], steps: int) -> list[Batch]:
+def fetch(strategy: tf.distribute.Strategy, iterator: Iterator[Nest], steps: int) -> list[Batch]:
     batches = []
     for data in itertools.islice(iterator, steps):
         # Keras passes a missing part of a generator's batch as an empty Optional.
@@ -31,7 +28,7 @@ def fetch(strategy: tf.distribute.Strategy, iterator: Iterator[Any], steps: int)
     return batches
 
 
-def sample_count(data: Any) -> int:
+def sample_count(data: Nest) -> int:
     """Read from a shape, so that nothing waits for the device."""
     for part in tf.nest.flatten(data):
         if part is not None and len(getattr(part, "shape", ())):
@@ -39,10 +36,10 @@ def sample_count(data: Any) -> int:
     return 1
 
 
-def zeros_like(structure: Any) -> Any:
+def zeros_like(structure: Nest) -> Nest:
     """A batch of zeros, from an iterator's `element_spec` or from an empty batch."""
 
-    def zeros(part: Any) -> Any:
+    def zeros(part: Nest) -> Nest:
         part = _compat.spec_of_one_replica(part)
         if not hasattr(part, "shape"):
             return None

@@ -1,26 +1,30 @@
 """`distribute`, and the `fit` and `evaluate` that it gives a model."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
 from hvdtape import _compat
 from hvdtape._keras.backup import Backup
 from hvdtape._keras.batch_norm import synchronize_layers
+from hvdtape._keras.job_callbacks import JobCallbacks
 from hvdtape._keras.logs import parse_method
-from hvdtape._keras.stock_callbacks import Roster
-from hvdtape._keras.trainer import Trainer, attach
-from hvdtape._training import distributed_optimizer
+from hvdtape._keras.trainer import Scope, Trainer, attach
+from hvdtape._public import optimizer
 from hvdtape._training.hook import hook_of
+from hvdtape._types import Keyword, Nest
+
+_Stock = Callable[..., Nest]
+_Arguments = dict[str, Keyword]
 
 
 def distribute(
-    model: Any, *, distribute_reduction_method: str = "auto", **hook_options: Any
-) -> Any:
+    model: keras.Model, *, distribute_reduction_method: str = "auto", **hook_options: Keyword
+) -> keras.Model:
     """Makes a compiled model's `fit`, `train_on_batch` and `evaluate` distributed.
 
     Every rank then calls them together, each with its own part of the data.
@@ -41,7 +45,7 @@ def distribute(
     if not model.compiled:
         raise ValueError("The model is not compiled. Call model.compile(), then hvd.distribute.")
     method = parse_method(distribute_reduction_method)
-    options = distributed_optimizer.hook_options(**hook_options)
+    options = optimizer.hook_options(**hook_options)
     hook = model.optimizer is not None and hook_of(model.optimizer)
     if hook and hook_options and hook.options != options:
         raise ValueError(
@@ -51,76 +55,87 @@ def distribute(
     trainer = attach(model)
     trainer.method = method
     trainer.hook_options = hook.options if hook else options
-    trainer.shares_evaluation = True
     trainer.hook_optimizers()
     synchronize_layers(model)
     for name, replacement in (("fit", _fit), ("evaluate", _evaluate)):
-        setattr(model, name, _by_keyword(trainer, name, replacement))
+        _compat.replace(model, f"Model.{name}", _by_keyword(trainer, name, replacement))
     return model
 
 
-def _by_keyword(trainer: Trainer, name: str, replacement: Callable[..., Any]) -> Any:
+def _by_keyword(
+    trainer: Trainer, name: str, replacement: Callable[[Trainer, _Stock, _Arguments], Nest]
+) -> _Stock:
     stock = getattr(type(trainer.model), name).__get__(trainer.model)
     names = list(inspect.signature(stock).parameters)
     if "callbacks" not in names:  # A subclass passes *args on.
         names = list(inspect.signature(getattr(keras.Model, name)).parameters)[1:]
 
     @functools.wraps(stock)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return replacement(trainer, stock, dict(**dict(zip(names, args, strict=False)), **kwargs))
+    def call(*args: Keyword, **kwargs: Keyword) -> Nest:
+        arguments = dict(**dict(zip(names, args, strict=False)), **kwargs)
+        return replacement(trainer.follow_job(), stock, arguments)
 
     return call
 
 
-def _fit(trainer: Trainer, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
     validates = arguments.get("validation_data") is not None or arguments.get("validation_split")
     facts = {
         "initial_epoch": int(arguments.get("initial_epoch", 0)),
         "epochs": int(arguments.get("epochs", 1)),
         "validation": bool(validates) and str(arguments.get("validation_freq", 1)),
     }
-    roster = Roster(trainer, "fit", arguments.get("callbacks"), facts)
-    if not roster.same("epochs"):
-        epochs = [note["epochs"] for note in roster.notes]
+    job = JobCallbacks(trainer, "fit", arguments.get("callbacks"), facts)
+    if not job.same("epochs"):
+        epochs = [note["epochs"] for note in job.notes]
         raise ValueError(f"The ranks call fit with epochs={epochs}. Pass the same on every rank.")
-    keeper = roster.first_with("save_freq")
+    keeper = job.first_with("save_freq")
     root = trainer.state.root = keeper or 0
-    callbacks = [*roster.callbacks(), _Agreement(trainer)]
-    arguments |= {"callbacks": callbacks, "initial_epoch": roster.notes[root]["initial_epoch"]}
+    callbacks = [*job.callbacks(), _Agreement(trainer)]
+    arguments |= {"callbacks": callbacks, "initial_epoch": job.notes[root]["initial_epoch"]}
     if trainer.rank:
         arguments["verbose"] = 0
     for training in (False, True):
         current = trainer.current_pass(training)
         current.restart()
         current.needs_broadcast = training
-        current.exact_batch_logs = roster.any(f"reads_{'train' if training else 'test'}_batches")
-    trainer.rates.every_step = roster.any("acts_on_batches")
-    trainer.all_validate, trainer.same_callbacks = roster.same("validation"), roster.same("types")
+    trainer.rates.every_step = job.any("acts_on_batches")
     with contextlib.ExitStack() as stack:
+        backup = None
         if keeper is not None:
-            own = roster.backup if keeper == trainer.rank else None
-            backup = Backup(trainer, own, keeper, roster.notes[keeper]["save_freq"])
+            own = job.backup if keeper == trainer.rank else None
+            backup = Backup(trainer, own, keeper, job.notes[keeper]["save_freq"])
             stack.enter_context(backup.active())
             callbacks.append(backup)
-        stack.enter_context(trainer.setting(in_fit=True))
+        scope = Scope(
+            in_fit=True,
+            all_validate=job.same("validation"),
+            same_callbacks=job.same("types"),
+            exact_train_logs=job.any("reads_train_batches"),
+            exact_test_logs=job.any("reads_test_batches"),
+            looks_ahead=not (job.any("acts_on_batches") or job.any("stops_on_nan")),
+            backup=backup,
+        )
+        stack.enter_context(trainer.within(scope))
         history = stock(**arguments)
     # A callback on one rank may have restored weights, or a backup may have left no epoch to run.
     trainer.state.broadcast(training=False)
     return history
 
 
-def _evaluate(trainer: Trainer, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    validation = _compat.is_validation(arguments)
+def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
+    validation, scope = _compat.is_validation(arguments), trainer.scope
     # What only some ranks do, each of them does alone.
-    shared = not trainer.in_fit or (trainer.all_validate if validation else trainer.same_callbacks)
-    if shared and not validation:
-        roster = Roster(trainer, "evaluate", arguments.get("callbacks"), {})
-        arguments |= {"callbacks": roster.callbacks(), **({"verbose": 0} if trainer.rank else {})}
+    together = scope.all_validate if validation else scope.same_callbacks
+    scope = dataclasses.replace(scope, in_evaluate=True, evaluates_together=together)
+    if together and not validation:
+        job = JobCallbacks(trainer, "evaluate", arguments.get("callbacks"), {})
+        arguments |= {"callbacks": job.callbacks(), **({"verbose": 0} if trainer.rank else {})}
         current = trainer.current_pass(training=False)
         current.restart()
-        current.needs_broadcast = not trainer.in_fit
-        current.exact_batch_logs |= roster.any("reads_test_batches")
-    with trainer.setting(in_evaluate=True, shares_evaluation=shared):
+        current.needs_broadcast = not scope.in_fit
+        scope = dataclasses.replace(scope, exact_test_logs=job.any("reads_test_batches"))
+    with trainer.within(scope):
         return stock(**arguments)
 
 
@@ -131,6 +146,6 @@ class _Agreement(keras.callbacks.Callback):
         super().__init__()
         self._trainer = trainer
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         stops = self._trainer.exchange("the end of an epoch", bool(self.model.stop_training))
         self.model.stop_training = any(stops)

@@ -1,24 +1,26 @@
 """Horovod's callbacks, with its names and arguments."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
 
 import keras
 import numpy as np
 
 from hvdtape._collectives.tensors import check_root
+from hvdtape._job import current
 from hvdtape._keras.rates import scale_momentum
 from hvdtape._keras.trainer import attach
-from hvdtape._runtime import world
+from hvdtape._public import topology
+from hvdtape._types import Nest, Variable
 
 
 class _JoinsRanks(keras.callbacks.Callback):
     """Gives the script's `fit` steps that keep collectives out of XLA and ranks in step."""
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Nest = None) -> None:
         self._trainer = attach(self.model)
         self._pass = self._trainer.current_pass(training=True)
-        if not self._trainer.in_fit:  # `distribute` has not prepared this fit.
+        if not self._trainer.scope.in_fit:  # `distribute` has not prepared this fit.
             self._pass.restart()
 
 
@@ -32,20 +34,23 @@ class BroadcastGlobalVariablesCallback(_JoinsRanks):
     """
 
     def __init__(
-        self, root_rank: int = 0, device: str = "", local_variables: Sequence[Any] | None = None
+        self,
+        root_rank: int = 0,
+        device: str = "",
+        local_variables: Sequence[Variable] | None = None,
     ) -> None:
         super().__init__()
         self.root_rank = root_rank
         self.local_variables = list(local_variables or ())
 
-    def register_local_var(self, variable: Any) -> None:
+    def register_local_var(self, variable: Variable) -> None:
         """Leaves this variable as it is on each rank."""
         self.local_variables.append(variable)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Nest = None) -> None:
         super().on_train_begin()
         state = self._trainer.state
-        check_root(self.root_rank, state.group)
+        check_root(self.root_rank, state.hosts)
         state.root, state.extra_local = self.root_rank, self.local_variables
         self._pass.needs_broadcast = True
 
@@ -60,7 +65,7 @@ class MetricAverageCallback(_JoinsRanks):
     def __init__(self, device: str = "") -> None:
         super().__init__()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         own = {name: np.asarray(value).tolist() for name, value in logs.items()}
         ranks = self._trainer.exchange("MetricAverageCallback", own)
         for name in own:
@@ -105,7 +110,7 @@ class LearningRateScheduleCallback(_JoinsRanks):
         self.steps_per_epoch = steps_per_epoch
         self._epoch = 0
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Nest = None) -> None:
         super().on_train_begin()
         if self.staircase:
             return
@@ -117,10 +122,10 @@ class LearningRateScheduleCallback(_JoinsRanks):
                 f"The length of an epoch is unknown. Pass steps_per_epoch to {type(self).__name__}."
             )
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Nest = None) -> None:
         self._epoch = epoch
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Nest = None) -> None:
         ended = self.end_epoch is not None and self._epoch >= self.end_epoch
         if ended or self._epoch < self.start_epoch or (self.staircase and batch):
             return
@@ -132,7 +137,7 @@ class LearningRateScheduleCallback(_JoinsRanks):
             scale_momentum(optimizer, new / old)
             self._trainer.rates.momentum_factor *= new / old
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         logs["lr"] = float(self.model.optimizer.learning_rate)
 
     def _multiplier_at(self, epoch: float) -> float:
@@ -161,16 +166,16 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
     ) -> None:
         def multiplier(epoch: float) -> float:
             progress = (epoch + 1 / self._steps) / warmup_epochs
-            return (1 + progress * (world.size() - 1)) / world.size()
+            return (1 + progress * (topology.size() - 1)) / topology.size()
 
         super().__init__(
             initial_lr, multiplier, 0, warmup_epochs, False, momentum_correction, steps_per_epoch
         )
         self.verbose = verbose
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         super().on_epoch_end(epoch, logs)
-        if self.verbose and epoch + 1 == self.end_epoch and world.rank() == 0:
+        if self.verbose and epoch + 1 == self.end_epoch and topology.rank() == 0:
             print(f"\nEpoch {epoch + 1}: the warm-up has ended at a rate of {logs['lr']:g}.")
 
 
@@ -187,7 +192,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         save_weights_only: bool = False,
         mode: str = "auto",
         save_freq: int | str = "epoch",
-        filepath: Any = None,
+        filepath: str | Path | None = None,
     ) -> None:
         # Keras checks the path's ending at once, so it gets a stand-in.
         stand_in = "best.weights.h5" if save_weights_only else "best.keras"
@@ -196,18 +201,18 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         )
         self.filepath = filepath
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Nest = None) -> None:
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has no file to write. Pass or set `filepath`.")
         self.filepath = str(self.filepath)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:
         if self._writes():
             super().on_train_batch_end(batch, logs)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         if self._writes():
             super().on_epoch_end(epoch, logs)
 
     def _writes(self) -> bool:
-        return not world.is_initialized() or world.rank() == 0
+        return not current.is_initialized() or topology.rank() == 0

@@ -1,23 +1,25 @@
 """Horovod's `load_model`."""
 
-from typing import Any
+from pathlib import Path
 
 import keras
 
+from hvdtape._codecs import CompressionLike
+from hvdtape._job import current
 from hvdtape._keras.batch_norm import synchronize_layers
-from hvdtape._runtime import world
-from hvdtape._training import distributed_optimizer
+from hvdtape._public import optimizer
 from hvdtape._training.hook import Hook
+from hvdtape._types import Keyword
 
 
 def load_model(
-    filepath: Any,
+    filepath: str | Path,
     custom_optimizers: list[type] | None = None,
-    custom_objects: dict[str, Any] | None = None,
-    compression: Any = None,
+    custom_objects: dict[str, object] | None = None,
+    compression: CompressionLike = None,
     legacy_opts: bool = False,
-    **hook_options: Any,
-) -> Any:
+    **hook_options: Keyword,
+) -> keras.Model:
     """Opens a saved model and hooks its optimizer, which keeps its state.
 
     Args:
@@ -29,11 +31,11 @@ def load_model(
     """
     if legacy_opts:
         raise ValueError("legacy_opts=True cannot work on Keras 3. Leave it out.")
-    options = distributed_optimizer.hook_options(compression=compression, **hook_options)
-    world.process_group()
+    options = optimizer.hook_options(compression=compression, **hook_options)
+    current.processes()
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
     model = keras.saving.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
-        Hook(model.optimizer, options)
+        Hook(model.optimizer, options, current.route)
     synchronize_layers(model)
     return model

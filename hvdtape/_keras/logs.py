@@ -1,21 +1,23 @@
 """Turns the replicas' metric state and plain return values into the logs of the whole job."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from hvdtape._keras.arrays import pack, unpack
 from hvdtape._keras.metrics import MetricSources, metric_logs, metric_variables, total_state
 from hvdtape._runtime.calls import Call
-from hvdtape._runtime.groups import Group, ProcessGroup
+from hvdtape._runtime.communicator import Communicator
+from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._types import Nest
 from hvdtape._variables import local_copies
 
 METHODS = ("auto", "sum", "mean", "first", "concat")
 
 
-def parse_method(method: Any) -> str:
+def parse_method(method: object) -> str:
     if method not in METHODS:
         raise ValueError(
             f"distribute_reduction_method={method!r} is unknown. Use one of "
@@ -25,16 +27,16 @@ def parse_method(method: Any) -> str:
 
 
 def combine(
-    model: Any,
-    group: Group | None,
+    model: keras.Model,
+    hosts: Communicator | None,
     sources: MetricSources,
-    logs: Sequence[Any],
+    logs: Sequence[Nest],
     counts: Sequence[int],
     *,
     position: int,
     method: str,
     keep_state: bool,
-) -> Any:
+) -> Nest:
     """The job's logs, from one message.
 
     Args:
@@ -56,15 +58,15 @@ def combine(
         labels=tuple(v.path for v in variables),
     )
     ranks = [own]
-    if group:
-        messages = group.exchange(call, pack({str(i): array for i, array in enumerate(own)}))
+    if hosts:
+        messages = hosts.exchange(call, pack({str(i): array for i, array in enumerate(own)}))
         ranks = [list(unpack(message).values()) for message in messages]
 
     totals = {
         id(variable): total_state(variable, np.concatenate([rank[1 + index] for rank in ranks]))
         for index, variable in enumerate(variables)
     }
-    if keep_state and isinstance(group, ProcessGroup):
+    if keep_state and isinstance(hosts, ProcessCommunicator):
         for variable in variables:
             first, *others = local_copies(variable)
             first.assign(totals[id(variable)])
@@ -74,7 +76,7 @@ def combine(
     last = max(rank[0][0] for rank in ranks)
     latest = [(rank[0][1:], rank[1 + len(states) :]) for rank in ranks if rank[0][0] == last]
     width = len(values) // len(logs)
-    by_process = isinstance(group, ProcessGroup)
+    by_process = isinstance(hosts, ProcessCommunicator)
     merged = iter([
         _plain([(n, found[index::width]) for n, found in latest], method, by_process)
         for index in range(width)
@@ -87,7 +89,7 @@ def combine(
     return result
 
 
-def _as_python(value: Any) -> Any:
+def _as_python(value: Nest) -> Nest:
     is_number = tf.is_tensor(value) and value.shape.rank == 0 and value.dtype != tf.string
     return float(value) if is_number else value
 
@@ -114,7 +116,7 @@ def _plain(
     return tf.constant(np.mean(values, axis=0) if method == "mean" else np.sum(values, axis=0))
 
 
-def running_logs(logs: Sequence[Any], sources: MetricSources, method: str) -> Any:
+def running_logs(logs: Sequence[Nest], sources: MetricSources, method: str) -> Nest:
     """This process's own view, for a progress bar. It costs no message and no wait."""
     if len(logs) == 1 or method not in ("auto", "sum") or not isinstance(logs[0], dict):
         return logs[0]

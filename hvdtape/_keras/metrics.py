@@ -2,18 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtape import _compat
+from hvdtape._types import Nest
 
-def metric_variables(model: Any) -> list[Any]:
+
+def metric_variables(model: keras.Model) -> list[keras.Variable]:
     found = {id(v): v for metric in model.metrics for v in metric.variables}
     return list(found.values())
 
 
-def _named_results(metric: Any, result: Any) -> dict[str, Any]:
+def _named_results(metric: keras.Metric, result: Nest) -> dict[str, Nest]:
     return result if isinstance(result, dict) else {metric.name: result}
 
 
@@ -21,16 +24,16 @@ class MetricSources:
     """Knows which of a step's logs are a metric's result, whatever key the step gave them."""
 
     def __init__(self) -> None:
-        self.by_key: dict[str, tuple[Any, str]] = {}
+        self.by_key: dict[str, tuple[keras.Metric, str]] = {}
 
     @contextlib.contextmanager
-    def watching(self, model: Any) -> Iterator[Callable[[Any], None]]:
+    def watching(self, model: keras.Model) -> Iterator[Callable[[Nest], None]]:
         """Yields a function to call with the step's logs."""
-        seen: dict[int, tuple[Any, str, Any]] = {}
+        seen: dict[int, tuple[keras.Metric, str, Nest]] = {}
         metrics = {id(metric): metric for metric in model.metrics}.values()
 
-        def watch(metric: Any) -> Callable[[], Any]:
-            def result() -> Any:
+        def watch(metric: keras.Metric) -> Callable[[], Nest]:
+            def result() -> Nest:
                 values = type(metric).result(metric)
                 for name, value in _named_results(metric, values).items():
                     seen[id(value)] = (metric, name, value)  # Kept, so that its id stays its own.
@@ -38,28 +41,27 @@ class MetricSources:
 
             return tf.autograph.experimental.do_not_convert(result)
 
-        def note(logs: Any) -> None:
+        def note(logs: Nest) -> None:
             items = logs.items() if isinstance(logs, dict) else ()
             self.by_key.update({key: seen[id(v)][:2] for key, v in items if id(v) in seen})
 
-        for metric in metrics:
-            metric.result = watch(metric)
-        try:
-            yield tf.autograph.experimental.do_not_convert(note)
-        finally:
+        with contextlib.ExitStack() as stack:
             for metric in metrics:
-                del metric.result
+                stack.enter_context(_compat.replacing(metric, "Metric.result", watch(metric)))
+            yield tf.autograph.experimental.do_not_convert(note)
 
 
-def total_state(variable: Any, copies: np.ndarray) -> np.ndarray:
+def total_state(variable: keras.Variable, copies: np.ndarray) -> np.ndarray:
     if variable.aggregation == "only_first_replica":
         return np.asarray(copies[0])
     total = copies.mean(axis=0) if variable.aggregation == "mean" else copies.sum(axis=0)
     return np.asarray(total, copies.dtype)
 
 
-def metric_logs(model: Any, sources: MetricSources, totals: dict[int, Any]) -> dict[str, Any]:
-    def results(metric: Any) -> dict[str, Any]:
+def metric_logs(
+    model: keras.Model, sources: MetricSources, totals: dict[int, np.ndarray]
+) -> dict[str, Nest]:
+    def results(metric: keras.Metric) -> dict[str, Nest]:
         state = [totals[id(variable)] for variable in metric.variables]
         return _named_results(metric, metric.stateless_result(state))
 

@@ -1,40 +1,59 @@
 """Keeps the ranks in step through one pass over the data, however their batches differ.
 
-Before each execution the ranks exchange one small host message: how many samples each has, and
-whether it has stopped. A rank whose data has ended goes on with a share of zero.
+Before a step, each rank knows how many samples every rank has for it, and whether one has
+stopped. That note travels a step ahead, in the header of the gradients. A rank whose data has
+ended goes on with a weight of zero.
 """
 
-from typing import Any, Protocol
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
 
-import numpy as np
-
+from hvdtape._engines.strategy import replica_count
 from hvdtape._keras import logs as log_tools
-from hvdtape._keras.batches import Batch, fetch, replica_count, sample_count
+from hvdtape._keras.batches import Batch, fetch, sample_count
 from hvdtape._keras.state import ModelState
 from hvdtape._keras.step import Step
-from hvdtape._runtime.groups import ProcessGroup
+from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._types import Json, Nest
 
 
-class Rider(Protocol):
-    """Something that needs to agree between steps, and so rides on the message."""
+class JointDecision(Protocol):
+    """Something that the ranks decide together before each execution."""
 
-    def note(self, position: int) -> Any: ...
+    def propose(self, position: int) -> Json: ...
 
-    def agree(self, notes: list[Any], leader: int, position: int) -> None:
-        """Runs on every rank before a step. `leader` is the first rank that has data for it."""
+    def decide(self, proposals: list[Json], leader: int, position: int) -> None:
+        """Runs on every rank. `leader` is the first that has data for the execution."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PassOptions:
+    method: str
+    exact_batch_logs: bool
+    decisions: Sequence[JointDecision]
+    looks_ahead: bool
+    """Whether a note may leave before the callbacks between two executions have run."""
+    step_limit: int | None
+    """After how many steps Keras will end the pass, if it knows."""
+
+
+class _Note(NamedTuple):
+    samples: int | None
+    """None if the rank has no batch."""
+    stop: bool
+    proposals: list[Json]
 
 
 class Pass:
-    """Keras calls it for each execution of an epoch, and `finish` at the epoch's end."""
+    """`execute` runs for each execution of an epoch, and `finish` at the epoch's end."""
 
     def __init__(self, state: ModelState, training: bool) -> None:
         self.step = Step(state, training)
-        self.method = "auto"
         self.needs_broadcast = True
-        self.exact_batch_logs = False
-        self.riders: list[Rider] = []
         self.executions_to_skip = 0
-        self.logs: Any = {}
+        self.logs: Nest = {}
         self._state = state
         self._model = state.model
         self._training = training
@@ -43,84 +62,113 @@ class Pass:
         self.restart()
 
     def restart(self) -> None:
-        self._position = 0
-        self._spec: Any = None
+        self._position = self._steps_run = 0
+        self._spec: Nest = None
         self._stopped = False
-        self._last: tuple[Any, list[int]] | None = None
-        self._steps_run = 0
+        self._last: tuple[Sequence[Nest], list[int]] | None = None
+        self._next_batches: list[Batch] | None = None
+        self._next_notes: list[_Note] | None = None
 
-    def __call__(self, iterator: Any) -> Any:
+    def execute(self, iterator: Iterator[Nest], options: PassOptions) -> Nest:
         self._spec = getattr(iterator, "element_spec", None)
         alone = self._spec is None  # From train_on_batch or test_on_batch.
-        model = self._model
-        batches = fetch(model.distribute_strategy, iterator, model.steps_per_execution)
-        if not batches:
+        if alone:
+            options = dataclasses.replace(options, exact_batch_logs=True, looks_ahead=False)
+        batches, self._next_batches = self._next_batches, None
+        if not (batches := self._fetch(iterator) if batches is None else batches):
             raise StopIteration
         if self._position < self.executions_to_skip:
             self._position += 1
         else:
-            self._execute(batches, exact=alone or self.exact_batch_logs)
-        logs = self.logs
+            self._run_execution(batches, iterator, options)
         if alone:
-            self.step.reset_share()
             self.restart()
-        return logs
+        return self.logs
 
-    def finish(self, logs: Any, element_spec: Any) -> Any:
+    def finish(self, logs: Nest, element_spec: Nest, options: PassOptions) -> Nest:
         """Takes part in the steps that other ranks still have, and returns the pass's logs."""
         self._position = max(self._position, self.executions_to_skip)
         self.executions_to_skip = 0
         self._spec = element_spec if self._spec is None else self._spec
-        if self._training or self.exact_batch_logs:
-            while not self._stopped and self._execute([], self.exact_batch_logs):
-                pass
+        if self._training or options.exact_batch_logs:
+            batches = self._next_batches or []  # The others count on those that it announced.
+            while not self._stopped and self._run_execution(batches, None, options):
+                batches = []
         elif self._last is None:  # Its metrics must exist, and it must get the broadcast.
-            idle = [0] * self._replicas
-            self._run(self._prepare(None), idle, self._shares(idle, 0))
+            self._run_step(self._prepare(None), [0] * self._replicas, 0)
             self._steps_run = 0
         if self._last is not None:
-            logs = self._combine(keep_state=True)
-        self.step.reset_share()
+            logs = self._combine(options, keep_state=True)
         self.restart()
         return logs
 
-    def _execute(self, batches: list[Batch], exact: bool) -> bool:
+    def _fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
+        return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
+
+    def _run_execution(
+        self, batches: list[Batch], iterator: Iterator[Nest] | None, options: PassOptions
+    ) -> bool:
         """Returns whether any rank ran a step."""
-        counts = [[sample_count(data) for data in batch] for batch in batches]
-        stop = not batches and bool(getattr(self._model, self._stop_flag, False))
-        notes = [[counts, stop, [r.note(self._position) for r in self.riders]]]
-        group = self._state.group if self._training or exact else None
-        if group:
-            notes = group.exchange_json(
-                "a training step" if self._training else "a test step", notes[0]
-            )
-        all_counts, stops, riding = zip(*notes, strict=True)
-        if any(stops):
-            setattr(self._model, self._stop_flag, True)
-            self._stopped = True
-        if self._stopped or not any(all_counts):
-            return False
-        leader = next(rank for rank, found in enumerate(all_counts) if found)
-        for index in range(max(map(len, all_counts))):
+        hosts = self._state.hosts if self._training or options.exact_batch_logs else None
+        carrier = hosts if self._training and isinstance(hosts, ProcessCommunicator) else None
+        steps, steps_before = self._model.steps_per_execution, self._steps_run
+        for index in range(steps):
+            notes, self._next_notes = self._next_notes, None
+            if notes is None:
+                own = self._note(batches[index:], options, self._position if index == 0 else None)
+                name = "a training step" if self._training else "a test step"
+                notes = [_Note(*n) for n in hosts.exchange_json(name, own)] if hosts else [own]
+            if any(note.stop for note in notes):
+                setattr(self._model, self._stop_flag, True)
+                self._stopped = True
+            leader = next((r for r, note in enumerate(notes) if note.samples is not None), None)
+            if self._stopped or leader is None:
+                break
             batch = batches[index] if index < len(batches) else None
-            own = counts[index] if batch else [0] * self._replicas
-            total = sum(sum(found[index]) for found in all_counts if index < len(found))
             filled = self._prepare(batch)
-            for place, rider in enumerate(self.riders if index == 0 else ()):
-                rider.agree([note[place] for note in riding], leader, self._position)
-            self._run(filled, own, self._shares(own, total / len(notes)))
+            for place, decision in enumerate(options.decisions if index == 0 else ()):
+                decision.decide([note.proposals[place] for note in notes], leader, self._position)
+            ahead = carrier and self._note_ahead(batches, index + 1, iterator, options)
+            if carrier and ahead:
+                carrier.headers.attach(json.dumps(ahead).encode())
+            counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
+            self._run_step(filled, counts, sum(n.samples or 0 for n in notes) / len(notes))
+            # A step that only accumulates makes no call, and so has carried nothing.
+            if carrier and ahead and (carried := carrier.headers.attached_notes()):
+                self._next_notes = [_Note(*json.loads(note)) for note in carried]
+        if self._steps_run == steps_before:
+            return False
         self._position += 1
         assert self._last is not None
-        if exact:
-            self.logs = self._combine(keep_state=False)
+        if options.exact_batch_logs:
+            self.logs = self._combine(options, keep_state=False)
         else:
-            self.logs = log_tools.running_logs(self._last[0], self.step.sources, self.method)
+            self.logs = log_tools.running_logs(self._last[0], self.step.sources, options.method)
         return True
 
-    def _shares(self, counts: list[int], mean_per_rank: float) -> np.ndarray:
-        of_replica = np.array(counts) * len(counts) / (mean_per_rank or 1)
-        of_rank = of_replica.mean() if isinstance(self._state.group, ProcessGroup) else 1
-        return np.stack([of_replica, np.sign(of_replica) * of_rank], axis=1).astype(np.float32)
+    def _note(self, batches: list[Batch], options: PassOptions, position: int | None) -> _Note:
+        """For the first of `batches`. `position` is given if that one begins an execution."""
+        return _Note(
+            sum(map(sample_count, batches[0])) if batches else None,
+            not batches and bool(getattr(self._model, self._stop_flag, False)),
+            [] if position is None else [d.propose(position) for d in options.decisions],
+        )
+
+    def _note_ahead(
+        self,
+        batches: list[Batch],
+        index: int,
+        iterator: Iterator[Nest] | None,
+        options: PassOptions,
+    ) -> _Note | None:
+        steps, position = self._model.steps_per_execution, self._position + 1
+        if index < steps:
+            return self._note(batches[index:], options, None)
+        if not options.looks_ahead:
+            return None
+        goes_on = options.step_limit is None or position * steps < options.step_limit
+        self._next_batches = self._fetch(iterator) if iterator is not None and goes_on else None
+        return self._note(self._next_batches or [], options, position)
 
     def _prepare(self, batch: Batch | None) -> Batch:
         filled = self.step.fill(batch, self._spec)
@@ -131,20 +179,20 @@ class Pass:
             self._state.broadcast(self._training)
         return filled
 
-    def _run(self, filled: Batch, counts: list[int], shares: np.ndarray) -> None:
-        self._last = (self.step.run(filled, shares), counts)
+    def _run_step(self, filled: Batch, counts: list[int], mean_per_rank: float) -> None:
+        self._last = (self.step.run(filled, counts, mean_per_rank), counts)
         self._steps_run += 1
         if self._training:
             self._state.samples_since_averaging += sum(counts)
 
-    def _combine(self, keep_state: bool) -> Any:
+    def _combine(self, options: PassOptions, keep_state: bool) -> Nest:
         assert self._last is not None
         return log_tools.combine(
             self._model,
-            self._state.group,
+            self._state.hosts,
             self.step.sources,
             *self._last,
             position=self._steps_run,
-            method=self.method,
+            method=options.method,
             keep_state=keep_state,
         )

@@ -1,14 +1,15 @@
 """Keeps learning rates equal when callbacks change them on only some ranks."""
 
-from typing import Any
+import keras
 
 from hvdtape import _compat
 from hvdtape._keras.state import optimizers_of
 from hvdtape._training.optimizers import leaves
+from hvdtape._types import Json
 from hvdtape._variables import assign_locally, local_copies
 
 
-def scale_momentum(optimizer: Any, factor: float) -> None:
+def scale_momentum(optimizer: keras.Optimizer, factor: float) -> None:
     """Has the effect of multiplying `momentum` for one step, which a traced graph has fixed."""
     for leaf in leaves(optimizer):
         for velocity in getattr(leaf, "momentums", None) or ():
@@ -17,29 +18,29 @@ def scale_momentum(optimizer: Any, factor: float) -> None:
 
 
 class Rates:
-    """Rides on the step's message. An idle rank's batch callbacks do not run, so it needs this."""
+    """A joint decision. An idle rank's batch callbacks do not run, so it needs this."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self.every_step = False
         """Reading a rate waits for the device, so by default only an epoch's first step does."""
         self.momentum_factor = 1.0
         """By how much a callback on this rank has scaled the momentum since the last step."""
         self._model = model
 
-    def note(self, position: int) -> Any:
+    def propose(self, position: int) -> Json:
         if position and not self.every_step:
             return None
         return [self.momentum_factor, [float(v.numpy()) for v in self._variables()]]
 
-    def agree(self, notes: list[Any], leader: int, position: int) -> None:
-        if notes[leader] is not None and any(note != notes[leader] for note in notes):
-            factor, rates = notes[leader]
+    def decide(self, proposals: list[Json], leader: int, position: int) -> None:
+        if proposals[leader] is not None and any(own != proposals[leader] for own in proposals):
+            factor, rates = proposals[leader]
             for variable, rate in zip(self._variables(), rates, strict=True):
                 assign_locally(variable, rate)
             if factor != self.momentum_factor:
                 scale_momentum(self._model.optimizer, factor / self.momentum_factor)
         self.momentum_factor = 1.0
 
-    def _variables(self) -> list[Any]:
+    def _variables(self) -> list[keras.Variable]:
         found = (leaf for optimizer in optimizers_of(self._model) for leaf in leaves(optimizer))
         return [v for v in map(_compat.learning_rate_variable, found) if v is not None]

@@ -1,6 +1,6 @@
 """What a model holds on each rank, and how it is brought into agreement."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import keras
 import tensorflow as tf
@@ -9,22 +9,24 @@ from hvdtape import _compat
 from hvdtape._collectives.variables import assign_from, require_equal
 from hvdtape._ops import Average, Max, Sum
 from hvdtape._reduction.options import Options
-from hvdtape._reduction.tensors import reduce_tensors
+from hvdtape._reduction.reducer import reduce_tensors
 from hvdtape._runtime.calls import Call
-from hvdtape._runtime.groups import Group
+from hvdtape._runtime.communicator import Communicator, Route
+from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._runtime.weights import Weight
 from hvdtape._training.hook import Hook, hook_of
-from hvdtape._training.optimizers import leaves
+from hvdtape._training.optimizers import leaves, slots_of
+from hvdtape._types import Variable
 from hvdtape._variables import (
     assign_locally,
     identity,
     is_overwritten,
     is_seed,
-    label,
     local_copies,
 )
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """The outermost optimizers among the model's attributes, such as the two of a GAN."""
     found = {id(model.optimizer): model.optimizer} if model.optimizer is not None else {}
     for value in vars(model).values():
@@ -37,22 +39,29 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 class ModelState:
-    def __init__(self, model: Any, group: Group | None) -> None:
+    def __init__(self, model: keras.Model, members: Route) -> None:
         self.model = model
-        self.group = group
+        self.members = members
         self.root = 0
-        self.extra_local: list[Any] = []
+        self.extra_local: list[Variable] = []
         self.samples_since_averaging = 0
 
     @property
     def hooks(self) -> list[Hook]:
         return [hook for hook in map(hook_of, optimizers_of(self.model)) if hook]
 
-    def per_rank(self) -> list[Any]:
-        """The seeds, the local variables and the optimizers' state for those."""
-        local = [*self.extra_local, *(v for hook in self.hooks for v in hook.local.values())]
-        prefixes = tuple(label(variable).replace("/", "_") + "_" for variable in local)
-        slots = [v for v in self._optimizer_variables() if v.name.startswith(prefixes)]
+    @property
+    def hosts(self) -> Communicator | None:
+        return self.members.hosts
+
+    def local_variables(self) -> list[Variable]:
+        return [*self.extra_local, *(v for hook in self.hooks for v in hook.local_variables)]
+
+    def per_rank(self, slots: Sequence[Variable] | None = None) -> list[Variable]:
+        """The seeds, the local variables and the optimizers' state for those, or these `slots`."""
+        local = self.local_variables()
+        if slots is None:
+            slots = [v for found in optimizers_of(self.model) for v in slots_of(found, local)]
         return [*filter(is_seed, self.model.variables), *local, *slots]
 
     def window_variables(self) -> list[tf.Variable]:
@@ -60,20 +69,24 @@ class ModelState:
         return [v for hook in self.hooks if hook.window for v in hook.window.own_state]
 
     def broadcast(self, training: bool) -> None:
-        if self.group is None:
+        if self.hosts is None:
             return
         variables = list(self.model.weights)
         if training:
-            self._build_optimizers_like_root(self.group)
+            self._build_optimizers_like_root(self.hosts)
             self.settle_windows()
-            self._separate_seeds(self.group)
-            variables += [*self._optimizer_variables(), *self.window_variables()]
-        assign_from(self.group, self._shared(variables), self.root)
+            self._separate_seeds(self.hosts)
+            variables += [*self.optimizer_variables(), *self.window_variables()]
+        assign_from(self.hosts, self._shared(variables), self.root)
 
-    def require_in_sync(self) -> None:
-        require_equal(self.group, self._shared(self.model.trainable_weights))
+    def end_epoch(self) -> None:
+        self.average_moving_statistics()
+        self.settle_windows()
+        require_equal(self.hosts, self._shared(self.model.trainable_weights))
+        if isinstance(self.hosts, ProcessCommunicator):
+            self.hosts.finite_check.look_everywhere()
 
-    def moving_statistics(self) -> list[Any]:
+    def moving_statistics(self) -> list[Variable]:
         """Those of plain batch norm, which each rank learns from its own batches."""
         return [
             variable
@@ -85,13 +98,13 @@ class ModelState:
 
     def average_moving_statistics(self) -> None:
         variables = self.moving_statistics()
-        if self.group is None or not variables:
+        if self.hosts is None or not variables:
             return
-        counts = self.group.exchange_json("moving statistics", self.samples_since_averaging)
+        counts = self.hosts.exchange_json("moving statistics", self.samples_since_averaging)
         if any(counts):
-            weight = tf.constant(self.samples_since_averaging / sum(counts))
+            weight = Weight(tf.constant(self.samples_since_averaging / sum(counts)))
             values = [local_copies(variable)[0].read_value() for variable in variables]
-            means = reduce_tensors(values, Options(Sum), weight, [self.group])
+            means = reduce_tensors(Route(hosts=self.hosts), values, Options(Sum), weight)
             for variable, mean in zip(variables, means, strict=True):
                 assign_locally(variable, mean)
         self.samples_since_averaging = 0
@@ -102,10 +115,9 @@ class ModelState:
         Then any one rank's copy can be saved or broadcast. If only some ranks have sums, they
         come from a file and are that mean already.
         """
-        groups = [self.group] if self.group else []
         for window in (hook.window for hook in self.hooks if hook.window):
             empty = window.is_empty()
-            if any(self.group.exchange_json("windows", empty) if self.group else [empty]):
+            if any(self.hosts.exchange_json("windows", empty) if self.hosts else [empty]):
                 continue
             for variable in self._shared(window.variables):
                 total = window.sums[identity(variable)]
@@ -113,16 +125,17 @@ class ModelState:
                     (Max, tf.reduce_max) if is_overwritten(variable) else (Average, tf.reduce_mean)
                 )
                 local = combine(tf.stack(local_copies(total)), axis=0)
-                assign_locally(total, reduce_tensors([local], Options(op), None, groups)[0])
+                (settled,) = reduce_tensors(Route(hosts=self.hosts), [local], Options(op))
+                assign_locally(total, settled)
 
-    def _optimizer_variables(self) -> list[Any]:
+    def optimizer_variables(self) -> list[Variable]:
         return [v for optimizer in optimizers_of(self.model) for v in optimizer.variables]
 
-    def _shared(self, variables: list[Any]) -> list[Any]:
+    def _shared(self, variables: list[Variable]) -> list[Variable]:
         own = set(map(identity, self.per_rank()))
         return [variable for variable in variables if identity(variable) not in own]
 
-    def _build_optimizers_like_root(self, group: Group) -> None:
+    def _build_optimizers_like_root(self, hosts: Communicator) -> None:
         """The root may have loaded optimizer state for which the others have no variables yet."""
         weights, optimizers = self.model.weights, optimizers_of(self.model)
         places = {identity(variable): index for index, variable in enumerate(weights)}
@@ -130,17 +143,17 @@ class ModelState:
             [places.get(identity(v)) for v in _compat.optimized_variables(optimizer)]
             for optimizer in optimizers
         ]
-        wanted = group.exchange_json("optimizers", built_for)[self.root]
+        wanted = hosts.exchange_json("optimizers", built_for)[self.root]
         with self.model.distribute_strategy.scope():
             for optimizer, indices in zip(optimizers, wanted, strict=False):
                 if indices and not optimizer.built and set(indices) <= set(places.values()):
                     optimizer.build([weights[index] for index in indices])
 
-    def _separate_seeds(self, group: Group) -> None:
+    def _separate_seeds(self, hosts: Communicator) -> None:
         """Ranks that were given one seed would draw the same dropout masks."""
         seeds = [local_copies(v) for v in self.model.variables if is_seed(v)]
         own = b"".join(copies[0].numpy().tobytes() for copies in seeds)
-        rank = int(group.engine.rank)
-        if own in group.exchange(Call("seeds"), own)[:rank]:
+        rank = int(hosts.engine.rank)
+        if own in hosts.exchange(Call("seeds"), own)[:rank]:
             for copy in (copy for copies in seeds for copy in copies):
                 copy.assign_add(tf.constant([rank * 1_000_003, 0], copy.dtype))

@@ -1,62 +1,97 @@
 """Takes over the functions with which one model instance runs its steps."""
 
 import contextlib
+import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple, Protocol
+
+import keras
 
 from hvdtape import _compat
 from hvdtape._engines.strategy import worker_count
+from hvdtape._job import current
 from hvdtape._keras.batch_norm import synchronize_layers
 from hvdtape._keras.logs import parse_method
-from hvdtape._keras.passes import Pass, Rider
+from hvdtape._keras.passes import JointDecision, Pass, PassOptions
 from hvdtape._keras.rates import Rates
 from hvdtape._keras.state import ModelState, optimizers_of
-from hvdtape._runtime import world
 from hvdtape._training.hook import Hook, HookOptions, hook_of
+from hvdtape._types import Json, Nest
+
+StepFunction = Callable[[Iterator[Nest]], Nest]
 
 
-def trainer_of(model: Any) -> "Trainer | None":
+class EpochIterator(Protocol):
+    num_batches: int | None
+
+
+class _Data(NamedTuple):
+    """What is known of a pass's data, without keeping that alive after the pass."""
+
+    epoch: Callable[[], EpochIterator | None] = lambda: None
+    element_spec: Nest = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What the `fit` or `evaluate` under way has settled. It ends with that call."""
+
+    in_fit: bool = False
+    in_evaluate: bool = False
+    evaluates_together: bool | None = None
+    """None does so if `distribute` was called."""
+    all_validate: bool = True
+    same_callbacks: bool = True
+    exact_train_logs: bool = False
+    exact_test_logs: bool = False
+    looks_ahead: bool = False
+    backup: JointDecision | None = None
+
+
+def attach(model: keras.Model) -> "Trainer":
     owner = getattr(vars(model).get("make_train_function"), "__self__", None)
-    return owner if isinstance(owner, Trainer) else None
-
-
-def attach(model: Any) -> "Trainer":
-    return trainer_of(model) or Trainer(model)
+    return owner.follow_job() if isinstance(owner, Trainer) else Trainer(model)
 
 
 class Trainer:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         strategy = model.distribute_strategy
         self.model = model
-        self.state = ModelState(model, world.host_group(strategy))
+        self.state = ModelState(model, current.members(strategy))
         self.rates = Rates(model)
         self.hook_options: HookOptions | None = None
         """Set by `distribute`. Horovod's callbacks leave the hooking to the script."""
         self.method = "auto"
-        self.shares_evaluation = False
-        self.in_fit = self.in_evaluate = False
-        self.all_validate = self.same_callbacks = True
-        self.backup: Rider | None = None
-        self._alone = self.state.group is None and strategy.num_replicas_in_sync == 1
+        self.scope = Scope()
         self._passes: dict[bool, Pass] = {}
-        self._stock_logs = _compat.replace_epoch_logs(model, self._finish)
-        model.make_train_function = self._make_train_function
-        model.make_test_function = self._make_test_function
-        model.evaluate = self.evaluate
-        self._element_specs: dict[bool, Any] = {}
-        if not self._alone:
-            _compat.replace_first_build(model, self._see_data)
+        self._data = {training: _Data() for training in (False, True)}
+        self._stock_logs = _compat.replace(model, "Model._get_metrics_result_or_logs", self._finish)
+        _compat.replace(model, "Model.make_train_function", self._make_train_function)
+        _compat.replace(model, "Model.make_test_function", self._make_test_function)
+        _compat.replace(model, "Model.evaluate", self.evaluate)
+        self._stock_build = _compat.replace(model, "Model._maybe_symbolic_build", self._see_data)
         if worker_count(strategy) > 1:
-            for name in ("save", "save_weights"):
-                setattr(model, name, functools.partial(_save_alone, getattr(model, name)))
+            for entry in ("Model.save", "Model.save_weights"):
+                save = functools.partial(_save_alone, _compat.get(model, entry))
+                _compat.replace(model, entry, save)
 
     @property
     def rank(self) -> int:
-        return int(self.state.group.engine.rank) if self.state.group else 0
+        return int(self.state.hosts.engine.rank) if self.state.hosts else 0
 
-    def exchange(self, name: str, note: Any) -> list[Any]:
-        return self.state.group.exchange_json(name, note) if self.state.group else [note]
+    def follow_job(self) -> "Trainer":
+        """After `shutdown` and `init`, drops what was traced for the ranks of before."""
+        if current.is_initialized():
+            members = current.members(self.model.distribute_strategy)
+            if members != self.state.members:
+                self.state.members = members
+                self._passes.clear()
+        return self
+
+    def exchange(self, name: str, note: Json) -> list[Json]:
+        return self.state.hosts.exchange_json(name, note) if self.state.hosts else [note]
 
     def current_pass(self, training: bool) -> Pass:
         """The pass for the model as it is now compiled."""
@@ -66,73 +101,87 @@ class Trainer:
     def hook_optimizers(self) -> None:
         for optimizer in optimizers_of(self.model):
             if self.hook_options and not hook_of(optimizer):
-                Hook(optimizer, self.hook_options)
+                Hook(optimizer, self.hook_options, current.route)
         for hook in self.state.hooks:
-            hook.drift_check.enabled = False  # Each epoch ends with a stricter check.
+            hook.checks_drift = False  # Each epoch ends with a stricter check.
 
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self.setting(in_evaluate=True):
+    def evaluate(self, *args: object, **kwargs: object) -> Nest:
+        with self.within(dataclasses.replace(self.scope, in_evaluate=True)):
             return type(self.model).evaluate(self.model, *args, **kwargs)
 
     @contextlib.contextmanager
-    def setting(self, **values: Any) -> Iterator[None]:
-        previous = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
+    def within(self, scope: Scope) -> Iterator[None]:
+        previous, self.scope = self.scope, scope
         try:
             yield
         finally:
-            vars(self).update(previous)
+            self.scope = previous
 
-    def _see_data(self, dataset: Any) -> None:
-        # Keras never calls the step function of a rank whose data is known to be empty.
-        self._element_specs[not self.in_evaluate] = dataset.element_spec
+    def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
+        """Under a strategy Keras builds from the mean of the replicas' first batches, which fails
+        if their sizes differ. So with several members, the step builds the model."""
+        if not self.state.members.hops:
+            self._stock_build(iterator=iterator, data_batch=data_batch)
+        elif iterator is not None:
+            spec = _compat.get(iterator, "EpochIterator._distributed_dataset").element_spec
+            self._data[not self.scope.in_evaluate] = _Data(weakref.ref(iterator), spec)
 
-    def _make_train_function(self, force: bool = False) -> Any:
+    def _make_train_function(self, force: bool = False) -> StepFunction:
         self.hook_optimizers()
         return self._make_function("train", force)
 
-    def _make_test_function(self, force: bool = False) -> Any:
+    def _make_test_function(self, force: bool = False) -> StepFunction:
         return self._make_function("test", force)
 
-    def _make_function(self, kind: str, force: bool) -> Any:
-        model, training, name = self.model, kind == "train", f"{kind}_function"
-        current = getattr(model, name)
-        if force or not isinstance(current, _Dispatch):
+    def _make_function(self, kind: str, force: bool) -> StepFunction:
+        self.follow_job()
+        model, training, entry = self.model, kind == "train", f"Model.{kind}_function"
+        ours = isinstance(_compat.get(model, entry), _Dispatch) and training in self._passes
+        if force or not ours:
             synchronize_layers(model)
-            getattr(type(model), f"make_{name}")(model, force=True)
+            getattr(type(model), f"make_{kind}_function")(model, force=True)
             self._passes[training] = Pass(self.state, training)
-            setattr(model, name, _Dispatch(self._run, training, getattr(model, name)))
-        chosen = self.method if self.method != "auto" else _compat.reduction_method(model)
-        self._passes[training].method = parse_method(chosen)
-        return getattr(model, name)
+            _compat.replace(model, entry, _Dispatch(self._run, training, _compat.get(model, entry)))
+        self._method()  # A bad one raises before any step.
+        return _compat.get(model, entry)
 
-    def _is_shared(self, training: bool) -> bool:
+    def _method(self) -> str:
+        # The public property raises until it has been set.
+        attribute = _compat.get(self.model, "Model._distribute_reduction_method") or "auto"
+        return parse_method(attribute if self.method == "auto" else self.method)
+
+    def _is_joint(self, training: bool) -> bool:
         """Otherwise Keras's own function runs, at no cost."""
+        several, together = bool(self.state.members.hops), self.scope.evaluates_together
         if training:
-            return not self._alone or self.backup is not None
-        return not self._alone and self.shares_evaluation
+            return several or self.scope.backup is not None
+        return several and (self.hook_options is not None if together is None else together)
 
-    def _run(self, training: bool, stock: Callable[[Any], Any], iterator: Any) -> Any:
-        if not self._is_shared(training):
+    def _options(self, training: bool) -> PassOptions:
+        scope, epoch = self.scope, self._data[training].epoch()
+        decisions: list[JointDecision] = [self.rates, *filter(None, [scope.backup])]
+        return PassOptions(
+            self._method(),
+            scope.exact_train_logs if training else scope.exact_test_logs,
+            decisions if training else [],
+            looks_ahead=scope.looks_ahead and epoch is not None,
+            step_limit=epoch.num_batches if epoch else None,
+        )
+
+    def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:
+        if not self._is_joint(training):
             return stock(iterator)
-        current = self._passes[training]
-        current.riders = self._riders() if training else []
-        return current(iterator)
+        return self._passes[training].execute(iterator, self._options(training))
 
-    def _riders(self) -> list[Rider]:
-        return [self.rates, *([self.backup] if self.backup else [])]
-
-    def _finish(self, logs: Any) -> Any:
-        training = not self.in_evaluate
-        if not self._is_shared(training):
+    def _finish(self, logs: Nest) -> Nest:
+        training = not self.scope.in_evaluate
+        if not self._is_joint(training):
             return self._stock_logs(logs)
-        current = self._passes[training]
-        current.riders = self._riders() if training else []
-        logs = current.finish(logs, self._element_specs.get(training))
+        # Keras never calls the step function of a rank whose data is known to be empty.
+        spec = self._data[training].element_spec
+        logs = self._passes[training].finish(logs, spec, self._options(training))
         if training:
-            self.state.average_moving_statistics()
-            self.state.settle_windows()
-            self.state.require_in_sync()
+            self.state.end_epoch()
         return logs
 
 
@@ -140,7 +189,7 @@ class _Dispatch(functools.partial):
     """A step function of ours. `compile()` drops it, and Keras's own then takes its place."""
 
 
-def _save_alone(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _save_alone(save: Callable[..., object], *args: object, **kwargs: object) -> object:
     """A file includes the metrics' variables, and reading those would wait for every worker."""
     with _compat.reading_local_copies():
         return save(*args, **kwargs)

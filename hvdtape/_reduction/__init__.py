@@ -1,1 +1,1 @@
-"""Reduces a set of tensors over every group, in buckets, with or without compression."""
+"""The one reducer: a plan of buckets, then a codec, then the exchange."""

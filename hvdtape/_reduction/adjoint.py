@@ -1,16 +1,18 @@
 """Lets a tape see through a collective, whose own ops have no gradient."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from hvdtape import _compat
+from hvdtape._types import Gradient
 
 
 def with_adjoint(
-    forward: Callable[[], list[Any]], inputs: list[Any], adjoint: Callable[..., list[Any]]
-) -> list[Any]:
+    forward: Callable[[], list[Gradient]],
+    inputs: list[Gradient],
+    adjoint: Callable[[list[Gradient]], list[Gradient]],
+) -> list[Gradient]:
     """Runs `forward`. Its dense float results get `adjoint`, which sees None for the others."""
     with _compat.stop_recording():
         outputs = forward()
@@ -22,13 +24,13 @@ def with_adjoint(
     if not linked:
         return outputs
 
-    def backward(*cotangents: Any) -> list[tf.Tensor]:
+    def backward(*cotangents: Gradient) -> list[tf.Tensor]:
         given = dict(zip(linked, map(tf.convert_to_tensor, cotangents), strict=True))
         results = adjoint([given.get(i) for i in range(len(inputs))])
         return [results[i] for i in linked]
 
     @tf.custom_gradient
-    def link(*_: tf.Tensor) -> Any:
+    def link(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
         return [tf.stop_gradient(outputs[i]) for i in linked], backward
 
     found = dict(zip(linked, link(*(inputs[i] for i in linked)), strict=True))

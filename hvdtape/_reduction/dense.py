@@ -1,22 +1,23 @@
-"""Reduces dense tensors in buckets."""
+"""Reduces dense tensors in buckets, as a pipeline."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._compression import Codec, is_compressor
+from hvdtape._codecs import Compression
+from hvdtape._codecs.codec import Codec, Layout, Payload, Transfer
 from hvdtape._ops import ReduceOp, Sum
-from hvdtape._reduction import compressed
 from hvdtape._reduction.packing import pack, unpack
-from hvdtape._reduction.plan import Item, plan_buckets
-from hvdtape._runtime.wire import Wire, reducible
+from hvdtape._reduction.plan import Bucket, Item, plan_buckets, plan_waves
+from hvdtape._runtime.weights import Weight
+from hvdtape._runtime.wire import Wire
 
 
 class _Family(NamedTuple):
-    dtype: tf.DType
+    codec: Codec
+    layout: Layout
     op: ReduceOp
-    compressed: bool
 
 
 def reduce_dense(
@@ -24,80 +25,66 @@ def reduce_dense(
     tensors: Sequence[tf.Tensor],
     ops: Sequence[ReduceOp],
     *,
-    compression: Any,
+    codec: Codec,
     divisor: int,
     bucket_bytes: int,
-    weight: tf.Tensor | None = None,
+    weight: Weight | None,
 ) -> list[tf.Tensor]:
     """Reduces each tensor by its op. Only sums are weighted, compressed and divided."""
-    if is_compressor(compression) or not all(t.shape.is_fully_defined() for t in tensors):
-        return [
-            _reduce_alone(wire, tensor, op, compression, divisor, weight)
-            for tensor, op in reversed(list(zip(tensors, ops, strict=True)))
-        ][::-1]
-    items = tuple(_item(t, op, compression) for t, op in zip(tensors, ops, strict=True))
+    families = [_family(codec, tensor.dtype, op) for tensor, op in zip(tensors, ops, strict=True)]
+
+    def alone(index: int, tensor: tf.Tensor, family: _Family) -> tf.Tensor:
+        vector = tf.cast(tf.reshape(tensor, [-1]), family.layout.dtype)
+        payload = Payload(vector, tf.shape(tensor), index, family.op, weight, divisor)
+        total = _finish(family.codec.reduce(wire, payload))
+        return tf.cast(tf.reshape(total, payload.shape), tensor.dtype)
+
+    def transfer(index: int, bucket: Bucket[_Family]) -> Transfer:
+        family, shape = bucket.family, tensors[bucket.pieces[0].tensor].shape
+        vector = pack(bucket, tensors, family.layout.dtype)
+        return family.codec.reduce(wire, Payload(vector, shape, index, family.op, weight, divisor))
+
+    if not all(tensor.shape.is_fully_defined() for tensor in tensors):  # No plan can hold these.
+        return list(map(alone, range(len(tensors)), tensors, families))
+    items = [
+        Item(t.shape.num_elements(), f.layout.dtype.size, f, f.layout.alignment, f.layout.whole)
+        for t, f in zip(tensors, families, strict=True)
+    ]
     buckets = plan_buckets(items, bucket_bytes)
-    seed: Any = compressed.rounding_seed(wire) if isinstance(compression, Codec) else None
-    vectors: list[tf.Tensor] = []
-    encoded: dict[int, int] = {}
+    waves = plan_waves([bucket.size_bytes for bucket in buckets], bucket_bytes)
+    with wire.sending_early():
+        transfers: dict[int, Transfer] = {}
+        vectors: dict[int, tf.Tensor] = {}
 
-    def second_half() -> None:
-        index = next(reversed(encoded))
-        vectors[index] = compressed.gather(wire, compression, vectors[index], seed + index, divisor)
+        def advance(wave: list[int]) -> None:
+            for index in wave:
+                if index not in transfers:
+                    transfers[index] = transfer(index, buckets[index])
+                try:
+                    next(transfers[index])
+                except StopIteration as end:
+                    vectors[index] = end.value
+            if len(waves) > 1:
+                wire.cut()
 
-    for index, bucket in enumerate(buckets):
-        family = bucket.family
-        assert isinstance(family, _Family)
-        vector = pack(bucket, tensors, family.dtype)
-        if family.op is not Sum:
-            vectors.append(wire.allreduce(vector, family.op))
-        elif not family.compressed:
-            vectors.append(wire.allreduce(weigh(vector, weight), Sum, divisor))
-        else:
-            vectors.append(
-                compressed.scatter(wire, compression, weigh(vector, weight), seed + index)
-            )
-            # One bucket behind, so that its sum is computed while this one travels.
-            if encoded:
-                second_half()
-            encoded[index] = vector.shape[0]
-    if encoded:
-        second_half()
-    for index, size in encoded.items():
-        vectors[index] = compressed.decode(compression, vectors[index], size)
-    return unpack(buckets, vectors, tensors)
+        # A second message is one wave behind, so the device never waits for the first's answer.
+        for wave, previous in zip([*waves, []], [[], *waves], strict=True):
+            advance(wave)
+            advance(previous)
+        totals = [vectors[i] if i in vectors else _finish(t) for i, t in transfers.items()]
+    return unpack(buckets, [wire.confirm(total) for total in totals], tensors)
 
 
-def weigh(tensor: tf.Tensor, weight: tf.Tensor | None) -> tf.Tensor:
-    """A weight of zero gives zero, also for the NaN that an empty batch can produce."""
-    if weight is None:
-        return tensor
-    if tensor.dtype.is_integer:
-        return tensor * tf.cast(weight > 0, tensor.dtype)
-    return tf.math.multiply_no_nan(tensor, tf.cast(weight, tensor.dtype))
+def _family(codec: Codec, dtype: tf.DType, op: ReduceOp) -> _Family:
+    layout = codec.layout(dtype) if op is Sum else None
+    if layout is None:
+        return _Family(Compression.none, Compression.none.layout(dtype), op)
+    return _Family(codec, layout, op)
 
 
-def _item(tensor: tf.Tensor, op: ReduceOp, compression: Any) -> Item:
-    size = tensor.shape.num_elements()
-    if isinstance(compression, Codec) and op is Sum and tensor.dtype.is_floating:
-        return Item(size, 4, _Family(tf.float32, op, True), compressed.BLOCK)
-    dtype = reducible(tensor.dtype)
-    return Item(size, dtype.size, _Family(dtype, op, False))
-
-
-def _reduce_alone(
-    wire: Wire, tensor: tf.Tensor, op: ReduceOp, compression: Any, divisor: int, weight: Any
-) -> tf.Tensor:
-    """For what no plan can hold: a user's compressor, or a shape known only at run time."""
-    if op is Sum and is_compressor(compression):
-        packed, context = compression.compress(weigh(tensor, weight))
-        total = compression.decompress(wire.allreduce(packed, Sum, keep_half=True), context)
-        return total if divisor == 1 else total / divisor
-    vector = tf.reshape(tensor, [-1])  # As a rank that knows the shape would send it.
-    if op is not Sum:
-        total = wire.allreduce(vector, op)
-    elif isinstance(compression, Codec) and tensor.dtype.is_floating:
-        total = compressed.allreduce_any_size(wire, compression, weigh(vector, weight), divisor)
-    else:
-        total = wire.allreduce(weigh(vector, weight), Sum, divisor)
-    return tf.reshape(total, tf.shape(tensor))
+def _finish(transfer: Transfer) -> tf.Tensor:
+    try:
+        while True:
+            next(transfer)
+    except StopIteration as end:
+        return end.value

@@ -2,9 +2,10 @@
 
 import dataclasses
 import numbers
-from typing import Any
+from collections.abc import Mapping
 
-from hvdtape._compression import Compression, compression_name, parse_compression
+from hvdtape._codecs import Compression, CompressionLike, parse_compression
+from hvdtape._codecs.codec import Codec
 from hvdtape._ops import Average, ReduceOp, Sum, parse_op
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
 
@@ -25,7 +26,7 @@ _IGNORED = (
 class Options:
     op: ReduceOp | None = None
     """None averages across processes and sums across replicas, as Keras scales the loss."""
-    compression: Any = Compression.none
+    codec: Codec = Compression.none
     sparse_as_dense: bool = False
     bucket_bytes: int = DEFAULT_BUCKET_BYTES
     extra_settings: tuple[tuple[str, str], ...] = ()
@@ -34,14 +35,14 @@ class Options:
     def settings(self) -> tuple[tuple[str, str], ...]:
         return (
             ("op", (self.op or Average).value),
-            ("compression", compression_name(self.compression)),
+            ("compression", repr(self.codec)),
             ("bucket_bytes", str(self.bucket_bytes)),
             *self.extra_settings,
         )
 
 
 def gradient_options(
-    op: Any, compression: Any, sparse_as_dense: bool, bucket_bytes: int | None
+    op: str | None, compression: CompressionLike, sparse_as_dense: bool, bucket_bytes: int | None
 ) -> Options:
     return Options(
         None if op is None else parse_op(op, (Sum, Average)),
@@ -51,13 +52,13 @@ def gradient_options(
     )
 
 
-def positive(name: str, value: Any) -> int:
+def positive(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name}={value!r} cannot be used. Pass a whole number, 1 or more.")
     return int(value)
 
 
-def check_horovod_keywords(function: str, keywords: dict[str, Any]) -> None:
+def check_horovod_keywords(function: str, keywords: Mapping[str, object]) -> None:
     """Accepts Horovod's tuning keywords, and refuses those that would change the result."""
     for name, value in keywords.items():
         if name == "process_set":

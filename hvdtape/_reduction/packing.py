@@ -11,13 +11,14 @@ from hvdtape._reduction.plan import Bucket
 def pack(bucket: Bucket, tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
     """The bucket as a vector. A tensor that fills it alone is not copied."""
     parts = []
+    zeros = {size: tf.zeros([size], dtype) for size in {p.padding for p in bucket.pieces} if size}
     for piece in bucket.pieces:
         part = _reshape(tensors[piece.tensor], [-1])
         if piece.size != part.shape[0]:
             part = part[piece.start : piece.start + piece.size]
-        parts.append(tf.cast(part, dtype))
+        parts.append(_cast(part, dtype))
         if piece.padding:
-            parts.append(tf.zeros([piece.padding], dtype))
+            parts.append(zeros[piece.padding])
     return parts[0] if len(parts) == 1 else tf.concat(parts, 0)
 
 
@@ -27,18 +28,23 @@ def unpack(
     """Undoes `pack` for a whole plan. Tensors that are in no bucket are returned as they are."""
     pieces = collections.defaultdict(list)
     for bucket, vector in zip(buckets, vectors, strict=True):
-        sizes = [size for piece in bucket.pieces for size in (piece.size, piece.padding) if size]
-        parts = iter([vector] if len(sizes) == 1 else tf.split(vector, sizes))
-        for piece in bucket.pieces:
-            pieces[piece.tensor].append(next(parts))
-            if piece.padding:
-                next(parts)
+        # With their padding the parts are aligned, and so the split copies nothing.
+        sizes = [piece.size + piece.padding for piece in bucket.pieces]
+        parts = [vector] if len(sizes) == 1 else tf.split(vector, sizes)
+        for piece, part in zip(bucket.pieces, parts, strict=True):
+            pieces[piece.tensor].append(
+                tf.slice(part, [0], [piece.size]) if piece.padding else part
+            )
     tensors = list(like)
     for index, found in pieces.items():
         whole = found[0] if len(found) == 1 else tf.concat(found, 0)
-        tensors[index] = tf.cast(_reshape(whole, like[index].shape), like[index].dtype)
+        tensors[index] = _cast(_reshape(whole, like[index].shape), like[index].dtype)
     return tensors
 
 
 def _reshape(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
     return tensor if tensor.shape.rank == len(shape) == 1 else tf.reshape(tensor, shape)
+
+
+def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)

@@ -1,23 +1,29 @@
 """Decides which tensors travel together."""
 
 import dataclasses
-import functools
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 DEFAULT_BUCKET_BYTES = 4 << 20
 # Engines count in 32 bits, and a compressed message needs room for its copies.
 MAX_MESSAGE_BYTES = 256 << 20
+# Under XLA each wave is a program. More of them hide more of the sending, and cost more launches.
+_MAX_WAVES = 8
+
+Family = TypeVar("Family", bound=Hashable)
 
 
-class Item(NamedTuple):
-    """A tensor to send. Only those of the same `family` can share a bucket."""
+@dataclasses.dataclass(frozen=True)
+class Item(Generic[Family]):
+    """A tensor to send. Only those of the same `family` can be in one bucket."""
 
     size: int
     item_bytes: int
-    family: Hashable
+    family: Family
     alignment: int = 1
     """It starts at a multiple of this in its bucket, and nothing follows it before the next."""
+    whole: bool = False
+    """Whether it needs a bucket to itself, and in one piece."""
 
 
 class Piece(NamedTuple):
@@ -28,42 +34,60 @@ class Piece(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Bucket:
-    family: Hashable
+class Bucket(Generic[Family]):
+    family: Family
     pieces: tuple[Piece, ...]
+    size_bytes: int
 
 
-@functools.lru_cache(maxsize=256)
 def plan_buckets(
-    items: tuple[Item, ...], bucket_bytes: int, max_bytes: int = MAX_MESSAGE_BYTES
-) -> tuple[Bucket, ...]:
+    items: Sequence[Item[Family]], bucket_bytes: int, max_bytes: int = MAX_MESSAGE_BYTES
+) -> list[Bucket[Family]]:
     """Buckets in the order in which a backward pass completes them: the last tensors first.
 
     Small tensors are packed up to `bucket_bytes`. One of at least a quarter of that travels
     alone, because copying it would cost more than its own message. Empty ones are left out.
     """
-    buckets: list[Bucket] = []
-    filling: dict[Hashable, list[Piece]] = {}
-    filled: dict[Hashable, int] = {}
+    buckets: list[Bucket[Family]] = []
+    filling: dict[Family, list[Piece]] = {}
+    filled: dict[Family, int] = {}
 
-    def close(family: Hashable) -> None:
-        buckets.append(Bucket(family, tuple(filling.pop(family))))
-        del filled[family]
+    def close(family: Family) -> None:
+        pieces = filling.pop(family)
+        if len(pieces) == 1:
+            pieces = [pieces[0]._replace(padding=0)]
+        buckets.append(Bucket(family, tuple(pieces), filled.pop(family)))
 
     capacity = min(bucket_bytes, max_bytes)
     for index, item in reversed(list(enumerate(items))):
         padding = -item.size % item.alignment
         size_bytes = (item.size + padding) * item.item_bytes
-        if size_bytes * 4 >= capacity:
-            step = max_bytes // item.item_bytes
+        if not item.size:
+            continue
+        if item.whole or size_bytes * 4 >= capacity:
+            step = item.size if item.whole else max_bytes // item.item_bytes
             for start in range(0, item.size, step):
                 piece = Piece(index, start, min(step, item.size - start), 0)
-                buckets.append(Bucket(item.family, (piece,)))
-        elif item.size:
+                buckets.append(Bucket(item.family, (piece,), piece.size * item.item_bytes))
+        else:
             if filled.get(item.family, 0) + size_bytes > capacity:
                 close(item.family)
             filling.setdefault(item.family, []).append(Piece(index, 0, item.size, padding))
             filled[item.family] = filled.get(item.family, 0) + size_bytes
     for family in list(filling):
         close(family)
-    return tuple(buckets)
+    return buckets
+
+
+def plan_waves(sizes: Sequence[int], bucket_bytes: int) -> list[list[int]]:
+    """Groups buckets of these sizes, in order, into a few waves of about equal size."""
+    goal = max(sum(sizes) / _MAX_WAVES, bucket_bytes)
+    waves: list[list[int]] = []
+    filled = goal
+    for index, size in enumerate(sizes):
+        if filled >= goal:
+            waves.append([])
+            filled = 0
+        waves[-1].append(index)
+        filled += size
+    return waves

@@ -1,1 +1,1 @@
-"""The running job: who takes part, and how their collectives are ordered, checked and watched."""
+"""Communicators: they order, check, count and watch the calls that pass over an engine."""

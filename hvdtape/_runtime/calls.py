@@ -7,6 +7,8 @@ import itertools
 import json
 from collections.abc import Sequence
 
+from hvdtape._types import Json
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -26,12 +28,21 @@ class Call:
         facts = json.dumps([self.name, self.settings, self.tensors, self.kinds])
         return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:6], "little")
 
-    def to_json(self) -> bytes:
-        return json.dumps(dataclasses.astuple(self)).encode()
+    @property
+    def slug(self) -> str:
+        return self.name.replace(" ", "_")
+
+    @property
+    def key(self) -> str:
+        """Horovod caches its negotiation by key, so a call that recurs gets keys of its own."""
+        return f"{self.slug}_{self.digest:x}"
+
+    def to_json(self) -> Json:
+        return [self.name, self.settings, self.tensors, self.kinds, self.labels]
 
     @classmethod
-    def from_json(cls, text: bytes) -> "Call":
-        name, settings, tensors, kinds, labels = json.loads(text)
+    def from_json(cls, fields: Json) -> "Call":
+        name, settings, tensors, kinds, labels = fields
         return cls(name, tuple(map(tuple, settings)), tuple(tensors), kinds, tuple(labels))
 
 
@@ -43,11 +54,16 @@ class MismatchError(RuntimeError):
     """The ranks asked for different collectives. Raised on all of them; nothing was reduced."""
 
     __init__ = Exception.__init__  # Only then does AutoGraph raise it again as this class.
+    kinds: Sequence[str] = ()
+    """Each rank's kinds of gradient, if nothing else differs and all of them can adapt."""
 
     @classmethod
-    def between(cls, calls: Sequence[Call]) -> "MismatchError":
+    def between(cls, calls: Sequence[Call], all_eager: bool) -> "MismatchError":
         other = next(rank for rank, call in enumerate(calls) if call != calls[0])
-        return cls(_explain(calls[0], calls[other], other))
+        error = cls(_explain(calls[0], calls[other], other))
+        if all_eager and len({dataclasses.replace(call, kinds="") for call in calls}) == 1:
+            error.kinds = [call.kinds for call in calls]
+        return error
 
 
 def _explain(first: Call, second: Call, rank: int) -> str:

@@ -1,112 +1,117 @@
-"""Before each call the ranks exchange a header, so that none sends data the others misread.
+"""With each call the ranks gather a header, so that none uses data that it has misread.
 
-A header is the int64 words [digest of the call, n, n more words]. It has the same key for every
-call, so ranks that disagree still meet, and then tell each other what they meant.
+A header has one key and one shape for every call. So ranks that disagree still meet, and Horovod
+answers from its cache. Its int64 words are the call's digest, whether the call's messages have
+keys of their own, a note's serial number and length, and the note if it fits.
 """
 
-import dataclasses
-import logging
+import json
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtape._engines.protocol import Engine
-from hvdtape._log import logger
+from hvdtape._placement import HOST, on_host
 from hvdtape._runtime.calls import Call, MismatchError
-from hvdtape._runtime.ledger import ledger
-from hvdtape._runtime.uncompiled import outside_xla
+from hvdtape._runtime.host import HostVariable
+from hvdtape._runtime.messages import EarlyMessage
 
-_HEADER, _REPORT = "hvdtape_header", "hvdtape_report"
-
-
-def exchange(engine: Engine, call: Call, message: bytes) -> list[bytes]:
-    """Eagerly gathers a message from each rank, in the header itself."""
-    padded = message + bytes(-len(message) % 8)
-    header = np.concatenate([[call.digest, len(message)], np.frombuffer(padded, np.int64)])
-    with ledger.waiting(call):
-        gathered = _gather(engine, tf.constant(header, tf.int64), _HEADER).numpy()
-        digests, messages = _parse(gathered)
-        if set(digests) != {call.digest}:
-            raise _mismatch(gathered, _gather_descriptions(engine, call).numpy())
-    logger.debug("%s", call.name)
-    return messages
+_DIGEST, _OWN_KEYS, _SERIAL, _LENGTH, _NOTE = range(5)
+_WORDS = 16
+_NOTE_BYTES = 8 * (_WORDS - _NOTE)
 
 
-def agree(engine: Engine, call: Call, shapes: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Raises unless all ranks make `call` with these run-time shapes. Returns an int64 zero."""
-    with outside_xla(), tf.device("/CPU:0"):
-        zero = tf.constant(0, tf.int64) if tf.executing_eagerly() else ledger.read_in_graph("zero")
-        header = tf.constant([call.digest, 0], tf.int64) + zero
-        if shapes:
-            words = tf.concat([tf.concat([shape, [-1]], 0) for shape in shapes], 0)
-            header = tf.concat([header + [0, 8] * tf.size(words, tf.int64), words], 0)
-        gathered = _gather(engine, header, _HEADER)
-        repeated = tf.gather(header, tf.range(tf.size(gathered)) % tf.size(header))
+class Headers:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._attached = _words(b"")
+        self._attached_in_graph = HostVariable(self._attached)
+        self._last = np.zeros((engine.size, _WORDS), np.int64)
+        self._last_in_graph = HostVariable(self._last)
 
-        def proceed() -> tf.Tensor:
-            if logger.isEnabledFor(logging.DEBUG):
-                with tf.control_dependencies([tf.py_function(lambda: _log(call), [], tf.int64)]):
-                    return tf.identity(zero)
-            return zero
+    def attach(self, note: bytes) -> None:
+        """Has the next calls carry a short note, which saves it a round of its own."""
+        assert len(note) <= _NOTE_BYTES
+        self._attached = _words(note, serial=self._attached[_SERIAL] + 1)
+        self._attached_in_graph.write(self._attached)
 
-        def fail() -> tf.Tensor:
-            descriptions = _gather_descriptions(engine, call, zero)
-            with tf.control_dependencies([descriptions]):
-                ledger.finish(call)
-            if tf.executing_eagerly():
-                _raise(gathered.numpy(), descriptions.numpy())
-            with tf.control_dependencies([ledger.read_in_graph("zero")]):
-                never = tf.numpy_function(_raise, [gathered, descriptions], tf.int64)
-            return tf.reshape(never, [])
+    def attached_notes(self) -> list[bytes] | None:
+        """Every rank's note, if a call has carried this rank's since `attach`."""
+        for read in (lambda: self._last, self._last_in_graph.read):
+            if (headers := read())[self._engine.rank, _SERIAL] == self._attached[_SERIAL]:
+                return _notes(headers)
+        return None
 
-        return tf.cond(tf.reduce_all(gathered == repeated), proceed, fail)
+    def agree(self, call: Call, own_keys: bool, eager: bool) -> bool:
+        """Raises unless all ranks make `call`. Returns whether any uses the call's own keys."""
+        self._last = self._gather(call, self._attached, own_keys, eager)
+        return bool(self._last[:, _OWN_KEYS].any())
 
+    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+        """Raises unless all ranks make `call`. Returns their notes, of any length."""
+        headers = self._gather(call, _words(note), own_keys=False, eager=True)
+        fit = headers[:, _LENGTH].max() <= _NOTE_BYTES
+        return _notes(headers) if fit else gather_bytes(self._engine, note)
 
-def _log(call: Call) -> int:
-    logger.debug("%s of %d tensors %s", call.name, len(call.tensors), dict(call.settings))
-    return 0
+    def differ_in_graph(self, call: Call, gate: tf.Tensor) -> tf.Tensor:
+        """Adds the ops that gather the headers. Returns whether the ranks disagree."""
+        with on_host():
+            with tf.control_dependencies([gate]):
+                header = self._attached_in_graph.in_graph + _start(call, own_keys=True)[None]
+            headers = tf.ensure_shape(self._send(header), self._last.shape)
+            self._last_in_graph.in_graph.assign(headers, read_value=False)
+            return tf.reduce_any(headers[:, _DIGEST] != call.digest)
 
+    def raise_mismatch(self, call: Call, early: Sequence[EarlyMessage], eager: bool) -> None:
+        """Every rank runs this after a disagreement. It leaves no message under way."""
+        own = json.dumps([call.to_json(), early, eager]).encode()
+        calls, lists, eagers = zip(*map(json.loads, gather_bytes(self._engine, own)), strict=True)
+        sent = {entry.message.key for entry in early}
+        for entry in (EarlyMessage.from_json(fields) for found in lists for fields in found):
+            if entry.message.key not in sent:
+                sent.add(entry.message.key)
+                entry.answer(self._engine)
+        if any(lists):  # An error cancels its step, so none raises until all have answered.
+            gather_bytes(self._engine, b"")
+        raise MismatchError.between([Call.from_json(found) for found in calls], all(eagers))
 
-def _gather(engine: Engine, words: tf.Tensor, key: str) -> tf.Tensor:
-    with tf.device("/CPU:0"):
-        gathered = engine.allgather(tf.bitcast(words, tf.float64), key)
-        return tf.bitcast(tf.reshape(gathered, [-1]), tf.int64)
+    def _gather(self, call: Call, words: np.ndarray, own_keys: bool, eager: bool) -> np.ndarray:
+        with tf.device(HOST):
+            headers = self._send(tf.constant((words + _start(call, own_keys))[None])).numpy()
+        if (headers[:, _DIGEST] != call.digest).any():
+            self.raise_mismatch(call, (), eager)
+        return np.asarray(headers)
 
-
-def _gather_descriptions(engine: Engine, call: Call, zero: tf.Tensor | int = 0) -> tf.Tensor:
-    text = call.to_json() + b"\n"
-    words = np.frombuffer(b" " * (-len(text) % 8) + text, np.int64)
-    return _gather(engine, tf.constant(words) + zero, _REPORT)
-
-
-def _parse(words: np.ndarray) -> tuple[list[int], list[bytes]]:
-    digests, messages = [], []
-    while len(words):
-        length = int(words[1])
-        end = 2 + (length + 7) // 8
-        digests.append(int(words[0]))
-        messages.append(words[2:end].tobytes()[:length])
-        words = words[end:]
-    return digests, messages
-
-
-def _mismatch(headers: np.ndarray, descriptions: np.ndarray) -> MismatchError:
-    calls = [Call.from_json(line) for line in descriptions.tobytes().splitlines()]
-    digests, messages = _parse(headers)
-    if len(set(digests)) == 1:  # Only the run-time shapes differ.
-        calls = [
-            dataclasses.replace(call, tensors=_with_shapes(call.tensors, message))
-            for call, message in zip(calls, messages, strict=True)
-        ]
-    return MismatchError.between(calls)
+    def _send(self, header: tf.Tensor) -> tf.Tensor:
+        return self._engine.allgather(header, "hvdtape_header")
 
 
-def _with_shapes(dtypes: tuple[str, ...], message: bytes) -> tuple[str, ...]:
-    words = np.frombuffer(message, np.int64)
-    shapes = np.split(words, np.flatnonzero(words == -1)[:-1] + 1)
-    return tuple(f"{d}{s[:-1].tolist()}" for d, s in zip(dtypes, shapes, strict=True))
+def gather_bytes(engine: Engine, own: bytes) -> list[bytes]:
+    """Eagerly gathers a string of any length from each member."""
+    words = np.frombuffer(len(own).to_bytes(8, "little") + own + bytes(-len(own) % 8), np.int64)
+    with tf.device(HOST):
+        rest = engine.allgather(tf.constant(words), "hvdtape_bytes").numpy()
+    found = []
+    while len(rest):
+        length, end = int(rest[0]), 1 + (int(rest[0]) + 7) // 8
+        found.append(rest[1:end].tobytes()[:length])
+        rest = rest[end:]
+    return found
 
 
-def _raise(headers: np.ndarray, descriptions: np.ndarray) -> None:
-    raise _mismatch(headers, descriptions)
+def _start(call: Call, own_keys: bool) -> np.ndarray:
+    words = np.zeros(_WORDS, np.int64)
+    words[:_SERIAL] = call.digest, own_keys
+    return words
+
+
+def _words(note: bytes, serial: int = 0) -> np.ndarray:
+    words = np.zeros(_WORDS, np.int64)
+    words[_SERIAL:_NOTE] = serial, len(note)
+    words[_NOTE:] = np.frombuffer(note[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0"), np.int64)
+    return words
+
+
+def _notes(headers: np.ndarray) -> list[bytes]:
+    return [header[_NOTE:].tobytes()[: header[_LENGTH]] for header in headers]

@@ -1,17 +1,25 @@
-"""The messages of one call: gives each a key, takes any dtype, and counts the bytes."""
+"""What the body of a call sends with: gives each message a key, takes any dtype, counts bytes."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
 
 import tensorflow as tf
 
 from hvdtape._engines.protocol import Engine
-from hvdtape._ops import ReduceOp
-from hvdtape._runtime.uncompiled import outside_xla
+from hvdtape._ops import ReduceOp, Sum
+from hvdtape._placement import HOST, cut_after, outside_xla, will_be_split
+from hvdtape._runtime.counters import Counters
+from hvdtape._runtime.host import branch
+from hvdtape._runtime.messages import Collective, Message
+from hvdtape._runtime.transports import Transport
+from hvdtape._runtime.weights import Weight, weigh
+from hvdtape._traces import Traced, Traces, trace
 
 _WORDS = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64, 16: tf.float64}
 _REDUCIBLE = (tf.int32, tf.int64, tf.float32, tf.float64)
+_WORTH_A_BRANCH = 1 << 16  # Fewer values are multiplied faster than a branch is taken.
 
 
 def reducible(dtype: tf.DType) -> tf.DType:
@@ -24,86 +32,145 @@ def reducible(dtype: tf.DType) -> tf.DType:
 
 
 class Wire:
-    def __init__(self, engine: Engine, prefix: str, gate: tf.Tensor | None = None) -> None:
-        """`gate` is a zero that a graph computes once the ranks have agreed on the call."""
-        self.size = engine.size
+    def __init__(
+        self, engine: Engine, transport: Transport, prefix: str, traces: Traces, counters: Counters
+    ) -> None:
         self.engine = engine
+        self.size = engine.size
         self.received: list[tf.Tensor] = []
+        self.confirm = transport.confirm
+        self._transport = transport
         self._keys = (f"hvdtape_{prefix}_{index}" for index in itertools.count())
-        self._gate = gate
+        self._traces = traces
+        self._counters = counters
+        self._early = False
+        self._before_cut = 0
         self._fixed_bytes = 0
         self._varying_bytes: list[tf.Tensor] = []
 
     @property
-    def bytes_sent(self) -> Any:
-        return sum(self._varying_bytes, self._fixed_bytes)
+    def bytes_sent(self) -> int | tf.Tensor:
+        with outside_xla(), tf.device(HOST):
+            return sum(self._varying_bytes, self._fixed_bytes)
+
+    @contextlib.contextmanager
+    def sending_early(self) -> Iterator[None]:
+        """Messages need not wait for the header. What they give must pass through `confirm`."""
+        self._early = True
+        try:
+            yield
+        finally:
+            self._early = False
 
     def allreduce(
-        self, tensor: tf.Tensor, op: ReduceOp, divisor: int = 1, *, keep_half: bool = False
+        self, tensor: tf.Tensor, op: ReduceOp, divisor: int = 1, *, narrow: bool = False
     ) -> tf.Tensor:
-        """Sums in a wide dtype, unless `keep_half` asks for float16 and the engine has it."""
+        """Reduces in a wide dtype, unless `narrow` asks for one that the engine has."""
         if tensor.dtype.is_integer and divisor != 1:
             return self.allreduce(tensor, op) // divisor
-        half = keep_half and tensor.dtype == tf.float16 and self.engine.sums_float16
-        summed = tensor if half else tf.cast(tensor, reducible(tensor.dtype))
-        total = self._send(
-            lambda value, key: self.engine.allreduce(value, key, op, divisor),
-            summed,
-            share=2 * (self.size - 1) / self.size,
-            after=self.received[-1:] if self.engine.wants_turns else (),
-        )
+        has_it = tensor.dtype == (tf.float16 if op is Sum else tf.uint8)
+        keep = narrow and has_it and self.engine.sums_float16
+        sent = tensor if keep else tf.cast(tensor, reducible(tensor.dtype))
+        message = Message("allreduce", f"{next(self._keys)}_{op.value}", op, divisor)
+        total = self._send(message, sent, 2 * (self.size - 1) / self.size, sent.shape)
         return tf.cast(total, tensor.dtype)
 
     def allgather(self, tensor: tf.Tensor, rows: int | None = None) -> tf.Tensor:
         """`rows` is the length of the result, if that is known."""
-        return self._move(self.engine.allgather, tensor, self.size - 1, [rows])
+        return self._move("allgather", tensor, self.size - 1, [rows])
 
     def alltoall(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self._move(self.engine.alltoall, tensor, (self.size - 1) / self.size, [])
+        return self._move("alltoall", tensor, (self.size - 1) / self.size, [])
 
     def broadcast(self, tensor: tf.Tensor, root: int) -> tf.Tensor:
-        return self._move(lambda value, key: self.engine.broadcast(value, key, root), tensor, 1, [])
+        return self._move("broadcast", tensor, 1, [], root)
+
+    def cut(self) -> None:
+        """Under XLA, lets the messages since the last cut leave while the step goes on."""
+        if will_be_split() and (messages := self.received[self._before_cut :]):
+            cut_after(messages)
+        self._before_cut = len(self.received)
+
+    def call_number(self) -> tf.Tensor:
+        """A uint32 that differs between members, and from one call to the next."""
+        calls, rank = self._counters.calls(), self.engine.rank
+        return tf.cast(calls, tf.uint32) * self.size + tf.cast(rank, tf.uint32)
+
+    def compiled(
+        self, stage: Callable[..., tf.Tensor], *constants: Hashable
+    ) -> Callable[..., tf.Tensor]:
+        """`stage`, with its first arguments given. In a graph, XLA compiles it."""
+
+        def call(*tensors: tf.Tensor) -> tf.Tensor:
+            known = all(tensor.shape.is_fully_defined() for tensor in tensors)
+            if tf.executing_eagerly() or will_be_split() or not known:
+                return stage(*constants, *tensors)
+            specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
+
+            def hvdtape_codec(*inputs: tf.Tensor) -> tf.Tensor:
+                return stage(*constants, *inputs)
+
+            make = functools.partial(trace, hvdtape_codec, specs, jit_compile=True)
+            return self._traces.get((stage, constants, specs), make)(*tensors)
+
+        return call
+
+    def weigh(self, tensor: tf.Tensor, weight: Weight | None) -> tf.Tensor:
+        """As `weigh`, but an uncompiled graph skips a large pass while the factor is 1."""
+        if weight is None:
+            return tensor
+        small = (tensor.shape.num_elements() or 0) < _WORTH_A_BRANCH
+        if small or weight.is_needed is None or will_be_split():
+            return weigh(tensor, weight.factor)
+        dtype = tensor.dtype
+        branches = self._traces.get((weigh, dtype), functools.partial(_weighing_or_not, dtype))
+        result = branch(weight.is_needed(), *branches, [tensor, weight.factor])
+        result.set_shape(tensor.shape)
+        return result
 
     def _move(
-        self, send: Callable[..., tf.Tensor], tensor: tf.Tensor, share: float, rows: list[Any]
+        self,
+        collective: Collective,
+        tensor: tf.Tensor,
+        copies: float,
+        rows: list[int | None],
+        root: int = 0,
     ) -> tf.Tensor:
         if tensor.dtype == tf.bool:
-            return tf.cast(self._move(send, tf.cast(tensor, tf.uint8), share, rows), tf.bool)
+            moved = self._move(collective, tf.cast(tensor, tf.uint8), copies, rows, root)
+            return tf.cast(moved, tf.bool)
         if not tensor.dtype.is_numeric:
             raise TypeError(
                 f"A tensor of {tensor.dtype.name} cannot be sent. Use hvd.broadcast_object or "
                 "hvd.allgather_object."
             )
+        message = Message(collective, f"{next(self._keys)}_{collective}", root=root)
         with outside_xla():
             words = tf.bitcast(tensor, _WORDS[tensor.dtype.size])
             shape = tf.TensorShape(rows).concatenate(words.shape[len(rows) :])
-            # Two under way keep the link busy while the codec works on a third.
-            after = self.received[-2:-1] if self.engine.wants_turns else ()
-            return tf.bitcast(self._send(send, words, share, shape, after), tensor.dtype)
+            return tf.bitcast(self._send(message, words, copies, shape), tensor.dtype)
 
     def _send(
-        self,
-        send: Callable[..., tf.Tensor],
-        tensor: tf.Tensor,
-        share: float,
-        shape: tf.TensorShape | None = None,
-        after: Sequence[tf.Tensor] = (),
+        self, message: Message, tensor: tf.Tensor, copies: float, shape: tf.TensorShape
     ) -> tf.Tensor:
-        shape = tensor.shape if shape is None else shape
+        """`copies` is how many times the tensor's bytes leave this member."""
         with outside_xla():
-            self._count(tensor, share * tensor.dtype.size)
-            if self._gate is not None:
-                # Costs no copy. It holds the message back until the gate opens, and keeps the
-                # graph optimizer from folding or merging Horovod's ops, which look pure to it.
-                with tf.control_dependencies(after):
-                    tensor = tf.expand_dims(tensor, 0)[self._gate]
-            result = tf.ensure_shape(send(tensor, next(self._keys)), shape)
+            self._count(tensor, copies * tensor.dtype.size)
+            result = self._transport.send(message, tensor, self._early)
+        result.set_shape(shape)
         self.received.append(result)
         return result
 
     def _count(self, tensor: tf.Tensor, bytes_per_element: float) -> None:
         if tensor.shape.is_fully_defined():
             self._fixed_bytes += round(tensor.shape.num_elements() * bytes_per_element)
-        else:
-            elements = tf.cast(tf.size(tensor, tf.int64), tf.float64)
-            self._varying_bytes.append(tf.cast(elements * bytes_per_element, tf.int64))
+            return
+        elements = tf.size(tensor, tf.int64)  # Its result is in host memory.
+        with tf.device(HOST):
+            scaled = tf.cast(elements, tf.float64) * bytes_per_element
+            self._varying_bytes.append(tf.cast(scaled, tf.int64))
+
+
+def _weighing_or_not(dtype: tf.DType) -> tuple[Traced, Traced]:
+    specs = [tf.TensorSpec(None, dtype), tf.TensorSpec([], tf.float32)]
+    return trace(weigh, specs), trace(lambda tensor, factor: tensor, specs)

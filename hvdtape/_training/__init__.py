@@ -1,1 +1,1 @@
-"""The tape and the optimizer hook."""
+"""The optimizer hook, in three parts: accumulate, reduce, update."""

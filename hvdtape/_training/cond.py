@@ -1,18 +1,20 @@
 """A conditional that works where `tf.cond` does not: around a strategy's collectives."""
 
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from hvdtape._compat import leave_unconverted
 from hvdtape._engines.strategy import distribute_values
+from hvdtape._types import Nest
 
 
 @leave_unconverted
 def cond(
-    predicate: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any] | None = None
-) -> Any:
+    predicate: bool | tf.Tensor,
+    true_fn: Callable[[], Nest],
+    false_fn: Callable[[], Nest] | None = None,
+) -> Nest:
     """Runs `true_fn` or `false_fn`, which may hold collectives and optimizer updates.
 
     Args:
@@ -34,16 +36,18 @@ def cond(
     return context.merge_call(_cond_across_replicas, args=(predicate, branches))
 
 
-def _discard(result: Any) -> None:
+def _discard(result: object) -> None:
     return None
 
 
 @leave_unconverted
-def _cond_across_replicas(strategy: tf.distribute.Strategy, predicate: Any, branches: Any) -> Any:
+def _cond_across_replicas(
+    strategy: tf.distribute.Strategy, predicate: Nest, branches: Nest
+) -> Nest:
     local = strategy.experimental_local_results
     call = leave_unconverted(lambda branch: branch())
 
-    def on_each_replica(branch: Any) -> Callable[[], Any]:
+    def on_each_replica(branch: Nest) -> Callable[[], Nest]:
         # In a dict, because tf.cond unpacks a list of one.
         run = strategy.extended.call_for_each_replica
         return lambda: dict(enumerate(local(run(call, args=(branch,)))))

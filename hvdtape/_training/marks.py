@@ -1,21 +1,20 @@
-"""Remembers which gradients need no more reducing, for as long as they exist."""
+"""Marks the gradients that need no more reducing. A mark lives on its tensor, and goes with it."""
 
-import weakref
-from typing import Any
+import enum
 
-
-class _Marks:
-    def __init__(self) -> None:
-        self._marked: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-    def add(self, gradient: Any) -> None:
-        if gradient is not None:
-            self._marked[id(gradient)] = gradient
-
-    def __contains__(self, gradient: Any) -> bool:
-        return id(gradient) in self._marked
+from hvdtape._types import Gradient
 
 
-reduced = _Marks()
-local = _Marks()
-"""Gradients of variables that each rank trains alone."""
+class Mark(enum.Enum):
+    REDUCED = enum.auto()
+    LOCAL = enum.auto()
+    """Its variable is trained by each rank alone."""
+
+
+def mark(gradient: Gradient, kind: Mark) -> None:
+    if gradient is not None:
+        gradient.hvdtape_mark = kind
+
+
+def mark_of(gradient: Gradient) -> Mark | None:
+    return getattr(gradient, "hvdtape_mark", None)

@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from hvdtape._runtime.uncompiled import allow_splitting
+from hvdtape._placement import allow_splitting
+from hvdtape._types import Keyword, Nest
 from hvdtape._xla.replay import replay
 from hvdtape._xla.schedule import holds_uncompiled
 
 
 def function(
-    fn: Callable[..., Any] | None = None, *, jit_compile: bool = False, **tf_function_options: Any
-) -> Any:
+    fn: Callable[..., Nest] | None = None,
+    *,
+    jit_compile: bool = False,
+    **tf_function_options: Keyword,
+) -> Callable[..., Nest]:
     """As `tf.function`, but with `jit_compile=True`, XLA compiles all except the collectives.
 
     The step is traced once and cut at its collectives, also inside conditionals and loops.
@@ -26,11 +29,11 @@ def function(
     autograph = tf_function_options.pop("autograph", True)
 
     @functools.wraps(fn)
-    def split(*args: Any, **kwargs: Any) -> Any:
+    def split(*args: Nest, **kwargs: Nest) -> Nest:
         if tf.executing_eagerly():  # After tf.config.run_functions_eagerly(True).
             return fn(*args, **kwargs)
 
-        def step() -> Any:
+        def step() -> Nest:
             allow_splitting()
             return fn(*args, **kwargs)
 

@@ -1,13 +1,13 @@
 """Copies a traced graph into the current one, with each of its segments compiled by XLA."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._runtime.uncompiled import is_outside_xla
-from hvdtape._xla.schedule import controls_of, holds_uncompiled, schedule
+from hvdtape._placement import is_outside_xla
+from hvdtape._xla.graphs import controls_of
+from hvdtape._xla.schedule import Stage, holds_uncompiled, schedule
 
 
 def replay(graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -16,16 +16,17 @@ def replay(graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     with tf.name_scope("split"):  # In a scope of their own, ops keep their names.
         for stage in schedule(graph):
             if stage.compiled:
-                copier.compile(stage.compiled, graph.outputs)
+                copier.compile(stage)
             for op in stage.uncompiled:
                 copier.copy(op, split=not is_outside_xla(op.name) and holds_uncompiled(op))
         return [copier.tensor(output) for output in graph.outputs]
 
 
 class _Copier:
-    def __init__(self, tensors: dict[Any, tf.Tensor]) -> None:
+    def __init__(self, tensors: dict[Hashable, tf.Tensor]) -> None:
         self._tensors = tensors
         self._ops: dict[tf.Operation, tf.Operation] = {}
+        self._last_segment: list[tf.Operation] = []
 
     def tensor(self, old: tf.Tensor) -> tf.Tensor:
         if old.op.type == "Const" and old.op not in self._ops:
@@ -33,14 +34,8 @@ class _Copier:
             self._record([old], self._ops[old.op].outputs)
         return self._tensors[old.ref()]
 
-    def compile(self, ops: list[tf.Operation], graph_outputs: Sequence[tf.Tensor]) -> None:
-        members, wanted = set(ops), {tensor.ref() for tensor in graph_outputs}
-        outputs = [
-            tensor
-            for op in ops
-            for tensor in op.outputs
-            if tensor.ref() in wanted or not members.issuperset(tensor.consumers())
-        ]
+    def compile(self, stage: Stage) -> None:
+        ops, outputs = stage.compiled, stage.results
 
         def hvdtape_segment() -> list[tf.Tensor]:
             inner = _Copier(dict(self._tensors))
@@ -48,8 +43,10 @@ class _Copier:
                 inner.copy(op)
             return [inner.tensor(tensor) for tensor in outputs]
 
-        with tf.control_dependencies(self._controls(ops)):
+        # A device runs programs in the order of their launch, so that order must be the plan's.
+        with tf.control_dependencies([*self._controls(ops), *self._last_segment]):
             results, call = _call(hvdtape_segment, jit_compile=True)
+        self._last_segment = [call]
         self._ops.update(dict.fromkeys(ops, call))
         self._record(outputs, results)
 
@@ -85,14 +82,16 @@ def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     )
 
 
-def _call(body: Callable[[], list[tf.Tensor]], **options: Any) -> tuple[list[tf.Tensor], Any]:
+def _call(
+    body: Callable[[], list[tf.Tensor]], jit_compile: bool | None = None
+) -> tuple[list[tf.Tensor], tf.Operation]:
     """Runs `body` as one op, on which others can wait even if it has no result."""
 
     def with_token() -> list[tf.Tensor]:
         return [*body(), tf.constant(0.0)]
 
     with_token.__name__ = body.__name__.strip("<>")
-    *results, token = tf.function(with_token, autograph=False, **options)()
+    *results, token = tf.function(with_token, autograph=False, jit_compile=jit_compile)()
     return results, token.op
 
 

@@ -208,7 +208,7 @@ def test_logging_adds_no_collective_to_a_step():
         run(*regression(steps), batch_size=1, verbose=0)
         return hvd.stats().collectives - before
 
-    for run, per_step in ((model.fit, 2), (model.evaluate, 0)):  # The counts, and the gradients.
+    for run, per_step in ((model.fit, 1), (model.evaluate, 0)):  # The gradients carry the counts.
         assert collectives(run, 9) - collectives(run, 4) == 5 * per_step * (SIZE > 1)
 
 

@@ -1,29 +1,27 @@
 """The public way to hook an optimizer."""
 
-from typing import Any
-
 import keras
 
 from hvdtape import _compat
-from hvdtape._compression import Compression
+from hvdtape._codecs import Compression, CompressionLike
+from hvdtape._job import current
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options, positive
-from hvdtape._runtime import world
 from hvdtape._training.hook import Hook, HookOptions, hook_of
 from hvdtape._training.optimizers import scales_loss
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: keras.Optimizer,
     *,
-    compression: Any = Compression.none,
-    op: Any = None,
+    compression: CompressionLike = Compression.none,
+    op: str | None = None,
     sparse_as_dense: bool = False,
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,
     skip_gradients_aggregation: bool = False,
     bucket_bytes: int | None = None,
-    **horovod_keywords: Any,
-) -> Any:
+    **horovod_keywords: object,
+) -> keras.Optimizer:
     """Makes a Keras optimizer reduce its gradients before it clips or applies them.
 
     Its `apply` and `apply_gradients` then take `skip_gradients_aggregation`, and it gains
@@ -57,25 +55,25 @@ def DistributedOptimizer(
         bucket_bytes=bucket_bytes,
         **horovod_keywords,
     )
-    world.process_group(_compat.optimizer_strategy(optimizer))
+    current.processes(_compat.optimizer_strategy(optimizer))
     mixed = keras.mixed_precision.global_policy().name == "mixed_float16"
     add_scaling = mixed and not scales_loss(optimizer) and not hook_of(optimizer)
     if add_scaling:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    Hook(optimizer, options, add_scaling)
+    Hook(optimizer, options, current.route, add_scaling)
     return optimizer
 
 
 def hook_options(
     *,
-    compression: Any = None,
-    op: Any = None,
+    compression: CompressionLike = None,
+    op: str | None = None,
     sparse_as_dense: bool = False,
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,
     skip_gradients_aggregation: bool = False,
     bucket_bytes: int | None = None,
-    **horovod_keywords: Any,
+    **horovod_keywords: object,
 ) -> HookOptions:
     check_horovod_keywords("DistributedOptimizer", horovod_keywords)
     return HookOptions(

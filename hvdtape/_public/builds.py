@@ -2,7 +2,7 @@
 
 from hvdtape._engines.horovod import load_horovod
 from hvdtape._engines.launcher import horovod_is_installed
-from hvdtape._runtime import world
+from hvdtape._job import current
 
 
 def _built(query: str) -> int:
@@ -46,12 +46,12 @@ def mpi_built() -> bool:
 
 def gloo_enabled() -> bool:
     """Whether this job's ranks talk through Gloo."""
-    return world.backend() == "horovod" and bool(load_horovod().gloo_enabled())
+    return current.job().backend == "horovod" and bool(load_horovod().gloo_enabled())
 
 
 def mpi_enabled() -> bool:
     """Whether this job's ranks talk through MPI."""
-    return world.backend() != "single" and not gloo_enabled()
+    return current.job().backend != "single" and not gloo_enabled()
 
 
 def mpi_threads_supported() -> bool:

@@ -1,4 +1,4 @@
-"""Sums gradients on each rank, so that a window of steps needs one reduction.
+"""The hook's first part: sums gradients on each rank, so that a window needs one reduction.
 
 With `gradient_accumulation_steps`, the sums and the count live in the optimizer's own variables
 and mean what they mean to Keras, so saved files stay stock.
@@ -6,27 +6,28 @@ and mean what they mean to Keras, so saved files stay stock.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._reduction.reducer import Gradient, scale
+from hvdtape._placement import outside_xla, will_be_split
+from hvdtape._reduction.reducer import scale
 from hvdtape._reduction.sparse import nonzero_rows
-from hvdtape._runtime.uncompiled import outside_xla, will_be_split
 from hvdtape._training.cond import cond
 from hvdtape._training.optimizers import leaves, loss_scale
+from hvdtape._types import Gradient, Variable
 from hvdtape._variables import identity, is_overwritten, label, unwrap
 
 
-def keras_steps(optimizer: Any) -> int:
+def keras_steps(optimizer: keras.Optimizer) -> int:
     """The window that Keras was asked for. If inner optimizers differ, each keeps its own."""
     steps = {leaf.gradient_accumulation_steps or 1 for leaf in leaves(optimizer)}
     return int(steps.pop()) if len(steps) == 1 else 1
 
 
 class Window:
-    def __init__(self, optimizer: Any, steps: int, average: bool) -> None:
+    def __init__(self, optimizer: keras.Optimizer, steps: int, average: bool) -> None:
         """`optimizer` is built. If it accumulates by itself, its variables are used."""
         self._optimizer = optimizer
         self._steps = steps
@@ -53,7 +54,23 @@ class Window:
     def is_empty(self) -> bool:
         return int(self._counters[0].numpy()) % self._steps == 0
 
-    def add(self, gradient: Gradient, variable: Any, unreduced: bool) -> None:
+    def add(
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        unreduced: Sequence[bool],
+        weight: tf.Tensor | None,
+    ) -> None:
+        """Adds one step's gradients, without their loss scale. Unreduced ones are weighted."""
+        scale_factor = loss_scale(self._optimizer)
+        unscale = None if scale_factor is None else 1 / scale_factor
+        weighted = unscale if weight is None else weight if unscale is None else weight * unscale
+        for gradient, variable, flag in zip(gradients, variables, unreduced, strict=True):
+            self._add(gradient, variable, flag, weighted if flag else unscale)
+
+    def _add(
+        self, gradient: Gradient, variable: Variable, unreduced: bool, factor: tf.Tensor | None
+    ) -> None:
         key = identity(variable)
         if key not in self.sums:
             raise ValueError(
@@ -75,8 +92,7 @@ class Window:
         if is_overwritten(variable):
             total.assign(tf.maximum(total, gradient))
             return
-        factor = loss_scale(self._optimizer)
-        gradient = scale(tf.cast(gradient, total.dtype), None if factor is None else 1 / factor)
+        gradient = scale(tf.cast(gradient, total.dtype), factor)
         if isinstance(gradient, tf.IndexedSlices):
             self._sparse.add(key)
             total.scatter_add(gradient)
@@ -99,7 +115,7 @@ class Window:
 
         cond((self._counters[0] + 1) % self._steps == 0, flush, count)
 
-    def _take(self, variable: Any, sparse: bool) -> Gradient:
+    def _take(self, variable: Variable, sparse: bool) -> Gradient:
         key = identity(variable)
         total = tf.convert_to_tensor(self.sums[key])
         if key not in self._expected and not _may_hold_gradient(total, variable):
@@ -142,7 +158,7 @@ def _zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
         return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
-def _may_hold_gradient(total: tf.Tensor, variable: Any) -> bool:
+def _may_hold_gradient(total: tf.Tensor, variable: Variable) -> bool:
     """For a variable that is not known to have had a gradient in this window."""
     if tf.executing_eagerly():
         return bool(tf.reduce_any(total != 0))

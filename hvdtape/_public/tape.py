@@ -1,15 +1,15 @@
 """The distributed gradient tape."""
 
-from typing import Any
+import contextlib
 
 import tensorflow as tf
 
-from hvdtape._compression import Compression
+from hvdtape._codecs import Compression, CompressionLike
+from hvdtape._job import current
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._reduction.reducer import reduce_gradients
-from hvdtape._reduction.shares import current_weight
-from hvdtape._runtime import world
-from hvdtape._training import marks
+from hvdtape._training.marks import Mark, mark
+from hvdtape._types import Nest, Variable
 from hvdtape._variables import identity, is_variable, unwrap
 
 
@@ -35,11 +35,11 @@ class DistributedGradientTape(tf.GradientTape):
         *,
         persistent: bool = False,
         watch_accessed_variables: bool = True,
-        compression: Any = Compression.none,
-        op: Any = None,
+        compression: CompressionLike = Compression.none,
+        op: str | None = None,
         sparse_as_dense: bool = False,
         bucket_bytes: int | None = None,
-        **horovod_keywords: Any,
+        **horovod_keywords: object,
     ) -> None:
         check_horovod_keywords("DistributedGradientTape", horovod_keywords)
         self._options = gradient_options(op, compression, sparse_as_dense, bucket_bytes)
@@ -56,22 +56,22 @@ class DistributedGradientTape(tf.GradientTape):
                 "`persistent` and `watch_accessed_variables` cannot change a tape that exists. "
                 "Pass them to the tf.GradientTape that you wrap."
             )
-        world.process_group()
+        current.processes()
         self._wrapped = gradtape
-        self._local: dict[int, Any] = {}
+        self._local: dict[int, Variable] = {}
 
-    def register_local_source(self, source: Any) -> None:
+    def register_local_source(self, source: Variable) -> None:
         """Keeps this variable's gradient local and unscaled."""
         self._local[identity(source)] = source
 
     @tf.autograph.experimental.do_not_convert
     def gradient(
         self,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
-        unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
-    ) -> Any:
+        target: Nest,
+        sources: Nest,
+        output_gradients: Nest = None,
+        unconnected_gradients: tf.UnconnectedGradients | str = tf.UnconnectedGradients.NONE,
+    ) -> Nest:
         """As `tf.GradientTape.gradient`. Every rank must call it, with the same variables."""
         flat = tf.nest.flatten(sources)
         gradients = self._wrapped.gradient(
@@ -80,45 +80,47 @@ class DistributedGradientTape(tf.GradientTape):
         shared = []
         for index, source in enumerate(flat):
             if self._local and identity(source) in self._local:
-                marks.local.add(gradients[index])
+                mark(gradients[index], Mark.LOCAL)
             elif is_variable(source):
                 shared.append(index)
+        route = current.route()
         totals = reduce_gradients(
+            route,
             [gradients[index] for index in shared],
             [flat[index] for index in shared],
             self._options,
-            current_weight(self._options.op),
+            route.weight(self._options.op),
         )
         for index, total in zip(shared, totals, strict=True):
             gradients[index] = total
-            marks.reduced.add(total)
+            mark(total, Mark.REDUCED)
         return tf.nest.pack_sequence_as(sources, gradients)
 
     def __enter__(self) -> "DistributedGradientTape":
         self._wrapped.__enter__()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._wrapped.__exit__(*exception)
 
     @tf.autograph.experimental.do_not_convert
-    def watch(self, tensor: Any) -> None:
+    def watch(self, tensor: Nest) -> None:
         self._wrapped.watch(tf.nest.map_structure(unwrap, tensor))
 
-    def stop_recording(self) -> Any:
+    def stop_recording(self) -> contextlib.AbstractContextManager[None]:
         return self._wrapped.stop_recording()
 
     def reset(self) -> None:
         self._wrapped.reset()
 
-    def watched_variables(self) -> Any:
+    def watched_variables(self) -> tuple[tf.Variable, ...]:
         return self._wrapped.watched_variables()
 
     @tf.autograph.experimental.do_not_convert
-    def jacobian(self, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    def jacobian(self, target: Nest, sources: Nest, *args: object, **kwargs: object) -> Nest:
         sources = tf.nest.map_structure(unwrap, sources)
         return self._wrapped.jacobian(target, sources, *args, **kwargs)
 
     @tf.autograph.experimental.do_not_convert
-    def batch_jacobian(self, *args: Any, **kwargs: Any) -> Any:
+    def batch_jacobian(self, *args: object, **kwargs: object) -> Nest:
         return self._wrapped.batch_jacobian(*args, **kwargs)

@@ -1,24 +1,27 @@
-"""Boards for the roll call of a stalled job. They use only what the launcher already opened."""
+"""Ways to take the roll call of a stalled job. They use only what the launcher already opened."""
 
 import contextlib
 import http.client
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
-class MpiBoard:
+
+class MpiRollCall:
     """Point-to-point messages on a communicator of their own."""
 
-    def __init__(self, communicator: Any) -> None:
+    def __init__(self, communicator: "MPI.Comm") -> None:
         self._communicator = communicator
         self._positions: dict[int, int] = {}
-        self._sends: list[Any] = []
+        self._sends: list[MPI.Request] = []
 
     @classmethod
-    def open(cls) -> "MpiBoard | None":
-        """A board, unless this MPI cannot be called from a second thread."""
+    def open(cls) -> "MpiRollCall | None":
+        """A roll call, unless this MPI cannot be called from a second thread."""
         from mpi4py import MPI
 
         if MPI.Is_initialized() and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
@@ -40,7 +43,7 @@ class MpiBoard:
         return dict(self._positions)
 
 
-class RendezvousBoard:
+class RendezvousRollCall:
     """The key-value store that `horovodrun --gloo` serves."""
 
     def __init__(self, rank: int, size: int) -> None:

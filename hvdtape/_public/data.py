@@ -1,18 +1,19 @@
 """Divides data between the ranks, and keeps their loops in step."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import tensorflow as tf
 
-from hvdtape._runtime import world
-from hvdtape._runtime.groups import Group
+from hvdtape._job import current
+from hvdtape._runtime.communicator import Communicator
+from hvdtape._types import Nest
 
 Element = TypeVar("Element")
-_END: Any = object()
+_END = object()
 
 
-def shard(dataset: Any) -> Any:
+def shard(dataset: Nest) -> Nest:
     """This rank's part: every `size()`-th element, starting at `rank()`.
 
     Shard before you shuffle. A `tf.distribute` strategy divides each batch by itself, so its
@@ -21,10 +22,10 @@ def shard(dataset: Any) -> Any:
     Args:
         dataset: A `tf.data.Dataset`, an array or a list, or a tuple or dict of those.
     """
-    group = world.process_group()
-    rank, size = (int(group.engine.rank), group.size) if group else (0, 1)
+    processes = current.processes()
+    rank, size = (processes.rank, processes.size) if processes else (0, 1)
     if isinstance(dataset, tf.data.Dataset):
-        return dataset.shard(size, rank) if group else dataset
+        return dataset.shard(size, rank) if processes else dataset
     if isinstance(dataset, tuple):
         return tuple(shard(part) for part in dataset)
     if isinstance(dataset, dict):
@@ -42,13 +43,13 @@ def lockstep(iterable: Iterable[Element]) -> Iterator[Element]:
     """Yields the elements, and ends on every rank as soon as they end on one."""
     if tf.inside_function():
         raise RuntimeError("hvd.lockstep is a Python loop. Use it outside the tf.function.")
-    group = world.host_group()
-    return _in_step(iter(iterable), group) if group else iter(iterable)
+    hosts = current.hosts()
+    return _in_step(iter(iterable), hosts) if hosts else iter(iterable)
 
 
-def _in_step(iterator: Iterator[Element], group: Group) -> Iterator[Element]:
+def _in_step(iterator: Iterator[Element], hosts: Communicator) -> Iterator[Element]:
     while True:
         element = next(iterator, _END)
-        if any(group.exchange_json("lockstep", element is _END)):
+        if any(hosts.exchange_json("lockstep", element is _END)):
             return
-        yield element
+        yield cast(Element, element)

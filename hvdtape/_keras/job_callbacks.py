@@ -1,26 +1,30 @@
 """Decides, with the other ranks, which of the user's callbacks run here."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import keras
 import tensorflow as tf
 
 from hvdtape._keras.trainer import Trainer
+from hvdtape._types import Json, Nest
 
-_stock = keras.callbacks
 _WRITERS = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "ProgbarLogger", "RemoteMonitor")
 _BATCH_HOOKS = ("on_batch_{}", "on_train_batch_{}")
 
 
-class Roster:
+class JobCallbacks:
     """Every rank's callbacks, as far as they matter to the others."""
 
-    def __init__(self, trainer: Trainer, name: str, callbacks: Any, facts: dict[str, Any]) -> None:
-        if isinstance(callbacks, _stock.CallbackList):
+    def __init__(
+        self, trainer: Trainer, name: str, callbacks: Nest, facts: Mapping[str, Json]
+    ) -> None:
+        if isinstance(callbacks, keras.callbacks.CallbackList):
             callbacks = callbacks.callbacks
         self._given = tf.nest.flatten(callbacks) if callbacks else []
         self._rank = trainer.rank
-        backup = next((c for c in self._given if isinstance(c, _stock.BackupAndRestore)), None)
+        backup = next(
+            (c for c in self._given if isinstance(c, keras.callbacks.BackupAndRestore)), None
+        )
         self.backup = backup
         self.notes = trainer.exchange(
             name,
@@ -32,6 +36,9 @@ class Roster:
                 "reads_train_batches": any(_reads_batches(c, *_BATCH_HOOKS) for c in self._given),
                 "reads_test_batches": any(
                     _reads_batches(c, "on_test_batch_{}") for c in self._given
+                ),
+                "stops_on_nan": any(
+                    isinstance(c, keras.callbacks.TerminateOnNaN) for c in self._given
                 ),
                 "acts_on_batches": any(_acts_on_batches(callback) for callback in self._given),
             },
@@ -46,41 +53,47 @@ class Roster:
     def first_with(self, fact: str) -> int | None:
         return next((rank for rank, note in enumerate(self.notes) if note[fact]), None)
 
-    def callbacks(self) -> list[Any]:
+    def callbacks(self) -> list[keras.callbacks.Callback]:
         """Those given here, less each writer that an earlier rank has too."""
         taken = {kind for note in self.notes[: self._rank] for kind in note["writers"] if kind}
         return [
             callback
             for callback in self._given
             if _writer_kind(callback) not in taken
-            and not isinstance(callback, _stock.BackupAndRestore)
+            and not isinstance(callback, keras.callbacks.BackupAndRestore)
         ]
 
 
-def _writer_kind(callback: Any) -> str | None:
-    return next((kind for kind in _WRITERS if isinstance(callback, getattr(_stock, kind))), None)
+def _writer_kind(callback: keras.callbacks.Callback) -> str | None:
+    return next(
+        (kind for kind in _WRITERS if isinstance(callback, getattr(keras.callbacks, kind))), None
+    )
 
 
-def _overrides(callback: Any, hook: str) -> bool:
+def _overrides(callback: keras.callbacks.Callback, hook: str) -> bool:
     method = getattr(callback, hook)
-    return getattr(method, "__func__", method) is not getattr(_stock.Callback, hook)
+    return getattr(method, "__func__", method) is not getattr(keras.callbacks.Callback, hook)
 
 
-def _reads_batches(callback: Any, *hooks: str) -> bool:
+def _reads_batches(callback: keras.callbacks.Callback, *hooks: str) -> bool:
     """Whether it needs the whole job's logs after each batch, which costs a message."""
     kind = type(callback)
-    if kind is _stock.ModelCheckpoint:
+    if kind is keras.callbacks.ModelCheckpoint:
         return callback.save_freq != "epoch" and hooks == _BATCH_HOOKS
-    if kind is _stock.TensorBoard:
+    if kind is keras.callbacks.TensorBoard:
         return callback.update_freq != "epoch"
     # A NaN on one rank stops that rank, and so all of them.
-    if kind in (_stock.ProgbarLogger, _stock.TerminateOnNaN, _stock.BackupAndRestore):
+    if kind in (
+        keras.callbacks.ProgbarLogger,
+        keras.callbacks.TerminateOnNaN,
+        keras.callbacks.BackupAndRestore,
+    ):
         return False
     return any(_overrides(callback, hook.format("end")) for hook in hooks)
 
 
-def _acts_on_batches(callback: Any) -> bool:
+def _acts_on_batches(callback: keras.callbacks.Callback) -> bool:
     stock = type(callback).__module__.startswith("keras.")
-    if stock and not isinstance(callback, _stock.LambdaCallback):
+    if stock and not isinstance(callback, keras.callbacks.LambdaCallback):
         return False
     return any(_overrides(callback, h.format(at)) for h in _BATCH_HOOKS for at in ("begin", "end"))

@@ -1,14 +1,17 @@
-"""Marks the ops that must stay outside XLA, so that `hvd.function` can compile around them."""
+"""Says where ops run: on the host or the device, and inside or outside XLA.
+
+The marks are parts of the ops' names, by which `hvd.function` cuts a step into programs.
+"""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from hvdtape import _compat
 
-_SCOPE = "hvdtape_uncompiled"
-_SPLITTABLE = "hvdtape_splittable"
+HOST, GPU = "/device:CPU:0", "/device:GPU:0"
+_UNCOMPILED, _CUT, _SPLITTABLE = "hvdtape_uncompiled", "hvdtape_cut", "hvdtape_splittable"
 
 
 @contextlib.contextmanager
@@ -24,12 +27,34 @@ def outside_xla() -> Iterator[None]:
             "XLA cannot compile a step that spans a strategy's replicas. Use jit_compile=False, "
             "or start one process per device with horovodrun."
         )
-    with tf.name_scope(_SCOPE):
+    with tf.name_scope(_UNCOMPILED):
         yield
 
 
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """For bookkeeping, which a device would have to stop for."""
+    with outside_xla(), tf.device(HOST):
+        yield
+
+
+def device_in_scope() -> str:
+    """The device that the ops being traced ask for, which is empty if they ask for none."""
+    return str(tf.constant(0.0).device)
+
+
 def is_outside_xla(op_name: str) -> bool:
-    return _SCOPE in op_name
+    return _UNCOMPILED in op_name
+
+
+def cut_after(messages: Sequence[tf.Tensor]) -> None:
+    """Ends an XLA program as soon as it has computed what these messages send."""
+    with outside_xla(), tf.control_dependencies(messages):
+        tf.no_op(_CUT)
+
+
+def is_cut(op_name: str) -> bool:
+    return _CUT in op_name
 
 
 def allow_splitting() -> None:

@@ -1,0 +1,83 @@
+"""What a codec must offer, and the one that changes nothing."""
+
+import abc
+from collections.abc import Generator
+from typing import NamedTuple, TypeAlias
+
+import tensorflow as tf
+
+from hvdtape._ops import ReduceOp, Sum
+from hvdtape._runtime.weights import Weight
+from hvdtape._runtime.wire import Wire, reducible
+
+# TensorFlow splits a vector with no copy if each part starts at a multiple of 64 bytes.
+_ALIGNED_BYTES = 64
+
+
+class Layout(NamedTuple):
+    """How tensors are packed for a codec."""
+
+    dtype: tf.DType
+    alignment: int = 1
+    """Each tensor starts at a multiple of this many values."""
+    whole: bool = False
+    """Whether each tensor needs a bucket to itself, and in one piece."""
+
+
+class Payload(NamedTuple):
+    """One bucket of this member's values."""
+
+    vector: tf.Tensor
+    shape: tf.TensorShape | tf.Tensor
+    """That of its tensor, with a `whole` layout."""
+    number: int
+    """Its place in the call. A codec that keeps state can keep it by this."""
+    op: ReduceOp
+    weight: Weight | None
+    divisor: int
+
+
+Transfer: TypeAlias = Generator[None, None, tf.Tensor]
+"""Yields after each message, so that other buckets can go on meanwhile. Returns the result."""
+
+
+class Codec(abc.ABC):
+    """Any state lives in the object, because a tape is made anew for each step."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        """The same on every rank."""
+        return f"Compression.{self.name}"
+
+    @abc.abstractmethod
+    def layout(self, dtype: tf.DType) -> Layout | None:
+        """None leaves tensors of this dtype uncompressed."""
+
+    @abc.abstractmethod
+    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
+        """Sums the members' weighted vectors, and divides. All must get the same bits."""
+
+    @abc.abstractmethod
+    def gather(self, wire: Wire, rows: tf.Tensor) -> tf.Tensor:
+        """Joins the members' rows of a sparse gradient."""
+
+
+class Uncompressed(Codec):
+    """It alone also takes minima and maxima."""
+
+    def layout(self, dtype: tf.DType) -> Layout:
+        summed = reducible(dtype)
+        return Layout(summed, _ALIGNED_BYTES // summed.size)
+
+    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
+        if payload.op is Sum:
+            total = wire.allreduce(wire.weigh(payload.vector, payload.weight), Sum, payload.divisor)
+        else:
+            total = wire.allreduce(payload.vector, payload.op)
+        yield
+        return total
+
+    def gather(self, wire: Wire, rows: tf.Tensor) -> tf.Tensor:
+        return wire.allgather(rows)

@@ -1,0 +1,80 @@
+"""16 bits a value, with a power of two as each block's scale."""
+
+import tensorflow as tf
+from tensorflow import bitwise
+
+from hvdtape._codecs.codec import Payload, Transfer
+from hvdtape._codecs.scaled import ScaledCodec, blocks, peak_bits, unpad, weighted
+from hvdtape._ops import Max, Sum
+from hvdtape._runtime.wire import Wire
+
+_MANTISSA_BITS = 23
+_EXPONENT_BIAS = 127
+_PEAK_EXPONENT = 14  # A peak lands in [2**14, 2**15), so it cannot round up to inf.
+
+
+class HalfPrecision(ScaledCodec):
+    """An encoded row holds a 16-bit float per value, then the exponent of its scale."""
+
+    def __init__(self, name: str, dtype: tf.DType) -> None:
+        super().__init__(name)
+        self._dtype = dtype
+
+    def encode(self, rows: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        exponent = _scale_exponent(_peak_exponent(rows), members=1)
+        values = tf.cast(rows * _power_of_two(-exponent), self._dtype)
+        return tf.concat([tf.bitcast(values, tf.int16), tf.cast(exponent, tf.int16)], axis=1)
+
+    def decode(self, encoded: tf.Tensor) -> tf.Tensor:
+        values = tf.cast(tf.bitcast(encoded[:, :-1], self._dtype), tf.float32)
+        return values * _power_of_two(tf.cast(encoded[:, -1:], tf.int32))
+
+    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
+        transfer = _by_allreduce if wire.engine.prefers_allreduce else super().reduce
+        return transfer(wire, payload)
+
+
+def _by_allreduce(wire: Wire, payload: Payload) -> Transfer:
+    """The members agree on each block's scale, and the engine sums the values as they are.
+
+    The scales are the maximum of integers, which cannot drop a NaN, and inf and NaN also stay in
+    the values. Horovod cannot sum bfloat16, so that travels as the finer float16 too.
+    """
+    inputs = weighted(payload)
+    peaks = wire.allreduce(wire.compiled(_peaks)(*inputs), Max, narrow=True)
+    yield
+    total = wire.allreduce(wire.compiled(_shrink, wire.size)(peaks, *inputs), Sum, narrow=True)
+    yield
+    return unpad(wire.compiled(_expand, wire.size, payload.divisor)(peaks, total), payload.vector)
+
+
+def _peaks(vector: tf.Tensor, factor: tf.Tensor | None = None) -> tf.Tensor:
+    return tf.cast(_peak_exponent(blocks(vector, factor)), tf.uint8)
+
+
+def _shrink(
+    members: int, peaks: tf.Tensor, vector: tf.Tensor, factor: tf.Tensor | None = None
+) -> tf.Tensor:
+    exponent = _scale_exponent(tf.cast(peaks, tf.int32), members)
+    return tf.cast(blocks(vector, factor) * _power_of_two(-exponent), tf.float16)
+
+
+def _expand(members: int, divisor: int, peaks: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    exponent = _scale_exponent(tf.cast(peaks, tf.int32), members)
+    # A product, because devices may round a quotient differently.
+    return tf.cast(total, tf.float32) * (1 / divisor) * _power_of_two(exponent)
+
+
+def _peak_exponent(rows: tf.Tensor) -> tf.Tensor:
+    """As float32 stores it: from 0 to 255, which stands for inf and NaN."""
+    return bitwise.right_shift(peak_bits(rows), _MANTISSA_BITS)
+
+
+def _scale_exponent(peak: tf.Tensor, members: int) -> tf.Tensor:
+    """Leaves room for the sum of so many members' values."""
+    exponent = peak - (_EXPONENT_BIAS + _PEAK_EXPONENT - (members - 1).bit_length())
+    return tf.clip_by_value(exponent, 1 - _EXPONENT_BIAS, _EXPONENT_BIAS - 1)
+
+
+def _power_of_two(exponent: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(bitwise.left_shift(exponent + _EXPONENT_BIAS, _MANTISSA_BITS), tf.float32)

@@ -1,0 +1,92 @@
+"""Codecs whose rows carry their own scale, so that no loss scaling is needed for safety.
+
+Each member gets one part of every member's encoded bucket, sums it in float32, encodes the sum
+and sends it to all. So values are rounded twice, however many members there are; the bytes per
+member are those of a ring; and all decode the same bits.
+"""
+
+import abc
+
+import tensorflow as tf
+
+from hvdtape._codecs.codec import Codec, Layout, Payload, Transfer
+from hvdtape._runtime.weights import weigh
+from hvdtape._runtime.wire import Wire
+
+BLOCK = 256
+"""How many values have one scale."""
+
+
+class ScaledCodec(Codec):
+    @abc.abstractmethod
+    def encode(self, rows: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        """Turns a float32 matrix into one of integers. `seed` is a uint32."""
+
+    @abc.abstractmethod
+    def decode(self, encoded: tf.Tensor) -> tf.Tensor:
+        """Involves no rounding, so every rank gets the same bits on any device."""
+
+    def seed(self, wire: Wire, bucket: int) -> tf.Tensor:
+        """For a codec that rounds at random."""
+        return tf.constant(0, tf.uint32)
+
+    def layout(self, dtype: tf.DType) -> Layout | None:
+        return Layout(tf.float32, BLOCK) if dtype.is_floating else None
+
+    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
+        seed, members = self.seed(wire, payload.number), wire.size
+        encode = wire.compiled(self._encode_parts, members)
+        parts = wire.alltoall(encode(seed, *weighted(payload)))
+        yield
+        part = wire.compiled(self._sum_parts, members, payload.divisor)(seed, parts)
+        encoded = wire.allgather(part, rows=parts.shape[0])
+        yield
+        return unpad(wire.compiled(self.decode)(encoded), payload.vector)
+
+    def gather(self, wire: Wire, rows: tf.Tensor) -> tf.Tensor:
+        shape = rows.shape[1:]
+        if not shape.num_elements():
+            return wire.allgather(rows)
+        matrix = tf.reshape(tf.cast(rows, tf.float32), [-1, shape.num_elements()])
+        decoded = self.decode(wire.allgather(self.encode(matrix, self.seed(wire, 0))))
+        return tf.cast(tf.reshape(decoded, [-1, *shape]), rows.dtype)
+
+    def _encode_parts(
+        self, members: int, seed: tf.Tensor, vector: tf.Tensor, factor: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        return self.encode(blocks(vector, factor, members), seed)
+
+    def _sum_parts(
+        self, members: int, divisor: int, seed: tf.Tensor, parts: tf.Tensor
+    ) -> tf.Tensor:
+        if members <= 8:  # On a CPU, XLA adds a few terms much faster than it reduces an axis.
+            total = tf.add_n([self.decode(part) for part in tf.split(parts, members)])
+        else:
+            total = tf.reduce_sum(tf.reshape(self.decode(parts), [members, -1, BLOCK]), axis=0)
+        return self.encode(total / divisor, ~seed)
+
+
+def weighted(payload: Payload) -> list[tf.Tensor]:
+    """The arguments of `blocks`. XLA multiplies as it encodes, at no cost."""
+    return [payload.vector, *([payload.weight.factor] if payload.weight else [])]
+
+
+def blocks(vector: tf.Tensor, factor: tf.Tensor | None, multiple: int = 1) -> tf.Tensor:
+    """The weighted values in rows of one block, with zeros up to a multiple of rows."""
+    padded = tf.pad(weigh(vector, factor), [[0, -_length(vector) % (multiple * BLOCK)]])
+    return tf.reshape(padded, [-1, BLOCK])
+
+
+def unpad(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    vector = tf.reshape(rows, [-1])
+    fits = like.shape[0] is not None and vector.shape[0] == like.shape[0]
+    return vector if fits else vector[: _length(like)]
+
+
+def peak_bits(rows: tf.Tensor) -> tf.Tensor:
+    """The bits of each row's largest magnitude, as a column."""
+    return tf.bitcast(tf.reduce_max(tf.abs(rows), axis=1, keepdims=True), tf.int32) & 0x7FFFFFFF
+
+
+def _length(vector: tf.Tensor) -> int | tf.Tensor:
+    return tf.size(vector) if vector.shape[0] is None else vector.shape[0]

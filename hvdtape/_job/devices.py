@@ -1,0 +1,71 @@
+"""Gives each rank a GPU of its own, or says why it cannot."""
+
+import collections
+import ctypes
+import os
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from hvdtape._engines.protocol import Topology
+from hvdtape._log import logger
+from hvdtape._runtime.processes import ProcessCommunicator
+
+
+def pin_gpu(topology: Topology, has_nccl: bool) -> None:
+    gpus = tf.config.list_physical_devices("GPU")
+    if topology.local_size == 1 or len(gpus) < 2 or tf.config.get_visible_devices("GPU") != gpus:
+        return
+    try:
+        tf.config.set_visible_devices(gpus[topology.local_rank % len(gpus)], "GPU")
+    except RuntimeError:
+        problem = (
+            "TensorFlow had started its GPUs before hvd.init(), so every rank on this host would "
+            "use the first. Call hvd.init() before you make any tensor, layer or dataset."
+        )
+        if has_nccl:
+            raise RuntimeError(problem) from None
+        logger.warning(problem)
+
+
+def check_gpus(communicator: ProcessCommunicator) -> None:
+    """Runs before the first collective, because a script may choose its GPU after `init`."""
+    gpus = tf.config.get_visible_devices("GPU")
+    if communicator.engine.has_nccl:
+        # NCCL takes ranks with different NCCL_HOSTIDs for different hosts, and lets them be.
+        own = _uuid(gpus[0]) + os.environ.get("NCCL_HOSTID", "") if gpus else None
+        require_own_gpus(communicator.exchange_json("the choice of GPUs", own))
+    elif gpus and communicator.rank == 0:
+        logger.warning(
+            "This job has GPUs but no NCCL, so gradients go through the host, which is slow. Run "
+            "`hvdtape install-horovod --nccl`, and use backend='horovod'."
+        )
+
+
+def require_own_gpus(gpus: Sequence[str | None]) -> None:
+    """`gpus` names each rank's GPU."""
+    ranks = collections.defaultdict(list)
+    for rank, gpu in enumerate(gpus):
+        ranks[gpu].append(rank)
+    if None in ranks and len(ranks) > 1:
+        raise RuntimeError(
+            f"Ranks {ranks[None]} see no GPU, but the others do, and NCCL needs one on every rank. "
+            "Start no more ranks on a host than it has GPUs, and run `hvdtape doctor` there."
+        )
+    for gpu, found in ranks.items():
+        if gpu and len(found) > 1:
+            raise RuntimeError(
+                f"Ranks {found} use the same GPU, which NCCL refuses. Start no more ranks on a "
+                "host than it has GPUs, and let hvd.init() choose them. To train on CPUs, set "
+                "CUDA_VISIBLE_DEVICES=-1."
+            )
+
+
+def _uuid(gpu: tf.config.PhysicalDevice) -> str:
+    """A GPU's number says nothing: a scheduler may show each rank another one as number 0."""
+    driver, device, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), (ctypes.c_char * 16)()
+    number = int(gpu.name.rpartition(":")[2])
+    status = driver.cuDeviceGet(ctypes.byref(device), number)
+    if status := status or driver.cuDeviceGetUuid_v2(uuid, device):
+        raise RuntimeError(f"CUDA cannot identify {gpu.name}: error {status}. Run hvdtape doctor.")
+    return bytes(uuid).hex()

@@ -1,0 +1,1 @@
+"""The public functions. Each finds the current communicators, and hands them down."""

@@ -1,0 +1,62 @@
+"""Collectives on variables."""
+
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
+
+from hvdtape._collectives.tensors import check_root
+from hvdtape._collectives.variables import assign_from, require_equal
+from hvdtape._engines.strategy import once_per_process
+from hvdtape._job import current
+from hvdtape._reduction.options import check_horovod_keywords
+from hvdtape._runtime.communicator import Communicator
+from hvdtape._types import Variable
+from hvdtape._variables import is_seed, is_variable, unwrap
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast_variables(
+    variables: Iterable[Variable],
+    root_rank: int = 0,
+    inplace: bool = False,
+    **horovod_keywords: object,
+) -> None:
+    """Assigns the values of `root_rank` to every rank's variables.
+
+    Keras's random seed states are left out, so that dropout masks stay different.
+    `inplace` is Horovod's, and changes nothing.
+    """
+    check_horovod_keywords("broadcast_variables", horovod_keywords)
+    chosen = _shared(variables)
+    hosts = _hosts_of(chosen)
+    check_root(root_rank, hosts)
+    if hosts:
+        once_per_process(lambda: assign_from(hosts, chosen, root_rank))
+
+
+@tf.autograph.experimental.do_not_convert
+def assert_in_sync(variables: Iterable[Variable]) -> None:
+    """Raises on every rank, naming the variables whose bits differ between ranks or replicas.
+
+    Only a checksum of each is sent. Keras's random seed states are left out.
+    """
+    chosen = _shared(variables)
+    hosts = _hosts_of(chosen)
+    once_per_process(lambda: require_equal(hosts, chosen))
+
+
+def _shared(variables: Iterable[Variable]) -> list[Variable]:
+    found = [variables] if is_variable(variables) else tf.nest.flatten(list(variables))
+    for variable in found:
+        if not is_variable(variable):
+            raise TypeError(
+                f"`variables` holds a {type(variable).__name__}. Pass variables, such as "
+                "model.variables and optimizer.variables."
+            )
+    return [variable for variable in found if not is_seed(variable)]
+
+
+def _hosts_of(variables: Sequence[Variable]) -> Communicator | None:
+    """A strategy's variables span its workers, also outside its scope."""
+    strategies = (getattr(unwrap(v), "distribute_strategy", None) for v in variables)
+    return current.hosts(next(filter(None, strategies), None))

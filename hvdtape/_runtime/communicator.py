@@ -1,0 +1,118 @@
+"""A communicator runs calls among its members, and owns all that those leave behind."""
+
+import contextlib
+import json
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._engines.protocol import Engine
+from hvdtape._engines.strategy import once_per_process
+from hvdtape._ops import Average, ReduceOp, Sum
+from hvdtape._runtime.calls import Call
+from hvdtape._runtime.counters import Counters
+from hvdtape._runtime.headers import gather_bytes
+from hvdtape._runtime.transports import Transport
+from hvdtape._runtime.weights import SampleWeights, Weight
+from hvdtape._runtime.wire import Wire
+from hvdtape._traces import Traces
+from hvdtape._types import Json, Nest, Variable
+
+Tensors = list[tf.Tensor]
+Body = Callable[[Wire, Tensors], Tensors]
+Result = TypeVar("Result")
+
+
+class Signature(Hashable, Protocol):
+    """Eager calls with equal signatures have the same body, so one graph can serve them."""
+
+    def specs(self) -> list[tf.TensorSpec]: ...
+
+
+class Communicator:
+    """Takes its members' word that they make the same calls, as a strategy's workers do."""
+
+    default_op = Average
+    """How gradients are reduced, unless the user says otherwise."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.size = engine.size
+        self.counters = Counters()
+        self.sample_weights = SampleWeights()
+        self.traces = Traces(capacity=512)
+
+    def run(
+        self,
+        call: Call,
+        body: Body,
+        inputs: Tensors,
+        *,
+        is_reduction: bool = False,
+        signature: Signature | None = None,
+    ) -> Tensors:
+        """Runs `body(wire, inputs)`, which sends the messages of `call`."""
+        with self._scope(call):
+            wire = self._wire(Transport(self.engine), call.key)
+            results = body(wire, inputs)
+            self._count(wire, is_reduction)
+        return results
+
+    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+        """Eagerly gathers a note from each member."""
+        return gather_bytes(self.engine, note)
+
+    def exchange_json(self, name: str, note: Json) -> list[Json]:
+        return [json.loads(text) for text in self.exchange(Call(name), json.dumps(note).encode())]
+
+    def as_member(self, function: Callable[..., Result], *args: Nest) -> Result:
+        """Runs `function` once for each member that lives in this process."""
+        return function(*args)
+
+    def with_known_shapes(
+        self, function: Callable[[Tensors], Tensors], inputs: Tensors, results: list[tf.TensorSpec]
+    ) -> Tensors:
+        """Runs `function`, whose call depends on shapes that a trace may not know."""
+        return function(inputs)
+
+    def watch(self, variables: Sequence[Variable]) -> None:
+        """Learns which variables its reductions train."""
+
+    def close(self) -> None:
+        self.traces.clear()
+
+    @contextlib.contextmanager
+    def _scope(self, call: Call) -> Iterator[None]:
+        with _compat.stop_recording(), tf.name_scope(f"hvdtape_{call.slug}"):
+            yield
+
+    def _wire(self, transport: Transport, prefix: str) -> Wire:
+        return Wire(self.engine, transport, prefix, self.traces, self.counters)
+
+    def _count(self, wire: Wire, is_reduction: bool) -> None:
+        with tf.control_dependencies(wire.received):
+            once_per_process(self.counters.count_call, is_reduction, wire.bytes_sent)
+
+
+class ReplicaCommunicator(Communicator):
+    """The replicas of a strategy. They run one program, so they cannot disagree."""
+
+    default_op = Sum  # Keras has divided the loss by the number of replicas.
+
+
+class Route(NamedTuple):
+    """The communicators that a collective must cross."""
+
+    replicas: Communicator | None = None
+    hosts: Communicator | None = None
+
+    @property
+    def hops(self) -> list[Communicator]:
+        """Innermost first."""
+        return [communicator for communicator in self if communicator]
+
+    def weight(self, op: ReduceOp | None) -> Weight | None:
+        """How much the caller's batch counts, when `op` reduces values made from it."""
+        return self.hops[0].sample_weights.read(op) if self.hops else None

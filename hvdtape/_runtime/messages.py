@@ -1,0 +1,49 @@
+"""One collective of an engine, as a value that can be sent to another rank."""
+
+from typing import Literal, NamedTuple
+
+import tensorflow as tf
+
+from hvdtape._engines.protocol import Engine
+from hvdtape._ops import ReduceOp, Sum
+from hvdtape._types import Json
+
+Collective = Literal["allreduce", "allgather", "alltoall", "broadcast"]
+
+
+class Message(NamedTuple):
+    collective: Collective
+    key: str
+    op: ReduceOp = Sum
+    divisor: int = 1
+    root: int = 0
+
+    def send(self, engine: Engine, tensor: tf.Tensor) -> tf.Tensor:
+        match self.collective:
+            case "allreduce":
+                return engine.allreduce(tensor, self.key, self.op, self.divisor)
+            case "allgather":
+                return engine.allgather(tensor, self.key)
+            case "alltoall":
+                return engine.alltoall(tensor, self.key)
+            case "broadcast":
+                return engine.broadcast(tensor, self.key, self.root)
+
+
+class EarlyMessage(NamedTuple):
+    """One that leaves before the ranks have agreed on its call."""
+
+    message: Message
+    dtype: str
+    shape: list[int]
+    device: str
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "EarlyMessage":
+        (collective, key, op, divisor, root), *rest = fields
+        return cls(Message(collective, key, ReduceOp(op), divisor, root), *rest)
+
+    def answer(self, engine: Engine) -> None:
+        """Takes part with zeros, because nothing else ends a message that is under way."""
+        with tf.device(self.device):
+            self.message.send(engine, tf.zeros(self.shape, self.dtype))

@@ -1,0 +1,182 @@
+"""The communicator of a launcher's processes, whose every call is compared and watched."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._engines.protocol import ProcessEngine
+from hvdtape._engines.strategy import once_per_process
+from hvdtape._placement import on_host
+from hvdtape._runtime.background import Background
+from hvdtape._runtime.calls import SHUTDOWN, Call
+from hvdtape._runtime.communicator import Body, Communicator, Result, Signature, Tensors
+from hvdtape._runtime.finite import FiniteCheck
+from hvdtape._runtime.headers import Headers
+from hvdtape._runtime.order import CLOSED, Order
+from hvdtape._runtime.progress import Progress
+from hvdtape._runtime.transports import (
+    Checks,
+    KeyedTransport,
+    PythonTransport,
+    Transport,
+    log_call,
+)
+from hvdtape._runtime.watchdog import Watchdog
+from hvdtape._traces import Traced, Traces, trace
+from hvdtape._types import Nest, Variable
+
+
+class ProcessCommunicator(Communicator):
+    engine: ProcessEngine
+
+    def __init__(
+        self,
+        engine: ProcessEngine,
+        timeout: float,
+        before_first_call: Callable[["ProcessCommunicator"], None] | None = None,
+    ) -> None:
+        super().__init__(engine)
+        self.rank = engine.topology.rank
+        self.headers = Headers(engine)
+        self.background = Background()
+        self.finite_check = FiniteCheck()
+        self._order = Order()
+        self._progress = Progress()
+        self._checks = Checks(engine, self.headers, self._order, self._progress, self.background)
+        self._eager_graphs = Traces(capacity=64)
+        self._before_first_call = before_first_call
+        self._refusal: str | None = None
+        self._watchdog = Watchdog(engine, self._progress, timeout, self.finite_check.poll)
+
+    def run(
+        self,
+        call: Call,
+        body: Body,
+        inputs: Tensors,
+        *,
+        is_reduction: bool = False,
+        signature: Signature | None = None,
+    ) -> Tensors:
+        def run(first: Tensors) -> Tensors:
+            self._prepare()
+            with self._scope(call):
+                if tf.executing_eagerly():
+                    return self._run_eagerly(call, body, first, is_reduction, signature)
+                return self._add_to_graph(call, body, first, is_reduction)
+
+        return self.as_member(run, inputs)
+
+    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+        self._prepare()
+        with self._progress.waiting(call.name):
+            notes = self.headers.exchange(call, note)
+        log_call(call)
+        self.counters.count_call()
+        return notes
+
+    def as_member(self, function: Callable[..., Result], *args: Nest) -> Result:
+        return once_per_process(function, *args)
+
+    def with_known_shapes(
+        self, function: Callable[[Tensors], Tensors], inputs: Tensors, results: list[tf.TensorSpec]
+    ) -> Tensors:
+        """A header holds a digest of the shapes, so such a call runs eagerly in each step."""
+
+        def add_to_graph(first: Tensors) -> Tensors:
+            self._prepare()
+            with _compat.stop_recording(), tf.control_dependencies([self._order.enter()]):
+                dtypes = [spec.dtype for spec in results]
+                found = self.background.run(lambda *known: function(list(known)), first, dtypes)
+            for tensor, spec in zip(found, results, strict=True):
+                tensor.set_shape(spec.shape)
+            self._order.leave(found)
+            return found
+
+        return function(inputs) if tf.executing_eagerly() else self.as_member(add_to_graph, inputs)
+
+    def watch(self, variables: Sequence[Variable]) -> None:
+        if self.rank == 0:
+            self.finite_check.watch(variables)
+
+    def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> None:
+        """In a graph, runs `work` if the predicate holds. It may make eager calls."""
+        with tf.control_dependencies([self._order.enter()]):
+            self._order.leave([self.background.run_if(predicate, work)])
+
+    def close(self) -> None:
+        """Waits, at most for the timeout, until every rank is here. Then stops the engine."""
+        if self._refusal:
+            return
+        self.finite_check.look_everywhere()
+        self.exchange(SHUTDOWN, b"")
+        self.refuse_calls(CLOSED)
+        self._order.close()
+        self._eager_graphs.clear()
+        super().close()
+        with self._progress.waiting(SHUTDOWN.name, begins=False):
+            self.engine.shutdown()
+        self._watchdog.stop()
+
+    def refuse_calls(self, reason: str) -> None:
+        self._refusal = reason
+
+    def _prepare(self) -> None:
+        if self._refusal:
+            raise RuntimeError(self._refusal)
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            raise RuntimeError(
+                "hvdtape's collectives do not run in a TensorFlow 1 graph. Call them eagerly or in "
+                "a tf.function, and not under tf.Graph().as_default()."
+            )
+        if check := self._before_first_call:
+            self._before_first_call = None
+            with tf.init_scope():
+                check(self)
+
+    def _add_to_graph(self, call: Call, body: Body, inputs: Tensors, is_reduction: bool) -> Tensors:
+        kind = KeyedTransport if self.engine.has_graph_ops else PythonTransport
+        transport = kind(self._checks, call)
+        wire = self._wire(transport, call.key)
+        results = body(wire, inputs)
+        ended = transport.end(wire.received)
+        with on_host(), tf.control_dependencies([ended]):
+            self.counters.count_call(is_reduction, wire.bytes_sent)
+        self._order.leave([ended])
+        return results
+
+    def _run_eagerly(
+        self,
+        call: Call,
+        body: Body,
+        inputs: Tensors,
+        is_reduction: bool,
+        signature: Signature | None,
+    ) -> Tensors:
+        def send(prefix: str, *tensors: tf.Tensor) -> Sequence[tf.Tensor | int]:
+            wire = self._wire(Transport(self.engine, self.engine.has_graph_ops), prefix)
+            return [*body(wire, list(tensors)), wire.bytes_sent]
+
+        graph = signature and self._graph_if_recurring(signature, functools.partial(send, call.key))
+        with (
+            self._progress.waiting(call.name),
+            tf.profiler.experimental.Trace(f"hvdtape_{call.slug}"),
+        ):
+            own_keys = self.headers.agree(call, own_keys=graph is not None, eager=True)
+            if graph:
+                *results, bytes_sent = _compat.call_flat(graph, inputs)
+            else:  # Each new key costs Horovod a graph, so a call that may not recur shares keys.
+                *results, bytes_sent = send(call.key if own_keys else call.slug, *inputs)
+        log_call(call)
+        self.counters.count_call(is_reduction, bytes_sent)
+        return results
+
+    def _graph_if_recurring(
+        self, signature: Signature, send: Callable[..., Sequence[tf.Tensor | int]]
+    ) -> Traced | None:
+        """Packing op by op is slow, but tracing pays only for a call that comes again."""
+        graphs: list[Traced | None] = self._eager_graphs.get(signature, list)
+        if len(graphs) < 2:
+            graphs.append(trace(lambda *t: send(*t), signature.specs()) if graphs else None)
+        return graphs[-1]

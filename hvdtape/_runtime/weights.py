@@ -1,0 +1,84 @@
+"""How much each replica's batch counts in a reduction."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._engines.strategy import replica_context
+from hvdtape._ops import ReduceOp
+from hvdtape._placement import device_in_scope, on_host
+from hvdtape._runtime.host import HostVariable
+
+Factors = Mapping[ReduceOp | None, tuple[float, ...]]
+"""For each op, and None for the default, the factor of each of this process's replicas."""
+
+
+class Weight(NamedTuple):
+    factor: tf.Tensor
+    is_needed: Callable[[], tf.Tensor] | None = None
+    """A boolean on the host. While it is false the factor is 1, and a graph may skip it."""
+
+
+class SampleWeights:
+    """All are 1, except during a step of `fit` whose batches differ in size.
+
+    The user's own step calls the reductions, maybe from a function that was traced before `fit`.
+    So every graph reads these from variables.
+    """
+
+    def __init__(self) -> None:
+        self._factors: Factors = {}
+        self._variables: dict[tuple[ReduceOp | None, int, str], tf.Variable] = {}
+        self._uneven = HostVariable(np.array(False))
+        self.default_reads = 0
+        """How often the weight of the default op has been asked for."""
+
+    @contextlib.contextmanager
+    def during_step(self, factors: Factors) -> Iterator[None]:
+        self.set(factors)
+        try:
+            yield
+        finally:
+            self.set({})
+
+    def set(self, factors: Factors) -> None:
+        factors = {op: found for op, found in factors.items() if set(found) != {1}}
+        if factors != self._factors:
+            self._factors = factors
+            self._uneven.write(np.array(bool(factors)))
+            for (op, replica, _), variable in self._variables.items():
+                with tf.device(variable.device):
+                    variable.assign(self._factor(op, replica), read_value=False)
+
+    def read(self, op: ReduceOp | None) -> Weight | None:
+        """The weight of the calling replica's values, when `op` reduces them."""
+        self.default_reads += op is None
+        context = replica_context()
+        replica = int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
+        if tf.executing_eagerly():
+            return Weight(tf.constant(self._factor(op, replica))) if op in self._factors else None
+        key = (op, replica, device_in_scope())
+        if key not in self._variables:
+            self._variables[key] = _compat.plain_variable(self._factor(op, replica), key[2])
+        return Weight(self._variables[key].read_value(), self._is_uneven)
+
+    def _factor(self, op: ReduceOp | None, replica: int) -> float:
+        factors = self._factors.get(op, (1.0,))
+        return float(factors[replica % len(factors)])
+
+    def _is_uneven(self) -> tf.Tensor:
+        with on_host():
+            return self._uneven.in_graph.read_value()
+
+
+def weigh(tensor: tf.Tensor, factor: tf.Tensor | None) -> tf.Tensor:
+    """A factor of zero gives zero, also for the NaN that an empty batch can produce."""
+    if factor is None:
+        return tensor
+    if tensor.dtype.is_integer:
+        return tensor * tf.cast(factor > 0, tensor.dtype)
+    return tf.math.multiply_no_nan(tensor, tf.cast(factor, tensor.dtype))

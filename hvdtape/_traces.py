@@ -1,0 +1,39 @@
+"""Keeps what is costly to make, such as traced graphs, for as long as its owner is open."""
+
+import collections
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias, TypeVar, cast
+
+import tensorflow as tf
+
+Traced: TypeAlias = tf.types.experimental.ConcreteFunction
+_Value = TypeVar("_Value")
+
+
+class Traces:
+    """Drops the least recently used beyond `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._entries: collections.OrderedDict[Hashable, object] = collections.OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        value = self._entries[key] = self._entries.pop(key) if key in self._entries else make()
+        if len(self._entries) > self._capacity:
+            self._entries.popitem(last=False)
+        return cast(_Value, value)
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+def trace(
+    function: Callable[..., object], specs: Sequence[tf.TensorSpec], jit_compile: bool = False
+) -> Traced:
+    """A graph of its own, which takes over nothing from the one being traced."""
+    with tf.init_scope(), tf.device(None):
+        wrapped = tf.function(function, autograph=False, jit_compile=jit_compile)
+        return wrapped.get_concrete_function(*specs)

@@ -1,0 +1,95 @@
+"""The hook's second part: reduces those gradients that are still this rank's own."""
+
+import weakref
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from hvdtape._ops import Sum
+from hvdtape._reduction.options import Options
+from hvdtape._reduction.reducer import reduce_gradients, reduce_tensors, scale
+from hvdtape._runtime.calls import Call
+from hvdtape._runtime.communicator import Communicator, Route
+from hvdtape._runtime.weights import Weight
+from hvdtape._training.marks import Mark, mark_of
+from hvdtape._training.optimizers import scale_gradients
+from hvdtape._types import Gradient, Variable
+from hvdtape._variables import identity
+
+
+class Reduce:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.local: dict[int, Variable] = {}
+        """The variables that each rank trains alone."""
+        self._compared: weakref.WeakSet[Communicator] = weakref.WeakSet()
+
+    def is_local(self, variable: Variable) -> bool:
+        return bool(self.local) and identity(variable) in self.local
+
+    def pending(
+        self, gradients: Sequence[Gradient], variables: Sequence[Variable], skip: bool
+    ) -> list[bool]:
+        """Which of the gradients have yet to be reduced."""
+        marks = list(map(mark_of, gradients))
+        for mark, variable in zip(marks, variables, strict=True):
+            if mark is Mark.LOCAL:
+                self.local[identity(variable)] = variable
+        # A None among a distributed tape's results is None on every rank.
+        from_tape = Mark.REDUCED in marks
+        return [
+            not (skip or mark is Mark.REDUCED or (g is None and from_tape) or self.is_local(v))
+            for mark, g, v in zip(marks, gradients, variables, strict=True)
+        ]
+
+    def compare_settings(self, processes: Communicator) -> None:
+        """A tape's reductions do not carry the hook's settings, so these travel once, alone."""
+        if processes not in self._compared:
+            self._compared.add(processes)
+            with tf.init_scope():
+                processes.exchange(Call("the optimizer", self.options.extra_settings), b"")
+
+    def run(
+        self,
+        route: Route,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        pending: Sequence[bool],
+        weight: Weight | None,
+    ) -> list[Gradient]:
+        chosen = [index for index, flag in enumerate(pending) if flag]
+        totals = reduce_gradients(
+            route,
+            [gradients[i] for i in chosen],
+            [variables[i] for i in chosen],
+            self.options,
+            weight,
+        )
+        found = dict(zip(chosen, totals, strict=True))
+        return [found.get(index, gradient) for index, gradient in enumerate(gradients)]
+
+    def settle_local(
+        self, route: Route, gradients: list[Gradient], variables: list[Variable], can_skip: bool
+    ) -> list[Gradient]:
+        """Makes the gradients of local variables fit for an update that all ranks make alike."""
+        if not self.local:
+            return gradients
+        active = route.weight(Sum)  # An idle rank's batch must not train its own variables.
+        gradients = [
+            scale(g, active.factor) if active and self.is_local(v) else g
+            for g, v in zip(gradients, variables, strict=True)
+        ]
+        return self._spread_overflow(route, gradients, variables) if can_skip else gradients
+
+    def _spread_overflow(
+        self, route: Route, gradients: list[Gradient], variables: list[Variable]
+    ) -> list[Gradient]:
+        """Makes every rank skip the step if one rank's local gradient is not finite."""
+        finite = tf.constant(True)
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if gradient is not None and self.is_local(variable):
+                values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+                finite &= tf.reduce_all(tf.math.is_finite(values))
+        (overflows,) = reduce_tensors(route, [tf.where(finite, 0.0, 1.0)], Options(Sum))
+        one_or_nan = tf.where(tf.greater(overflows, 0), float("nan"), 1.0)
+        return scale_gradients(gradients, variables, one_or_nan)

@@ -1,0 +1,101 @@
+"""The hook's third part: hands reduced gradients to stock Keras, and guards that way in."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import keras
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._training.optimizers import leaves, scales_loss
+from hvdtape._types import Gradient, Variable
+from hvdtape._variables import unwrap
+
+# Keras halves the scale at every overflow. At zero, the next good step would write NaN.
+_MIN_LOSS_SCALE = 2.0**-14
+
+Stock = Callable[[list[Gradient], list[Variable]], object]
+"""The optimizer's own `apply`, or its like."""
+
+
+class Update:
+    def __init__(self, optimizer: keras.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._threads: list[int] = []
+        """Those in an update. A strategy's replicas take turns, each in a thread of its own."""
+        self._checked = False
+        self._stock_build = _compat.replace(optimizer, "Optimizer.build", self._build)
+        for leaf in leaves(optimizer):
+            if leaf is not optimizer:
+                _compat.replace(leaf, "Optimizer.apply", functools.partial(self._inner, leaf))
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether the caller is the stock code that `run` has started."""
+        return threading.get_ident() in self._threads
+
+    def prepare(self, variables: list[Variable]) -> None:
+        optimizer = self._optimizer
+        if not self._checked:
+            _refuse_wrapper(optimizer)
+            self._checked = True
+        if not optimizer.built:
+            with tf.init_scope(), keras.name_scope(optimizer.name):
+                optimizer.build(variables)
+            optimizer.built = True
+        for leaf in leaves(optimizer):
+            _compat.disable_replica_sum(leaf)
+
+    def run(
+        self,
+        stock: Stock,
+        gradients: list[Gradient],
+        variables: list[Variable],
+        after: Sequence[tf.Tensor],
+    ) -> None:
+        """In a graph, no variable changes before the tensors in `after` exist."""
+        if any(leaf.weight_decay for leaf in leaves(self._optimizer)):
+            # Decay reads no gradient, so it would not wait to learn that the ranks agree.
+            after = [*after, *[g for g in gradients if isinstance(g, tf.Tensor)][-1:]]
+        with self._calling(), tf.control_dependencies(after):
+            stock(gradients, variables)
+        if scales_loss(self._optimizer):
+            factor = unwrap(_compat.scale_variable(self._optimizer))
+            factor.assign(tf.maximum(factor, _MIN_LOSS_SCALE))
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._threads.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._threads.remove(threading.get_ident())
+
+    def _build(self, *args: object, **kwargs: object) -> None:
+        _refuse_wrapper(self._optimizer)
+        self._stock_build(*args, **kwargs)
+
+    def _inner(self, leaf: keras.Optimizer, *args: object, **kwargs: object) -> object:
+        if not self._threads:  # Any thread: under a strategy, Keras calls this from new ones.
+            raise ValueError(
+                "This optimizer is inside a hooked one, so calling it directly would reduce "
+                "nothing. Use the optimizer that hvd.DistributedOptimizer returned, or "
+                "model.optimizer."
+            )
+        return type(leaf).apply(leaf, *args, **kwargs)
+
+
+def _refuse_wrapper(optimizer: keras.Optimizer) -> None:
+    """An optimizer has no link to one that wraps it, so this looks at who is calling."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
+        if isinstance(caller, keras.Optimizer) and caller is not optimizer:
+            raise ValueError(
+                f"A hooked optimizer was wrapped in a {type(caller).__name__}, which could "
+                "skip the reduction on some ranks. Wrap first and hook the result, or pass a "
+                "plain optimizer to compile() and call hvd.distribute(model)."
+            )
