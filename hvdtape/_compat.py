@@ -55,6 +55,7 @@ TABLE = {
     "TypeSpec._value_specs": Use.OPTIONAL,
     "BatchNormalization._moments": Use.REPLACED,
     "EpochIterator._distributed_dataset": Use.READ,
+    "EpochIterator._epoch_iterator": Use.OPTIONAL,
     "Layer._flatten_layers": Use.READ,
     "Loss.call": Use.REPLACED,
     "Metric.result": Use.REPLACED,

@@ -38,9 +38,26 @@ def on_host() -> Iterator[None]:
         yield
 
 
-def device_in_scope() -> str:
-    """The device that the ops being traced ask for, which is empty if they ask for none."""
-    return str(tf.constant(0.0).device)
+def outside_xla_if_split() -> contextlib.AbstractContextManager[None]:
+    """For ops that plain XLA can compile, but that do better outside it."""
+    return outside_xla() if will_be_split() else contextlib.nullcontext()
+
+
+def refuse_v1_graph() -> None:
+    """State that was made in such a graph would be of no use to any later call."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise RuntimeError(
+            "hvdtape's collectives do not run in a TensorFlow 1 graph. Call them eagerly or in a "
+            "tf.function, and not under tf.Graph().as_default()."
+        )
+
+
+def current_device() -> str:
+    """Where the ops being traced ask to run, or else where their caller runs."""
+    if asked := tf.constant(0.0).device:
+        return str(asked)
+    with tf.init_scope():
+        return str(tf.identity(0.0).device)
 
 
 def is_outside_xla(op_name: str) -> bool:

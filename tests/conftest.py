@@ -2,5 +2,6 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-# These need devices or workers set up before TensorFlow starts, so test_launches.py runs them.
-collect_ignore = [] if "TEST_STRATEGY" in os.environ else ["strategies"]
+# These need ranks or devices from the start, so test_launches.py runs them.
+_NEEDS = {"ranks": "TEST_RANKS", "strategies": "TEST_STRATEGY"}
+collect_ignore = [folder for folder, variable in _NEEDS.items() if variable not in os.environ]

@@ -6,10 +6,20 @@ import tensorflow as tf
 
 
 def assert_close(actual, expected, rtol=1e-6):
-    """Each array's error is small next to its largest expected value."""
-    for found, wanted in zip(tf.nest.flatten(actual), tf.nest.flatten(expected), strict=True):
-        found, wanted = np.asarray(found, np.float64), np.asarray(wanted, np.float64)
+    """The same structure, and each array's error is small next to its largest expected value."""
+    if isinstance(actual, dict) or isinstance(expected, dict):
+        assert isinstance(actual, dict) == isinstance(expected, dict)
+        assert set(actual) == set(expected)
+        for key in expected:
+            assert_close(actual[key], expected[key], rtol)
+    elif isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
+        assert len(actual) == len(expected)
+        for found, wanted in zip(actual, expected, strict=True):
+            assert_close(found, wanted, rtol)
+    else:
+        found, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
         assert found.shape == wanted.shape
+        assert np.isfinite(wanted).all(), "Next to inf or NaN, every error is small."
         np.testing.assert_allclose(found, wanted, rtol=0, atol=rtol * np.abs(wanted).max(initial=0))
 
 

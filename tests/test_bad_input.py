@@ -1,3 +1,5 @@
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -82,6 +84,19 @@ def test_other_strategies_are_refused(kind, monkeypatch):
         Tape()
 
 
+def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere():
+    sources = {path: path.read_text() for path in (jobs.ROOT / "hvdtape").rglob("*.py")}
+    for entry in _compat.TABLE:
+        last = entry.rpartition(".")[2].removeprefix("train").removeprefix("test")
+        assert sum(text.count(last) for text in sources.values()) > 1, entry
+    private = r"(?<!self)(?<!hvdtape)\._(?!_|replace\b)[a-z]\w*"
+    for path, text in sources.items():
+        code = re.sub(r'^ *(from|import) .*|"hvdtape\..*"|"[A-Z]\w+\._\w+"', "", text, flags=re.M)
+        if path.name != "_compat.py":
+            assert set(re.findall(private, code)) <= {"._compressor"}, path
+
+
+@pytest.mark.slow
 def test_another_keras_backend():
     program = "import keras; keras.backend.backend = lambda: 'jax'; import hvdtape; hvdtape.init()"
     assert "Set KERAS_BACKEND=tensorflow" in jobs.run(None, 1, "-c", program).output

@@ -43,12 +43,14 @@ def test_doctor_alone(capsys):
     assert re.search(r"built with Gloo, MPI.*No problem found", capsys.readouterr().out, re.S)
 
 
+@pytest.mark.slow
 def test_doctor_checks_a_job():
     output = jobs.succeed("horovod-mpi", 2, "-m", "hvdtape", "doctor")
     assert "2 ranks on 1 hosts, engine horovod" in output
     assert output.count("every collective is right") == 1
 
 
+@pytest.mark.slow
 def test_doctor_flags_a_rank_with_another_version(tmp_path):
     record = tmp_path / "keras-0.1.dist-info"
     record.mkdir()
@@ -60,12 +62,24 @@ def test_doctor_flags_a_rank_with_another_version(tmp_path):
     assert "Rank 1 has keras 0.1, but rank 0 has 3." in result.output
 
 
+@pytest.mark.slow
 def test_bench_measures_each_engine_and_compression():
     output = jobs.succeed(
         "mpi4py", 2, "-m", "hvdtape", "bench", "--megabytes", "1", "--repeats", "1"
     )
     rows = re.findall(r"^(horovod|mpi) +(none|fp16|bf16|int8) +\d", output, re.M)
     assert len(set(rows)) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bench_times_a_step_with_each_way_to_communicate(ranks):
+    arguments = ["-m", "hvdtape", "bench", "--step", "tiny", "--repeats", "1"]
+    output = jobs.succeed("horovod-mpi", ranks, *arguments)
+    rows = dict(re.findall(r"^(\S.*?) +[\d.]+ +[\d.]+ +([\d.]+)%$", output, re.M))
+    ours = [f"hvdtape, {name}" for name in ("none", "fp16", "bf16", "int8")]
+    assert list(rows) == ["no communication", "Horovod grouped", *ours]
+    assert rows["no communication"] == "100.0"
 
 
 @pytest.mark.parametrize(("fp16", "verdict"), [(0.5, "fp16 is fastest"), (2.0, "does not pay")])

@@ -19,11 +19,13 @@ def test_custom_loop():
     assert re.search(r"2 ranks agree on every weight; rank 0 sent [1-9][\d,]+ bytes", output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), [("keras_fit", "mpi4py"), ("combined", "horovod-mpi")])
 def test_it_learns(name, engine):
     assert figure(jobs.succeed(engine, 2, f"examples/{name}.py"), "test accuracy") >= 96
 
 
+@pytest.mark.slow
 def test_one_script_gives_one_result_anywhere():
     script = "examples/anywhere.py"
     alone = figure(jobs.succeed(None, 1, script), "test loss")

@@ -1,5 +1,6 @@
 """Injects each fault into a real job. `Job.finish` checks that no process is left."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -14,6 +15,11 @@ FAULTY, RESUMABLE = "tests/programs/faulty.py", ("-m", "tests.programs.resumable
 every_engine = pytest.mark.parametrize("engine", jobs.ENGINES)
 
 
+def engines(usual):
+    """The default suite tries a fault on one engine, and the slow suite on the others."""
+    return [e if e == usual else pytest.param(e, marks=pytest.mark.slow) for e in jobs.ENGINES]
+
+
 def assert_ended(result, within, *messages):
     assert result.status != 0, result.output
     assert result.ended - float(re.search(r"fault at ([\d.]+)", result.output)[1]) < within
@@ -22,25 +28,42 @@ def assert_ended(result, within, *messages):
         assert re.search(message, result.output), result.output
 
 
-@every_engine
+MESSAGES = {
+    "raise": "Ending the job: rank 1 raised ValueError: the first cause",
+    "kill": r"(?s)rank 1 with PID.*signal 9|Process 1 exit with status code 137",
+    "exit": "Rank 1 exited early, while rank 0 is still in gradients",
+    "exit abruptly": r"(?i)rank[: ]+1|rank 0 raised",
+    "diverge": "rank 0 has gradients, rank 1 has allreduce",
+}
+USUAL = [("mpi4py", "raise"), ("horovod-mpi", "exit")]
+
+
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("engine", "fault"),
     [
-        ("raise", "Ending the job: rank 1 raised ValueError: the first cause"),
-        ("kill", r"(?s)rank 1 with PID.*signal 9|Process 1 exit with status code 137"),
-        ("exit", "Rank 1 exited early, while rank 0 is still in gradients"),
-        pytest.param("exit abruptly", r"(?i)rank[: ]+1|rank 0 raised", marks=pytest.mark.slow),
-        pytest.param(
-            "diverge", "rank 0 has gradients, rank 1 has allreduce", marks=pytest.mark.slow
-        ),
+        case if case in USUAL else pytest.param(*case, marks=pytest.mark.slow)
+        for case in itertools.product(jobs.ENGINES, MESSAGES)
     ],
-    ids=["raise", "kill", "exit", "exit abruptly", "diverge"],
 )
-def test_a_rank_that_fails_ends_the_job(engine, fault, message):
-    assert_ended(jobs.run(engine, 2, FAULTY, fault), 30, message)
+def test_a_rank_that_fails_ends_the_job(engine, fault):
+    # With one thread for its ops, a rank has none to spare while it explains a mismatch.
+    result = jobs.run(engine, 2, FAULTY, fault, TF_NUM_INTEROP_THREADS="1")
+    assert_ended(result, 30, MESSAGES[fault])
 
 
-@every_engine
+@pytest.mark.parametrize("engine", engines(usual="mpi4py")[::2])
+def test_forks_a_second_init_and_a_rank_that_never_shuts_down(engine):
+    result = jobs.run(engine, 2, "-m", "tests.programs.lifecycle")
+    assert_ended(
+        result,
+        30,
+        "rank 0 is well",
+        "rank 1 is well",
+        r"waited \d+ s in shutdown. Missing ranks: 1",
+    )
+
+
+@pytest.mark.parametrize("engine", engines(usual="horovod-mpi"))
 def test_a_stall_is_named_and_ends_the_job(engine):
     assert_ended(
         jobs.run(engine, 2, FAULTY, "600", HVDTAPE_TIMEOUT="5"),
@@ -93,10 +116,8 @@ def unbroken(tmp_path_factory):
     return np.load(folder / "weights.npy")
 
 
-@pytest.mark.parametrize(
-    "engine",
-    [e if e == "horovod-mpi" else pytest.param(e, marks=pytest.mark.slow) for e in jobs.ENGINES],
-)
+@pytest.mark.slow
+@every_engine
 def test_a_sigterm_and_a_kill_while_writing_lose_no_training(engine, tmp_path, unbroken):
     result = jobs.run(engine, 2, *RESUMABLE, tmp_path, "--fault", "sigterm")
     assert result.status != 0
@@ -110,6 +131,7 @@ def test_a_sigterm_and_a_kill_while_writing_lose_no_training(engine, tmp_path, u
     assert_close(np.load(tmp_path / "weights.npy"), unbroken)
 
 
+@pytest.mark.slow
 def test_a_process_whose_engine_sees_another_world_never_trains_alone():
     result = jobs.run(
         "mpi4py",
@@ -121,10 +143,13 @@ def test_a_process_whose_engine_sees_another_world_never_trains_alone():
     assert "mpirun started 4 processes, but the mpi engine sees 1" in result.output
 
 
+@pytest.mark.slow
 def test_reductions_show_in_the_log_the_profiler_and_the_timeline(tmp_path):
     timeline = tmp_path / "timeline.json"
     variables = {"HOROVOD_TIMELINE": str(timeline), "HVDTAPE_LOG_LEVEL": "debug"}
     output = jobs.succeed("horovod-mpi", 2, "tests/programs/observed.py", tmp_path, **variables)
     assert output.count("[hvdtape 1] DEBUG: gradients") == 20
     assert "hvdtape_gradients" in timeline.read_text()
+    # Only a message that Horovod's cache does not know is negotiated with the coordinator.
+    assert 0 < timeline.read_text().count('"NEGOTIATE_ALL') <= 3
     assert b"hvdtape_gradients" in next(tmp_path.glob("rank0/**/*.xplane.pb")).read_bytes()

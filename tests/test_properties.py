@@ -9,7 +9,8 @@ from hypothesis.extra.numpy import arrays
 
 from hvdtape import Compression
 from hvdtape._reduction.packing import pack, unpack
-from hvdtape._reduction.plan import Item, plan_buckets
+from hvdtape._reduction.plan import Item, plan_buckets, plan_waves
+from tests.models import assert_close
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
 rows = arrays(np.float32, (3, 16), elements=st.floats(-1, 1, width=32))
@@ -67,3 +68,28 @@ def test_a_plan_keeps_its_limits_and_packing_loses_nothing(items, bucket_bytes, 
     blanks = [tf.zeros_like(tensor) for tensor in tensors]
     for found, tensor in zip(unpack(buckets, vectors, blanks), tensors, strict=True):
         np.testing.assert_array_equal(found, tensor)
+
+
+@quick
+@given(st.lists(st.integers(1, 10**9), max_size=60), st.integers(1, 10**8))
+def test_waves_are_few_and_keep_the_order_of_the_buckets(sizes, bucket_bytes):
+    waves = plan_waves(sizes, bucket_bytes)
+    assert [index for wave in waves for index in wave] == list(range(len(sizes)))
+    assert len(waves) <= 8
+    assert all(sum(sizes[index] for index in wave) >= bucket_bytes for wave in waves[:-1])
+
+
+@pytest.mark.parametrize(
+    ("found", "expected"),
+    [
+        (np.nan, np.nan),
+        ([1.0, np.nan], [1.0, 1.0]),
+        (np.array([5.0, np.inf]), np.array([1.0, np.inf])),
+        ({"loss": 1.0}, {"mae": 1.0}),
+        ({"loss": 1.0}, [1.0]),
+        ([[1.0], [2.0, 3.0]], [[1.0, 2.0], [3.0]]),
+    ],
+)
+def test_assert_close_can_fail(found, expected):
+    with pytest.raises(AssertionError):
+        assert_close(found, expected)

@@ -86,7 +86,7 @@ def test_a_backup_that_was_cut_off_while_moving_into_place(tmp_path, moved):
 
 def test_a_backup_from_a_newer_release_is_refused_and_kept(tmp_path):
     metadata = tmp_path / "training_metadata.json"
-    metadata.write_text(json.dumps({"epoch": 1, "hvdtape_format": 2}))
+    metadata.write_text(json.dumps({"epoch": 1, "hvdtape_format": 3}))
     with pytest.raises(ValueError, match="Upgrade hvdtape"):
         BackupFiles(str(tmp_path)).read()
     assert metadata.exists()

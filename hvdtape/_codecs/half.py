@@ -16,8 +16,10 @@ _PEAK_EXPONENT = 14  # A peak lands in [2**14, 2**15), so it cannot round up to 
 class HalfPrecision(ScaledCodec):
     """An encoded row holds a 16-bit float per value, then the exponent of its scale."""
 
-    def __init__(self, name: str, dtype: tf.DType) -> None:
+    def __init__(self, name: str, dtype: tf.DType, by_allreduce: bool | None = None) -> None:
+        """By default the engine says which exchange is faster on it."""
         super().__init__(name)
+        self._by_allreduce = by_allreduce
         self._dtype = dtype
 
     def encode(self, rows: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
@@ -30,8 +32,8 @@ class HalfPrecision(ScaledCodec):
         return values * _power_of_two(tf.cast(encoded[:, -1:], tf.int32))
 
     def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        transfer = _by_allreduce if wire.engine.prefers_allreduce else super().reduce
-        return transfer(wire, payload)
+        chosen = wire.engine.prefers_allreduce if self._by_allreduce is None else self._by_allreduce
+        return (_by_allreduce if chosen else super().reduce)(wire, payload)
 
 
 def _by_allreduce(wire: Wire, payload: Payload) -> Transfer:

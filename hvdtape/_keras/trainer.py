@@ -116,6 +116,10 @@ class Trainer:
             yield
         finally:
             self.scope = previous
+            # A pass that ends early leaves its tf.data iterator in a cycle. Freeing one can take
+            # as long as it has lived, up to a minute, so it must not wait for a collection.
+            if epoch := self._data[not scope.in_evaluate].epoch():
+                _compat.replace(epoch, "EpochIterator._epoch_iterator", None)
 
     def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
         """Under a strategy Keras builds from the mean of the replicas' first batches, which fails

@@ -89,7 +89,7 @@ class DistributedGradientTape(tf.GradientTape):
             [gradients[index] for index in shared],
             [flat[index] for index in shared],
             self._options,
-            route.weight(self._options.op),
+            route.weight(self._options.op) if shared else None,
         )
         for index, total in zip(shared, totals, strict=True):
             gradients[index] = total

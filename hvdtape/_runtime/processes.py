@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdtape import _compat
 from hvdtape._engines.protocol import ProcessEngine
 from hvdtape._engines.strategy import once_per_process
-from hvdtape._placement import on_host
+from hvdtape._placement import on_host, refuse_v1_graph
 from hvdtape._runtime.background import Background
 from hvdtape._runtime.calls import SHUTDOWN, Call
 from hvdtape._runtime.communicator import Body, Communicator, Result, Signature, Tensors
@@ -125,11 +125,7 @@ class ProcessCommunicator(Communicator):
     def _prepare(self) -> None:
         if self._refusal:
             raise RuntimeError(self._refusal)
-        if not tf.compat.v1.executing_eagerly_outside_functions():
-            raise RuntimeError(
-                "hvdtape's collectives do not run in a TensorFlow 1 graph. Call them eagerly or in "
-                "a tf.function, and not under tf.Graph().as_default()."
-            )
+        refuse_v1_graph()
         if check := self._before_first_call:
             self._before_first_call = None
             with tf.init_scope():

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hvdtape._engines.protocol import Engine, ProcessEngine
 from hvdtape._log import logger
-from hvdtape._placement import GPU, HOST, device_in_scope, on_host
+from hvdtape._placement import GPU, HOST, current_device, on_host
 from hvdtape._runtime.background import Background
 from hvdtape._runtime.calls import Call
 from hvdtape._runtime.headers import Headers
@@ -92,20 +92,22 @@ class KeyedTransport(Transport):
         self._call = call
         self._early: list[EarlyMessage] = []
         self._gate = checks.order.enter()
+        # Fixed now, because the ranks that answer an early message must use the same kind.
+        device = current_device()
+        self._device = device if "CPU" in device or checks.engine.has_nccl else HOST
         self._first_input: list[tf.Tensor] = []
         self._agreed: tf.Tensor | None = None
 
     def send(self, message: Message, tensor: tf.Tensor, early: bool) -> tf.Tensor:
         self._first_input = self._first_input or [tensor]
-        device = self._device()
         if early and self._agreed is None and tensor.shape.is_fully_defined():
-            host_or_gpu = GPU if "GPU" in device else HOST
+            host_or_gpu = GPU if "GPU" in self._device else HOST
             shape = tensor.shape.as_list()
             self._early.append(EarlyMessage(message, tensor.dtype.name, shape, host_or_gpu))
             gate = self._gate
         else:
             gate = self._agreement()
-        with tf.device(device):
+        with tf.device(self._device):
             # An axis is read on the host, so this neither copies nor touches the device. It also
             # keeps the graph optimizer from folding Horovod's ops, which look pure to it.
             gated = tf.squeeze(tf.expand_dims(tensor, gate), [0])
@@ -119,12 +121,6 @@ class KeyedTransport(Transport):
         """Returns what the call's end must wait for."""
         with tf.control_dependencies([self._agreement(), *received]):
             return self._checks.progress.end_in_graph(self._lock)
-
-    def _device(self) -> str:
-        """Fixed now, because the ranks that answer an early message must use the same kind."""
-        if not (self._checks.engine.has_nccl and tf.config.get_visible_devices("GPU")):
-            return "" if "CPU" in device_in_scope() else HOST
-        return device_in_scope() or GPU
 
     def _agreement(self) -> tf.Tensor:
         """An int32 zero that exists once the ranks have agreed. No early message may follow."""

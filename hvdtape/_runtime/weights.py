@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtape import _compat
 from hvdtape._engines.strategy import replica_context
 from hvdtape._ops import ReduceOp
-from hvdtape._placement import device_in_scope, on_host
+from hvdtape._placement import current_device, on_host, outside_xla_if_split, refuse_v1_graph
 from hvdtape._runtime.host import HostVariable
 
 Factors = Mapping[ReduceOp | None, tuple[float, ...]]
@@ -61,10 +61,12 @@ class SampleWeights:
         replica = int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
         if tf.executing_eagerly():
             return Weight(tf.constant(self._factor(op, replica))) if op in self._factors else None
-        key = (op, replica, device_in_scope())
-        if key not in self._variables:
-            self._variables[key] = _compat.plain_variable(self._factor(op, replica), key[2])
-        return Weight(self._variables[key].read_value(), self._is_uneven)
+        refuse_v1_graph()
+        device = current_device()
+        if (key := (op, replica, device)) not in self._variables:
+            self._variables[key] = _compat.plain_variable(self._factor(op, replica), device)
+        with outside_xla_if_split():  # XLA could not read it if the step ran on another device.
+            return Weight(self._variables[key].read_value(), self._is_uneven)
 
     def _factor(self, op: ReduceOp | None, replica: int) -> float:
         factors = self._factors.get(op, (1.0,))

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._placement import outside_xla, will_be_split
+from hvdtape._placement import outside_xla_if_split
 from hvdtape._reduction.reducer import scale
 from hvdtape._reduction.sparse import nonzero_rows
 from hvdtape._training.cond import cond
@@ -167,6 +167,6 @@ def _may_hold_gradient(total: tf.Tensor, variable: Variable) -> bool:
         'in the graph that ends it. Pass unconnected_gradients="zero" to tape.gradient.'
     )
     empty = tf.reduce_all(total == 0)
-    with outside_xla() if will_be_split() else contextlib.nullcontext():
+    with outside_xla_if_split():
         tf.raw_ops.Assert(condition=empty, data=[message])
     return False

@@ -1,7 +1,7 @@
-"""Every rank runs this folder's tests together. They also pass alone, as a world of one."""
+"""Every rank runs this folder's tests together. scripts/test-ranks.sh starts them."""
 
+import gc
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -13,19 +13,12 @@ import tensorflow as tf
 import hvdtape as hvd
 
 hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)))
-
-
-def pytest_sessionstart():
-    assert hvd.size() == int(os.environ.get("TEST_RANKS", 1))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Alone, the costliest tests show little that two ranks do not, so the slow suite has them."""
-    costly = r"xla\b|every_optimizer|thousand|resuming|plateaus|plain_values|lstm"
-    for item in items:
-        if hvd.size() == 1 and re.match(f"tests/ranks/.*({costly})", item.nodeid):
-            item.add_marker(pytest.mark.slow)
+assert hvd.size() == int(os.environ["TEST_RANKS"])
+# Without a GPU, a second CPU device shows what would pass between the host and a device.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
 
 
 @pytest.fixture(params=["eager", "graph"])
@@ -34,10 +27,20 @@ def mode(request):
     return tf.function if request.param == "graph" else lambda function: function
 
 
+def wrapper(name):
+    modes = {"graph": tf.function, "xla": hvd.function(jit_compile=True)}
+    return modes.get(name, lambda function: function)
+
+
 @pytest.fixture(params=["eager", "graph", "xla"])
 def any_mode(request):
-    modes = {"graph": tf.function, "xla": hvd.function(jit_compile=True)}
-    return modes.get(request.param, lambda function: function)
+    return wrapper(request.param)
+
+
+@pytest.fixture(params=["eager", "graph", pytest.param("xla", marks=pytest.mark.slow)])
+def xla_when_slow(request):
+    """For a test with many cases, each of which would compile."""
+    return wrapper(request.param)
 
 
 @pytest.fixture

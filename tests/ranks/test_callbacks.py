@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from tests.models import (
     regression,
     with_step,
 )
-from tests.ranks.world import LAST, OWN, RANK, SIZE, sgd, updates_of
+from tests.ranks.world import LAST, OWN, RANK, SIZE, sgd, slow, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock = keras.callbacks
@@ -53,7 +54,24 @@ def test_one_rank_stops_all(batch, updates):
     hvd.assert_in_sync(model.weights)
 
 
-@pytest.mark.parametrize("everywhere", [True, False])
+class Signalling(keras.Model):
+    """Has the last rank do something in its second step, which no callback gives away."""
+
+    def train_step(self, data):
+        if LAST and updates_of(self.optimizer) == 1:
+            self.action(self)
+        return super().train_step(data)
+
+
+def test_a_stop_that_no_callback_announced_comes_one_step_later():
+    model = hvd.distribute(compiled(mlp(RANK, Signalling), run_eagerly=True))
+    model.action = stop
+    history = model.fit(*regression(12, RANK), epochs=2, **QUIET)
+    assert (history.epoch, updates_of(model.optimizer)) == ([0], 2 + (SIZE > 1))
+    hvd.assert_in_sync(model.weights)
+
+
+@pytest.mark.parametrize("everywhere", [slow(True), False])
 def test_plateaus_lead_to_the_one_process_decision(everywhere):
     def callbacks():
         return [
@@ -116,10 +134,10 @@ def terminate(_):
 @pytest.mark.parametrize(
     ("fault", "error", "save_freq", "window"),
     [
-        (At(crash, 1, 1), Crash, "epoch", {"backward_passes_per_step": 2}),
+        slow(At(crash, 1, 1), Crash, "epoch", {"backward_passes_per_step": 2}),
         (At(crash, 2, 1), Crash, 2, {}),
-        (At(terminate, 1, 1), SystemExit, "epoch", {}),
-        (At(terminate, 2), SystemExit, "epoch", {}),
+        slow(At(terminate, 1, 1), SystemExit, "epoch", {}),
+        slow(At(terminate, 2), SystemExit, "epoch", {}),
     ],
     ids=["crash", "crash with batch backups", "sigterm", "sigterm at the end"],
 )
@@ -140,6 +158,7 @@ def test_resuming_ends_with_the_weights_of_an_unbroken_run(
 
     with pytest.raises(error):
         train(backup(), fault)
+    gc.collect()  # The error's frames hold a tf.data iterator, which is slow to free once old.
     if error is SystemExit and RANK == 0:
         metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
         assert (metadata["epoch"], metadata["batch"]) == ((1, 2) if fault.moment[1] else (3, 0))
@@ -147,7 +166,24 @@ def test_resuming_ends_with_the_weights_of_an_unbroken_run(
     assert not (tmp_path / "backup").exists()
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):
+    def train(action, *callbacks):
+        model = hvd.distribute(compiled(mlp(kind=Signalling), run_eagerly=True))
+        model.action = action
+        model.fit(*regression(10, RANK), callbacks=callbacks, **QUIET)
+        return model
+
+    backup = stock.BackupAndRestore(str(tmp_path / "backup"))
+    with pytest.raises(SystemExit):
+        train(terminate, backup)
+    gc.collect()
+    if RANK == 0:
+        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        assert metadata["batch"] == 2 + (SIZE > 1)
+    assert_same_weights(train(id, backup), train(id))
+
+
+@pytest.mark.parametrize("jit_compile", [False, slow(True)])
 def test_a_horovod_script_equals_one_process(tmp_path, jit_compile):
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), name="x", groups=2)
     model = compiled(mlp(SIZE - 1 - RANK), optimizer, jit_compile=jit_compile)
@@ -168,7 +204,7 @@ def test_a_horovod_script_equals_one_process(tmp_path, jit_compile):
         assert_same_weights(keras.saving.load_model(best.filepath), reference)
 
 
-@pytest.mark.parametrize("correction", [True, False])
+@pytest.mark.parametrize("correction", [True, slow(False)])
 def test_warmup_and_schedule(correction):
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0, 0.5))
     model = compiled(Scalar(), optimizer, loss=lambda _, prediction: prediction)
@@ -195,6 +231,7 @@ def test_the_broadcast_callback_leaves_local_variables_alone():
     assert_close(model.w.numpy(), -2 * OWN)
 
 
+@pytest.mark.slow
 def test_a_backup_holds_a_models_second_optimizer(tmp_path):
     def apply(model, gradients):
         model.second.apply(gradients, model.trainable_variables)

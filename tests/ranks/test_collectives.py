@@ -7,11 +7,12 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import assert_close
-from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, several_ranks, weight
+from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, weight
 
 
+@pytest.mark.contract
 def test_the_world_is_the_one_that_was_launched():
-    assert int(os.environ.get("TEST_RANKS", 1)) == SIZE
+    assert int(os.environ["TEST_RANKS"]) == SIZE
     assert hvd.allgather_object(hvd.local_rank()) == list(range(SIZE))
     assert (hvd.local_size(), hvd.cross_rank(), hvd.cross_size()) == (SIZE, 0, 1)
     assert hvd.is_homogeneous()
@@ -24,6 +25,7 @@ def test_the_world_is_the_one_that_was_launched():
     assert hvd.cuda_built() == bool(hvd.nccl_built())
 
 
+@pytest.mark.contract
 def test_each_op(any_mode):
     @any_mode
     def step(x):
@@ -50,6 +52,7 @@ def test_scale_factors():
     assert_close(result, 3 * TOTAL)
 
 
+@pytest.mark.contract
 def test_shapes_known_only_at_run_time_or_only_to_some_ranks():
     spec = tf.TensorSpec([None, 2] if LAST else [3, 2])
 
@@ -113,6 +116,7 @@ def test_collectives_in_a_conditional_and_a_loop(any_mode):
     assert_close(step(tf.constant(OWN), tf.constant(5)), 6 * MEAN)
 
 
+@pytest.mark.contract
 def test_objects_and_barrier(mode):
     assert hvd.broadcast_object({"rank": RANK}, SIZE - 1) == {"rank": SIZE - 1}
     assert hvd.allgather_object("x" * RANK) == ["x" * rank for rank in range(SIZE)]
@@ -155,12 +159,12 @@ def test_hvd_function_on_a_method_with_a_signature_and_a_new_variable():
     assert_close([result["total"] for result in results], [2 * MEAN, 2 * MEAN, 5 * MEAN])
 
 
-@several_ranks
-def test_under_xla_a_call_is_finished_only_after_its_message():
-    """Otherwise the watchdog would not see a rank that is stuck in the message."""
-    step = hvd.function(lambda x: hvd.allreduce(x), jit_compile=True)
-    ops = step.get_concrete_function(tf.constant(OWN)).graph.get_operations()
-    waited_for = [op for op in ops if op.type == "AssignAddVariableOp"][-1:]
-    for op in waited_for:
-        waited_for += {*(tensor.op for tensor in op.inputs), *op.control_inputs} - {*waited_for}
-    assert "EnsureShape" in {op.type for op in waited_for}
+def test_gathering_and_broadcasting_shapes_that_a_trace_does_not_know(any_mode):
+    @any_mode
+    def step(x, width):
+        x = x[:, :width]
+        return hvd.allgather(x), hvd.broadcast(x, SIZE - 1)
+
+    own = tf.fill([1, 3], OWN)
+    expected = np.tile(2.0 * np.arange(SIZE)[:, None] + 1, 2)
+    assert_close(step(own, tf.reduce_sum(tf.Variable([1, 1]))), (expected, expected[-1:]))

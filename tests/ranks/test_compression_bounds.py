@@ -1,17 +1,31 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 import hvdtape as hvd
-from tests.ranks.world import LAST, RANK, SIZE
+from tests.ranks.world import FP16_BY_ALLREDUCE, FP16_BY_ALLTOALL, LAST, RANK, SIZE
+
+pytestmark = pytest.mark.many_ranks
+BOUNDS = {FP16_BY_ALLTOALL: 1e-3, FP16_BY_ALLREDUCE: 1e-3, "bf16": 8e-3, "int8": 4e-2}
 
 
 def same_bits_everywhere(tensors):
     return len(set(hvd.allgather_object(b"".join(t.numpy().tobytes() for t in tensors)))) == 1
 
 
-@pytest.mark.parametrize(("compression", "bound"), [("fp16", 1e-3), ("bf16", 8e-3), ("int8", 4e-2)])
-def test_the_error_is_bounded_whatever_shares_the_bucket(compression, bound):
+def assert_bounded(results, inputs, bound):
+    for result, *parts in zip(results, *map(inputs, range(SIZE)), strict=True):
+        parts = np.array(parts, np.float64).reshape(SIZE, -1)
+        error = np.linalg.norm(np.ravel(result) - parts.mean(axis=0))
+        assert error <= bound * np.linalg.norm(parts, axis=1).mean()
+    assert same_bits_everywhere(results)
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("compression", BOUNDS, ids=str)
+def test_the_error_is_bounded_whatever_shares_the_bucket(compression):
     def inputs(rank):
         random = np.random.default_rng(rank)
         return [
@@ -21,19 +35,64 @@ def test_the_error_is_bounded_whatever_shares_the_bucket(compression, bound):
         ]
 
     results = hvd.grouped_allreduce(inputs(RANK), compression=compression)
-    for result, *parts in zip(results, *map(inputs, range(SIZE)), strict=True):
-        parts = np.array(parts, np.float64)
-        error = np.linalg.norm(result.numpy() - parts.mean(axis=0))
-        assert error <= bound * np.linalg.norm(parts, axis=1).mean()
-    assert same_bits_everywhere(results)
+    assert_bounded(results, inputs, BOUNDS[compression])
 
 
-@pytest.mark.parametrize("compression", ["none", "fp16", "bf16", "int8"])
+@pytest.mark.parametrize("compression", [FP16_BY_ALLTOALL, FP16_BY_ALLREDUCE], ids=str)
+def test_ranks_whose_gradients_agree_neither_overflow_nor_leave_the_bound(compression):
+    """The partial sums are as large as they can be, and so are their roundings."""
+
+    def inputs(rank):
+        common = np.random.default_rng(0).uniform(1, 2, 1000)
+        return [(common * (1 - rank / 1000) * size).astype("float32") for size in (1e-30, 1, 1e30)]
+
+    step = tf.function(lambda own: hvd.grouped_allreduce(own, compression=compression))
+    assert_bounded(step(inputs(RANK)), inputs, 1e-3)
+
+
+def test_the_worst_case_of_a_sum_in_float16():
+    """Each tensor is one number, so no errors average out."""
+
+    def inputs(rank):
+        return list(np.random.default_rng(rank).uniform(1, 1.1, (300, 1)).astype("float32"))
+
+    results = hvd.grouped_allreduce(inputs(RANK), compression=FP16_BY_ALLREDUCE)
+    assert_bounded(results, inputs, (SIZE + 3) / 2 * 2**-11)
+
+
+# Seeded, and with no shrinking, so that every rank draws the same examples.
+@settings(
+    max_examples=25,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    st.lists(st.lists(st.integers(0, 20), max_size=3), min_size=1, max_size=6),
+    st.sampled_from([1, 2000, 1 << 22]),
+    st.sampled_from(["none", *BOUNDS]),
+)
+def test_any_gradients_in_any_buckets_give_the_mean(shapes, bucket_bytes, compression):
+    def inputs(rank):
+        random = np.random.default_rng(rank)
+        return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+    variables = [tf.Variable(tf.zeros(shape)) for shape in shapes]
+    with hvd.DistributedGradientTape(compression=compression, bucket_bytes=bucket_bytes) as tape:
+        outputs = [variable * own for variable, own in zip(variables, inputs(RANK), strict=True)]
+    assert_bounded(tape.gradient(outputs, variables), inputs, BOUNDS.get(compression, 1e-6))
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("compression", ["none", *BOUNDS], ids=str)
 def test_inf_and_nan_reach_every_rank_and_no_other_tensor(compression):
     specials = [np.inf, -np.inf, np.nan, 1.0]
     values = [tf.constant([special if LAST else 1.0, 1.0]) for special in specials]
     results = hvd.grouped_allreduce(values, compression=compression)
     np.testing.assert_allclose([result[0] for result in results], specials, rtol=3e-2)
+    assert same_bits_everywhere(results[:2])
 
 
 def test_int8_is_unbiased():

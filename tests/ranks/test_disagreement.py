@@ -8,6 +8,8 @@ import tensorflow as tf
 import hvdtape as hvd
 from tests.models import assert_close
 from tests.ranks.world import (
+    FP16_BY_ALLREDUCE,
+    FP16_BY_ALLTOALL,
     LAST,
     MEAN,
     OWN,
@@ -55,6 +57,7 @@ def test_accumulation_is_compared_when_the_tape_reduces(mode):
     assert w.numpy() == 0
 
 
+@pytest.mark.contract
 def test_ranks_that_diverge_after_500_good_steps():
     good, bad = weight([0.0] * 4), weight([[0.0] * 2] * 2)
     step = tf.function(lambda v: gradient(hvd.DistributedGradientTape(), v, OWN))
@@ -64,6 +67,60 @@ def test_ranks_that_diverge_after_500_good_steps():
         step((bad if LAST else good).value)
 
 
+@pytest.mark.parametrize(
+    "compression",
+    [
+        pytest.param("none", marks=pytest.mark.contract),
+        FP16_BY_ALLREDUCE,
+        pytest.param(FP16_BY_ALLTOALL, marks=pytest.mark.contract),
+    ],
+    ids=str,
+)
+def test_ranks_that_swap_two_steady_steps_change_nothing_and_can_go_on(compression):
+    """Both steps have sent their buckets by the time that their headers differ."""
+
+    def make(size):
+        variables = [weight([1.0] * size) for _ in range(2)]
+        inner = sgd(weight_decay=0.5)
+        optimizer = hvd.DistributedOptimizer(inner, compression=compression, bucket_bytes=4)
+        local = [tf.fill([size], OWN)] * 2
+        return variables[0], tf.function(lambda: optimizer.apply(local, variables))
+
+    (a, step_a), (b, step_b) = make(2), make(3)
+    step_a(), step_b()
+    with mismatch(r"tensor 0 of gradients: rank 0 has .*\[2\].*\[3\]"):
+        (step_b if LAST else step_a)()
+    assert_close([a.numpy()[0], b.numpy()[0]], [0.5 - MEAN] * 2)
+    step_a(), step_b()
+    assert_close([a.numpy()[0], b.numpy()[0]], [(0.5 - MEAN) / 2 - MEAN] * 2)
+
+
+def test_one_rank_may_run_a_call_in_another_way():
+    variables = [tf.Variable(tf.zeros([300])) for _ in range(3)]
+
+    def step():
+        with hvd.DistributedGradientTape(compression="fp16", bucket_bytes=1000) as tape:
+            loss = [v * OWN * 4**index for index, v in enumerate(variables)]
+        return [total[0] for total in tape.gradient(loss, variables)]
+
+    for other in (step, hvd.function(step, jit_compile=True)):
+        assert_close((other if LAST else tf.function(step))(), [MEAN, 4 * MEAN, 16 * MEAN])
+
+
+def test_a_graph_of_many_updates_finds_no_drift_where_there_is_none():
+    variables, optimizer = [weight(), weight()], hvd.DistributedOptimizer(sgd())
+
+    @tf.function
+    def steps():
+        for _ in range(4):
+            optimizer.apply([tf.constant(OWN)] * 2, variables)
+
+    with logged() as messages:
+        steps(), steps(), steps()
+    assert messages == []
+    assert_close(variables[0].numpy(), -12 * MEAN)
+
+
 def test_one_rank_may_retrace_alone():
     w = weight()
     step = tf.function(lambda x: gradient(hvd.DistributedGradientTape(), w, tf.reduce_mean(x)))
@@ -71,6 +128,7 @@ def test_one_rank_may_retrace_alone():
         assert_close(step(tf.fill([length if LAST else 1], OWN)), MEAN)
 
 
+@pytest.mark.contract
 def test_different_collectives_and_run_time_shapes(mode):
     with mismatch("allreduce.*broadcast"):
         mode(lambda: (hvd.broadcast if LAST else hvd.allreduce)(tf.ones([2])))()
@@ -102,7 +160,8 @@ def test_the_hook_warns_once_of_a_forgotten_broadcast(any_mode, broadcasts):
 
 
 def test_one_warning_says_that_every_rank_has_a_nan():
-    w, optimizer = weight(name="spoiled"), hvd.DistributedOptimizer(sgd())
+    with tf.device("/CPU:0"):  # Weights on a device are looked at only between epochs.
+        w, optimizer = weight(name="spoiled"), hvd.DistributedOptimizer(sgd())
     with logged() as messages:
         for _ in range(3):
             optimizer.apply([tf.constant(np.nan if LAST else OWN)], [w])

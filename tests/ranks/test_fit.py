@@ -15,7 +15,7 @@ from tests.models import (
     regression,
     with_step,
 )
-from tests.ranks.world import LAST, OWN, RANK, SIZE, mismatch, several_ranks, sgd, updates_of
+from tests.ranks.world import LAST, OWN, RANK, SIZE, mismatch, several_ranks, sgd, slow, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False}
 
@@ -34,12 +34,12 @@ def by_hand(model, gradients):
 @pytest.mark.parametrize(
     ("kind", "options", "extra"),
     [
-        pytest.param(keras.Model, {}, -1, id="default, short batch"),
-        pytest.param(keras.Model, {}, 1, id="default, idle ranks"),
+        slow(keras.Model, {}, -1, id="default, short batch"),
+        pytest.param(keras.Model, {}, 1, id="default, idle ranks", marks=pytest.mark.contract),
         pytest.param(keras.Model, {"steps_per_execution": 3}, 1, id="three steps"),
         pytest.param(keras.Model, {"run_eagerly": True}, 1, id="eager"),
-        pytest.param(keras.Model, {"jit_compile": True, "steps_per_execution": 2}, 1, id="xla"),
-        pytest.param(with_step(), {}, -1, id="tape"),
+        slow(keras.Model, {"jit_compile": True, "steps_per_execution": 2}, 1, id="xla"),
+        slow(with_step(), {}, -1, id="tape"),
         pytest.param(
             with_step(hvd.DistributedGradientTape), {"jit_compile": True}, -1, id="our tape"
         ),
@@ -53,6 +53,49 @@ def test_uneven_data_equals_one_process(kind, options, extra):
     assert_same_weights(model, reference)
     if kind is keras.Model:
         assert_close(found, expected)
+
+
+@pytest.mark.parametrize("jit_compile", [False, slow(True)])
+def test_a_function_traced_before_distribute_weighs_by_samples(jit_compile):
+    class Outer(keras.Model):
+        def train_step(self, data):
+            inner(*data)
+            return {}
+
+    model, reference = compiled(mlp(RANK, Outer), jit_compile=jit_compile), compiled(mlp())
+    optimizer = keras.optimizers.SGD(0.1)
+    optimizer.build(model.trainable_variables)
+
+    def step(x, y):
+        with hvd.DistributedGradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+
+    inner = tf.function(step).get_concrete_function(*map(tf.TensorSpec, ([None, 4], [None, 1])))
+    fit_both(hvd.distribute(model), reference, regression(4 * SIZE + 1))
+    assert_same_weights(model, reference)
+    # The last batch's weights have ended with it.
+    x, y = regression(2 * SIZE, seed=1)
+    inner(*map(tf.constant, hvd.shard((x, y))))
+    reference.train_on_batch(x, y)
+    assert_same_weights(model, reference)
+
+
+def test_large_gradients_are_weighed_only_in_uneven_steps():
+    model, reference = (compiled(keras.Sequential([dense(20_000, seed)])) for seed in (RANK, 0))
+    fit_both(hvd.distribute(model), reference, regression(4 * SIZE + 1))
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("steps_per_execution", [slow(1), 2])
+def test_looking_ahead_takes_no_batch_from_the_next_epoch(steps_per_execution):
+    model, reference = (
+        compiled(mlp(seed), steps_per_execution=steps_per_execution) for seed in (RANK, 0)
+    )
+    data = regression(24 * SIZE)
+    found, expected = fit_both(hvd.distribute(model), reference, data, epochs=3, steps_per_epoch=2)
+    assert_same_weights(model, reference)
+    assert_close(found, expected)
 
 
 def test_dict_inputs_sample_weights_and_accumulation():
@@ -104,7 +147,7 @@ def test_hvd_function_compiles_all_but_the_collectives():
     forward_backward_codec_update = {"Tanh", "TanhGrad", "RightShift", "AssignSubVariableOp"}
     assert forward_backward_codec_update <= inside
     assert not {"Tanh", "TanhGrad", "MatMul", "Abs", "AssignSubVariableOp"} & outside
-    assert {"EagerPyFunc", "HorovodAlltoall"} & outside
+    assert {"EagerPyFunc", "HorovodAlltoall", "HorovodAllreduce"} & outside
 
 
 class SpotsXla(keras.layers.Layer):
@@ -119,7 +162,7 @@ class SpotsXla(keras.layers.Layer):
         return tf.custom_gradient(lambda value: (check(value), check))(x)
 
 
-@pytest.mark.parametrize("first", ["dense", "embedding", "lstm"])
+@pytest.mark.parametrize("first", ["dense", slow("embedding"), slow("lstm")])
 def test_xla_really_runs_in_fit(first):
     def make(seed, *spy, **options):
         keras.utils.set_random_seed(seed)
@@ -145,7 +188,7 @@ def test_a_collective_inside_plain_xla_names_the_remedy():
         tf.function(hvd.allreduce, jit_compile=True).get_concrete_function(tf.ones([1]))
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [slow(False), True])
 def test_an_overflow_on_one_rank_under_mixed_float16(mixed_float16, jit_compile):
     model = hvd.distribute(compiled(mlp(RANK), jit_compile=jit_compile), compression="fp16")
     x, y = regression(8, RANK)
@@ -154,6 +197,16 @@ def test_an_overflow_on_one_rank_under_mixed_float16(mixed_float16, jit_compile)
     model.fit(x * 0.01, y, batch_size=4, **QUIET)
     assert (model.optimizer.dynamic_scale.numpy(), updates_of(model.optimizer)) == (2**14, 1)
     hvd.assert_in_sync([*model.weights, *model.optimizer.variables])
+
+
+@pytest.mark.parametrize("run_eagerly", [False, True])
+def test_after_fit_plain_gradients_are_not_taken_for_scaled(mixed_float16, run_eagerly):
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.01))
+    model = hvd.distribute(compiled(Scalar(), optimizer, run_eagerly=run_eagerly))
+    model.fit(np.zeros((1, 1)), np.zeros((1, 1)), **QUIET)
+    for calls, wrap in enumerate((lambda step: step, tf.function), 1):
+        wrap(lambda: optimizer.apply([tf.constant(OWN)], [model.w]))()
+        assert_close(model.w.numpy(), -0.01 * SIZE * calls)
 
 
 def half_square(_, prediction):
@@ -167,7 +220,7 @@ def test_the_broadcast_comes_before_the_first_step():
 
 
 @pytest.mark.parametrize("others", [2, 0])
-@pytest.mark.parametrize("known_length", [True, False])
+@pytest.mark.parametrize("known_length", [True, slow(False)])
 def test_a_rank_that_runs_out_keeps_taking_part(others, known_length):
     data = batches(np.ones((3, 1), "float32"), np.ones((3, 1), "float32"), size=1)
     data = data.take(others if RANK else 3)
@@ -205,7 +258,7 @@ def test_logging_adds_no_collective_to_a_step():
 
     def collectives(run, steps):
         before = hvd.stats().collectives
-        run(*regression(steps), batch_size=1, verbose=0)
+        run(batches(*regression(steps), size=1), verbose=0)
         return hvd.stats().collectives - before
 
     for run, per_step in ((model.fit, 1), (model.evaluate, 0)):  # The gradients carry the counts.
@@ -213,7 +266,7 @@ def test_logging_adds_no_collective_to_a_step():
 
 
 @several_ranks
-@pytest.mark.parametrize("method", ["auto", "sum", "mean", "first", "concat"])
+@pytest.mark.parametrize("method", ["auto", slow("sum"), slow("mean"), slow("first"), "concat"])
 def test_plain_values_follow_the_reduction_method(method):
     class Reporting(Scalar):
         def train_step(self, x):
@@ -239,11 +292,11 @@ def test_train_on_batch():
     assert_same_weights(model, reference)
 
 
-def test_a_model_that_is_built_by_its_first_batch():
-    for options in ({}, {"run_eagerly": True}, {"jit_compile": True}):
-        model, reference = (keras.Sequential([dense(1, seed)]) for seed in (RANK, 0))
-        fit_both(hvd.distribute(compiled(model, **options)), compiled(reference), regression(8))
-        assert_same_weights(model, reference)
+@pytest.mark.parametrize("options", [{}, slow({"run_eagerly": True}), slow({"jit_compile": True})])
+def test_a_model_that_is_built_by_its_first_batch(options):
+    model, reference = (keras.Sequential([dense(1, seed)]) for seed in (RANK, 0))
+    fit_both(hvd.distribute(compiled(model, **options)), compiled(reference), regression(8))
+    assert_same_weights(model, reference)
 
 
 def test_a_model_compiled_again_still_reduces():
@@ -272,7 +325,7 @@ def test_a_skipped_reduction_stops_the_first_epoch():
         model.fit(*regression(4, RANK), epochs=2, **QUIET)
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, slow(True)])
 def test_synchronised_batch_norm_trains_like_one_process(jit_compile):
     model = compiled(mlp(RANK, middle=hvd.SyncBatchNormalization()), jit_compile=jit_compile)
     reference = compiled(mlp(middle=keras.layers.BatchNormalization()))
@@ -296,12 +349,29 @@ def test_plain_moving_statistics_are_averaged():
     assert_close(norm.moving_mean.numpy()[0], SIZE)
 
 
-@pytest.mark.parametrize("seed", [None, 7])
+@pytest.mark.parametrize("seed", [slow(None), 7])
 def test_dropout_masks_differ_between_ranks(seed):
     dropout = keras.layers.Dropout(0.5, seed=RANK if seed is None else seed)
     hvd.distribute(compiled(mlp(middle=dropout))).fit(*regression(4), **QUIET)
     mask = dropout(np.ones(100), training=True).numpy().tobytes()
     assert len(set(hvd.allgather_object(mask))) == SIZE
+
+
+def test_a_name_cannot_make_a_shared_variables_state_local():
+    class Two(Scalar):
+        def call(self, x):
+            return (self.own + self.shared) * x
+
+    model = Two()
+    model.w.trainable = False
+    model.own, model.shared = (model.add_weight((), "zeros", name=n) for n in ("v", "v_shared"))
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.0, 1.0))
+    optimizer.register_local_var(model.own)
+    optimizer.build(model.trainable_variables)
+    for momentum in optimizer.momentums:
+        momentum.assign(OWN)
+    hvd.distribute(compiled(model, optimizer)).fit(np.ones((1, 1)), np.ones((1, 1)), **QUIET)
+    assert_close([momentum.numpy() for momentum in optimizer.momentums], [OWN, 1])
 
 
 def test_saving_and_loading_equals_an_unbroken_run(shared_folder):

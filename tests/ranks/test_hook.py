@@ -7,7 +7,19 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import assert_close, assert_same_weights, mlp, regression
-from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, TOTAL, gradient, sgd, updates_of, weight
+from tests.ranks.world import (
+    LAST,
+    MEAN,
+    OWN,
+    RANK,
+    SIZE,
+    TOTAL,
+    gradient,
+    sgd,
+    slow,
+    updates_of,
+    weight,
+)
 
 LossScale = keras.optimizers.LossScaleOptimizer
 
@@ -98,10 +110,10 @@ def test_local_variables(mode):
 
 
 @pytest.mark.parametrize("compression", ["none", "fp16", "int8"])
-def test_an_overflow_on_one_rank_is_skipped_by_all(any_mode, compression):
+def test_an_overflow_on_one_rank_is_skipped_by_all(xla_when_slow, compression):
     w = weight()
     optimizer = hvd.DistributedOptimizer(LossScale(sgd(), 1024.0), compression=compression)
-    apply = applier(any_mode, optimizer, [w])
+    apply = applier(xla_when_slow, optimizer, [w])
     apply(np.inf if LAST else OWN)
     assert (w.numpy(), optimizer.dynamic_scale.numpy()) == (0, 512)
     apply(OWN)
@@ -142,9 +154,9 @@ def test_clipping_acts_on_the_reduced_gradient(mode, scaled):
         ({}, {"backward_passes_per_step": 2, "average_aggregated_gradients": True}, 1),
     ],
 )
-def test_a_window_reduces_once(any_mode, own, options, factor):
+def test_a_window_reduces_once(xla_when_slow, own, options, factor):
     w, optimizer = weight(), hvd.DistributedOptimizer(sgd(**own), **options)
-    apply, before = applier(any_mode, optimizer, [w]), hvd.stats().reductions
+    apply, before = applier(xla_when_slow, optimizer, [w]), hvd.stats().reductions
     apply(4 * RANK + 1)
     assert (w.numpy(), updates_of(optimizer)) == (0, 0)
     apply(4 * RANK + 3)
@@ -214,7 +226,7 @@ def trainer(model, optimizer):
     return step
 
 
-def test_adamw_with_clipping_ema_a_schedule_and_accumulation_equals_one_process(any_mode):
+def test_adamw_with_clipping_ema_a_schedule_and_accumulation_equals_one_process(xla_when_slow):
     def adamw(**options):
         rate = keras.optimizers.schedules.ExponentialDecay(0.05, 1, 0.5)
         optimizer = keras.optimizers.AdamW(
@@ -225,7 +237,7 @@ def test_adamw_with_clipping_ema_a_schedule_and_accumulation_equals_one_process(
 
     model, reference, plain = mlp(), mlp(), adamw()
     optimizer = hvd.DistributedOptimizer(adamw(gradient_accumulation_steps=3))
-    step = any_mode(trainer(model, optimizer))
+    step = xla_when_slow(trainer(model, optimizer))
     for update in range(3):
         x, y = regression(6 * SIZE, update)
         trainer(reference, plain)(x, y)
@@ -241,7 +253,8 @@ def every_optimizer():
     wrappers = ("Optimizer", "LossScaleOptimizer", "MultiOptimizer")
     for name, kind in inspect.getmembers(keras.optimizers, inspect.isclass):
         if issubclass(kind, keras.optimizers.Optimizer) and name not in wrappers:
-            yield pytest.param(lambda kind=kind, **options: kind(0.01, **options), id=name)
+            param = pytest.param if name in ("Adam", "Muon") else slow
+            yield param(lambda kind=kind, **options: kind(0.01, **options), id=name)
     if hasattr(keras.optimizers, "MultiOptimizer"):
 
         def multi(**options):
@@ -283,6 +296,19 @@ def test_a_mixed_policy_adds_loss_scaling_outside(mixed_float16, scales_its_loss
     assert_close(w.numpy(), -MEAN)
     with pytest.raises(ValueError, match="would reduce nothing"):
         inner.apply([tf.constant(OWN)], [w])
+
+
+@pytest.mark.parametrize("scaling", [lambda step: step, tf.function], ids=["eager", "graph"])
+def test_a_scaled_loss_is_known_across_functions_and_groups(mixed_float16, mode, scaling):
+    variables, optimizer = [weight(), weight()], hvd.DistributedOptimizer(sgd())
+    optimizer.build(variables)
+    scale = scaling(lambda: optimizer.scale_loss(tf.constant(OWN)))
+    applies = [mode(lambda g, i=i: optimizer.apply([g], [variables[i]])) for i in range(2)]
+    for _ in range(2):
+        scaled = scale()
+        for apply in applies:
+            apply(scaled)
+    assert_close([v.numpy() for v in variables], [-2 * MEAN] * 2)
 
 
 def test_updates_inside_a_loop_and_a_conditional(any_mode):

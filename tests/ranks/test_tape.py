@@ -16,6 +16,7 @@ from tests.ranks.world import (
     gradient,
     mismatch,
     several_ranks,
+    slow,
     weight,
 )
 
@@ -138,6 +139,7 @@ def test_sparse_rows_stay_sparse(mode, compression):
     assert_close(tf.convert_to_tensor(result), expected, 2e-2 if compression == "int8" else 1e-6)
 
 
+@pytest.mark.contract
 def test_sparse_on_one_rank_and_dense_or_missing_on_the_others():
     table = tf.Variable(tf.zeros([2]))
     for others, options in ((1, {}), (0, {}), (1, {"sparse_as_dense": True})):
@@ -155,7 +157,7 @@ def test_fp16_is_safe_at_any_magnitude(any_mode):
     @any_mode
     def step():
         with hvd.DistributedGradientTape(compression=hvd.Compression.fp16) as tape:
-            loss = [v * value for v, value in zip(variables, values, strict=True)]
+            loss = [v * value * OWN / MEAN for v, value in zip(variables, values, strict=True)]
         return tape.gradient(loss, variables)
 
     assert_close(step(), values, 1e-3)
@@ -205,22 +207,24 @@ def test_stats_count_one_reduction_and_its_bytes(mode, compression, width):
     assert hvd.stats().bytes_sent - before.bytes_sent == pytest.approx(ring, rel=0.01)
 
 
-def test_a_thousand_eager_steps_keep_memory_and_traces_flat():
+@pytest.mark.parametrize("steps", [120, slow(1000)])
+def test_eager_steps_keep_memory_and_traces_flat(steps):
     w = tf.Variable(tf.zeros([50_000]))
 
-    def after(steps):
-        for _ in range(steps):
+    def after(count):
+        for _ in range(count):
             gradient(hvd.DistributedGradientTape(compression="fp16"), w, OWN)
         gc.collect()
         graphs = sum(issubclass(type(item), tf.Graph) for item in gc.get_objects())
         return psutil.Process().memory_info().rss, graphs
 
-    (memory, graphs), (later_memory, later_graphs) = after(50), after(1000)
+    (memory, graphs), (later_memory, later_graphs) = after(5), after(steps)
     assert later_graphs <= graphs
-    assert later_memory - memory < 20e6  # Keeping each gradient would take 200 MB.
+    assert later_memory - memory < 20e6  # Each gradient that was kept would take 0.2 MB.
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.contract
 def test_a_large_tensor_of_an_odd_size(mode, dtype):
     values = np.random.default_rng(0).normal(size=700_001)
     w = tf.Variable(tf.zeros_like(values, dtype))

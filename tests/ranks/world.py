@@ -8,11 +8,24 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._codecs.half import HalfPrecision
 
 RANK, SIZE = hvd.rank(), hvd.size()
 OWN, MEAN, TOTAL = 2.0 * RANK + 1, float(SIZE), float(SIZE**2)
 LAST = RANK == SIZE - 1
 several_ranks = pytest.mark.skipif(SIZE == 1, reason="needs ranks that can differ")
+on_horovod = pytest.mark.skipif(
+    SIZE == 1 or hvd.backend() != "horovod", reason="only Horovod's collectives are graph ops"
+)
+DEVICE = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:1"
+# Each engine picks one of the two exchanges, so these name them.
+FP16_BY_ALLREDUCE = HalfPrecision("fp16_by_allreduce", tf.float16, by_allreduce=True)
+FP16_BY_ALLTOALL = HalfPrecision("fp16_by_alltoall", tf.float16, by_allreduce=False)
+
+
+def slow(*values, **options):
+    """A costly variant of a test that the default suite runs in another form."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 def weight(value=0.0, **options):

@@ -56,6 +56,7 @@ def assert_everywhere(variable, expected, rtol=1e-6):
     assert_close(variable.numpy(), expected, rtol)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("op", [None, "sum", "average"])
 def test_a_hook_reduces_once(strategy, op):
     w, optimizer = setup(strategy, op=op)
@@ -81,7 +82,9 @@ def test_keras_does_not_sum_reduced_gradients_again(strategy, by_hand):
     assert_everywhere(w, -default_result(strategy))
 
 
-@pytest.mark.parametrize(("compression", "rtol"), [("fp16", 1e-3), ("int8", 3e-2)])
+@pytest.mark.parametrize(
+    ("compression", "rtol"), [pytest.param("fp16", 1e-3, marks=pytest.mark.core), ("int8", 3e-2)]
+)
 def test_a_tiny_gradient_survives_compression(strategy, compression, rtol):
     w, optimizer = setup(strategy, LossScale, compression=compression)
     stepper(strategy, lambda: optimizer.apply([optimizer.scale_loss(1e-8 * own())], [w]))()
@@ -152,6 +155,7 @@ def test_an_overflow_on_the_last_replica_is_skipped_by_all(strategy):
     assert_everywhere(optimizer.dynamic_scale, 512)
 
 
+@pytest.mark.core
 def test_collectives_inside_the_replicas(strategy):
     def step():
         return hvd.allgather(own()), hvd.allreduce(own(), op="max"), hvd.broadcast(own(), 0)
@@ -164,10 +168,10 @@ def test_collectives_inside_the_replicas(strategy):
 @pytest.mark.parametrize(
     ("kind", "options", "samples"),
     [
-        (keras.Model, {}, 27),
-        (keras.Model, {"steps_per_execution": 3}, 25),
-        (with_step(), {}, 27),
-        (with_step(hvd.DistributedGradientTape), {}, 25),
+        pytest.param(keras.Model, {}, 27, marks=pytest.mark.slow),
+        pytest.param(keras.Model, {"steps_per_execution": 3}, 25, marks=pytest.mark.core),
+        pytest.param(with_step(), {}, 27, marks=pytest.mark.slow),
+        pytest.param(with_step(hvd.DistributedGradientTape), {}, 25, marks=pytest.mark.slow),
     ],
     ids=["default", "three steps and idle replicas", "tape", "distributed tape"],
 )
@@ -189,6 +193,7 @@ def test_fit_and_evaluate_equal_one_process(strategy, kind, options, samples):
         assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_synchronised_batch_norm(strategy):
     data, reference = regression(16), compiled(mlp(middle=keras.layers.BatchNormalization()))
     with strategy.scope():
@@ -200,7 +205,11 @@ def test_synchronised_batch_norm(strategy):
 
 @pytest.mark.parametrize(
     ("argument", "attribute"),
-    [("auto", None), ("sum", None), ("mean", None), ("first", None), ("auto", "concat")],
+    [
+        ("auto", None),
+        *(pytest.param(m, None, marks=pytest.mark.slow) for m in ("sum", "mean", "first")),
+        ("auto", "concat"),
+    ],
 )
 def test_plain_values_follow_the_reduction_method(strategy, argument, attribute):
     class Reporting(Scalar):
@@ -221,6 +230,7 @@ def test_plain_values_follow_the_reduction_method(strategy, argument, attribute)
     assert_close(np.asarray(loss), expected[attribute or argument])
 
 
+@pytest.mark.slow
 def test_one_process_writes_and_all_resume(strategy, tmp_path):
     def train(epochs, *callbacks):
         with strategy.scope():

@@ -1,0 +1,141 @@
+"""State has an owner, and nothing outlives the call or the model that it belongs to."""
+
+import gc
+import time
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from hvdtape._codecs.codec import Uncompressed
+from hvdtape._engines.mpi import MpiEngine
+from hvdtape._job import current
+from hvdtape._public.optimizer import hook_options
+from hvdtape._runtime.communicator import Route
+from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._training.hook import Hook
+from tests.models import assert_close, batches, compiled, mlp, regression
+from tests.ranks.world import MEAN, OWN, TOTAL, gradient, several_ranks, sgd, weight
+
+pytestmark = several_ranks
+
+
+def count_graphs():
+    gc.collect()
+    return sum(issubclass(type(item), tf.Graph) for item in gc.get_objects())
+
+
+@pytest.mark.skipif(not hvd.mpi_enabled(), reason="the second communicator needs MPI")
+def test_two_communicators_work_side_by_side():
+    second = ProcessCommunicator(MpiEngine(), timeout=120)
+    a, b, own = weight(), weight(), tf.constant(OWN)
+    first_optimizer, second_optimizer = hvd.DistributedOptimizer(sgd()), sgd()
+    Hook(second_optimizer, hook_options(op="sum"), lambda: Route(hosts=second))
+    first_step = tf.function(lambda: first_optimizer.apply([own], [a]))
+    second_step = tf.function(lambda: second_optimizer.apply([own], [b]))
+    before = hvd.stats().reductions
+    first_step(), second_step(), second_step()
+    assert (hvd.stats().reductions - before, second.counters.read()[0]) == (1, 2)
+    second.close()
+    with pytest.raises(tf.errors.OpError, match=r"before hvd\.shutdown"):
+        second_step()
+    first_step()
+    assert_close([a.numpy(), b.numpy()], [-2 * MEAN, -2 * TOTAL])
+
+
+def test_a_codec_may_keep_state(any_mode):
+    class Delayed(Uncompressed):
+        """Sends each bucket one step late."""
+
+        def reduce(self, wire, payload):
+            sent = memory[payload.number].read_value()
+            memory[payload.number].assign(payload.vector)
+            return super().reduce(wire, payload._replace(vector=sent))
+
+    memory, codec, w = [tf.Variable([0.0])], Delayed("delayed"), weight()
+    step = any_mode(lambda k: gradient(hvd.DistributedGradientTape(compression=codec), w, k * OWN))
+    assert_close([step(tf.constant(k)) for k in (1.0, 2.0, 3.0)], [0, MEAN, 2 * MEAN])
+
+
+def checked(x):
+    return tf.debugging.check_numerics(x / 0.0, "caught by all")
+
+
+def impossible(x):
+    """Nothing orders this op before the call, so it holds back only the second message."""
+    return x + tf.reduce_sum(tf.fill(tf.cast(-x, tf.int32), x[0]))
+
+
+@pytest.mark.parametrize(
+    "fail",
+    [
+        checked,
+        impossible,
+    ],
+)
+def test_an_error_that_every_rank_catches_leaves_no_call_open(fail):
+    step = tf.function(lambda x: hvd.grouped_allreduce([fail(x), tf.cast(x, tf.float64)]))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        step(tf.constant([OWN]))
+    progress = current.job().communicator._progress
+    deadline = time.monotonic() + 60
+    while progress.read().waiting_in or progress.read().waiting_in:  # It looks on a second read.
+        assert time.monotonic() < deadline
+    assert_close(tf.function(hvd.allreduce)(tf.constant(OWN)), MEAN)
+
+
+def test_a_tensorflow_1_graph_is_refused_and_leaves_nothing_behind():
+    with tf.Graph().as_default(), pytest.raises(RuntimeError, match="TensorFlow 1 graph"):
+        hvd.allreduce(tf.constant(OWN))
+    for run in (hvd.grouped_allreduce, tf.function(hvd.grouped_allreduce)):
+        assert_close(run([tf.constant(OWN)] * 2), [MEAN] * 2)
+
+
+@pytest.mark.parametrize("compression", ["none", "fp16"])
+def test_eager_calls_with_ever_new_shapes_keep_no_graphs(compression):
+    def graphs_after(sizes):
+        for size in sizes:
+            totals = hvd.grouped_allreduce([tf.fill([size], OWN)] * 2, compression=compression)
+            assert_close(totals, [np.full(size, MEAN)] * 2)
+        return count_graphs()
+
+    before = graphs_after([1000])
+    assert graphs_after(range(1001, 1021)) <= before
+
+
+def test_a_pass_that_ends_early_leaves_no_iterator_to_the_collector():
+    """Collecting an old one has held a rank up for 40 s."""
+
+    def iterators():
+        return sum(issubclass(type(item), tf.data.Iterator) for item in gc.get_objects())
+
+    unknown_length = batches(*regression(2), size=1).filter(lambda *_: True)
+    model = hvd.distribute(compiled(mlp(), run_eagerly=True))
+    gc.collect()
+    gc.disable()
+    try:
+        before = iterators()
+        model.fit(unknown_length, verbose=0, shuffle=False)
+        model.evaluate(unknown_length, verbose=0)
+        assert iterators() == before
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_model_that_is_dropped_takes_its_graphs_along(jit_compile):
+    def train():
+        layer = keras.layers.Dropout(0.1)
+        model = compiled(mlp(middle=layer), jit_compile=jit_compile)
+        hvd.distribute(model, compression="fp16").train_on_batch(*regression(2))
+        return weakref.ref(model), weakref.ref(model.weights[0].value)
+
+    train()
+    before = count_graphs()
+    references = [*train(), *train()]
+    gc.collect()
+    assert count_graphs() <= before
+    assert [reference() for reference in references] == [None] * 4

@@ -1,0 +1,60 @@
+"""Choosing GPUs. This machine may have none, so TensorFlow's list of them is made up."""
+
+import logging
+
+import pytest
+import tensorflow as tf
+
+from hvdtape._engines.protocol import Topology
+from hvdtape._job import devices
+
+SECOND_OF_TWO = Topology(rank=1, size=2, local_rank=1, local_size=2)
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    found = [tf.config.PhysicalDevice(f"/physical_device:GPU:{n}", "GPU") for n in range(2)]
+    visible = list(found)
+
+    def choose(gpu, kind):
+        visible[:] = [gpu]
+
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: found)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: visible)
+    monkeypatch.setattr(tf.config, "set_visible_devices", choose)
+    return visible
+
+
+@pytest.mark.parametrize("users_choice", [None, 0])
+def test_a_rank_gets_the_gpu_of_its_local_rank_unless_it_has_chosen(gpus, users_choice):
+    expected = gpus[1 if users_choice is None else users_choice]
+    if users_choice is not None:
+        gpus[:] = [expected]
+    devices.pin_gpu(SECOND_OF_TWO, has_nccl=True)
+    assert gpus == [expected]
+
+
+def test_gpus_that_have_started_are_reported(gpus, monkeypatch, caplog):
+    def refuse(gpu, kind):
+        raise RuntimeError("Visible devices cannot be modified after being initialized")
+
+    monkeypatch.setattr(tf.config, "set_visible_devices", refuse)
+    monkeypatch.setattr(logging.getLogger("hvdtape"), "propagate", True)
+    with pytest.raises(RuntimeError, match=r"Call hvd\.init\(\) before"):
+        devices.pin_gpu(SECOND_OF_TWO, has_nccl=True)
+    devices.pin_gpu(SECOND_OF_TWO, has_nccl=False)  # Without NCCL, ranks can be on one GPU.
+    assert "Call hvd.init() before" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("found", "message"),
+    [
+        (["a", "b", "a"], r"Ranks \[0, 2\] use the same GPU.*no more ranks"),
+        (["a", None], r"Ranks \[1\] see no GPU"),
+    ],
+)
+def test_nccl_needs_a_gpu_for_each_rank(found, message):
+    devices.require_own_gpus(["a", "b"])
+    devices.require_own_gpus([None, None])
+    with pytest.raises(RuntimeError, match=message):
+        devices.require_own_gpus(found)
