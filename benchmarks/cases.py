@@ -1,63 +1,34 @@
 """What each rank runs for one benchmark. run.py launches it, and reads rank 0's JSON."""
 
 import argparse
-import contextlib
 import functools
+import gc
 import json
 import os
 import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
 import psutil
 import tensorflow as tf
 import workloads
+from turns import Samples, Step, check, in_turns, turn_of
 
 import hvdtape as hvd
+from hvdtape._engines.launcher import GLOO, find_launcher
+from hvdtape._engines.mpi import yield_when_idle
+from hvdtape._job import current
+from hvdtape._public.optimizer import hook_options
+from hvdtape._runtime.communicator import Communicator, Route
+from hvdtape._runtime.transports import Transport
+from hvdtape._training.hook import Hook
 
-Step = Callable[[], Any]
 TOLERANCE = {"none": 1e-5, "fp16": 2e-3, "int8": 3e-2}
-
-
-@contextlib.contextmanager
-def horovod_running(contender: str) -> Iterator[None]:
-    """Horovod's thread polls even when idle, so beside the MPI engine it runs only in its turn."""
-    if hvd.backend() != "mpi" or not contender.startswith("Horovod"):
-        yield
-        return
-    import horovod.tensorflow as horovod
-
-    horovod.init()
-    yield
-    horovod.shutdown()
-
-
-def in_turns(steps: dict[str, Step], rounds: int, calls: int = 1) -> dict[str, list[float]]:
-    """Milliseconds per call on the slowest rank. Each turn starts with an untimed call."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name, step in steps.items():
-            with horovod_running(name):
-                step()
-                hvd.barrier()
-                began = time.perf_counter()
-                for _ in range(calls):
-                    step()
-                elapsed = (time.perf_counter() - began) / calls * 1e3
-            times[name].append(max(hvd.allgather_object(elapsed)))
-    return times
-
-
-def check(name: str, found: list[Any], expected: list[Any], tolerance: float) -> None:
-    for value, wanted in zip(found, expected, strict=True):
-        error = np.linalg.norm(tf.convert_to_tensor(value) - wanted) / np.linalg.norm(wanted)
-        if not error <= tolerance:
-            raise SystemExit(f"{name} gives a wrong result: relative error {error}")
+WRAPPERS = {"XLA": hvd.function(jit_compile=True), "no XLA": tf.function}
 
 
 def horovod_peers(compressions: tuple[str, ...]) -> dict[str, Callable[[list[Any]], list[Any]]]:
@@ -106,14 +77,14 @@ class Gradients:
         step = functools.partial(
             function if eager else tf.function(function, autograph=False), self.local
         )
-        with horovod_running(name):
+        with turn_of(name):
             check(name, step(), self.expected, TOLERANCE.get(name.split(", ")[-1], 1e-5))
         return step
 
 
-def gradients(shapes: str, compressions: str, rounds: int, peers: str = "none fp16 workers") -> Any:
+def gradients(model: str, compressions: str, rounds: int, peers: str = "none fp16") -> Samples:
     strategy = join_workers() if "workers" in peers else None
-    work, eager = Gradients(getattr(workloads, shapes)()), shapes == "small_tensors"
+    work, eager = Gradients(workloads.gradient_shapes(model)), model == "small"
     functions = {f"hvdtape, {name}": work.ours(compression=name) for name in compressions.split()}
     theirs = horovod_peers(tuple(name for name in peers.split() if name != "workers"))
     functions |= {name: work.theirs(reduce) for name, reduce in theirs.items()}
@@ -126,8 +97,8 @@ def gradients(shapes: str, compressions: str, rounds: int, peers: str = "none fp
     return in_turns({name: work.checked(name, f, eager) for name, f in functions.items()}, rounds)
 
 
-def buckets(rounds: int) -> Any:
-    work = Gradients(workloads.resnet50())
+def buckets(rounds: int) -> Samples:
+    work = Gradients(workloads.gradient_shapes("ResNet50"))
     functions = {
         f"{megabytes} MiB, {name}": work.ours(compression=name, bucket_bytes=megabytes << 20)
         for name in ("none", "fp16")
@@ -162,7 +133,7 @@ def sparse(rounds: int) -> Any:
         for name, f in functions.items()
     }
     for name, step in steps.items():
-        with horovod_running(name):
+        with turn_of(name):
             check(name, [tf.convert_to_tensor(step())[:, 0]], [counts], 2e-3)
     return in_turns(steps, rounds, calls=5)
 
@@ -191,50 +162,111 @@ class Training:
         return functools.partial(wrap(train), x)
 
 
-def training_step(rounds: int, with_peers: bool = True) -> Any:
-    work, xla = Training(workloads.narrow_model, 32), hvd.function(jit_compile=True)
-    optimizers = {}
+class Unchecked(Communicator):
+    """Has no header, order, counters or watchdog, to measure those. Users have no such switch."""
 
-    def step(name: str, hook: bool = False, **options: Any) -> tuple[str, Step]:
-        optimizers[name] = adam = keras.optimizers.Adam()
-        made = work.step(hvd.DistributedOptimizer(adam) if hook else adam, **options)
-        with horovod_running(name):
+    def run(self, call, body, inputs, **_):
+        with self._scope(call):
+            transport = Transport(self.engine, self.engine.has_graph_ops)
+            return body(self._wire(transport, f"unchecked_{call.key}"), inputs)
+
+
+def training_step(rounds: int) -> Samples:
+    work, optimizers = Training(workloads.narrow_model, 32), {}
+    unchecked = Route(hosts=Unchecked(current.job().engine))
+    unchecked.hosts.sample_weights.read = lambda op: None
+
+    def step(name: str, hook: Callable = id, **options: Any) -> Step:
+        optimizers[name] = keras.optimizers.Adam()
+        hook(optimizers[name])
+        made = work.step(optimizers[name], **options)
+        with turn_of(name):
             made()
-        return name, made
+        return made
 
+    hooks = {
+        "hvdtape": hvd.DistributedOptimizer,
+        "unchecked": lambda optimizer: Hook(optimizer, hook_options(), lambda: unchecked),
+    }
     step("one process", everyone=True)
-    steps = dict([step("hvdtape, XLA", True, wrap=xla), step("hvdtape, no XLA", True)])
-    if with_peers:
-        steps |= dict(step(name, reduce=peer) for name, peer in horovod_peers(("none",)).items())
-    with mock.patch("hvdtape._runtime.headers.agree", _no_header):
-        steps |= dict([step("unchecked, XLA", True, wrap=xla), step("unchecked, no XLA", True)])
+    steps = {
+        f"{kind}, {how}": step(f"{kind}, {how}", hook, wrap=wrap)
+        for how, wrap in WRAPPERS.items()
+        for kind, hook in hooks.items()
+    }
+    steps |= {name: step(name, reduce=peer) for name, peer in horovod_peers(("none",)).items()}
     for name in steps:  # After one step, Adam's first moments are a tenth of the gradients.
         moments = (
             [v.numpy() for v in optimizers[key].variables[2::2]] for key in (name, "one process")
         )
         check(name, *moments, 1e-3)
-    steps |= dict([step("no communication, XLA", wrap=xla)])
+    steps["no communication, XLA"] = step("no communication", wrap=WRAPPERS["XLA"])
     return in_turns(steps, rounds, calls=20)
 
 
-def _no_header(*_: Any) -> tf.Tensor:
-    """Leaves out the check that is always on, to measure its cost. Users have no such switch."""
-    from hvdtape._runtime.ledger import ledger
-    from hvdtape._runtime.uncompiled import outside_xla
+def fit_and_loop(rounds: int) -> Samples:
+    """Milliseconds per step, over a second epoch of 200 steps from the same dataset."""
+    x = np.random.default_rng(hvd.rank()).standard_normal((32, 64), np.float32)
+    data = tf.data.Dataset.from_tensors((x, x)).repeat(200)
 
-    with outside_xla():
-        return ledger.read_in_graph("zero")
+    def fit(how: str) -> Callable[[], float]:
+        model, ends = workloads.narrow_model(), []
+        model.compile("adam", "mse", jit_compile=how == "XLA")
+        hvd.distribute(model)
+        clock = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: ends.append(time.perf_counter())
+        )
+
+        def run() -> float:
+            model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[clock])
+            return ends[-1] - ends[-2]
+
+        return run
+
+    def loop(how: str) -> Callable[[], float]:
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam())
+        step = Training(workloads.narrow_model, 32).step(optimizer, wrap=WRAPPERS[how]).func
+
+        def run() -> float:
+            for _ in range(2):
+                began = time.perf_counter()
+                for batch, _ in data:
+                    step(batch)
+            return time.perf_counter() - began
+
+        return run
+
+    runs = {f"{kind.__name__}, {how}": kind(how) for how in WRAPPERS for kind in (fit, loop)}
+    found = [{name: run() / 200 * 1e3 for name, run in runs.items()} for _ in range(rounds)]
+    return {name: [times[name] for times in found] for name in runs}
 
 
-def overlap(rounds: int) -> Any:
+def overlap(rounds: int) -> Samples:
     work = Training(functools.partial(workloads.wide_model, 12), 256)
     alone = Gradients([tuple(v.shape) for v in workloads.wide_model(12).trainable_variables])
-    steps = {
-        "compute": work.step(keras.optimizers.SGD()),
-        "communication": alone.checked("communication", alone.ours()),
-        "both": work.step(hvd.DistributedOptimizer(keras.optimizers.SGD())),
-    }
+    steps = {"communication": alone.checked("communication", alone.ours())}
+    for how, wrap in WRAPPERS.items():
+        hooked = hvd.DistributedOptimizer(keras.optimizers.SGD())
+        steps[f"compute, {how}"] = work.step(keras.optimizers.SGD(), wrap=wrap)
+        steps[f"both, {how}"] = work.step(hooked, wrap=wrap)
     return in_turns(steps, rounds)
+
+
+def many_models(distributed: bool, jit_compile: bool) -> Samples:
+    """Makes, trains and drops 100 models. Compares the last 20 with the 20 after the first 10."""
+    x, times, sizes = np.ones((8, 1024), np.float32), [], []
+    for _ in range(100):
+        began = time.perf_counter()
+        model = workloads.wide_model(1)
+        model.compile("adam", "mse", jit_compile=jit_compile)
+        if distributed:
+            hvd.distribute(model, compression="fp16")
+        model.fit(x, x, batch_size=4, verbose=0)
+        times.append((time.perf_counter() - began) * 1e3)
+        if len(times) in (20, 90):
+            gc.collect()
+            sizes.append(psutil.Process().memory_info().rss / 1e6)
+    return {"early": times[10:30], "late": times[80:], "growth MB": [sizes[1] - sizes[0]]}
 
 
 def peak_megabytes() -> float:
@@ -272,9 +304,12 @@ def memory(compression: str, steps: int) -> Any:
 def scaling(tensors: int, size: int, rounds: int) -> Any:
     before = psutil.Process().memory_info().rss / 1e6
     work = Gradients([(size,)] * tensors)
+    step = functools.partial(tf.function(work.ours(), autograph=False), work.local)
     began = time.perf_counter()
-    step = work.checked("hvdtape", work.ours())
+    totals = step()
     first_call = (time.perf_counter() - began) * 1e3
+    check("hvdtape", totals, work.expected, 1e-5)
+    del totals
     times = in_turns({"time": step}, rounds)
     return times | {"tracing": [first_call], "memory": [peak_megabytes() - before]}
 
@@ -311,7 +346,10 @@ def mirrored(rounds: int) -> Any:
     return in_turns(steps, rounds, calls=10)
 
 
-CASES = (gradients, buckets, sparse, training_step, overlap, memory, scaling, fit_alone, mirrored)
+CASES = (
+    *(gradients, buckets, sparse, scaling, memory, many_models),
+    *(training_step, fit_and_loop, overlap, fit_alone, mirrored),
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -319,9 +357,11 @@ if __name__ == "__main__":
     parser.add_argument("case", choices=[case.__name__ for case in CASES])
     parser.add_argument("options", type=json.loads)
     arguments = parser.parse_args()
-    tf.config.threading.set_intra_op_parallelism_threads(1)
-    tf.config.threading.set_inter_op_parallelism_threads(2)
+    if (launcher := find_launcher()) and launcher.name != GLOO:
+        yield_when_idle()
+        from mpi4py import MPI  # noqa: F401  If Horovod started MPI, it could not start again.
     hvd.init()
     result = globals()[arguments.case](**arguments.options)
     if hvd.rank() == 0:
         arguments.output.write_text(json.dumps(result))
+    hvd.shutdown()  # Before the exit handler that each of Horovod's restarts has added.

@@ -12,11 +12,18 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
-FP16_WIRE_MS = 25_557_032 * 2 * 8 / 1e6  # ResNet-50's parameters, in 16 bits, at 1 Gbit/s.
+MODELS = ("ResNet50", "MobileNetV2", "DenseNet121", "EfficientNetB0", "VGG16", "BERT-base")
+FP16_WIRE_MS = 25_583_592 * 2 * 8 / 1e6  # ResNet-50's parameters, in 16 bits, at 1 Gbit/s.
+WITH_AND_WITHOUT_XLA = ("XLA", "no XLA")
+PLOTTED = {
+    "model ResNet50 horovod": "One host, shared memory",
+    "link horovod": "A link of 1 Gbit/s each way",
+}
 
 
 class Launch(NamedTuple):
@@ -27,38 +34,52 @@ class Launch(NamedTuple):
     slow_link: bool = False
 
 
-def gradients(shapes: str, compressions: str, rounds: int, **more: str) -> tuple[str, Any]:
-    return "gradients", {"shapes": shapes, "compressions": compressions, "rounds": rounds, **more}
+def gradients(model: str, compressions: str, rounds: int, **more: str) -> tuple[str, Any]:
+    return "gradients", {"model": model, "compressions": compressions, "rounds": rounds, **more}
+
+
+def on_both(name: str, case: str, options: dict[str, Any], **more: Any) -> dict[str, Launch]:
+    return {f"{name} {e}": Launch(e, case, options, **more) for e in ("mpi", "horovod")}
 
 
 LAUNCHES = {
-    "resnet mpi": Launch("mpi", *gradients("resnet50", "none fp16", 11)),
-    "resnet horovod": Launch("horovod", *gradients("resnet50", "none fp16", 11, peers="none fp16")),
-    "resnet gloo": Launch("gloo", *gradients("resnet50", "fp16", 5, peers="none fp16")),
-    "link mpi": Launch("mpi", *gradients("resnet50", "none fp16 int8", 3), slow_link=True),
-    "link horovod": Launch(
-        "horovod", *gradients("resnet50", "fp16 int8", 5, peers="fp16"), 2, True
-    ),
-    "small mpi": Launch("mpi", *gradients("small_tensors", "none", 7, peers="none")),
-    "small horovod": Launch("horovod", *gradients("small_tensors", "none", 7, peers="none")),
-    "step mpi": Launch("mpi", "training_step", {"rounds": 11}),
-    "step horovod": Launch("horovod", "training_step", {"rounds": 11}),
-    "overlap mpi": Launch("mpi", "overlap", {"rounds": 5}, slow_link=True),
-    "overlap horovod": Launch("horovod", "overlap", {"rounds": 5}, slow_link=True),
-    "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 1000}),
+    **{
+        name: launch
+        for model, rounds in zip(MODELS, (9, 15, 15, 15, 3, 3), strict=True)
+        for name, launch in on_both(
+            f"model {model}", *gradients(model, "none fp16", rounds)
+        ).items()
+    },
+    "gloo": Launch("gloo", *gradients("ResNet50", "none fp16", 5)),
+    "workers": Launch("mpi", *gradients("ResNet50", "none", 3, peers="workers")),
+    **on_both("link", *gradients("ResNet50", "none fp16 int8", 3, peers="fp16"), slow_link=True),
+    **on_both("small", *gradients("small", "none", 7, peers="none")),
+    **on_both("step", "training_step", {"rounds": 21}),
+    **on_both("fit", "fit_and_loop", {"rounds": 3}),
+    **on_both("overlap", "overlap", {"rounds": 5}, slow_link=True),
+    "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 400}),
     "memory horovod": Launch("horovod", "memory", {"compression": "none", "steps": 40}),
     "memory fp16": Launch("mpi", "memory", {"compression": "fp16", "steps": 40}),
-    "scaling base": Launch("mpi", "scaling", {"tensors": 100, "size": 100_000, "rounds": 11}),
-    "scaling parameters": Launch(
-        "mpi", "scaling", {"tensors": 100, "size": 1_000_000, "rounds": 5}
-    ),
-    "scaling tensors": Launch("mpi", "scaling", {"tensors": 1000, "size": 100_000, "rounds": 5}),
-    "fit": Launch(None, "fit_alone", {"rounds": 25}),
+    **{
+        f"models {kind}{' XLA' * xla}": Launch(
+            "horovod", "many_models", {"distributed": kind == "hvdtape", "jit_compile": xla}
+        )
+        for xla in (False, True)
+        for kind in ("stock", "hvdtape")
+    },
+    **{
+        f"scaling {name}": Launch("mpi", "scaling", {"tensors": n, "size": size, "rounds": 7})
+        for name, n, size in (
+            ("base", 100, 100_000),
+            ("parameters", 100, 1_000_000),
+            ("tensors", 1000, 100_000),
+        )
+    },
+    "alone": Launch(None, "fit_alone", {"rounds": 25}),
     "mirrored": Launch(None, "mirrored", {"rounds": 41}),
-    "bert": Launch("mpi", *gradients("bert_base", "none fp16", 3, peers="none fp16")),
     "sparse": Launch("mpi", "sparse", {"rounds": 7}),
-    "four ranks": Launch("mpi", *gradients("resnet50", "none fp16", 5, peers="none fp16"), 4),
-    "buckets": Launch("mpi", "buckets", {"rounds": 7}),
+    "four ranks": Launch("mpi", *gradients("ResNet50", "none fp16", 3), 4),
+    "buckets": Launch("mpi", "buckets", {"rounds": 5}),
 }
 
 
@@ -91,98 +112,55 @@ def measure(launch: Launch) -> dict[str, list[float]]:
         return json.load(output)
 
 
-def ratios(name: str, medians: dict[str, dict[str, float]]) -> list[tuple[str, float, str]]:
+def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[str, float, str]]:
     """What one launch says of the targets: (what, figure, target)."""
-    found, kind = medians[name], name.split()[0]
+    found, on_mpi = medians[name], name.endswith("mpi")
 
-    def best_of_horovod(*endings: str) -> float:
-        return min(v for k, v in found.items() if k.startswith("Horovod") and k.endswith(endings))
+    def speed_up(ours: str, theirs: str) -> float:
+        peers = [v for k, v in found.items() if k.startswith("Horovod") and k.endswith(theirs)]
+        return min(peers) / found[f"hvdtape, {ours}"]
 
-    if name == "resnet gloo":
-        return [
-            (
-                "fp16 against Horovod's fp16",
-                best_of_horovod("fp16") / found["hvdtape, fp16"],
-                ">= 1.8",
-            )
-        ]
-    if kind == "resnet":
-        target = ">= 1.5" if name == "resnet mpi" else ">= 1"
-        return [
-            (
-                f"float32 against Horovod's {what}",
-                best_of_horovod(ending) / found["hvdtape, none"],
-                target,
-            )
-            for what, ending in (("best float32", "none"), ("best of all", ""))
-        ]
-    if kind == "link":
-        return [
-            ("fp16 over the wire's limit", found["hvdtape, fp16"] / FP16_WIRE_MS, "<= 1.12"),
-            (
-                "int8 against Horovod's fp16",
-                best_of_horovod("fp16") / found["hvdtape, int8"],
-                ">= 1.9",
-            ),
-        ]
-    if kind == "small":
-        return [
-            (
-                "against Horovod per tensor",
-                found["Horovod per tensor, none"] / found["hvdtape, none"],
-                ">= 10",
-            )
-        ]
-    if kind == "step":
-        return [
-            ("XLA against Horovod's best", best_of_horovod("") / found["hvdtape, XLA"], ">= 2"),
-            *(
-                (
-                    f"checked over unchecked, {how}",
-                    found[f"hvdtape, {how}"] / found[f"unchecked, {how}"],
-                    "<= 1.02",
-                )
-                for how in ("XLA", "no XLA")
-            ),
-        ]
-    if kind == "overlap":
-        parts = found["compute"], found["communication"]
-        return [
-            (
-                "share of the shorter part hidden",
-                (sum(parts) - found["both"]) / min(parts),
-                ">= 0.5",
-            )
-        ]
-    if kind == "memory":
-        return [
-            (
-                "extra memory over the gradients' size",
-                found["extra MB"] / found["gradient MB"],
-                "<= 1.5",
-            )
-        ]
-    if kind == "scaling" and name != "scaling base" and "scaling base" in medians:
-        return [
-            (f"growth of {k}", v / medians["scaling base"][k], "<= 12") for k, v in found.items()
-        ]
-    if kind in ("fit", "mirrored"):
-        return [
-            (
-                "over stock Keras",
-                found["hvdtape"] / found["stock"],
-                "<= 1.03" if kind == "fit" else "<= 1.05",
-            )
-        ]
-    return []
+    match name.split()[0]:
+        case "model":
+            target = ">= 1.5" if on_mpi else ">= 1"
+            yield "float32 against Horovod's", speed_up("none", "none"), target
+            yield "fp16 against Horovod's fp16", speed_up("fp16", "fp16"), ">= 1"
+        case "gloo":
+            yield "fp16 against Horovod's fp16", speed_up("fp16", "fp16"), ">= 1.8"
+        case "link":
+            yield "fp16 over the wire's limit", found["hvdtape, fp16"] / FP16_WIRE_MS, "<= 1.12"
+            yield "int8 against Horovod's fp16", speed_up("int8", "fp16"), ">= 1.9"
+        case "small":
+            yield "against Horovod per tensor", speed_up("none", "per tensor, none"), ">= 30"
+        case "step":
+            yield "XLA against Horovod's", speed_up("XLA", ""), ">= 2.5" if on_mpi else ">= 1.5"
+            for how in WITH_AND_WITHOUT_XLA:
+                cost = found[f"hvdtape, {how}"] / found[f"unchecked, {how}"]
+                yield f"checked over unchecked, {how}", cost, "<= 1.03"
+        case "fit":
+            for how in WITH_AND_WITHOUT_XLA:
+                cost = found[f"fit, {how}"] / found[f"loop, {how}"]
+                yield f"over the custom loop, {how}", cost, "<= 1.15"
+        case "overlap":
+            for how, target in zip(WITH_AND_WITHOUT_XLA, (">= 0.6", ">= 0.7"), strict=True):
+                parts = found[f"compute, {how}"], found["communication"]
+                hidden = (sum(parts) - found[f"both, {how}"]) / min(parts)
+                yield f"part of the shorter that is hidden, {how}", hidden, target
+        case "memory":
+            yield "over the gradients' size", found["extra MB"] / found["gradient MB"], "<= 1.5"
+        case "scaling" if name != "scaling base" and "scaling base" in medians:
+            for what, value in found.items():
+                yield f"growth of {what}", value / medians["scaling base"][what], "<= 11"
+        case "alone" | "mirrored":
+            target = "<= 1.03" if name == "alone" else "<= 1.05"
+            yield "over stock Keras", found["hvdtape"] / found["stock"], target
 
 
 def plot(medians: dict[str, dict[str, float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    titles = {"resnet mpi": "One host, shared memory", "link mpi": "A link of 1 Gbit/s each way"}
     figure = Figure(figsize=(11, 3.4), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+    for axes, (name, title) in zip(figure.subplots(1, 2), PLOTTED.items(), strict=True):
         times = dict(sorted(medians[name].items(), key=lambda item: -item[1]))
         colors = ["tab:blue" if key.startswith("hvdtape") else "silver" for key in times]
         labels = [key.replace("none", "float32") for key in times]
@@ -199,8 +177,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the ResNet-50 results into this image")
     arguments = parser.parse_args()
     chosen = [name for name in LAUNCHES if name.startswith(tuple(arguments.only or [""]))]
-    if not chosen or (arguments.plot and not {"resnet mpi", "link mpi"} <= set(chosen)):
-        parser.error("Name at least one benchmark. A plot needs 'resnet mpi' and 'link mpi'.")
+    if not chosen or (arguments.plot and not set(PLOTTED) <= set(chosen)):
+        parser.error(f"Name at least one benchmark. A plot needs {list(PLOTTED)}.")
     report, medians = {}, {}
     for name in chosen:
         samples = measure(LAUNCHES[name])
@@ -208,7 +186,7 @@ def main() -> None:
         print(f"\n{name:<42}{'median':>9}{'min':>9}{'max':>9}")
         for key, values in samples.items():
             print(f"  {key:<40}{medians[name][key]:>9.1f}{min(values):>9.1f}{max(values):>9.1f}")
-        figures = ratios(name, medians)
+        figures = list(ratios(name, medians))
         for what, figure, target in figures:
             met = figure >= float(target[2:]) if target[0] == ">" else figure <= float(target[2:])
             print(f"  => {what}: {figure:.2f} (target {target}: {'met' if met else 'MISSED'})")

@@ -5,32 +5,21 @@ import keras
 Shape = tuple[int, ...]
 
 
-def resnet50() -> list[Shape]:
-    """161 tensors, 102 MB."""
-
-    def convolution(size: int, inputs: int, outputs: int) -> list[Shape]:
-        return [(size, size, inputs, outputs), (outputs,), (outputs,)]
-
-    shapes, channels = convolution(7, 3, 64), 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            shapes += convolution(1, channels, width) + convolution(3, width, width)
-            shapes += convolution(1, width, 4 * width)
-            if block == 0:
-                shapes += convolution(1, channels, 4 * width)
-            channels = 4 * width
-    return [*shapes, (2048, 1000), (1000,)]
+def gradient_shapes(model: str) -> list[Shape]:
+    """`model` is "BERT-base", "small", or a name in `keras.applications`."""
+    if model == "small":
+        return [(256,)] * 400
+    if model == "BERT-base":
+        return _bert_base()
+    built = getattr(keras.applications, model)(weights=None)
+    return [tuple(variable.shape) for variable in built.trainable_variables]
 
 
-def bert_base() -> list[Shape]:
+def _bert_base() -> list[Shape]:
     """199 tensors, 438 MB."""
     norm, square = [(768,), (768,)], [(768, 768), (768,)]
     layer = [*square * 4, *norm, (768, 3072), (3072,), (3072, 768), (768,), *norm]
     return [(30522, 768), (512, 768), (2, 768), *norm, *layer * 12, *square]
-
-
-def small_tensors() -> list[Shape]:
-    return [(256,)] * 400
 
 
 def narrow_model() -> keras.Model:

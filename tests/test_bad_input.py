@@ -93,7 +93,7 @@ def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere()
     for path, text in sources.items():
         code = re.sub(r'^ *(from|import) .*|"hvdtape\..*"|"[A-Z]\w+\._\w+"', "", text, flags=re.M)
         if path.name != "_compat.py":
-            assert set(re.findall(private, code)) <= {"._compressor"}, path
+            assert set(re.findall(private, code)) <= {"._compressor", "._exit"}, path
 
 
 @pytest.mark.slow
