@@ -84,7 +84,7 @@ class Gradients:
 
 def gradients(model: str, compressions: str, rounds: int, peers: str = "none fp16") -> Samples:
     strategy = join_workers() if "workers" in peers else None
-    work, eager = Gradients(workloads.gradient_shapes(model)), model == "small"
+    work = Gradients(workloads.gradient_shapes(model))
     functions = {f"hvdtape, {name}": work.ours(compression=name) for name in compressions.split()}
     theirs = horovod_peers(tuple(name for name in peers.split() if name != "workers"))
     functions |= {name: work.theirs(reduce) for name, reduce in theirs.items()}
@@ -94,7 +94,17 @@ def gradients(model: str, compressions: str, rounds: int, peers: str = "none fp1
             return tf.distribute.get_replica_context().all_reduce("mean", tf.identity_n(tensors))
 
         functions["MultiWorkerMirroredStrategy"] = work.theirs(lambda t: strategy.run(mean, (t,)))
-    return in_turns({name: work.checked(name, f, eager) for name, f in functions.items()}, rounds)
+    return in_turns({name: work.checked(name, f) for name, f in functions.items()}, rounds)
+
+
+def small_tensors(rounds: int) -> Samples:
+    """400 tensors, eagerly: the reduction alone, and with the tape that makes the gradients."""
+    work, peers = Gradients([(256,)] * 400), horovod_peers(("none",))
+    functions = {"hvdtape, none": hvd.grouped_allreduce, **peers, "hvdtape, with tape": work.ours()}
+    functions["Horovod per tensor, with tape"] = work.theirs(peers["Horovod per tensor, none"])
+    steps = {name: work.checked(name, f, eager=True) for name, f in functions.items()}
+    steps["the tape alone"] = functools.partial(work.through, tf.GradientTape, work.local)
+    return in_turns(steps, rounds)
 
 
 def buckets(rounds: int) -> Samples:
@@ -201,7 +211,7 @@ def training_step(rounds: int) -> Samples:
         )
         check(name, *moments, 1e-3)
     steps["no communication, XLA"] = step("no communication", wrap=WRAPPERS["XLA"])
-    return in_turns(steps, rounds, calls=20)
+    return in_turns(steps, rounds, calls=8)
 
 
 def fit_and_loop(rounds: int) -> Samples:
@@ -347,7 +357,7 @@ def mirrored(rounds: int) -> Any:
 
 
 CASES = (
-    *(gradients, buckets, sparse, scaling, memory, many_models),
+    *(gradients, small_tensors, buckets, sparse, scaling, memory, many_models),
     *(training_step, fit_and_loop, overlap, fit_alone, mirrored),
 )
 

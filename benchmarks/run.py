@@ -53,8 +53,8 @@ LAUNCHES = {
     "gloo": Launch("gloo", *gradients("ResNet50", "none fp16", 5)),
     "workers": Launch("mpi", *gradients("ResNet50", "none", 3, peers="workers")),
     **on_both("link", *gradients("ResNet50", "none fp16 int8", 3, peers="fp16"), slow_link=True),
-    **on_both("small", *gradients("small", "none", 7, peers="none")),
-    **on_both("step", "training_step", {"rounds": 21}),
+    **on_both("small", "small_tensors", {"rounds": 5}),
+    **on_both("step", "training_step", {"rounds": 51}),
     **on_both("fit", "fit_and_loop", {"rounds": 3}),
     **on_both("overlap", "overlap", {"rounds": 5}, slow_link=True),
     "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 400}),
@@ -132,6 +132,7 @@ def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[st
             yield "int8 against Horovod's fp16", speed_up("int8", "fp16"), ">= 1.9"
         case "small":
             yield "against Horovod per tensor", speed_up("none", "per tensor, none"), ">= 30"
+            yield "the same, with the tape", speed_up("with tape", "with tape"), ">= 30"
         case "step":
             yield "XLA against Horovod's", speed_up("XLA", ""), ">= 2.5" if on_mpi else ">= 1.5"
             for how in WITH_AND_WITHOUT_XLA:

@@ -6,9 +6,7 @@ Shape = tuple[int, ...]
 
 
 def gradient_shapes(model: str) -> list[Shape]:
-    """`model` is "BERT-base", "small", or a name in `keras.applications`."""
-    if model == "small":
-        return [(256,)] * 400
+    """`model` is "BERT-base", or a name in `keras.applications`."""
     if model == "BERT-base":
         return _bert_base()
     built = getattr(keras.applications, model)(weights=None)

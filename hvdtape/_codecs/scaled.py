@@ -6,6 +6,7 @@ member are those of a ring; and all decode the same bits.
 """
 
 import abc
+import functools
 
 import tensorflow as tf
 
@@ -85,7 +86,10 @@ def unpad(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 def peak_bits(rows: tf.Tensor) -> tf.Tensor:
     """The bits of each row's largest magnitude, as a column."""
-    return tf.bitcast(tf.reduce_max(tf.abs(rows), axis=1, keepdims=True), tf.int32) & 0x7FFFFFFF
+    bits = tf.bitcast(rows, tf.int32) & 0x7FFFFFFF
+    if rows.shape[1] == BLOCK:  # On a CPU, XLA vectorizes this far better than a reduction.
+        bits = functools.reduce(tf.maximum, tf.split(bits, 8, axis=1))
+    return tf.reduce_max(bits, axis=1, keepdims=True)
 
 
 def _length(vector: tf.Tensor) -> int | tf.Tensor:

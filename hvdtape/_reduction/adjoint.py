@@ -14,6 +14,8 @@ def with_adjoint(
     adjoint: Callable[[list[Gradient]], list[Gradient]],
 ) -> list[Gradient]:
     """Runs `forward`. Its dense float results get `adjoint`, which sees None for the others."""
+    if tf.executing_eagerly() and not _compat.a_tape_is_recording():
+        return forward()
     with _compat.stop_recording():
         outputs = forward()
     linked = [
