@@ -1,6 +1,7 @@
 """What each rank runs for one benchmark. run.py launches it, and reads rank 0's JSON."""
 
 import argparse
+import collections
 import functools
 import gc
 import json
@@ -215,44 +216,42 @@ def training_step(rounds: int) -> Samples:
 
 
 def fit_and_loop(rounds: int) -> Samples:
-    """Milliseconds per step, over a second epoch of 200 steps from the same dataset."""
+    """Milliseconds per step. After each epoch of `fit`, the loop runs over the same 100 batches."""
     x = np.random.default_rng(hvd.rank()).standard_normal((32, 64), np.float32)
-    data = tf.data.Dataset.from_tensors((x, x)).repeat(200)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Otherwise an iterator's end waits for the tuner's next turn.
+    data = tf.data.Dataset.from_tensors((x, x)).repeat(100).with_options(options)
+    times = collections.defaultdict(list)
 
-    def fit(how: str) -> Callable[[], float]:
-        model, ends = workloads.narrow_model(), []
+    class Turns(keras.callbacks.Callback):
+        def __init__(self, how: str) -> None:
+            optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam())
+            self.step = (
+                Training(workloads.narrow_model, 32).step(optimizer, wrap=WRAPPERS[how]).func
+            )
+            self.how = how
+
+        def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+            self.began = time.perf_counter()
+
+        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+            middle = time.perf_counter()
+            for batch, _ in data:
+                self.step(batch)
+            if epoch > 1:
+                times[f"fit, {self.how}"].append((middle - self.began) * 10)
+                times[f"loop, {self.how}"].append((time.perf_counter() - middle) * 10)
+
+    for how in WRAPPERS:
+        model = workloads.narrow_model()
         model.compile("adam", "mse", jit_compile=how == "XLA")
         hvd.distribute(model)
-        clock = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: ends.append(time.perf_counter())
-        )
-
-        def run() -> float:
-            model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[clock])
-            return ends[-1] - ends[-2]
-
-        return run
-
-    def loop(how: str) -> Callable[[], float]:
-        optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam())
-        step = Training(workloads.narrow_model, 32).step(optimizer, wrap=WRAPPERS[how]).func
-
-        def run() -> float:
-            for _ in range(2):
-                began = time.perf_counter()
-                for batch, _ in data:
-                    step(batch)
-            return time.perf_counter() - began
-
-        return run
-
-    runs = {f"{kind.__name__}, {how}": kind(how) for how in WRAPPERS for kind in (fit, loop)}
-    found = [{name: run() / 200 * 1e3 for name, run in runs.items()} for _ in range(rounds)]
-    return {name: [times[name] for times in found] for name in runs}
+        model.fit(data, epochs=rounds + 2, verbose=0, shuffle=False, callbacks=[Turns(how)])
+    return times
 
 
-def overlap(rounds: int) -> Samples:
-    work = Training(functools.partial(workloads.wide_model, 12), 256)
+def overlap(rounds: int, batch: int) -> Samples:
+    work = Training(functools.partial(workloads.wide_model, 12), batch)
     alone = Gradients([tuple(v.shape) for v in workloads.wide_model(12).trainable_variables])
     steps = {"communication": alone.checked("communication", alone.ours())}
     for how, wrap in WRAPPERS.items():
