@@ -7,6 +7,7 @@ from hvdtape._job.lifecycle import init, shutdown
 from hvdtape._keras.batch_norm import SyncBatchNormalization
 from hvdtape._keras.distribute import distribute
 from hvdtape._keras.loading import load_model
+from hvdtape._keras.results import metric_result, predict
 from hvdtape._ops import Average, Max, Min, Sum
 from hvdtape._public.builds import (
     ccl_built,
@@ -20,7 +21,7 @@ from hvdtape._public.builds import (
     nccl_built,
     rocm_built,
 )
-from hvdtape._public.data import lockstep, shard
+from hvdtape._public.data import lockstep, shard, unshard
 from hvdtape._public.objects import allgather_object, broadcast_object
 from hvdtape._public.optimizer import DistributedOptimizer
 from hvdtape._public.tape import DistributedGradientTape
@@ -76,14 +77,17 @@ __all__ = [
     "local_rank",
     "local_size",
     "lockstep",
+    "metric_result",
     "mpi_built",
     "mpi_enabled",
     "mpi_threads_supported",
     "nccl_built",
+    "predict",
     "rank",
     "rocm_built",
     "shard",
     "shutdown",
     "size",
     "stats",
+    "unshard",
 ]

@@ -33,8 +33,12 @@ class Use(enum.Enum):
 
 TABLE = {
     "keras.src.backend.Variable": Use.IMPORTED,
+    "keras.src.losses.loss.apply_mask": Use.IMPORTED,
     "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
     "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
+    "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
+        Use.IMPORTED
+    ),
     "tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext": Use.IMPORTED,
     "tensorflow.python.ops.control_flow_util_v2.get_func_graph": Use.IMPORTED,
     "tensorflow.python.ops.handle_data_util.copy_handle_data": Use.IMPORTED,
@@ -46,29 +50,42 @@ TABLE = {
     "CollectiveLauncher._next_instance_key": Use.READ,
     "ConcreteFunction._call_flat": Use.READ,
     "CrossDeviceOps._launchers": Use.READ,
+    "Dataset._inputs": Use.READ,
     "Function.cached_definition": Use.READ,
     "Graph._add_function_recursive": Use.READ,
     "Graph._create_op_internal": Use.READ,
     "Graph._get_function": Use.READ,
     "Operation._set_attr": Use.READ,
     "StrategyExtended._cross_device_ops": Use.READ,
+    "Tensor._keras_mask": Use.OPTIONAL,
     "TypeSpec._value_specs": Use.OPTIONAL,
+    "Variable._unique_id": Use.READ,
     "BatchNormalization._moments": Use.REPLACED,
+    "CompileLoss._flat_losses": Use.OPTIONAL,
+    "CompileLoss.build": Use.REPLACED,
+    "CompileLoss.flat_losses": Use.READ,
     "EpochIterator._distributed_dataset": Use.READ,
     "EpochIterator._epoch_iterator": Use.OPTIONAL,
     "Layer._flatten_layers": Use.READ,
+    "Layer._get_own_losses": Use.REPLACED,
+    "Layer._get_regularization_losses": Use.REPLACED,
+    "Layer._losses": Use.READ,
+    "Layer._non_trainable_variables": Use.READ,
     "Loss.call": Use.REPLACED,
     "Metric.result": Use.REPLACED,
+    "Metric.update_state": Use.REPLACED,
     "Model._compile_loss": Use.READ,
     "Model._distribute_reduction_method": Use.OPTIONAL,
     "Model._get_metrics_result_or_logs": Use.REPLACED,
     "Model._initial_epoch": Use.REPLACED,
+    "Model._loss_tracker": Use.OPTIONAL,
     "Model._maybe_symbolic_build": Use.OPTIONAL,
     "Model._symbolic_build": Use.READ,
     "Model.evaluate": Use.REPLACED,
     "Model.fit": Use.REPLACED,
     "Model.make_test_function": Use.REPLACED,
     "Model.make_train_function": Use.REPLACED,
+    "Model.predict_function": Use.REPLACED,
     "Model.save": Use.REPLACED,
     "Model.save_weights": Use.REPLACED,
     "Model.test_function": Use.REPLACED,
@@ -181,6 +198,20 @@ def plain_variable(value: object, device: str) -> tf.Variable:
 def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Any:
     """The public call binds its arguments anew, which costs more than reducing small tensors."""
     return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
+
+
+def creation_number(variable: tf.Variable) -> int:
+    """Grows from each variable that the process makes to the next."""
+    number = get(variable, "Variable._unique_id").rpartition("_")[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def writes(op: tf.Operation, handle: tf.Tensor) -> bool:
+    """Whether the op, or a function that it calls, may change the variable."""
+    find = _load(
+        "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs"
+    )
+    return handle in find(op)[1]
 
 
 def spec_of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec:
@@ -299,6 +330,31 @@ def learning_rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
 def loss_divides_by_replicas() -> bool:
     """Whether `compute_loss` divides a mean by the number of replicas, as from Keras 3.8 on."""
     return tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 8)
+
+
+@contextlib.contextmanager
+def wrapping_losses(
+    compile_loss: keras.Loss, wrap: Callable[[keras.Loss], object]
+) -> Iterator[None]:
+    """Has a built `CompileLoss` call `wrap(loss)` in place of each output's loss."""
+    entries = get(compile_loss, "CompileLoss._flat_losses")
+    if entries is None:  # Early releases hold the bare losses.
+        entries = get(compile_loss, "CompileLoss.flat_losses")
+    originals = list(entries)
+    for index, entry in enumerate(originals):
+        is_record = isinstance(entry, tuple)
+        entries[index] = (
+            entry._replace(loss=wrap(entry.loss)) if is_record else entry and wrap(entry)
+        )
+    try:
+        yield
+    finally:
+        entries[:] = originals
+
+
+def masked_weights(weights: tf.Tensor | None, mask: tf.Tensor | None) -> tf.Tensor | None:
+    """Sample weights times a mask, as a Keras loss joins them. Either may be missing."""
+    return _load("keras.src.losses.loss.apply_mask")(weights, mask, "float32", "sum")
 
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:

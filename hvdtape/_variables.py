@@ -2,17 +2,17 @@
 
 import tensorflow as tf
 
-from hvdtape._compat import keras_variable_class
+from hvdtape import _compat
 from hvdtape._types import Variable
 
 
 def is_variable(value: object) -> bool:
-    return isinstance(value, (keras_variable_class(), tf.Variable))
+    return isinstance(value, (_compat.keras_variable_class(), tf.Variable))
 
 
 def unwrap(variable: Variable) -> tf.Variable:
     """The TensorFlow variable in a Keras one. Anything else is returned as it is."""
-    is_keras = isinstance(variable, keras_variable_class())
+    is_keras = isinstance(variable, _compat.keras_variable_class())
     return variable.value if is_keras else variable
 
 
@@ -29,6 +29,10 @@ def local_copies(variable: Variable) -> tuple[tf.Variable, ...]:
     variable = unwrap(variable)
     distributed = isinstance(variable, tf.distribute.DistributedValues)
     return tuple(variable.values) if distributed else (variable,)
+
+
+def creation_number(variable: Variable) -> int:
+    return _compat.creation_number(local_copies(variable)[0])
 
 
 def is_seed(variable: Variable) -> bool:

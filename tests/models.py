@@ -87,3 +87,53 @@ def with_step(make_tape=tf.GradientTape, apply=None):
             return {"plain": loss}
 
     return Custom
+
+
+class AddsLoss(keras.layers.Layer):
+    """Passes its input on, and adds one kind of loss."""
+
+    KINDS = ("weights", "activity", "mean", "sum", "each sample")
+
+    def __init__(self, kind):
+        penalty = keras.regularizers.L2(0.1)
+        super().__init__(activity_regularizer=penalty if kind == "activity" else None)
+        self.kind, self.supports_masking = kind, True
+        self.scale = self.add_weight((), "ones", regularizer=penalty if kind == "weights" else None)
+
+    def call(self, x):
+        each = tf.reduce_mean(tf.reshape(x**2, [tf.shape(x)[0], -1]), axis=1)
+        losses = {"mean": tf.reduce_mean(each), "sum": tf.reduce_sum(each), "each sample": each}
+        if self.kind in losses:
+            self.add_loss(losses[self.kind])
+        return x * self.scale
+
+
+def padded_text(lengths, seed=0):
+    """Rows of six tokens from 1 to 8, padded with 0, and their targets."""
+    x, y = np.random.default_rng(seed).integers(1, 9, (2, len(lengths), 6), "int32")
+    is_token = np.arange(6) < np.reshape(lengths, (-1, 1))
+    return x * is_token, y * is_token
+
+
+def language_model(seed=0, mask_zero=True, outputs=1, added=(), kind=keras.Model):
+    tokens, start = keras.Input((6,), dtype="int32"), keras.initializers.RandomNormal(0, 1, seed)
+    hidden = keras.layers.Embedding(9, 3, start, mask_zero=mask_zero)(tokens)
+    for loss in added:
+        hidden = AddsLoss(loss)(hidden)
+    heads = [dense(9, seed + index, name=f"head{index}")(hidden) for index in range(outputs)]
+    return kind(tokens, heads if outputs > 1 else heads[0])
+
+
+class Rows(keras.utils.PyDataset):
+    def __init__(self, *arrays, size):
+        super().__init__()
+        self.arrays, self.size, self.ended_epochs = arrays, size, 0
+
+    def __len__(self):
+        return -(-len(self.arrays[0]) // self.size)
+
+    def __getitem__(self, index):
+        return tuple(a[index * self.size : (index + 1) * self.size] for a in self.arrays)
+
+    def on_epoch_end(self):
+        self.ended_epochs += 1

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._keras.backup_files import BackupFiles
-from tests import jobs
+from tests import jobs, released_backup
 from tests.models import assert_same_weights, compiled, mlp, regression
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
@@ -90,3 +90,10 @@ def test_a_backup_from_a_newer_release_is_refused_and_kept(tmp_path):
     with pytest.raises(ValueError, match="Upgrade hvdtape"):
         BackupFiles(str(tmp_path)).read()
     assert metadata.exists()
+
+
+def test_a_backup_of_format_1_resumes_to_the_weights_of_an_unbroken_run(tmp_path):
+    shutil.copytree(jobs.ROOT / "tests" / "backups" / "format_1", tmp_path / "backup")
+    # With other targets in the steps that are done, only the backup can give the right weights.
+    resumed = released_backup.train(backup(tmp_path / "backup"), spoiled_rows=6)
+    assert_same_weights(resumed, released_backup.train())

@@ -14,19 +14,21 @@ from hvdtape._runtime.communicator import Communicator, Tensors
 from hvdtape._runtime.wire import Wire
 
 
-def allgather(communicator: Communicator, tensor: tf.Tensor) -> tf.Tensor:
+def allgather(communicator: Communicator, tensor: tf.Tensor, name: str | None = None) -> tf.Tensor:
     def call(known: tf.Tensor) -> Call:
-        return Call("allgather", tensors=(f"rows of {_describe(known.dtype, known.shape[1:])}",))
+        rows = f"rows of {_describe(known.dtype, known.shape[1:])}"
+        return Call("allgather", tensors=(rows,)).named(name)
 
     shape = tensor.shape if tensor.shape.rank is None else [None, *tensor.shape[1:]]
     return _move(communicator, call, Wire.allgather, tensor, tensor.shape[1:], shape)
 
 
-def broadcast(communicator: Communicator, tensor: tf.Tensor, root: int) -> tf.Tensor:
+def broadcast(
+    communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None = None
+) -> tf.Tensor:
     def call(known: tf.Tensor) -> Call:
-        return Call(
-            "broadcast", (("root_rank", str(root)),), (_describe(known.dtype, known.shape),)
-        )
+        tensors = (_describe(known.dtype, known.shape),)
+        return Call("broadcast", (("root_rank", str(root)),), tensors).named(name)
 
     send = functools.partial(Wire.broadcast, root=root)
     return _move(communicator, call, send, tensor, tensor.shape, tensor.shape)

@@ -19,7 +19,7 @@ from hvdtape._keras.state import optimizers_of
 from hvdtape._keras.trainer import Trainer
 from hvdtape._log import logger
 from hvdtape._runtime.calls import Call
-from hvdtape._types import Nest, Variable
+from hvdtape._types import Json, Nest, Variable
 from hvdtape._variables import assign_locally, label, local_copies
 
 
@@ -32,6 +32,7 @@ class Backup(keras.callbacks.Callback):
         stock: keras.callbacks.BackupAndRestore | None,
         keeper: int,
         save_freq: int | str,
+        first_epoch: int,
     ) -> None:
         """`stock` is the user's callback, on the rank `keeper` alone."""
         super().__init__()
@@ -40,6 +41,7 @@ class Backup(keras.callbacks.Callback):
         self._files = BackupFiles(str(stock.backup_dir)) if stock else None
         self._keeper = keeper
         self._save_freq = save_freq
+        self._first_epoch = first_epoch
         self._epoch = self._steps_since_saving = 0
         self._terminated = False
         self._unbuilt: list[keras.Optimizer] = []
@@ -62,7 +64,8 @@ class Backup(keras.callbacks.Callback):
     def on_train_begin(self, logs: Nest = None) -> None:
         trainer = self._trainer
         found = self._files and self._files.read()
-        metadata = trainer.exchange("restore", found and found[0])[self._keeper]
+        own = found and {**found[0], "batch": self._batches_to_skip(*found)}
+        metadata = trainer.exchange("restore", own)[self._keeper]
         if not metadata:
             return
         optimizer = self.model.optimizer
@@ -78,8 +81,41 @@ class Backup(keras.callbacks.Callback):
         self._extra_format = metadata.get("hvdtape_format")
         _compat.replace(self.model, "Model._initial_epoch", metadata["epoch"])
         current = trainer.current_pass(training=True)
-        current.executions_to_skip = metadata.get("batch", 0) // self.model.steps_per_execution
+        current.executions_to_skip = metadata["batch"] // self.model.steps_per_execution
         current.logs = metadata.get("logs", {})
+        if metadata["epoch"] < self.params["epochs"]:
+            trainer.skip_epochs(metadata["epoch"] - self._first_epoch)
+
+    def _division(self) -> dict[str, int | None]:
+        """What decides which samples an epoch's first batches hold."""
+        processes = self._trainer.state.processes
+        return {"ranks": processes.size if processes else 1, "steps": self.params.get("steps")}
+
+    def _batches_to_skip(self, metadata: Json, extra: bytes) -> int:
+        """None are skipped if the data is now divided in another way."""
+        batch, now = metadata.get("batch", 0), self._division()
+        if not batch:
+            return 0
+        if "ranks" not in metadata:  # Format 1 shows the ranks only if they had state of their own.
+            ranks = {name.partition(".")[0] for name in unpack(extra) if name.startswith("rank")}
+            if not ranks:
+                logger.warning(
+                    "The backup does not say how many ranks wrote it. Epoch %d goes on at batch "
+                    "%d, which sees each sample once only if their number is the same.",
+                    metadata["epoch"] + 1,
+                    batch,
+                )
+                return int(batch)
+            metadata = {**now, **metadata, "ranks": len(ranks)}
+        if (then := {key: metadata[key] for key in now}) == now:
+            return int(batch)
+        logger.warning(
+            "The backup was written with %s, and this job has %s. So epoch %d starts again, from "
+            "the backup's weights.",
+            *(f"{found['ranks']} ranks and {found['steps']} steps" for found in (then, now)),
+            metadata["epoch"] + 1,
+        )
+        return 0
 
     def on_epoch_begin(self, epoch: int, logs: Nest = None) -> None:
         self._epoch = epoch
@@ -87,7 +123,7 @@ class Backup(keras.callbacks.Callback):
     def propose(self, position: int) -> bool:
         return self._terminated
 
-    def decide(self, proposals: list[bool], leader: int, position: int) -> None:
+    def decide(self, proposals: list[bool], leader: int | None, position: int) -> None:
         self._finish_restoring()
         due = self._save_freq != "epoch" and self._steps_since_saving >= int(self._save_freq)
         if due or any(proposals):
@@ -162,4 +198,5 @@ class Backup(keras.callbacks.Callback):
         if self._files:
             logs = self._trainer.current_pass(training=True).logs
             plain = {key: np.asarray(v, np.float64).tolist() for key, v in dict(logs).items()}
-            self._files.write(self.model, {"epoch": epoch, "batch": batch, "logs": plain}, extra)
+            metadata = {"epoch": epoch, "batch": batch, "logs": plain, **self._division()}
+            self._files.write(self.model, metadata, extra)

@@ -104,7 +104,9 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
         backup = None
         if keeper is not None:
             own = job.backup if keeper == trainer.rank else None
-            backup = Backup(trainer, own, keeper, job.notes[keeper]["save_freq"])
+            backup = Backup(
+                trainer, own, keeper, job.notes[keeper]["save_freq"], arguments["initial_epoch"]
+            )
             stack.enter_context(backup.active())
             callbacks.append(backup)
         scope = Scope(

@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._keras.arrays import pack, unpack
-from hvdtape._keras.metrics import MetricSources, metric_logs, metric_variables, total_state
-from hvdtape._runtime.calls import Call
+from hvdtape._keras.metric_states import describe, total_states
+from hvdtape._keras.metrics import MetricSources, metric_logs, metric_variables
+from hvdtape._runtime.calls import Call, without_numbers
 from hvdtape._runtime.communicator import Communicator
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._types import Nest
@@ -51,9 +52,18 @@ def combine(
     values = [np.asarray(value) for replica in flat for value in replica if value is not None]
     own = [np.array([position, *counts]), *states, *values]
     names = tuple(f"{np.dtype(state.dtype).name}{list(state.shape[1:])}" for state in states)
+    keys = (
+        ", ".join(without_numbers(str(key)) for key in sorted(logs[0]))
+        if isinstance(logs[0], dict)
+        else ""
+    )
     call = Call(
         "logs",
-        (("values", str(len(values) // len(logs))),),
+        (
+            ("metrics", describe(model.metrics)),
+            ("values", str(len(values) // len(logs))),
+            ("keys", keys),
+        ),
         names,
         labels=tuple(v.path for v in variables),
     )
@@ -62,10 +72,11 @@ def combine(
         messages = hosts.exchange(call, pack({str(i): array for i, array in enumerate(own)}))
         ranks = [list(unpack(message).values()) for message in messages]
 
-    totals = {
-        id(variable): total_state(variable, np.concatenate([rank[1 + index] for rank in ranks]))
+    copies = {
+        id(variable): np.concatenate([rank[1 + index] for rank in ranks])
         for index, variable in enumerate(variables)
     }
+    totals = total_states(model.metrics, copies, may_guess=True)
     if keep_state and isinstance(hosts, ProcessCommunicator):
         for variable in variables:
             first, *others = local_copies(variable)

@@ -51,13 +51,6 @@ class MetricSources:
             yield tf.autograph.experimental.do_not_convert(note)
 
 
-def total_state(variable: keras.Variable, copies: np.ndarray) -> np.ndarray:
-    if variable.aggregation == "only_first_replica":
-        return np.asarray(copies[0])
-    total = copies.mean(axis=0) if variable.aggregation == "mean" else copies.sum(axis=0)
-    return np.asarray(total, copies.dtype)
-
-
 def metric_logs(
     model: keras.Model, sources: MetricSources, totals: dict[int, np.ndarray]
 ) -> dict[str, Nest]:

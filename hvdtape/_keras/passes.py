@@ -24,8 +24,9 @@ class JointDecision(Protocol):
 
     def propose(self, position: int) -> Json: ...
 
-    def decide(self, proposals: list[Json], leader: int, position: int) -> None:
-        """Runs on every rank. `leader` is the first that has data for the execution."""
+    def decide(self, proposals: list[Json], leader: int | None, position: int) -> None:
+        """Runs on every rank. `leader` is the first that has data for the execution, or None if a
+        broadcast has just made the ranks' state equal."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Pass:
         self.step = Step(state, training)
         self.needs_broadcast = True
         self.executions_to_skip = 0
+        self._has_compared = False
         self.logs: Nest = {}
         self._state = state
         self._model = state.model
@@ -64,7 +66,7 @@ class Pass:
     def restart(self) -> None:
         self._position = self._steps_run = 0
         self._spec: Nest = None
-        self._stopped = False
+        self._stopped = self._is_prepared = False
         self._last: tuple[Sequence[Nest], list[int]] | None = None
         self._next_batches: list[Batch] | None = None
         self._next_notes: list[_Note] | None = None
@@ -75,7 +77,7 @@ class Pass:
         if alone:
             options = dataclasses.replace(options, exact_batch_logs=True, looks_ahead=False)
         batches, self._next_batches = self._next_batches, None
-        if not (batches := self._fetch(iterator) if batches is None else batches):
+        if not (batches := self.fetch(iterator) if batches is None else batches):
             raise StopIteration
         if self._position < self.executions_to_skip:
             self._position += 1
@@ -90,26 +92,37 @@ class Pass:
         self._position = max(self._position, self.executions_to_skip)
         self.executions_to_skip = 0
         self._spec = element_spec if self._spec is None else self._spec
-        if self._training or options.exact_batch_logs:
+        if self._runs_in_step(None, options):
             batches = self._next_batches or []  # The others count on those that it announced.
             while not self._stopped and self._run_execution(batches, None, options):
                 batches = []
         elif self._last is None:  # Its metrics must exist, and it must get the broadcast.
-            self._run_step(self._prepare(None), [0] * self._replicas, 0)
+            self._run_step(self._prepare(None, options), [0] * self._replicas, [0])
             self._steps_run = 0
         if self._last is not None:
             logs = self._combine(options, keep_state=True)
         self.restart()
         return logs
 
-    def _fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
+    def fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
         return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
+
+    def _runs_in_step(self, batch: Batch | None, options: PassOptions) -> bool:
+        """Otherwise each rank evaluates at its own pace, and they meet at the end."""
+        if not self._training and not self._is_prepared:
+            self._prepare(batch, options)
+        in_step = self._training or options.exact_batch_logs or self.step.needs_all_ranks
+        if in_step and not self._has_compared:
+            self._has_compared = True
+            self._state.require_same_executions()
+        return in_step
 
     def _run_execution(
         self, batches: list[Batch], iterator: Iterator[Nest] | None, options: PassOptions
     ) -> bool:
         """Returns whether any rank ran a step."""
-        hosts = self._state.hosts if self._training or options.exact_batch_logs else None
+        in_step = self._runs_in_step(batches[0] if batches else None, options)
+        hosts = self._state.hosts if in_step else None
         carrier = hosts if self._training and isinstance(hosts, ProcessCommunicator) else None
         steps, steps_before = self._model.steps_per_execution, self._steps_run
         for index in range(steps):
@@ -125,14 +138,15 @@ class Pass:
             if self._stopped or leader is None:
                 break
             batch = batches[index] if index < len(batches) else None
-            filled = self._prepare(batch)
+            leader = None if self.needs_broadcast else leader
+            filled = self._prepare(batch, options)
             for place, decision in enumerate(options.decisions if index == 0 else ()):
                 decision.decide([note.proposals[place] for note in notes], leader, self._position)
             ahead = carrier and self._note_ahead(batches, index + 1, iterator, options)
             if carrier and ahead:
                 carrier.headers.attach(json.dumps(ahead).encode())
             counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
-            self._run_step(filled, counts, sum(n.samples or 0 for n in notes) / len(notes))
+            self._run_step(filled, counts, [note.samples or 0 for note in notes])
             # A step that only accumulates makes no call, and so has carried nothing.
             if carrier and ahead and (carried := carrier.headers.attached_notes()):
                 self._next_notes = [_Note(*json.loads(note)) for note in carried]
@@ -167,20 +181,21 @@ class Pass:
         if not options.looks_ahead:
             return None
         goes_on = options.step_limit is None or position * steps < options.step_limit
-        self._next_batches = self._fetch(iterator) if iterator is not None and goes_on else None
+        self._next_batches = self.fetch(iterator) if iterator is not None and goes_on else None
         return self._note(self._next_batches or [], options, position)
 
-    def _prepare(self, batch: Batch | None) -> Batch:
+    def _prepare(self, batch: Batch | None, options: PassOptions) -> Batch:
         filled = self.step.fill(batch, self._spec)
-        self.step.build(filled)
+        self.step.build(filled, options.method)
+        self._is_prepared = True
         if self.needs_broadcast:
             self.needs_broadcast = False
             self._state.average_moving_statistics()
             self._state.broadcast(self._training)
         return filled
 
-    def _run_step(self, filled: Batch, counts: list[int], mean_per_rank: float) -> None:
-        self._last = (self.step.run(filled, counts, mean_per_rank), counts)
+    def _run_step(self, filled: Batch, counts: list[int], rank_counts: list[int]) -> None:
+        self._last = (self.step.run(filled, counts, rank_counts), counts)
         self._steps_run += 1
         if self._training:
             self._state.samples_since_averaging += sum(counts)

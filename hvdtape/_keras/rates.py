@@ -32,9 +32,10 @@ class Rates:
             return None
         return [self.momentum_factor, [float(v.numpy()) for v in self._variables()]]
 
-    def decide(self, proposals: list[Json], leader: int, position: int) -> None:
-        if proposals[leader] is not None and any(own != proposals[leader] for own in proposals):
-            factor, rates = proposals[leader]
+    def decide(self, proposals: list[Json], leader: int | None, position: int) -> None:
+        chosen = None if leader is None else proposals[leader]
+        if chosen is not None and any(own != chosen for own in proposals):
+            factor, rates = chosen
             for variable, rate in zip(self._variables(), rates, strict=True):
                 assign_locally(variable, rate)
             if factor != self.momentum_factor:

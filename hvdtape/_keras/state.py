@@ -6,7 +6,15 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._collectives.variables import assign_from, require_equal
+from hvdtape._collectives.preprocessing import (
+    caching_layers,
+    is_adapted,
+    refresh,
+    require_same_state,
+)
+from hvdtape._collectives.variables import assign_from, checksums, differing, require_equal
+from hvdtape._keras.layer_variables import has_aggregation, layer_variables
+from hvdtape._log import logger
 from hvdtape._ops import Average, Max, Sum
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
@@ -45,6 +53,9 @@ class ModelState:
         self.root = 0
         self.extra_local: list[Variable] = []
         self.samples_since_averaging = 0
+        self.generation = 0
+        """Grows when a broadcast changes values that traces hold as constants."""
+        self._has_warned_of_drift = False
 
     @property
     def hooks(self) -> list[Hook]:
@@ -53,6 +64,15 @@ class ModelState:
     @property
     def hosts(self) -> Communicator | None:
         return self.members.hosts
+
+    @property
+    def processes(self) -> ProcessCommunicator | None:
+        return self.hosts if isinstance(self.hosts, ProcessCommunicator) else None
+
+    def aggregated_variables(self) -> list[keras.Variable]:
+        """A strategy aggregates its own, so only a launcher's ranks have any."""
+        found = self._shared(layer_variables(self.model)) if self.processes else []
+        return list(filter(has_aggregation, found))
 
     def local_variables(self) -> list[Variable]:
         return [*self.extra_local, *(v for hook in self.hooks for v in hook.local_variables)]
@@ -77,14 +97,52 @@ class ModelState:
             self.settle_windows()
             self._separate_seeds(self.hosts)
             variables += [*self.optimizer_variables(), *self.window_variables()]
+        layers = _compat.layers_of(self.model)
+        adapted = list(filter(is_adapted, layers))
         assign_from(self.hosts, self._shared(variables), self.root)
+        for layer in filter(refresh, caching_layers(layers)):
+            self.generation += 1
+            self.model.predict_function = None
+            if layer in adapted:
+                logger.warning(
+                    "The layer %r was adapted to other data here than on rank %d, whose values "
+                    "now count. Call `adapt` on all of the data, before hvd.shard.",
+                    layer.name,
+                    self.root,
+                )
+        require_same_state(self.hosts, layers)
+
+    def require_same_executions(self) -> None:
+        """Ranks meet once per execution, so theirs must be equally long."""
+        own = int(self.model.steps_per_execution)
+        steps = self.hosts.exchange_json("steps_per_execution", own) if self.hosts else [own]
+        if len(set(steps)) > 1:
+            raise ValueError(
+                f"The ranks compiled the model with steps_per_execution={steps}. Pass the same on "
+                "every rank."
+            )
 
     def end_epoch(self) -> None:
         self.average_moving_statistics()
         self.settle_windows()
         require_equal(self.hosts, self._shared(self.model.trainable_weights))
-        if isinstance(self.hosts, ProcessCommunicator):
-            self.hosts.finite_check.look_everywhere()
+        if self.processes:
+            self.processes.finite_check.look_everywhere()
+            self._warn_of_drift(self.processes)
+
+    def _warn_of_drift(self, processes: ProcessCommunicator) -> None:
+        variables = [v for v in self._shared(layer_variables(self.model)) if not has_aggregation(v)]
+        if self._has_warned_of_drift or not variables:
+            return
+        names = differing(processes, variables, checksums(variables)).numpy().decode()
+        self._has_warned_of_drift = bool(names)
+        if names and processes.rank == 0:
+            logger.warning(
+                "Each rank has updated these non-trainable variables in its own way: %s. `fit` "
+                "ends with the first rank's values. To combine them, pass aggregation='sum' or "
+                "'mean' to add_weight.",
+                names,
+            )
 
     def moving_statistics(self) -> list[Variable]:
         """Those of plain batch norm, which each rank learns from its own batches."""
@@ -127,6 +185,9 @@ class ModelState:
                 local = combine(tf.stack(local_copies(total)), axis=0)
                 (settled,) = reduce_tensors(Route(hosts=self.hosts), [local], Options(op))
                 assign_locally(total, settled)
+            tally = tf.reduce_mean(tf.stack(local_copies(window.tally)), axis=0)
+            (settled,) = reduce_tensors(Route(hosts=self.hosts), [tally], Options(Average))
+            assign_locally(window.tally, settled)
 
     def optimizer_variables(self) -> list[Variable]:
         return [v for optimizer in optimizers_of(self.model) for v in optimizer.variables]

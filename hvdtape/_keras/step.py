@@ -8,15 +8,18 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._engines.strategy import distribute_values, replica_count
+from hvdtape._keras.added_losses import find_added_sums, has_added_losses
 from hvdtape._keras.batches import Batch, sample_count, zeros_like
+from hvdtape._keras.layer_variables import aggregating
+from hvdtape._keras.losses import JointLoss
 from hvdtape._keras.metrics import MetricSources, metric_variables
 from hvdtape._keras.state import ModelState
 from hvdtape._ops import Average, Sum
-from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._runtime.weights import Factors, SampleWeights
+from hvdtape._runtime.weights import Factors, Part, Purpose, SampleWeights
 from hvdtape._types import Nest
 from hvdtape._variables import local_copies
 from hvdtape._xla.function import function
+from hvdtape._xla.schedule import holds_uncompiled
 
 
 class Step:
@@ -29,13 +32,22 @@ class Step:
         self._replicas = replica_count(self._strategy)
         hops = state.members.hops
         self._weights = hops[0].sample_weights if hops else SampleWeights()
-        losses = tf.nest.flatten(vars(model).get("loss"))
-        self._loss_is_sum = all(getattr(loss, "reduction", None) == "sum" for loss in losses)
-        self._uses_compiled_loss = False
+        self._loss = JointLoss(state, self._weights, training)
+        self._aggregated: list[keras.Variable] = []
         self._spare: Nest = None
         self._built = False
+        self._holds_collectives = bool(model.run_eagerly)  # Only a trace could tell.
+        self._forget_traces()
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether the ranks must run it together. That is known after `build`."""
+        return self._holds_collectives or self._loss.needs_all_ranks
+
+    def _forget_traces(self) -> None:
+        self._generation = self._state.generation
         self._function = function(
-            self._traced, jit_compile=model.jit_compile, reduce_retracing=True
+            self._traced, jit_compile=self._model.jit_compile, reduce_retracing=True
         )
 
     def fill(self, batch: Batch | None, element_spec: Nest) -> Batch:
@@ -48,7 +60,7 @@ class Step:
             self._spare = zeros_like(element_spec if batch[0] is None else batch[0])
         return tuple(data if ok else self._spare for data, ok in zip(batch, real, strict=True))
 
-    def build(self, batch: Batch) -> None:
+    def build(self, batch: Batch, method: str) -> None:
         """Creates the model's and the optimizer's variables, and changes none."""
         if self._built:
             return
@@ -58,39 +70,73 @@ class Step:
         if early and type(model).call is not keras.Model.call:
             with self._strategy.scope():
                 _compat.get(model, "Model._symbolic_build")(data_batch=batch[0])
-        if not model.run_eagerly:
-            self._function.get_concrete_function(batch)  # type: ignore[attr-defined]
+        self._loss.logs_by_default = method == "auto"
+        self._aggregated = self._state.aggregated_variables()
+        traced = not model.run_eagerly
+        outdated = traced and self._trace(batch)
+        if self._state.members.hops and (has_added_losses(model) or not traced):
+            self._loss.added_sums = find_added_sums(self._state, batch[0], self._training, traced)
+        aggregated = self._state.aggregated_variables()
+        outdated |= bool(self._loss.added_sums) or len(aggregated) != len(self._aggregated)
+        self._aggregated = aggregated
+        if traced and outdated:
+            self._forget_traces()
+            self._trace(batch)
 
-    def run(self, batch: Batch, counts: list[int], mean_per_rank: float) -> Sequence[Nest]:
-        """Returns each replica's logs. One that counts no sample leaves no trace of its data."""
+    def _trace(self, batch: Batch) -> bool:
+        """Returns whether the step turned out to reduce its gradients in another way."""
+        duty = self._loss.duty
+        graph = self._function.get_concrete_function(batch).graph  # type: ignore[attr-defined]
+        if not self._training:
+            self._holds_collectives = any(map(holds_uncompiled, graph.get_operations()))
+        self._loss.learn_duty()
+        return self._loss.duty != duty and self._loss.needs_all_ranks
+
+    def run(self, batch: Batch, counts: list[int], rank_counts: list[int]) -> Sequence[Nest]:
+        """Returns each replica's logs. One that counts no sample leaves no trace of its data.
+
+        `counts` are the samples of this rank's replicas, and `rank_counts` those of all ranks.
+        """
+        if self._generation != self._state.generation:
+            self._forget_traces()
         idle = [index for index, count in enumerate(counts) if not count]
         before = {copy.ref(): copy.read_value() for copy in self._data_dependent(idle)}
 
         def weigh_again() -> None:
-            self._weights.set(self._factors(counts, mean_per_rank))
+            self._weights.set(self._factors(counts, rank_counts))
 
-        with self._weights.during_step(self._factors(counts, mean_per_rank)):
+        with self._weights.during_step(self._factors(counts, rank_counts)):
             eager = self._model.run_eagerly
             logs = self._on_replicas(batch, weigh_again) if eager else self._function(batch)
+        if eager and self._loss.learn_duty():
+            raise RuntimeError(
+                "This step reduces its gradients in its own way, which with run_eagerly=True came "
+                "to light too late. Pass the same `op` or skip_gradients_aggregation=True to "
+                "hvd.distribute, and leave out `weight`, which fit works out by itself."
+            )
         for copy in self._data_dependent(idle):
             copy.assign(before.get(copy.ref(), tf.zeros_like(copy)))
         return logs
 
-    def _factors(self, counts: list[int], mean_per_rank: float) -> Factors:
+    def _factors(self, counts: list[int], rank_counts: list[int]) -> Factors:
         active = tuple(float(count > 0) for count in counts)
-        if self._loss_is_sum:
-            return {Sum: active, Average: active, None: active}
-        of_replica = tuple(count * len(counts) / (mean_per_rank or 1) for count in counts)
+        mean_per_rank = sum(rank_counts) / len(rank_counts) or 1
+        of_replica = tuple(count * len(counts) / mean_per_rank for count in counts)
+        of_rank = sum(counts) / mean_per_rank
         # Keras's loss is a mean over the replica. A user's own is taken to be over the rank.
-        if self._uses_compiled_loss:
+        if self._loss.is_keras_mean:
             divided = _compat.loss_divides_by_replicas()
             divisor = 1 if divided else self._strategy.num_replicas_in_sync
             default = tuple(factor / divisor for factor in of_replica)
-        elif isinstance(self._state.hosts, ProcessCommunicator):
-            default = tuple(factor * sum(of_replica) / len(counts) for factor in active)
         else:
-            default = active
-        return {Sum: active, Average: of_replica, None: default}
+            default = tuple(factor * (of_rank if self._state.processes else 1) for factor in active)
+        average = active if self._loss.is_sum else of_replica
+        factors: dict[Purpose, tuple[float, ...]] = {Sum: active, Average: average, None: default}
+        factors |= {Part.OF_REPLICA: of_replica, Part.OF_RANK: (of_rank,)}
+        if self._aggregated and (processes := self._state.processes):
+            is_first = any(counts) and not any(rank_counts[: processes.rank])
+            factors[Part.IS_FIRST_RANK] = (float(is_first),)
+        return factors
 
     def _data_dependent(self, replicas: list[int]) -> Iterator[tf.Variable]:
         if replicas:
@@ -105,9 +151,13 @@ class Step:
     def _traced(self, batch: Batch) -> Sequence[Nest]:
         return self._on_replicas(batch, lambda: None)
 
-    def _on_replicas(self, batch: Batch, on_compiled_loss: Callable[[], None]) -> Sequence[Nest]:
-        strategy = self._strategy
-        with self._watching_loss(on_compiled_loss), self.sources.watching(self._model) as note:
+    def _on_replicas(self, batch: Batch, on_keras_mean: Callable[[], None]) -> Sequence[Nest]:
+        strategy, processes = self._strategy, self._state.processes
+        with contextlib.ExitStack() as stack:
+            if self._aggregated and processes:
+                stack.enter_context(aggregating(self._aggregated, processes, self._weights))
+            stack.enter_context(self._loss.applied(on_keras_mean))
+            note = stack.enter_context(self.sources.watching(self._model))
             data = batch[0] if self._replicas == 1 else distribute_values(strategy, batch)
             outputs = strategy.run(self._on_replica, args=(data, note))
         if self._replicas == 1:
@@ -119,22 +169,3 @@ class Step:
         logs = self._model.train_step(data) if self._training else self._model.test_step(data)
         note_sources(logs)
         return logs
-
-    def _watching_loss(self, then: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-        """Learns whether the step calls the compiled loss before it reduces its gradients."""
-        loss = _compat.get(self._model, "Model._compile_loss")
-        if loss is None or self._uses_compiled_loss:
-            return contextlib.nullcontext()
-        compute, reads = loss.call, self._weights.default_reads
-
-        @tf.autograph.experimental.do_not_convert
-        def see() -> None:
-            if self._weights.default_reads == reads:
-                self._uses_compiled_loss = True
-                then()
-
-        def watched(*args: object, **kwargs: object) -> tf.Tensor:
-            see()
-            return compute(*args, **kwargs)
-
-        return _compat.replacing(loss, "Loss.call", watched)

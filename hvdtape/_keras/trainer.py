@@ -25,6 +25,11 @@ StepFunction = Callable[[Iterator[Nest]], Nest]
 
 class EpochIterator(Protocol):
     num_batches: int | None
+    steps_per_epoch: int | None
+
+    def enumerate_epoch(self) -> Iterator[Nest]: ...
+
+    def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class _Data(NamedTuple):
@@ -98,12 +103,24 @@ class Trainer:
         (self._make_train_function if training else self._make_test_function)()
         return self._passes[training]
 
+    def skip_epochs(self, count: int) -> None:
+        """Begins and ends so many epochs of the data, which brings a seeded shuffle up to date.
+
+        It reads no batch, except once to learn the data's length, as Keras does.
+        """
+        epochs = self._data[True].epoch()
+        if epochs is None or epochs.steps_per_epoch:  # Such an epoch goes on where the last ended.
+            return
+        for _ in range(count):
+            with epochs.catch_stop_iteration():
+                for *_, iterator in epochs.enumerate_epoch():
+                    if epochs.num_batches is None and not self._passes[True].fetch(iterator):
+                        raise StopIteration
+
     def hook_optimizers(self) -> None:
         for optimizer in optimizers_of(self.model):
             if self.hook_options and not hook_of(optimizer):
                 Hook(optimizer, self.hook_options, current.route)
-        for hook in self.state.hooks:
-            hook.checks_drift = False  # Each epoch ends with a stricter check.
 
     def evaluate(self, *args: object, **kwargs: object) -> Nest:
         with self.within(dataclasses.replace(self.scope, in_evaluate=True)):
@@ -126,7 +143,7 @@ class Trainer:
         if their sizes differ. So with several members, the step builds the model."""
         if not self.state.members.hops:
             self._stock_build(iterator=iterator, data_batch=data_batch)
-        elif iterator is not None:
+        if iterator is not None:
             spec = _compat.get(iterator, "EpochIterator._distributed_dataset").element_spec
             self._data[not self.scope.in_evaluate] = _Data(weakref.ref(iterator), spec)
 

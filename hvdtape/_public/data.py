@@ -1,11 +1,17 @@
 """Divides data between the ranks, and keeps their loops in step."""
 
+import itertools
+import types
 from collections.abc import Iterable, Iterator
 from typing import TypeVar, cast
 
+import keras
 import tensorflow as tf
 
+from hvdtape import _compat
+from hvdtape._collectives.tensors import allgather as gather_rows
 from hvdtape._job import current
+from hvdtape._public.tensors import allgather_over
 from hvdtape._runtime.communicator import Communicator
 from hvdtape._types import Nest
 
@@ -14,29 +20,126 @@ _END = object()
 
 
 def shard(dataset: Nest) -> Nest:
-    """This rank's part: every `size()`-th element, starting at `rank()`.
+    """This rank's part: every `size()`-th row or element, starting at `rank()`.
 
     Shard before you shuffle. A `tf.distribute` strategy divides each batch by itself, so its
     replicas and workers do not count here.
 
     Args:
-        dataset: A `tf.data.Dataset`, an array or a list, or a tuple or dict of those.
+        dataset: What `fit` takes: an array, a pandas object, a `tf.data.Dataset`, a `PyDataset` or
+            a generator, or a tuple or dict of those. A list is divided like an array, unless it
+            stands in a tuple or dict whose arrays all have the same number of rows. It is then a
+            model's inputs or outputs, and each of its arrays is divided.
     """
     processes = current.processes()
     rank, size = (processes.rank, processes.size) if processes else (0, 1)
-    if isinstance(dataset, tf.data.Dataset):
-        return dataset.shard(size, rank) if processes else dataset
-    if isinstance(dataset, tuple):
-        return tuple(shard(part) for part in dataset)
-    if isinstance(dataset, dict):
-        return {name: shard(part) for name, part in dataset.items()}
+    rows = {_row_count(part) for part in _parts(dataset) if part is not None}
+    opens_lists = not isinstance(dataset, list) and len(rows) == 1 and None not in rows
+
+    def divide(data: Nest) -> Nest:
+        if isinstance(data, dict):
+            return {name: divide(part) for name, part in data.items()}
+        if isinstance(data, tuple) or (opens_lists and isinstance(data, list)):
+            parts = list(map(divide, data))
+            return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
+        return _part_of(data, rank, size)
+
+    return divide(dataset)
+
+
+def _parts(data: Nest) -> Iterator[Nest]:
+    if isinstance(data, dict | tuple | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from _parts(part)
+    else:
+        yield data
+
+
+def _row_count(data: Nest) -> int | None:
+    shape = getattr(data, "shape", ())
+    return shape[0] if len(shape) else None
+
+
+def _part_of(data: Nest, rank: int, size: int) -> Nest:
+    if data is None:
+        return None
+    if isinstance(data, tf.data.Dataset):
+        return data.shard(size, rank) if size > 1 else data
+    if isinstance(data, keras.utils.PyDataset):
+        return _PyDatasetPart(data, rank, size) if size > 1 else data
+    if isinstance(data, types.GeneratorType):
+        return (batch for batch in itertools.islice(data, rank, None, size))
+    if isinstance(data, tf.SparseTensor):
+        own = tf.sparse.retain(data, data.indices[:, 0] % size == rank)
+        step = tf.one_hot(0, data.shape.rank, size, 1, dtype=tf.int64)
+        rows = len(range(rank, data.shape[0], size))
+        return tf.SparseTensor(own.indices // step, own.values, [rows, *data.shape[1:]])
     try:
-        return dataset[rank::size]
+        return getattr(data, "iloc", data)[rank::size]
     except TypeError:
         raise TypeError(
-            f"A {type(dataset).__name__} cannot be sharded. Pass a tf.data.Dataset, an array or "
-            "a list, or pick this rank's part with hvd.rank() and hvd.size()."
+            f"A {type(data).__name__} cannot be sharded. Pass a tf.data.Dataset, a PyDataset, an "
+            "array or a list, or pick this rank's part with hvd.rank() and hvd.size()."
         ) from None
+
+
+class _PyDatasetPart(keras.utils.PyDataset):
+    def __init__(self, whole: keras.utils.PyDataset, rank: int, size: int) -> None:
+        super().__init__(whole.workers, whole.use_multiprocessing, whole.max_queue_size)
+        self._whole, self._rank, self._size = whole, rank, size
+
+    @property
+    def num_batches(self) -> int | None:
+        count = self._whole.num_batches
+        return None if count is None else len(range(self._rank, count, self._size))
+
+    def __len__(self) -> int:
+        return len(range(self._rank, len(self._whole), self._size))
+
+    def __getitem__(self, index: int) -> Nest:
+        if index >= (count if (count := self.num_batches) is not None else index + 1):
+            raise IndexError(index)
+        return self._whole[self._rank + index * self._size]
+
+    def on_epoch_begin(self) -> None:
+        self._whole.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._whole.on_epoch_end()
+
+
+def is_sharded_by_batch(data: Nest) -> bool:
+    """Whether `shard` dealt out whole batches of it, and not rows."""
+    while isinstance(data, tf.data.Dataset):
+        kind = type(data).__name__
+        if "Shard" in kind or "Batch" in kind:
+            return "Shard" in kind
+        data = next(iter(_compat.get(data, "Dataset._inputs")()), None)
+    return isinstance(data, keras.utils.PyDataset | types.GeneratorType)
+
+
+@tf.autograph.experimental.do_not_convert
+def unshard(tensor: Nest) -> Nest:
+    """Undoes `shard`: returns all ranks' rows on every rank, in their first order.
+
+    Args:
+        tensor: This rank's rows, or a tuple or dict of such tensors. There may be none.
+    """
+    processes = current.processes()
+
+    def join(own: tf.Tensor) -> tf.Tensor:
+        own = tf.convert_to_tensor(own)
+        if own.shape.rank == 0:
+            raise ValueError("hvd.unshard needs rows, but got a scalar. Use hvd.allgather.")
+        if processes is None:
+            return own
+        counts = gather_rows(processes, tf.shape(own, tf.int64)[:1])
+        # Rank r's k-th row was number k * size + r.
+        turns = tf.ragged.range(counts)
+        places = turns.values * processes.size + turns.value_rowids()
+        return tf.gather(allgather_over(processes, own), tf.argsort(places))
+
+    return join(tensor) if isinstance(tensor, list) else tf.nest.map_structure(join, tensor)
 
 
 def lockstep(iterable: Iterable[Element]) -> Iterator[Element]:

@@ -1,11 +1,13 @@
 """The distributed gradient tape."""
 
 import contextlib
+import itertools
 
 import tensorflow as tf
 
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
+from hvdtape._reduction.given_weights import weighing
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._reduction.reducer import reduce_gradients
 from hvdtape._training.marks import Mark, mark
@@ -71,29 +73,29 @@ class DistributedGradientTape(tf.GradientTape):
         sources: Nest,
         output_gradients: Nest = None,
         unconnected_gradients: tf.UnconnectedGradients | str = tf.UnconnectedGradients.NONE,
+        *,
+        weight: tf.types.experimental.TensorLike | None = None,
     ) -> Nest:
-        """As `tf.GradientTape.gradient`. Every rank must call it, with the same variables."""
-        flat = tf.nest.flatten(sources)
+        """As `tf.GradientTape.gradient`. Every rank must call it, with the same variables.
+
+        `weight` is this rank's number of samples or tokens, by which the average is weighted.
+        """
+        flat, route = tf.nest.flatten(sources), current.route()
+        local = [bool(self._local) and identity(source) in self._local for source in flat]
+        shared = [i for i, source in enumerate(flat) if is_variable(source) and not local[i]]
+        # Before the backward pass, in which `fit` weighs each loss according to the op.
+        weighed = weighing(route, self._options.op, weight) if shared else None
         gradients = self._wrapped.gradient(
             target, [unwrap(source) for source in flat], output_gradients, unconnected_gradients
         )
-        shared = []
-        for index, source in enumerate(flat):
-            if self._local and identity(source) in self._local:
-                mark(gradients[index], Mark.LOCAL)
-            elif is_variable(source):
-                shared.append(index)
-        route = current.route()
-        totals = reduce_gradients(
-            route,
-            [gradients[index] for index in shared],
-            [flat[index] for index in shared],
-            self._options,
-            route.weight(self._options.op) if shared else None,
-        )
-        for index, total in zip(shared, totals, strict=True):
-            gradients[index] = total
-            mark(total, Mark.REDUCED)
+        for gradient in itertools.compress(gradients, local):
+            mark(gradient, Mark.LOCAL)
+        if weighed:
+            own, variables = ([items[i] for i in shared] for items in (gradients, flat))
+            totals = reduce_gradients(route, own, variables, self._options, weighed)
+            for index, total in zip(shared, totals, strict=True):
+                gradients[index] = total
+                mark(total, Mark.REDUCED)
         return tf.nest.pack_sequence_as(sources, gradients)
 
     def __enter__(self) -> "DistributedGradientTape":

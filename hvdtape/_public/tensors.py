@@ -43,6 +43,7 @@ def grouped_allreduce(
     compression: CompressionLike = Compression.none,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
+    name: str | None = None,
     **horovod_keywords: object,
 ) -> list[Gradient]:
     """Reduces several tensors in one call, packing the small ones.
@@ -54,6 +55,7 @@ def grouped_allreduce(
         compression: The wire format of floats that are summed or averaged.
         prescale_factor: Multiplies each tensor before the reduction.
         postscale_factor: Multiplies each result.
+        name: Lets the ranks notice that they have swapped two calls.
     """
     check_horovod_keywords("allreduce", horovod_keywords)
     if op is not None and average is not None:
@@ -69,7 +71,10 @@ def grouped_allreduce(
     if codec is Compression.none and len(dtypes) == 1:
         # Whoever casts to 16 bits wants them on the wire. The codec keeps the sum from overflowing.
         codec = _HALF_CODECS.get(dtypes.pop(), codec)
-    route, options = current.route(), Options(op, codec)
+    route, options = current.route(), Options(op, codec, given_name=name)
+    if route.hosts:
+        dense = (value for value in values if isinstance(value, tf.Tensor))
+        route.hosts.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
     weight = route.weight(op) if op in (Sum, Average) else None
     values = [_times(value, prescale_factor) for value in values]
 
@@ -95,7 +100,7 @@ def allgather(tensor: TensorLike, name: str | None = None, **horovod_keywords: o
     tensor = tf.convert_to_tensor(tensor)
     tensor = tensor[None] if tensor.shape.rank == 0 else tensor
     for communicator in current.route().hops:
-        tensor = _allgather(communicator, tensor)
+        tensor = allgather_over(communicator, tensor, name)
     return tensor
 
 
@@ -109,7 +114,8 @@ def broadcast(
     hops = current.route().hops
     moves.check_root(root_rank, hops[-1] if hops else None)
     for communicator in hops:
-        tensor = _broadcast(communicator, tensor, int(root_rank) if communicator is hops[-1] else 0)
+        root = int(root_rank) if communicator is hops[-1] else 0
+        tensor = _broadcast(communicator, tensor, root, name)
     return tensor
 
 
@@ -121,21 +127,27 @@ def barrier(**horovod_keywords: object) -> None:
         communicator.run(Call("barrier"), lambda wire, _: [wire.allreduce(tf.ones([1]), Sum)], [])
 
 
-def _allgather(communicator: Communicator, tensor: tf.Tensor) -> tf.Tensor:
+def allgather_over(
+    communicator: Communicator, tensor: tf.Tensor, name: str | None = None
+) -> tf.Tensor:
     def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
         rows = tf.shape(tensor, tf.int64)[:1]
         start = tf.reduce_sum(moves.allgather(communicator, rows)[: communicator.engine.rank])
         return [_reduce_cotangents(cotangents, Sum, communicator)[0][start : start + rows[0]]]
 
-    return with_adjoint(lambda: [moves.allgather(communicator, tensor)], [tensor], adjoint)[0]
+    return with_adjoint(lambda: [moves.allgather(communicator, tensor, name)], [tensor], adjoint)[0]
 
 
-def _broadcast(communicator: Communicator, tensor: tf.Tensor, root: int) -> tf.Tensor:
+def _broadcast(
+    communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None
+) -> tf.Tensor:
     def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
         is_root = tf.cast(tf.equal(communicator.engine.rank, root), tf.float32)
         return [weigh(_reduce_cotangents(cotangents, Sum, communicator)[0], is_root)]
 
-    return with_adjoint(lambda: [moves.broadcast(communicator, tensor, root)], [tensor], adjoint)[0]
+    return with_adjoint(
+        lambda: [moves.broadcast(communicator, tensor, root, name)], [tensor], adjoint
+    )[0]
 
 
 def _reduce_cotangents(

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from hvdtape._collectives.preprocessing import caching_owners, refresh
 from hvdtape._collectives.tensors import check_root
 from hvdtape._collectives.variables import assign_from, require_equal
 from hvdtape._engines.strategy import once_per_process
 from hvdtape._job import current
+from hvdtape._placement import outside_xla
 from hvdtape._reduction.options import check_horovod_keywords
 from hvdtape._runtime.communicator import Communicator
 from hvdtape._types import Variable
@@ -23,7 +25,8 @@ def broadcast_variables(
 ) -> None:
     """Assigns the values of `root_rank` to every rank's variables.
 
-    Keras's random seed states are left out, so that dropout masks stay different.
+    Keras's random seed states are left out, so that dropout masks stay different. A
+    `Normalization` layer takes up its new values.
     `inplace` is Horovod's, and changes nothing.
     """
     check_horovod_keywords("broadcast_variables", horovod_keywords)
@@ -31,7 +34,25 @@ def broadcast_variables(
     hosts = _hosts_of(chosen)
     check_root(root_rank, hosts)
     if hosts:
-        once_per_process(lambda: assign_from(hosts, chosen, root_rank))
+        once_per_process(lambda: _broadcast(hosts, chosen, root_rank))
+
+
+def _broadcast(hosts: Communicator, variables: list[Variable], root: int) -> None:
+    layers = caching_owners(variables)
+    if tf.executing_eagerly():
+        assign_from(hosts, variables, root)
+        for layer in layers:
+            refresh(layer)
+        return
+    cached = [(layer, v, unwrap(v).read_value()) for layer in layers for v in layer.weights]
+    assign_from(hosts, variables, root)
+    for layer, variable, before in cached:
+        message = (
+            f"A broadcast in a tf.function cannot change the layer {layer.name!r}, whose values "
+            "are fixed in the graph. Call hvd.broadcast_variables before the first step."
+        )
+        with outside_xla():
+            tf.debugging.assert_equal(unwrap(variable), before, message)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -24,14 +24,14 @@ def reduce_dense(
     wire: Wire,
     tensors: Sequence[tf.Tensor],
     ops: Sequence[ReduceOp],
+    codecs: Sequence[Codec],
     *,
-    codec: Codec,
     divisor: int,
     bucket_bytes: int,
     weight: Weight | None,
 ) -> list[tf.Tensor]:
     """Reduces each tensor by its op. Only sums are weighted, compressed and divided."""
-    families = [_family(codec, tensor.dtype, op) for tensor, op in zip(tensors, ops, strict=True)]
+    families = list(map(_family, codecs, (tensor.dtype for tensor in tensors), ops))
 
     def alone(index: int, tensor: tf.Tensor, family: _Family) -> tf.Tensor:
         vector = tf.cast(tf.reshape(tensor, [-1]), family.layout.dtype)

@@ -31,6 +31,7 @@ class Options:
     bucket_bytes: int = DEFAULT_BUCKET_BYTES
     extra_settings: tuple[tuple[str, str], ...] = ()
     """More that the ranks must agree on."""
+    given_name: str | None = None
 
     def settings(self) -> tuple[tuple[str, str], ...]:
         return (

@@ -11,6 +11,7 @@ from hvdtape._codecs import Compression
 from hvdtape._ops import Average, Max, Sum
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.dense import reduce_dense
+from hvdtape._reduction.given_weights import Weighing, reciprocal
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.slots import (
     DENSE,
@@ -23,12 +24,12 @@ from hvdtape._reduction.slots import (
     unflatten,
 )
 from hvdtape._reduction.sparse import densify, reduce_sparse
-from hvdtape._runtime.calls import Call, MismatchError
+from hvdtape._runtime.calls import Arrangement, Call, MismatchError
 from hvdtape._runtime.communicator import Communicator, Route, Tensors
 from hvdtape._runtime.weights import Weight, weigh
 from hvdtape._runtime.wire import Wire
 from hvdtape._types import Gradient, Variable
-from hvdtape._variables import label
+from hvdtape._variables import creation_number, label
 
 
 def reduce_gradients(
@@ -36,18 +37,23 @@ def reduce_gradients(
     gradients: Sequence[Gradient],
     variables: Sequence[Variable],
     options: Options,
-    weight: Weight | None = None,
+    weighing: Weighing,
 ) -> list[Gradient]:
-    """Returns the gradients reduced over all replicas and ranks, each scaled by its `weight`."""
+    """Returns the gradients reduced over all replicas and ranks."""
     values = [_normalize(gradient, options.sparse_as_dense) for gradient in gradients]
-    if not route.hops or not values:
+    if not values or not (route.hops or weighing.tally is not None):
         return values
-    route.hops[-1].watch(variables)
+    if route.hops:
+        route.hops[-1].watch(variables)
     slots, labels = tuple(map(Slot.of_variable, variables)), tuple(map(label, variables))
+    creation = tuple(map(creation_number, variables))
+    reduction = _Reduction("gradients", slots, options, labels, creation)
 
     def reduce(local: list[Gradient]) -> list[Gradient]:
         local = list(map(conform, local, slots, labels))
-        return _reduce(route, _Reduction("gradients", slots, options, labels), local, weight)
+        if weighing.tally is None:
+            return _reduce(route, reduction, local, weighing.weight)
+        return _weighted_average(route, reduction, local, weighing)
 
     if _compat.a_tape_is_recording():  # The reduction is its own adjoint.
         return with_adjoint(lambda: reduce(values), values, reduce)
@@ -89,12 +95,15 @@ class _Reduction:
     slots: tuple[Slot, ...]
     options: Options
     labels: tuple[str, ...] = ()
+    creation: tuple[int, ...] = ()
     kinds: str = ""
     is_weighted: bool = False
 
     def call(self) -> Call:
         tensors = tuple(map(str, self.slots))
-        return Call(self.name, self.options.settings(), tensors, self.kinds, self.labels)
+        arranged = Arrangement.of_variables(self.labels, self.creation)
+        call = Call(self.name, self.options.settings(), tensors, self.kinds, self.labels)
+        return dataclasses.replace(call, arrangement=arranged).named(self.options.given_name)
 
     def specs(self) -> list[tf.TensorSpec]:
         pairs = zip(self.slots, self.kinds, strict=True)
@@ -112,7 +121,7 @@ class _Reduction:
             wire,
             [parts[index][0] for index in dense],
             [Max if self.slots[index].overwritten else op for index in dense],
-            codec=options.codec,
+            [Compression.none if self.slots[index].exact else options.codec for index in dense],
             divisor=divisor,
             bucket_bytes=options.bucket_bytes,
             weight=weight,
@@ -124,6 +133,31 @@ class _Reduction:
             if kind == SPARSE:
                 parts[index] = list(reduce(wire, *parts[index], weight=weight))
         return [tensor for part in parts for tensor in part]
+
+
+def _weighted_average(
+    route: Route, reduction: _Reduction, values: list[Gradient], weighing: Weighing
+) -> list[Gradient]:
+    options, weight = reduction.options, weighing.weight
+    settings = (*options.extra_settings, ("weight", "given"))
+    with_tally = _Reduction(
+        reduction.name,
+        (*reduction.slots, Slot((2,), "float32", exact=True)),
+        dataclasses.replace(options, op=Average, extra_settings=settings),
+        (*reduction.labels, "weight"),
+        (*reduction.creation, 0),
+    )
+
+    def scaled(found: list[Gradient], factor: tf.Tensor | None) -> list[Gradient]:
+        pairs = zip(found, with_tally.slots, strict=False)
+        return [value if slot.overwritten else scale(value, factor) for value, slot in pairs]
+
+    values = [*values, weighing.tally]
+    if route.hops:
+        *totals, tally = _reduce(route, with_tally, values, weight)
+    else:
+        *totals, tally = scaled(values, weight and weight.factor)
+    return scaled(totals, reciprocal(tally))
 
 
 def _reduce(

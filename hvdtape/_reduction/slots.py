@@ -17,6 +17,8 @@ class Slot(NamedTuple):
     shape: tuple[int | None, ...] | None
     dtype: str
     overwritten: bool = False
+    exact: bool = False
+    """Whether it must not be compressed."""
 
     @classmethod
     def of_variable(cls, variable: Variable) -> "Slot":

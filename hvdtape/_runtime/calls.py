@@ -5,9 +5,46 @@ import functools
 import hashlib
 import itertools
 import json
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from hvdtape._types import Json
+
+
+def digest_of(facts: Json) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(facts).encode()).digest()[:6], "little")
+
+
+def without_numbers(name: str) -> str:
+    """Keras numbers the names that it makes up, and ranks may have counted differently."""
+    return re.sub(r"_?\d+", "", name)
+
+
+class Arrangement(NamedTuple):
+    """Digests that show when ranks pass the same things in different orders.
+
+    Names and the order of creation may each differ between ranks for harmless reasons. So it
+    takes equal `members`, and a difference in both of the others.
+    """
+
+    members: int = 0
+    by_creation: int = 0
+    by_name: int = 0
+
+    @classmethod
+    def of_variables(cls, labels: Sequence[str], creation: Sequence[int]) -> "Arrangement":
+        places = range(len(labels))
+        return cls(
+            digest_of(sorted(labels)),
+            digest_of(sorted(places, key=creation.__getitem__)),
+            digest_of(sorted(places, key=lambda place: (labels[place], creation[place]))),
+        )
+
+    def then(self, name: str) -> "Arrangement":
+        """That of the next call that the user has named. Its members are all names so far."""
+        own = digest_of(name)
+        return Arrangement((self.members + own) % 2**48, own, own)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +59,18 @@ class Call:
     """A letter for each gradient: dense, sparse or none."""
     labels: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     """Names for messages alone: they differ between ranks and repeat within a model."""
+    given_name: str | None = dataclasses.field(default=None, compare=False)
+    arrangement: Arrangement = dataclasses.field(default=Arrangement(), compare=False)
+
+    def named(self, name: str | None) -> "Call":
+        if name is None:
+            return self
+        settings = (*self.settings, ("name", without_numbers(str(name))))
+        return dataclasses.replace(self, settings=settings, given_name=str(name))
 
     @functools.cached_property
     def digest(self) -> int:
-        facts = json.dumps([self.name, self.settings, self.tensors, self.kinds])
-        return int.from_bytes(hashlib.sha256(facts.encode()).digest()[:6], "little")
+        return digest_of([self.name, self.settings, self.tensors, self.kinds])
 
     @property
     def slug(self) -> str:
@@ -38,12 +82,13 @@ class Call:
         return f"{self.slug}_{self.digest:x}"
 
     def to_json(self) -> Json:
-        return [self.name, self.settings, self.tensors, self.kinds, self.labels]
+        return dataclasses.astuple(self)
 
     @classmethod
     def from_json(cls, fields: Json) -> "Call":
-        name, settings, tensors, kinds, labels = fields
-        return cls(name, tuple(map(tuple, settings)), tuple(tensors), kinds, tuple(labels))
+        name, settings, tensors, kinds, labels, given_name, arrangement = fields
+        pairs, arranged = tuple(map(tuple, settings)), Arrangement(*arrangement)
+        return cls(name, pairs, tuple(tensors), kinds, tuple(labels), given_name, arranged)
 
 
 SHUTDOWN = Call("shutdown")
@@ -59,7 +104,9 @@ class MismatchError(RuntimeError):
 
     @classmethod
     def between(cls, calls: Sequence[Call], all_eager: bool) -> "MismatchError":
-        other = next(rank for rank, call in enumerate(calls) if call != calls[0])
+        other = next((rank for rank, call in enumerate(calls) if call != calls[0]), None)
+        if other is None:
+            return cls(_explain_order(calls))
         error = cls(_explain(calls[0], calls[other], other))
         if all_eager and len({dataclasses.replace(call, kinds="") for call in calls}) == 1:
             error.kinds = [call.kinds for call in calls]
@@ -75,6 +122,23 @@ def _explain(first: Call, second: Call, rank: int) -> str:
         )
     subject, ours, theirs, remedy = _first_difference(first, second)
     return f"Ranks disagree on {subject}: rank 0 has {ours}, rank {rank} has {theirs}. {remedy}"
+
+
+def _explain_order(calls: Sequence[Call]) -> str:
+    first = calls[0]
+    rank, second = next(
+        (rank, call)
+        for rank, call in enumerate(calls)
+        if [a == b for a, b in zip(call.arrangement, first.arrangement, strict=True)]
+        == [True, False, False]
+    )
+    pairs = [(first.given_name, second.given_name), *zip(first.labels, second.labels, strict=True)]
+    ours, theirs = next((pair for pair in pairs if pair[0] != pair[1]), (None, None))
+    where = f": where rank 0 has {ours!r}, rank {rank} has {theirs!r}" if ours else ""
+    return (
+        f"Ranks disagree on the order of the tensors of {first.name}{where}. Pass them in the "
+        "same order on every rank, and not from a set."
+    )
 
 
 def _first_difference(first: Call, second: Call) -> tuple[str, str, str, str]:

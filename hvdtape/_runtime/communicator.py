@@ -78,7 +78,10 @@ class Communicator:
         return function(inputs)
 
     def watch(self, variables: Sequence[Variable]) -> None:
-        """Learns which variables its reductions train."""
+        """Learns which variables the next reduction trains."""
+
+    def count_reduced_by_hand(self, values: int) -> None:
+        """Learns of a reduction that may be of gradients, though it names no variables."""
 
     def close(self) -> None:
         self.traces.clear()
@@ -116,3 +119,9 @@ class Route(NamedTuple):
     def weight(self, op: ReduceOp | None) -> Weight | None:
         """How much the caller's batch counts, when `op` reduces values made from it."""
         return self.hops[0].sample_weights.read(op) if self.hops else None
+
+    def gradient_weight(self, op: ReduceOp | None) -> Weight | None:
+        """As `weight`. It also tells `fit` how the step reduces its gradients."""
+        if self.hops:
+            self.hops[0].sample_weights.gradient_reductions[op] += 1
+        return self.weight(op)

@@ -1,8 +1,9 @@
 """With each call the ranks gather a header, so that none uses data that it has misread.
 
 A header has one key and one shape for every call. So ranks that disagree still meet, and Horovod
-answers from its cache. Its int64 words are the call's digest, whether the call's messages have
-keys of their own, a note's serial number and length, and the note if it fits.
+answers from its cache. Its int64 words are the call's digest, the three of its arrangement,
+whether its messages have keys of their own, a note's serial number and length, and the note if it
+fits.
 """
 
 import json
@@ -17,8 +18,10 @@ from hvdtape._runtime.calls import Call, MismatchError
 from hvdtape._runtime.host import HostVariable
 from hvdtape._runtime.messages import EarlyMessage
 
-_DIGEST, _OWN_KEYS, _SERIAL, _LENGTH, _NOTE = range(5)
-_WORDS = 16
+_OWN_KEYS, _SERIAL, _LENGTH, _NOTE = range(4, 8)
+_WORDS = 20
+# What a word counts if it differs from rank 0's. Two points are a mismatch; see `Arrangement`.
+_POINTS = np.array([4, -2, 1, 1] + [0] * (_WORDS - 4), np.int64)
 _NOTE_BYTES = 8 * (_WORDS - _NOTE)
 
 
@@ -61,7 +64,8 @@ class Headers:
                 header = self._attached_in_graph.in_graph + _start(call, own_keys=True)[None]
             headers = tf.ensure_shape(self._send(header), self._last.shape)
             self._last_in_graph.in_graph.assign(headers, read_value=False)
-            return tf.reduce_any(headers[:, _DIGEST] != call.digest)
+            points = tf.where(headers == headers[:1], np.int64(0), _POINTS)
+            return tf.reduce_max(tf.reduce_sum(points, axis=1)) >= 2
 
     def raise_mismatch(self, call: Call, early: Sequence[EarlyMessage], eager: bool) -> None:
         """Every rank runs this after a disagreement. It leaves no message under way."""
@@ -79,7 +83,7 @@ class Headers:
     def _gather(self, call: Call, words: np.ndarray, own_keys: bool, eager: bool) -> np.ndarray:
         with tf.device(HOST):
             headers = self._send(tf.constant((words + _start(call, own_keys))[None])).numpy()
-        if (headers[:, _DIGEST] != call.digest).any():
+        if ((headers != headers[0]) @ _POINTS).max() >= 2:
             self.raise_mismatch(call, (), eager)
         return np.asarray(headers)
 
@@ -102,7 +106,7 @@ def gather_bytes(engine: Engine, own: bytes) -> list[bytes]:
 
 def _start(call: Call, own_keys: bool) -> np.ndarray:
     words = np.zeros(_WORDS, np.int64)
-    words[:_SERIAL] = call.digest, own_keys
+    words[:_SERIAL] = call.digest, *call.arrangement, own_keys
     return words
 
 

@@ -1,5 +1,6 @@
 """The communicator of a launcher's processes, whose every call is compared and watched."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -10,8 +11,9 @@ from hvdtape._engines.protocol import ProcessEngine
 from hvdtape._engines.strategy import once_per_process
 from hvdtape._placement import on_host, refuse_v1_graph
 from hvdtape._runtime.background import Background
-from hvdtape._runtime.calls import SHUTDOWN, Call
+from hvdtape._runtime.calls import SHUTDOWN, Arrangement, Call, MismatchError
 from hvdtape._runtime.communicator import Body, Communicator, Result, Signature, Tensors
+from hvdtape._runtime.drift import DriftCheck
 from hvdtape._runtime.finite import FiniteCheck
 from hvdtape._runtime.headers import Headers
 from hvdtape._runtime.order import CLOSED, Order
@@ -42,6 +44,8 @@ class ProcessCommunicator(Communicator):
         self.headers = Headers(engine)
         self.background = Background()
         self.finite_check = FiniteCheck()
+        self.drift_check = DriftCheck(self)
+        self._named_calls = Arrangement()
         self._order = Order()
         self._progress = Progress()
         self._checks = Checks(engine, self.headers, self._order, self._progress, self.background)
@@ -61,10 +65,14 @@ class ProcessCommunicator(Communicator):
     ) -> Tensors:
         def run(first: Tensors) -> Tensors:
             self._prepare()
+            arranged = call
+            if call.given_name is not None:
+                self._named_calls = self._named_calls.then(call.given_name)
+                arranged = dataclasses.replace(call, arrangement=self._named_calls)
             with self._scope(call):
                 if tf.executing_eagerly():
-                    return self._run_eagerly(call, body, first, is_reduction, signature)
-                return self._add_to_graph(call, body, first, is_reduction)
+                    return self._run_eagerly(arranged, body, first, is_reduction, signature)
+                return self._add_to_graph(arranged, body, first, is_reduction)
 
         return self.as_member(run, inputs)
 
@@ -99,11 +107,25 @@ class ProcessCommunicator(Communicator):
     def watch(self, variables: Sequence[Variable]) -> None:
         if self.rank == 0:
             self.finite_check.watch(variables)
+        self._prepare()
+        with _compat.stop_recording():
+            self.as_member(functools.partial(self.drift_check.count_step, variables))
 
-    def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> None:
+    def count_reduced_by_hand(self, values: int) -> None:
+        self.as_member(functools.partial(self.drift_check.count_reduced_by_hand, values))
+
+    def watch_if_reduced_by_hand(self, variables: Sequence[Variable]) -> None:
+        with _compat.stop_recording():
+            self.as_member(
+                functools.partial(self.drift_check.count_step_if_reduced_by_hand, variables)
+            )
+
+    def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor:
         """In a graph, runs `work` if the predicate holds. It may make eager calls."""
         with tf.control_dependencies([self._order.enter()]):
-            self._order.leave([self.background.run_if(predicate, work)])
+            done = self.background.run_if(predicate, work)
+        self._order.leave([done])
+        return done
 
     def close(self) -> None:
         """Waits, at most for the timeout, until every rank is here. Then stops the engine."""
@@ -159,7 +181,11 @@ class ProcessCommunicator(Communicator):
             self._progress.waiting(call.name),
             tf.profiler.experimental.Trace(f"hvdtape_{call.slug}"),
         ):
-            own_keys = self.headers.agree(call, own_keys=graph is not None, eager=True)
+            try:
+                own_keys = self.headers.agree(call, own_keys=graph is not None, eager=True)
+            except MismatchError:
+                self._named_calls = Arrangement()  # The ranks go on from a common start.
+                raise
             if graph:
                 *results, bytes_sent = _compat.call_flat(graph, inputs)
             else:  # Each new key costs Horovod a graph, so a call that may not recur shares keys.

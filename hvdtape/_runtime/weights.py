@@ -1,6 +1,8 @@
 """How much each replica's batch counts in a reduction."""
 
+import collections
 import contextlib
+import enum
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,8 +15,21 @@ from hvdtape._ops import ReduceOp
 from hvdtape._placement import current_device, on_host, outside_xla_if_split, refuse_v1_graph
 from hvdtape._runtime.host import HostVariable
 
-Factors = Mapping[ReduceOp | None, tuple[float, ...]]
-"""For each op, and None for the default, the factor of each of this process's replicas."""
+
+class Part(enum.Enum):
+    """Factors that belong to no op."""
+
+    OF_REPLICA = enum.auto()
+    """The replica's samples, over the mean of all replicas'."""
+    OF_RANK = enum.auto()
+    """The same for a rank."""
+    IS_FIRST_RANK = enum.auto()
+    """1 on the first rank that has samples, and otherwise 0."""
+
+
+Purpose = ReduceOp | Part | None
+Factors = Mapping[Purpose, tuple[float, ...]]
+"""The factor of each of this process's replicas. None stands for the default op."""
 
 
 class Weight(NamedTuple):
@@ -32,10 +47,10 @@ class SampleWeights:
 
     def __init__(self) -> None:
         self._factors: Factors = {}
-        self._variables: dict[tuple[ReduceOp | None, int, str], tf.Variable] = {}
+        self._variables: dict[tuple[Purpose, int, str], tf.Variable] = {}
         self._uneven = HostVariable(np.array(False))
-        self.default_reads = 0
-        """How often the weight of the default op has been asked for."""
+        self.gradient_reductions: collections.Counter[ReduceOp | None] = collections.Counter()
+        """How often gradients have been reduced by each op. Those with a weight count as sums."""
 
     @contextlib.contextmanager
     def during_step(self, factors: Factors) -> Iterator[None]:
@@ -49,14 +64,17 @@ class SampleWeights:
         factors = {op: found for op, found in factors.items() if set(found) != {1}}
         if factors != self._factors:
             self._factors = factors
-            self._uneven.write(np.array(bool(factors)))
+            self._uneven.write(np.array(not all(isinstance(op, Part) for op in factors)))
             for (op, replica, _), variable in self._variables.items():
                 with tf.device(variable.device):
                     variable.assign(self._factor(op, replica), read_value=False)
 
-    def read(self, op: ReduceOp | None) -> Weight | None:
+    def factor(self, part: Part) -> tf.Tensor:
+        weight = self.read(part)
+        return weight.factor if weight else tf.constant(1.0)
+
+    def read(self, op: Purpose) -> Weight | None:
         """The weight of the calling replica's values, when `op` reduces them."""
-        self.default_reads += op is None
         context = replica_context()
         replica = int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
         if tf.executing_eagerly():
@@ -68,7 +86,7 @@ class SampleWeights:
         with outside_xla_if_split():  # XLA could not read it if the step ran on another device.
             return Weight(self._variables[key].read_value(), self._is_uneven)
 
-    def _factor(self, op: ReduceOp | None, replica: int) -> float:
+    def _factor(self, op: Purpose, replica: int) -> float:
         factors = self._factors.get(op, (1.0,))
         return float(factors[replica % len(factors)])
 

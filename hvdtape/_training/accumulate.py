@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._placement import outside_xla_if_split
+from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.reducer import scale
 from hvdtape._reduction.sparse import nonzero_rows
 from hvdtape._training.cond import cond
@@ -45,6 +46,10 @@ class Window:
             self._counters = [_zeros((), tf.int64)]
             self.own_state = [*self._counters, *sums]
         self.sums = dict(zip(map(identity, self.variables), sums, strict=True))
+        self.tally = _zeros([2], tf.float32)
+        """The sum of the weights that the user has given, if any."""
+        self.own_state.append(self.tally)
+        self._has_weights: bool | None = None
         self.unreduced: dict[int, bool] = {}
         """For each variable that has had a gradient, whether its sum is still this rank's own."""
         self._sparse: set[int] = set()
@@ -54,14 +59,23 @@ class Window:
     def is_empty(self) -> bool:
         return int(self._counters[0].numpy()) % self._steps == 0
 
+    def _is_known_empty(self) -> bool:
+        return tf.executing_eagerly() and self.is_empty()
+
     def add(
         self,
         gradients: Sequence[Gradient],
         variables: Sequence[Variable],
         unreduced: Sequence[bool],
-        weight: tf.Tensor | None,
+        weighing: Weighing,
     ) -> None:
         """Adds one step's gradients, without their loss scale. Unreduced ones are weighted."""
+        weight, has_weight = weighing.weight and weighing.weight.factor, weighing.tally is not None
+        if self._has_weights not in (None, has_weight) and not self._is_known_empty():
+            raise ValueError("Pass `weight` in every step of an accumulation window, or in none.")
+        self._has_weights = has_weight
+        if has_weight:
+            self.tally.assign_add(weighing.tally * weight / self._steps)
         scale_factor = loss_scale(self._optimizer)
         unscale = None if scale_factor is None else 1 / scale_factor
         weighted = unscale if weight is None else weight if unscale is None else weight * unscale
@@ -80,7 +94,7 @@ class Window:
         if gradient is None:
             return
         changed = self.unreduced.get(key, unreduced) != unreduced
-        if changed and not (tf.executing_eagerly() and self.is_empty()):
+        if changed and not self._is_known_empty():
             raise ValueError(
                 f"The gradients of {label(variable)!r} in one accumulation window are reduced in "
                 "some steps and not in others. Use the same tape and the same "
@@ -99,13 +113,18 @@ class Window:
         else:
             total.assign_add(gradient)
 
-    def end_step(self, update: Callable[[list[Gradient]], None], sparse: bool) -> None:
-        """If the window is full, passes a gradient for each of `variables` to `update`."""
+    def end_step(
+        self, update: Callable[[list[Gradient], tf.Tensor | None], None], sparse: bool
+    ) -> None:
+        """If the window is full, gives `update` a gradient for each variable, and the tally."""
 
         def flush() -> None:
             gradients = [self._take(variable, sparse) for variable in self.variables]
+            tally = tf.identity(self.tally) if self._has_weights else None
+            if self._has_weights:
+                self.tally.assign(tf.zeros([2]))
             with self._counting_updates():
-                update(gradients)
+                update(gradients, tally)
             if tf.executing_eagerly() and not tf.distribute.has_strategy():
                 self._expected.clear()
 

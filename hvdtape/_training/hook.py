@@ -12,11 +12,11 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
+from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
 from hvdtape._runtime.communicator import Route
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._training.accumulate import Window, keras_steps
-from hvdtape._training.drift import DriftCheck
 from hvdtape._training.loss_scaling import ScaledLosses
 from hvdtape._training.marks import Mark, mark, mark_of
 from hvdtape._training.optimizers import leaves, loss_scale, scale_gradients, scales_loss
@@ -25,6 +25,7 @@ from hvdtape._training.update import Stock, Update
 from hvdtape._types import Gradient, Variable
 from hvdtape._variables import identity
 
+Given = tf.types.experimental.TensorLike | None
 Pairs = Iterable[tuple[Gradient, Variable]]
 
 
@@ -66,7 +67,6 @@ class Hook:
             )
         self.optimizer = optimizer
         self.options = options
-        self.checks_drift = True
         self._find_route = find_route
         self._average = steps > 1 or options.average_aggregated_gradients
         self._steps = max(steps, options.backward_passes_per_step)
@@ -75,7 +75,6 @@ class Hook:
         self._window: Window | None = None
         self._reduce = Reduce(dataclasses.replace(options.reduction, extra_settings=settings))
         self._update = Update(optimizer)
-        self._drift_check: DriftCheck | None = None
         self._scaled_losses = ScaledLosses(optimizer) if added_scaling else None
         _compat.replace(optimizer, "Optimizer.apply", self.apply)
         _compat.replace(optimizer, "Optimizer.apply_gradients", self.apply_gradients)
@@ -87,9 +86,11 @@ class Hook:
         self,
         grads: Sequence[Gradient],
         trainable_variables: Sequence[Variable] | None = None,
+        *,
+        weight: Given = None,
         **switch: bool | None,
     ) -> object:
-        """As Keras's, with the keyword `skip_gradients_aggregation`."""
+        """As Keras's, with the keywords `skip_gradients_aggregation` and `weight`."""
         stock = functools.partial(type(self.optimizer).apply, self.optimizer)
         if self._update.is_calling:
             return stock(grads, trainable_variables)
@@ -97,12 +98,14 @@ class Hook:
             if not self.optimizer.built:
                 raise ValueError("`apply` needs variables. Pass them, or call `build` first.")
             trainable_variables = _compat.optimized_variables(self.optimizer)
-        self._step(list(grads), list(trainable_variables), stock, self._skips(**switch))
+        self._step(list(grads), list(trainable_variables), stock, self._skips(**switch), weight)
         return None
 
     @tf.autograph.experimental.do_not_convert
-    def apply_gradients(self, grads_and_vars: Pairs, **switch: bool | None) -> Variable:
-        """As Keras's, with the keyword `skip_gradients_aggregation`."""
+    def apply_gradients(
+        self, grads_and_vars: Pairs, *, weight: Given = None, **switch: bool | None
+    ) -> Variable:
+        """As Keras's, with the keywords `skip_gradients_aggregation` and `weight`."""
         stock = functools.partial(type(self.optimizer).apply_gradients, self.optimizer)
         if self._update.is_calling:
             return stock(grads_and_vars)
@@ -110,7 +113,7 @@ class Hook:
         def update(gradients: list[Gradient], variables: list[Variable]) -> None:
             stock(list(zip(gradients, variables, strict=True)))
 
-        self._step(*_unzip(grads_and_vars), update, self._skips(**switch))
+        self._step(*_unzip(grads_and_vars), update, self._skips(**switch), weight)
         return _compat.call_counter(self.optimizer)
 
     @tf.autograph.experimental.do_not_convert
@@ -119,7 +122,9 @@ class Hook:
         gradients, variables = _unzip(grads_and_vars)
         route, reduce = self._find_route(), self._reduce
         pending = reduce.pending(gradients, variables, skip=False)
-        totals = reduce.run(route, gradients, variables, pending, route.weight(reduce.options.op))
+        totals = reduce.run(
+            route, gradients, variables, pending, weighing(route, reduce.options.op, None)
+        )
         for total, flag in zip(totals, pending, strict=True):
             if flag:
                 mark(total, Mark.REDUCED)
@@ -157,7 +162,12 @@ class Hook:
         return skip_gradients_aggregation
 
     def _step(
-        self, gradients: list[Gradient], variables: list[Variable], stock: Stock, skip: bool
+        self,
+        gradients: list[Gradient],
+        variables: list[Variable],
+        stock: Stock,
+        skip: bool,
+        weight: Given,
     ) -> None:
         if len(gradients) != len(variables):
             raise ValueError(
@@ -169,44 +179,41 @@ class Hook:
         route, reduce = self._find_route(), self._reduce
         processes = route.hosts if isinstance(route.hosts, ProcessCommunicator) else None
         self._update.prepare(variables)
-        if processes and Mark.REDUCED in map(mark_of, gradients):
+        from_tape = Mark.REDUCED in map(mark_of, gradients)
+        if weight is not None and (skip or from_tape):
+            raise ValueError(
+                "These gradients are reduced already, so `weight` comes too late. Pass it to the "
+                "distributed tape's `gradient`."
+            )
+        if processes and from_tape:
             reduce.compare_settings(processes)
+        elif processes and skip:
+            processes.watch_if_reduced_by_hand([v for v in variables if not reduce.is_local(v)])
         pending = reduce.pending(gradients, variables, skip)
-        weight = route.weight(reduce.options.op) if any(pending) else None
+        weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
         if self._scaled_losses and not self._scaled_losses.claim(variables):
             gradients = scale_gradients(gradients, variables, loss_scale(self.optimizer))
 
         def update(totals: list[Gradient], updated: list[Variable]) -> None:
             totals = reduce.settle_local(route, totals, updated, scales_loss(self.optimizer))
-            after = self._check_drift(processes, updated) if processes and not skip else []
-            self._update.run(stock, totals, updated, after)
+            self._update.run(stock, totals, updated)
 
         if (window := self.window) is None:
-            update(reduce.run(route, gradients, variables, pending, weight), variables)
+            update(reduce.run(route, gradients, variables, pending, weighed), variables)
             return
-        window.add(gradients, variables, pending, weight and weight.factor)
+        window.add(gradients, variables, pending, weighed)
         given = dict(zip(map(identity, variables), pending, strict=True))
 
-        def end_window(sums: list[Gradient]) -> None:
+        def end_window(sums: list[Gradient], tally: tf.Tensor | None) -> None:
             # A variable that never had a gradient here may have had one on another rank.
             flags = given | window.unreduced
             still_pending = [flags.get(identity(v), False) for v in window.variables]
-            totals = reduce.run(route, sums, window.variables, still_pending, None)
+            totals = reduce.run(route, sums, window.variables, still_pending, Weighing(None, tally))
             pairs = zip(totals, window.variables, strict=True)
             update(*_unzip((g, v) for g, v in pairs if g is not None or identity(v) in given))
 
         sparse = any(pending) and bool(route.hops) and not reduce.options.sparse_as_dense
         window.end_step(end_window, sparse)
-
-    def _check_drift(
-        self, processes: ProcessCommunicator, variables: list[Variable]
-    ) -> list[tf.Tensor]:
-        shared = [variable for variable in variables if not self._reduce.is_local(variable)]
-        if not (self.checks_drift and shared):
-            return []
-        if self._drift_check is None or self._drift_check.processes is not processes:
-            self._drift_check = DriftCheck(processes)
-        return self._drift_check.before_update(shared)
 
 
 def _unzip(pairs: Pairs) -> tuple[list[Gradient], list[Variable]]:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from hvdtape._ops import Sum
+from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_gradients, reduce_tensors, scale
 from hvdtape._runtime.calls import Call
 from hvdtape._runtime.communicator import Communicator, Route
-from hvdtape._runtime.weights import Weight
 from hvdtape._training.marks import Mark, mark_of
 from hvdtape._training.optimizers import scale_gradients
 from hvdtape._types import Gradient, Variable
@@ -55,7 +55,7 @@ class Reduce:
         gradients: Sequence[Gradient],
         variables: Sequence[Variable],
         pending: Sequence[bool],
-        weight: Weight | None,
+        weighing: Weighing,
     ) -> list[Gradient]:
         chosen = [index for index, flag in enumerate(pending) if flag]
         totals = reduce_gradients(
@@ -63,7 +63,7 @@ class Reduce:
             [gradients[i] for i in chosen],
             [variables[i] for i in chosen],
             self.options,
-            weight,
+            weighing,
         )
         found = dict(zip(chosen, totals, strict=True))
         return [found.get(index, gradient) for index, gradient in enumerate(gradients)]

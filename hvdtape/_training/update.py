@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
@@ -49,17 +49,11 @@ class Update:
         for leaf in leaves(optimizer):
             _compat.disable_replica_sum(leaf)
 
-    def run(
-        self,
-        stock: Stock,
-        gradients: list[Gradient],
-        variables: list[Variable],
-        after: Sequence[tf.Tensor],
-    ) -> None:
-        """In a graph, no variable changes before the tensors in `after` exist."""
+    def run(self, stock: Stock, gradients: list[Gradient], variables: list[Variable]) -> None:
+        after = []
         if any(leaf.weight_decay for leaf in leaves(self._optimizer)):
             # Decay reads no gradient, so it would not wait to learn that the ranks agree.
-            after = [*after, *[g for g in gradients if isinstance(g, tf.Tensor)][-1:]]
+            after = [g for g in gradients if isinstance(g, tf.Tensor)][-1:]
         with self._calling(), tf.control_dependencies(after):
             stock(gradients, variables)
         if scales_loss(self._optimizer):

@@ -1,0 +1,58 @@
+"""Finds out which of the losses that layers add are sums over samples, and not means.
+
+Nothing in a loss says so. But a sum grows when a batch is repeated, and a mean does not.
+"""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._keras.losses import AddedSums
+from hvdtape._keras.state import ModelState
+from hvdtape._log import logger
+from hvdtape._types import Nest
+
+_ROWS, _REPEATS = 2, 4
+
+
+def has_added_losses(model: keras.Model) -> bool:
+    """Whether the last call of the model added any."""
+    return any(_compat.get(layer, "Layer._losses") for layer in _compat.layers_of(model))
+
+
+def find_added_sums(state: ModelState, data: Nest, training: bool, expected: bool) -> AddedSums:
+    """Calls the model twice on a few rows, and changes none of its variables."""
+    try:
+        once, repeated = (_added(state.model, data, training, times) for times in (1, _REPEATS))
+        own = [list(once.values()), [repeated[key] for key in once]]
+    except Exception as error:  # A model may take one batch size only, or have no `call`.
+        once, own = {}, [[], []]
+        if expected:
+            logger.warning(
+                "hvdtape could not try out this model's add_loss terms, and takes each for a mean "
+                "over samples. If one is a sum, divide it by the batch size. The cause: %s",
+                error,
+            )
+    notes = state.hosts.exchange_json("added losses", own) if state.hosts else [own]
+    if any(len(note[0]) != len(once) for note in notes):
+        return frozenset()
+    small, large = np.abs(notes).sum(axis=0)
+    is_sum = large > np.sqrt(_REPEATS) * small
+    return frozenset(key for key, found in zip(once, is_sum, strict=True) if found)
+
+
+def _added(
+    model: keras.Model, data: Nest, training: bool, times: int
+) -> dict[tuple[int, int], float]:
+    def repeat(part: tf.Tensor | None) -> tf.Tensor | None:
+        return None if part is None else tf.concat([part[:_ROWS]] * times, 0)
+
+    x = tf.nest.map_structure(repeat, keras.utils.unpack_x_y_sample_weight(data)[0])
+    with keras.StatelessScope(collect_losses=True):
+        model(x, training=training)
+        return {
+            (id(layer), place): float(tf.reduce_sum(loss))
+            for layer in _compat.layers_of(model)
+            for place, loss in enumerate(_compat.get(layer, "Layer._get_own_losses")())
+        }

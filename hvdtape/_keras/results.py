@@ -1,0 +1,120 @@
+"""Predictions and metrics over the data of all ranks."""
+
+import contextlib
+import itertools
+import types
+from collections.abc import Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._job import current
+from hvdtape._keras.arrays import pack, unpack
+from hvdtape._keras.batches import sample_count
+from hvdtape._keras.metric_states import describe, total_states
+from hvdtape._public.data import is_sharded_by_batch
+from hvdtape._public.objects import allgather_object
+from hvdtape._runtime.calls import Call
+from hvdtape._types import Keyword, Nest
+from hvdtape._variables import local_copies
+
+
+def predict(model: keras.Model, data: Nest, **options: Keyword) -> Nest:
+    """Returns all ranks' predictions on every rank, in the order from before `shard`.
+
+    Args:
+        model: A Keras model. It need not be compiled or distributed.
+        data: This rank's part, from `shard`. It may be empty.
+        **options: Those of `model.predict`. Only rank 0 shows progress.
+    """
+    processes = current.processes(model.distribute_strategy)
+    if processes is None:
+        return model.predict(data, **options)
+    by_batch, outputs = is_sharded_by_batch(data), None
+    data, is_empty = _peek(data)
+    with _batch_sizes(model) as batch_sizes:
+        if not is_empty:
+            outputs = model.predict(data, **options | ({"verbose": 0} if processes.rank else {}))
+    sizes = np.array(batch_sizes) if by_batch else np.ones(sum(batch_sizes), np.int8)
+    ranks = allgather_object((outputs, sizes))
+    parts = [found for found, _ in ranks if found is not None]
+    if not parts:
+        raise ValueError("No rank has any data to predict on.")
+    # Rank r's k-th row or batch was number k * size + r.
+    places = [
+        np.repeat(np.arange(len(n)) * len(ranks) + r, n) for r, (_, n) in enumerate(ranks) if len(n)
+    ]
+    order = np.argsort(np.concatenate(places), kind="stable")
+
+    def join(*pieces: np.ndarray | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
+        if isinstance(pieces[0], np.ndarray):
+            return np.concatenate(pieces)[order]
+        return tf.gather(tf.concat(pieces, 0), order)
+
+    return tf.nest.map_structure(join, *parts)
+
+
+def metric_result(metric: keras.Metric) -> Nest:
+    """Returns the metric's result over all ranks' updates, and leaves the metric as it is.
+
+    Every rank calls it, outside any `tf.function`.
+    """
+    if not isinstance(metric, keras.Metric):
+        raise TypeError(f"metric={metric!r} is no Keras metric. For a tensor, use hvd.allreduce.")
+    if tf.inside_function():
+        raise RuntimeError("hvd.metric_result reads the metric. Call it outside the tf.function.")
+    own = {
+        str(place): np.stack([copy.numpy() for copy in local_copies(variable)])
+        for place, variable in enumerate(metric.variables)
+    }
+    held = (getattr(variable.value, "distribute_strategy", None) for variable in metric.variables)
+    ranks = [own]
+    if hosts := current.hosts(next(filter(None, held), None)):
+        call = Call("metric_result", (("metric", describe([metric])),))
+        ranks = list(map(unpack, hosts.exchange(call, pack(own))))
+    fullest = max(ranks, key=len)
+    if not fullest and len(ranks) > 1:
+        raise ValueError(
+            f"The metric {metric.name!r} has no Keras variables to combine. Keep its state in "
+            "variables from add_variable, and update it before you ask for its result."
+        )
+    if len(fullest) != min(map(len, ranks)):
+        raise ValueError(
+            f"Some rank has never updated {metric.name!r}, which makes its variables in its first "
+            "update. Give every rank a batch, if need be with sample_weight=0."
+        )
+    copies = {
+        id(variable): np.concatenate([rank[str(place)] for rank in ranks])
+        for place, variable in enumerate(metric.variables)
+    }
+    return metric.stateless_result(list(total_states([metric], copies, may_guess=False).values()))
+
+
+def _peek(data: Nest) -> tuple[Nest, bool]:
+    """The data, and whether it is empty, which Keras does not take."""
+    if isinstance(data, types.GeneratorType):
+        first = list(itertools.islice(data, 1))
+        return (batch for batch in itertools.chain(first, data)), not first
+    if isinstance(data, tf.data.Dataset):
+        known = int(data.cardinality())
+        return data, not list(data.take(1)) if known == tf.data.UNKNOWN_CARDINALITY else not known
+    if isinstance(data, keras.utils.PyDataset):
+        return data, data.num_batches == 0
+    return data, not np.shape(tf.nest.flatten(data)[0])[0]
+
+
+@contextlib.contextmanager
+def _batch_sizes(model: keras.Model) -> Iterator[list[int]]:
+    """Collects the number of rows of each batch that `predict` takes."""
+    model.make_predict_function()
+    stock, local = model.predict_function, model.distribute_strategy.experimental_local_results
+    sizes: list[int] = []
+
+    def count(batches: list[Nest]) -> Nest:
+        sizes.extend(sum(map(sample_count, local(batch))) for batch in batches)
+        return stock(batches)
+
+    with _compat.replacing(model, "Model.predict_function", count):
+        yield sizes

@@ -1,0 +1,143 @@
+"""Ranks that would drift apart, or mix up their tensors, are told so."""
+
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from tests.models import assert_close, compiled, mlp, regression
+from tests.ranks.world import (
+    LAST,
+    MEAN,
+    OWN,
+    RANK,
+    gradient,
+    logged,
+    mismatch,
+    several_ranks,
+    sgd,
+    slow,
+    weight,
+)
+
+pytestmark = several_ranks
+
+
+def stepper(way, w):
+    optimizer = sgd() if way == "tape" else hvd.DistributedOptimizer(sgd())
+    skip = {"skip_gradients_aggregation": True}
+
+    def step():
+        own = tf.constant(OWN)
+        if way == "hook":
+            optimizer.apply([own], [w])
+        elif way == "by hand":
+            optimizer.apply([hvd.allreduce(own) * 1], [w], **skip)
+        else:
+            total = gradient(hvd.DistributedGradientTape(), w, own)
+            optimizer.apply([total], [w], **(skip if way == "tape and skip" else {}))
+
+    return optimizer, step
+
+
+@pytest.mark.parametrize(
+    ("way", "wrap"),
+    [
+        ("hook", tf.function),
+        ("tape", hvd.function(jit_compile=True)),
+        ("by hand", tf.function),
+        slow("tape and skip", tf.function),
+        *(slow(way, lambda step: step) for way in ("hook", "tape", "by hand")),
+    ],
+)
+def test_a_rate_that_one_rank_lowers_gets_a_warning_and_then_an_error(way, wrap):
+    optimizer, step = stepper(way, w := weight(name="drifting"))
+    step, done = wrap(step), 0
+    with logged() as messages, mismatch(r"After 210 updates .* differ between ranks: .*drifting"):
+        for done in range(300):
+            if (done, RANK) == (20, 0):
+                optimizer.learning_rate = 0.9
+            step()
+    assert done == 210
+    assert ["After 110 updates" in message for message in messages] == [True] * (RANK == 0)
+    assert_close(w.numpy(), -MEAN * (210 if RANK else 20 + 190 * 0.9), 1e-5)
+
+
+@pytest.mark.parametrize("way", ["tape", "tape and skip", "by hand"])
+def test_a_forgotten_broadcast_is_reported(way):
+    _, step = stepper(way, weight(OWN, name="forgotten"))
+    with logged() as messages:
+        for _ in range(11):
+            step()
+    assert sum("'forgotten'" in message for message in messages) == (RANK == 0)
+
+
+def test_gradients_that_are_local_on_purpose_stay_allowed(mode):
+    shared, registered, averaged = weight(), weight(OWN), weight([0.0] * 2)
+    first = hvd.DistributedOptimizer(sgd())
+    first.register_local_var(registered)
+    second = hvd.DistributedOptimizer(sgd(), skip_gradients_aggregation=True)
+
+    @mode
+    def step():
+        first.apply([tf.constant(OWN)] * 2, [shared, registered])
+        hvd.allreduce(OWN)  # As for a log.
+        second.apply([tf.fill([2], OWN)], [averaged])
+
+    with logged() as messages:
+        for index in range(13):
+            step()
+            if index % 4 == 3:
+                averaged.assign(hvd.allreduce(averaged))
+        for _ in range(12 * LAST):
+            second.apply([tf.ones([2])], [averaged])
+    assert messages == []
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_variables_in_another_order(mode, named):
+    variables = [weight(name=name) if named else tf.Variable(0.0) for name in "ab"]
+
+    def step():
+        with hvd.DistributedGradientTape() as tape:
+            loss = variables[0] + 10 * variables[1]
+        return tape.gradient(loss, variables[:: -1 if LAST else 1])
+
+    with mismatch("order of the tensors of gradients" + ".*'a.*'b" * named):
+        mode(step)()
+
+
+@pytest.mark.parametrize("odd", ["names", "creation"])
+def test_names_or_creation_alone_may_differ(mode, odd):
+    order = "ba" if LAST else "ab"
+    made = {name: weight(name=name) for name in order}
+    variables = [made[name] for name in (order if odd == "names" else "ab")]
+
+    def step():
+        with hvd.DistributedGradientTape() as tape:
+            loss = OWN * (variables[0] + 10 * variables[1])
+        return tape.gradient(loss, variables)
+
+    assert_close(mode(step)(), [MEAN, 10 * MEAN])
+
+
+@pytest.mark.parametrize("collective", [hvd.allreduce, slow(hvd.allgather), slow(hvd.broadcast)])
+@pytest.mark.parametrize("names", [("loss", "accuracy"), ("part_1", "part_2")])
+def test_two_calls_whose_names_are_swapped(mode, collective, names):
+    with mismatch(f"{names[0]}.*{names[1]}|{names[1]}.*{names[0]}"):
+        mode(lambda: [collective(OWN, name=n) for n in names[:: -1 if LAST else 1]])()
+
+
+def test_different_metrics_and_executions():
+    data = regression(4, RANK)
+    model = compiled(mlp(), metrics=["mae" if LAST else "mse"], run_eagerly=True)
+    with mismatch("metrics=.*mse.*metrics=.*mae"):
+        hvd.distribute(model).evaluate(*data, verbose=0)
+    model = hvd.distribute(compiled(mlp(), steps_per_execution=1 + LAST))
+    with pytest.raises(ValueError, match=r"steps_per_execution=\[1, .*2\]"):
+        model.fit(*data, batch_size=1, verbose=0)
+    assert int(model.optimizer.iterations) == 0
+
+
+def test_a_name_may_hold_the_rank():
+    """Last, because after it the ranks' names so far are never the same again."""
+    assert_close(hvd.allreduce(OWN, name=f"loss_of_rank_{RANK}"), MEAN)
