@@ -6,6 +6,7 @@ import signal
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import (
@@ -17,7 +18,7 @@ from tests.models import (
     regression,
     with_step,
 )
-from tests.ranks.world import LAST, OWN, RANK, SIZE, sgd, slow, updates_of
+from tests.ranks.world import LAST, OWN, RANK, SIZE, logged, sgd, slow, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock = keras.callbacks
@@ -164,6 +165,66 @@ def test_resuming_ends_with_the_weights_of_an_unbroken_run(
         assert (metadata["epoch"], metadata["batch"]) == ((1, 2) if fault.moment[1] else (3, 0))
     assert_same_weights(train(backup(), seed=5), train())
     assert not (tmp_path / "backup").exists()
+
+
+@pytest.mark.parametrize("kind", ["dataset", slow("dataset of unknown length"), slow("arrays")])
+def test_a_shuffled_epoch_resumes_in_its_order(tmp_path, kind):
+    def train(*callbacks):
+        keras.utils.set_random_seed(0)
+        data, options = regression(6, RANK), {"batch_size": 2}
+        if kind != "arrays":
+            rows = tf.data.Dataset.from_tensor_slices(data).shuffle(6, seed=1).batch(2)
+            data, options = [rows if kind == "dataset" else rows.filter(lambda *_: True)], {}
+        model = hvd.distribute(compiled(mlp(), run_eagerly=True))
+        model.fit(*data, epochs=3, callbacks=list(callbacks), verbose=0, **options)
+        return model
+
+    backup = stock.BackupAndRestore(str(tmp_path / "backup"), save_freq=1)
+    with pytest.raises(Crash):
+        train(backup, At(crash, 2, 1))
+    gc.collect()
+    assert_same_weights(train(backup), train())
+
+
+def test_on_another_number_of_ranks_the_epoch_starts_again(tmp_path):
+    def train(*callbacks):
+        model = hvd.distribute(compiled(mlp(), run_eagerly=True))
+        model.fit(*regression(6, RANK), callbacks=[backup, *callbacks], **QUIET)
+        return model
+
+    backup = stock.BackupAndRestore(str(tmp_path), save_freq=1)
+    with pytest.raises(Crash):
+        train(At(crash, 0, 2))
+    gc.collect()
+    if RANK == 0:
+        file = tmp_path / "training_metadata.json"
+        metadata = json.loads(file.read_text())
+        assert (metadata["batch"], metadata["ranks"]) == (2, SIZE)
+        file.write_text(json.dumps(metadata | {"ranks": SIZE + 1}))
+    with logged() as messages:
+        assert updates_of(train().optimizer) == 2 + 3
+    assert any("epoch 1 starts again" in message for message in messages) == (RANK == 0)
+
+
+def test_horovods_callbacks_resume_momentum_that_rank_0_alone_has(tmp_path):
+    def fit(model, data, *callbacks, **options):
+        model.fit(*data, callbacks=list(callbacks), verbose=0, **options)
+        return model
+
+    def schedule():
+        return hvd.callbacks.LearningRateScheduleCallback(0.1, 0.5, momentum_correction=True)
+
+    data, path = regression(2 * SIZE), tmp_path / "model.keras"
+    reference = fit(compiled(mlp(), keras.optimizers.SGD(0.05, 0.9), run_eagerly=True), data)
+    reference.save(path)
+    hooked = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1, 0.9))
+    model = compiled(mlp(RANK), hooked) if RANK else hvd.load_model(path)
+    broadcast = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+    fit(model, hvd.shard(data), broadcast, schedule(), initial_epoch=2, epochs=3)
+    reference.optimizer.learning_rate = 0.025
+    for velocity in reference.optimizer.momentums:
+        velocity.assign(velocity / 2)
+    assert_same_weights(model, fit(reference, data))
 
 
 def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):

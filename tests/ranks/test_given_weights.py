@@ -81,3 +81,18 @@ def test_a_window_is_weighted_as_one_batch(mode, sums):
 def test_a_weight_on_one_rank_alone_is_a_mismatch():
     with mismatch("weight=given"):
         through("tape", weight())(1.0, 1 if LAST else None)
+
+
+@pytest.mark.parametrize(
+    ("options", "count", "message"),
+    [
+        ({"op": "sum"}, 1, "takes none"),
+        ({}, [1, 2], "Pass one number"),
+        ({"skip_gradients_aggregation": True}, 1, "comes too late"),
+    ],
+)
+def test_a_weight_that_cannot_count_is_refused(options, count, message):
+    w = weight()
+    with pytest.raises(ValueError, match=message):
+        through("apply", w, **options)(1.0, count)
+    assert w.numpy() == 0

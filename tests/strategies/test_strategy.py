@@ -10,12 +10,15 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import (
+    AddsLoss,
     Scalar,
     assert_close,
     assert_same_weights,
     batches,
     compiled,
+    language_model,
     mlp,
+    padded_text,
     regression,
     with_step,
 )
@@ -191,6 +194,42 @@ def test_fit_and_evaluate_equal_one_process(strategy, kind, options, samples):
     assert_close(model.evaluate(part, verbose=0), reference.evaluate(whole, verbose=0))
     if kind is keras.Model:
         assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    "reduction",
+    [
+        "sum_over_batch_size",
+        *(pytest.param(r, marks=pytest.mark.slow) for r in ("sum", "mean_with_sample_weight")),
+    ],
+)
+def test_masked_and_added_losses_equal_one_process(strategy, reduction):
+    def make(seed, **options):
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
+        model = language_model(seed, added=AddsLoss.KINDS)
+        return compiled(model, keras.optimizers.SGD(0.02), loss=loss, **options)
+
+    data, reference = padded_text([1, 1, 2, 1, 6, 6, 5, 6, 3, 6, 1]), make(0, run_eagerly=True)
+    with strategy.scope():
+        model = hvd.distribute(make(RANK))
+    found = model.fit(batches(*hvd.shard(data), size=8 // RANKS), **QUIET).history
+    assert_close(found, reference.fit(batches(*data, size=8), **QUIET).history, 1e-5)
+    assert_same_weights(model, reference, 1e-5)
+
+
+def test_a_given_weight_and_a_metrics_result(strategy):
+    w, optimizer = setup(strategy)
+    with strategy.scope():
+        mean = keras.metrics.Mean()
+
+    def step():
+        optimizer.apply([own()], [w], weight=own())
+        mean.update_state(own(), sample_weight=own())
+
+    stepper(strategy, step)()
+    values = 2.0 * np.arange(replicas(strategy)) + 1
+    assert_everywhere(w, -np.average(values, weights=values))
+    assert_close(hvd.metric_result(mean), np.average(values, weights=values))
 
 
 @pytest.mark.slow
