@@ -89,7 +89,7 @@ def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere()
     for entry in _compat.TABLE:
         last = entry.rpartition(".")[2].removeprefix("train").removeprefix("test")
         assert sum(text.count(last) for text in sources.values()) > 1, entry
-    private = r"(?<!self)(?<!hvdtape)\._(?!_|replace\b)[a-z]\w*"
+    private = r"(?<!self)(?<!hvdtape)\._(?!_|replace\b|fields\b)[a-z]\w*"
     for path, text in sources.items():
         code = re.sub(r'^ *(from|import) .*|"hvdtape\..*"|"[A-Z]\w+\._\w+"', "", text, flags=re.M)
         if path.name != "_compat.py":

@@ -16,19 +16,20 @@ from hvdtape._types import Nest
 _ROWS, _REPEATS = 2, 4
 
 
-def has_added_losses(model: keras.Model) -> bool:
-    """Whether the last call of the model added any."""
-    return any(_compat.get(layer, "Layer._losses") for layer in _compat.layers_of(model))
+def find_added_sums(state: ModelState, data: Nest, training: bool, traced: bool) -> AddedSums:
+    """Calls the model twice on a few rows, and changes none of its variables.
 
-
-def find_added_sums(state: ModelState, data: Nest, training: bool, expected: bool) -> AddedSums:
-    """Calls the model twice on a few rows, and changes none of its variables."""
+    If the step has been `traced`, the layers show whether there is anything to try.
+    """
+    model = state.model
+    once: dict[tuple[int, int], float] = {}
+    own: list[list[float]] = [[], []]
     try:
-        once, repeated = (_added(state.model, data, training, times) for times in (1, _REPEATS))
-        own = [list(once.values()), [repeated[key] for key in once]]
+        if not traced or any(_compat.get(m, "Layer._losses") for m in _compat.layers_of(model)):
+            first, repeated = (_added(model, data, training, times) for times in (1, _REPEATS))
+            once, own = first, [list(first.values()), [repeated[key] for key in first]]
     except Exception as error:  # A model may take one batch size only, or have no `call`.
-        once, own = {}, [[], []]
-        if expected:
+        if traced:
             logger.warning(
                 "hvdtape could not try out this model's add_loss terms, and takes each for a mean "
                 "over samples. If one is a sum, divide it by the batch size. The cause: %s",

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._engines.strategy import distribute_values, replica_count
-from hvdtape._keras.added_losses import find_added_sums, has_added_losses
+from hvdtape._keras.added_losses import find_added_sums
 from hvdtape._keras.batches import Batch, sample_count, zeros_like
 from hvdtape._keras.layer_variables import aggregating
 from hvdtape._keras.losses import JointLoss
@@ -74,7 +74,7 @@ class Step:
         self._aggregated = self._state.aggregated_variables()
         traced = not model.run_eagerly
         outdated = traced and self._trace(batch)
-        if self._state.members.hops and (has_added_losses(model) or not traced):
+        if self._state.members.hops:
             self._loss.added_sums = find_added_sums(self._state, batch[0], self._training, traced)
         aggregated = self._state.aggregated_variables()
         outdated |= bool(self._loss.added_sums) or len(aggregated) != len(self._aggregated)

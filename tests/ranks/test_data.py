@@ -114,6 +114,7 @@ def test_a_metric_over_all_ranks(name):
     own = metric(*hvd.shard((labels, scores)))
     assert_close(hvd.metric_result(metric), reference(labels, scores))
     assert_close(metric.result(), own, 0)
+    metric.reset_state()
     model = compiled(
         keras.Sequential([keras.layers.Identity()]), metrics=[metric], run_eagerly=True
     )

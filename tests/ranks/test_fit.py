@@ -262,6 +262,7 @@ def test_logging_adds_no_collective_to_a_step():
         return hvd.stats().collectives - before
 
     for run, per_step in ((model.fit, 1), (model.evaluate, 0)):  # The gradients carry the counts.
+        collectives(run, 11)  # The first call, and the first check for drift, send more.
         assert collectives(run, 9) - collectives(run, 4) == 5 * per_step * (SIZE > 1)
 
 

@@ -87,7 +87,7 @@ class Counting(layers.Layer):
 
     def build(self, _):
         def state(aggregation, dtype):
-            return self.add_weight((), "zeros", dtype, False, aggregation=aggregation)
+            return self.add_weight((), "zeros", dtype, trainable=False, aggregation=aggregation)
 
         self.rows, self.level = state("sum", "int64"), state("mean", "float32")
         self.steps = state("only_first_replica", "float32")

@@ -218,7 +218,8 @@ def test_eager_steps_keep_memory_and_traces_flat(steps):
         graphs = sum(issubclass(type(item), tf.Graph) for item in gc.get_objects())
         return psutil.Process().memory_info().rss, graphs
 
-    (memory, graphs), (later_memory, later_graphs) = after(5), after(steps)
+    # The check for drift makes its one graph in step 110.
+    (memory, graphs), (later_memory, later_graphs) = after(115), after(steps)
     assert later_graphs <= graphs
     assert later_memory - memory < 20e6  # Each gradient that was kept would take 0.2 MB.
 

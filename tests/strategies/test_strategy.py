@@ -211,8 +211,8 @@ def test_masked_and_added_losses_equal_one_process(strategy, reduction):
 
     data, reference = padded_text([1, 1, 2, 1, 6, 6, 5, 6, 3, 6, 1]), make(0, run_eagerly=True)
     with strategy.scope():
-        model = hvd.distribute(make(RANK))
-    found = model.fit(batches(*hvd.shard(data), size=8 // RANKS), **QUIET).history
+        model, part = hvd.distribute(make(RANK)), batches(*hvd.shard(data), size=8 // RANKS)
+    found = model.fit(part, **QUIET).history
     assert_close(found, reference.fit(batches(*data, size=8), **QUIET).history, 1e-5)
     assert_same_weights(model, reference, 1e-5)
 
