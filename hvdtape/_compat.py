@@ -39,6 +39,7 @@ TABLE = {
     "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
         Use.IMPORTED
     ),
+    "tensorflow.python.framework.config.is_op_determinism_enabled": Use.IMPORTED,
     "tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext": Use.IMPORTED,
     "tensorflow.python.ops.control_flow_util_v2.get_func_graph": Use.IMPORTED,
     "tensorflow.python.ops.handle_data_util.copy_handle_data": Use.IMPORTED,
@@ -170,6 +171,10 @@ def a_tape_is_recording() -> bool:
 
 def stop_recording() -> contextlib.AbstractContextManager[None]:
     return _load("tensorflow.python.eager.record.stop_recording")()
+
+
+def ops_are_deterministic() -> bool:
+    return bool(_load("tensorflow.python.framework.config.is_op_determinism_enabled")())
 
 
 def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:

@@ -1,7 +1,7 @@
 """What a codec must offer, and the one that changes nothing."""
 
 import abc
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -39,6 +39,8 @@ class Payload(NamedTuple):
 
 Transfer: TypeAlias = Generator[None, None, tf.Tensor]
 """Yields after each message, so that other buckets can go on meanwhile. Returns the result."""
+Move: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+"""A collective that passes rows between the members, and leaves each as it is."""
 
 
 class Codec(abc.ABC):
@@ -60,12 +62,12 @@ class Codec(abc.ABC):
         """Sums the members' weighted vectors, and divides. All must get the same bits."""
 
     @abc.abstractmethod
-    def gather(self, wire: Wire, rows: tf.Tensor) -> tf.Tensor:
-        """Joins the members' rows of a sparse gradient."""
+    def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
+        """Encodes rows, such as a sparse gradient's, and decodes those that `send` returns."""
 
 
 class Uncompressed(Codec):
-    """It alone also takes minima and maxima."""
+    """It alone also takes minima, maxima and products."""
 
     def layout(self, dtype: tf.DType) -> Layout:
         summed = reducible(dtype)
@@ -79,5 +81,5 @@ class Uncompressed(Codec):
         yield
         return total
 
-    def gather(self, wire: Wire, rows: tf.Tensor) -> tf.Tensor:
-        return wire.allgather(rows)
+    def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
+        return send(rows)

@@ -4,7 +4,7 @@ from typing import Protocol, runtime_checkable
 
 import tensorflow as tf
 
-from hvdtape._codecs.codec import Codec, Layout, Payload, Transfer
+from hvdtape._codecs.codec import Codec, Layout, Move, Payload, Transfer
 from hvdtape._ops import Sum
 from hvdtape._runtime.wire import Wire
 
@@ -41,6 +41,6 @@ class CompressorCodec(Codec):
         total = tf.reshape(self._compressor.decompress(packed, context), [-1])
         return total if payload.divisor == 1 else total / payload.divisor
 
-    def gather(self, wire: Wire, rows: tf.Tensor) -> tf.Tensor:
+    def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         packed, context = self._compressor.compress(rows)
-        return self._compressor.decompress(wire.allgather(packed), context)
+        return self._compressor.decompress(send(packed), context)

@@ -10,7 +10,7 @@ import functools
 
 import tensorflow as tf
 
-from hvdtape._codecs.codec import Codec, Layout, Payload, Transfer
+from hvdtape._codecs.codec import Codec, Layout, Move, Payload, Transfer
 from hvdtape._runtime.weights import weigh
 from hvdtape._runtime.wire import Wire
 
@@ -44,12 +44,12 @@ class ScaledCodec(Codec):
         yield
         return unpad(wire.compiled(self.decode)(encoded), payload.vector)
 
-    def gather(self, wire: Wire, rows: tf.Tensor) -> tf.Tensor:
+    def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         shape = rows.shape[1:]
         if not shape.num_elements():
-            return wire.allgather(rows)
+            return send(rows)
         matrix = tf.reshape(tf.cast(rows, tf.float32), [-1, shape.num_elements()])
-        decoded = self.decode(wire.allgather(self.encode(matrix, self.seed(wire, 0))))
+        decoded = self.decode(send(self.encode(matrix, self.seed(wire, 0))))
         return tf.cast(tf.reshape(decoded, [-1, *shape]), rows.dtype)
 
     def _encode_parts(

@@ -4,18 +4,23 @@ import contextlib
 import importlib.util
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._engines.mpi import yield_when_idle
-from hvdtape._engines.protocol import RollCall, Topology
+from hvdtape._engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
 from hvdtape._engines.roll_calls import MpiRollCall, RendezvousRollCall
 from hvdtape._ops import ReduceOp
+from hvdtape._placement import HOST
 from hvdtape._traces import Traces, trace
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 
 def load_horovod() -> ModuleType:
@@ -38,36 +43,47 @@ def load_horovod() -> ModuleType:
     return mpi_ops
 
 
+def start_horovod(
+    timeout: float, comm: "MPI.Intracomm | None", has_subsets: bool
+) -> "HorovodEngine":
+    horovod = load_horovod()
+    yield_when_idle()
+    # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
+    defaults = {
+        "HOROVOD_STALL_CHECK_DISABLE": "1",
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(min(timeout, 1e6)) + 60),
+    }
+    if not (horovod.nccl_built() and tf.config.list_physical_devices("GPU")):
+        # Horovod copies buckets that are ready together into one, which only a GPU gains by.
+        defaults["HOROVOD_FUSION_THRESHOLD"] = "0"
+    if has_subsets:  # Added later, so that the ranks can first compare them.
+        defaults["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
+    with _environment_defaults(defaults):
+        horovod.init(comm)
+    roll_call: RollCall | None = None
+    if horovod.mpi_enabled():
+        roll_call = MpiRollCall.open(comm)
+    elif "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
+        roll_call = RendezvousRollCall(horovod.rank(), horovod.size())
+    return HorovodEngine(horovod, range(horovod.size()), 0, roll_call)
+
+
 class HorovodEngine:
     sums_float16 = has_graph_ops = True
+    max_bytes: int | None = MAX_COUNTED_BYTES
 
-    def __init__(self, timeout: float) -> None:
-        self._horovod = horovod = load_horovod()
+    def __init__(
+        self, horovod: ModuleType, members: Sequence[int], set_id: int, roll_call: RollCall | None
+    ) -> None:
         self.has_nccl = bool(horovod.nccl_built())
-        yield_when_idle()
-        # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
-        defaults = {
-            "HOROVOD_STALL_CHECK_DISABLE": "1",
-            "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(min(timeout, 1e6)) + 60),
-        }
-        if not (self.has_nccl and tf.config.list_physical_devices("GPU")):
-            # Horovod copies buckets that are ready together into one, which only a GPU gains by.
-            defaults["HOROVOD_FUSION_THRESHOLD"] = "0"
-        with _environment_defaults(defaults):
-            horovod.init()
         self.topology = Topology(*(getattr(horovod, query)() for query in Topology._fields))
-        self.rank, self.size = self.topology.rank, self.topology.size
-        self._operations = {
-            ReduceOp.SUM: horovod.Sum,
-            ReduceOp.MIN: horovod.Min,
-            ReduceOp.MAX: horovod.Max,
-        }
+        self.members = members
+        self.rank, self.size = members.index(self.topology.rank), len(members)
+        self.roll_call = roll_call
+        self._horovod = horovod
+        self._set_id = set_id
+        self._subsets: dict[tuple[int, ...], object] = {}
         self._traces = Traces(capacity=1024)
-        self.roll_call: RollCall | None = None
-        if horovod.mpi_enabled():
-            self.roll_call = MpiRollCall.open()
-        elif "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
-            self.roll_call = RendezvousRollCall(self.rank, self.size)
 
     @property
     def prefers_allreduce(self) -> bool:
@@ -81,7 +97,7 @@ class HorovodEngine:
             "horovod_allreduce",
             tensor,
             key,
-            reduce_op=self._operations[op],
+            reduce_op=getattr(self._horovod, op.value.title()),
             prescale_factor=1.0,
             postscale_factor=1 / divisor if in_place else 1.0,
         )
@@ -90,15 +106,36 @@ class HorovodEngine:
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         return self._run("horovod_allgather", tensor, key)
 
-    def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        return self._run("horovod_alltoall", tensor, key, splits=())  # No splits: equal parts.
+    def alltoall(self, tensor: tf.Tensor, key: str, splits: tf.Tensor | None = None) -> tf.Tensor:
+        if splits is None:
+            return self._run("horovod_alltoall", tensor, key, splits=())
+        with tf.device(HOST):
+            splits = tf.cast(splits, tf.int32)
+        return self._run("horovod_alltoall", tensor, key, splits)
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
-        return self._run("horovod_broadcast", tensor, key, root_rank=root)
+        return self._run("horovod_broadcast", tensor, key, root_rank=self.members[root])
+
+    def subset(self, ranks: Sequence[int]) -> "HorovodEngine | None":
+        try:
+            added = self._subsets[tuple(ranks)] = self._horovod.add_process_set(list(ranks))
+        except ValueError as error:
+            raise ValueError(
+                'Horovod cannot add a process set to this job. Pass process_sets="dynamic" to '
+                "hvd.init."
+            ) from error
+        roll_call = self.roll_call and self.roll_call.subset(ranks)
+        if self.rank not in ranks:
+            return None
+        return HorovodEngine(self._horovod, list(ranks), added.process_set_id, roll_call)
+
+    def remove_subset(self, ranks: Sequence[int]) -> None:
+        self._horovod.remove_process_set(self._subsets.pop(tuple(ranks)))
 
     def shutdown(self) -> None:
         self._traces.clear()
-        self._horovod.shutdown()
+        if not self._set_id:
+            self._horovod.shutdown()
 
     def abort(self) -> None:
         if isinstance(self.roll_call, MpiRollCall):
@@ -106,22 +143,26 @@ class HorovodEngine:
 
             MPI.COMM_WORLD.Abort(1)
 
-    def _run(self, operation: str, tensor: tf.Tensor, key: str, **options: object) -> tf.Tensor:
-        def emit(value: tf.Tensor) -> tf.Tensor:
+    def _run(
+        self, operation: str, tensor: tf.Tensor, key: str, *more: tf.Tensor, **options: object
+    ) -> tf.Tensor:
+        def emit(*inputs: tf.Tensor) -> tf.Tensor:
             # Horovod matches ops by the last part of their name. A fresh scope keeps it exact.
             with tf.name_scope("horovod"):
                 add_op = getattr(self._horovod.MPI_LIB, operation)
-                results = add_op(value, ignore_name_scope=True, name=key, **options)
+                results = add_op(
+*inputs, ignore_name_scope=True, process_set_id=self._set_id, name=key, **options)
             result = tf.nest.flatten(results)[0]
             _compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
             return result
 
         if not tf.executing_eagerly():
-            return emit(tensor)
+            return emit(tensor, *more)
         # An eager op has no name, so it could not carry the key.
-        spec = tf.TensorSpec(None, tensor.dtype)
+        inputs = [tensor, *more]
+        specs = [tf.TensorSpec(None, value.dtype) for value in inputs]
         found = (operation, tensor.dtype, key, *options.values())
-        return _compat.call_flat(self._traces.get(found, lambda: trace(emit, [spec])), [tensor])
+        return _compat.call_flat(self._traces.get(found, lambda: trace(emit, specs)), inputs)
 
 
 @contextlib.contextmanager

@@ -1,10 +1,13 @@
 """What an engine must offer."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
 from hvdtape._ops import ReduceOp
+
+MAX_COUNTED_BYTES = 1 << 30  # MPI and Horovod count in 32 bits.
 
 
 class Engine(Protocol):
@@ -17,6 +20,8 @@ class Engine(Protocol):
 
     sums_float16: bool
     """Whether `allreduce` also sums float16, and takes the maximum of uint8."""
+    max_bytes: int | None
+    """The most that a member may send or receive in one `allgather` or `alltoall`."""
 
     @property
     def prefers_allreduce(self) -> bool:
@@ -29,13 +34,16 @@ class Engine(Protocol):
     def rank(self) -> int | tf.Tensor: ...
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
-        """The sum, minimum or maximum, which is then divided by `divisor`."""
+        """The sum, minimum, maximum or product, which is then divided by `divisor`."""
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         """The members' tensors joined along the first axis, whose length may differ."""
 
-    def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        """Sends the i-th of `size` equal parts to member i, and joins the parts received."""
+    def alltoall(self, tensor: tf.Tensor, key: str, splits: tf.Tensor | None = None) -> tf.Tensor:
+        """Sends the i-th of `size` parts to member i, and joins the parts received.
+
+        The parts are equal. A `ProcessEngine` also takes a vector and its parts' lengths.
+        """
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
         """The tensor of member `root`."""
@@ -48,6 +56,9 @@ class RollCall(Protocol):
 
     def read(self) -> dict[int, int]:
         """The last position that each rank has posted."""
+
+    def subset(self, ranks: Sequence[int]) -> "RollCall | None":
+        """As `ProcessEngine.subset`."""
 
 
 class Topology(NamedTuple):
@@ -63,13 +74,23 @@ class Topology(NamedTuple):
 class ProcessEngine(Engine, Protocol):
     """An engine whose members are the processes that a launcher started."""
 
+    rank: int
+    members: Sequence[int]
+    """Each member's rank in the job."""
     topology: Topology
+    """The whole job's."""
     roll_call: RollCall | None
     has_graph_ops: bool
     """Whether its collectives are ops that match by key. Otherwise they run only eagerly, one
     at a time, and match by their order."""
     has_nccl: bool
     """Whether it moves a GPU's tensors without copying them to the host."""
+
+    def subset(self, ranks: Sequence[int]) -> "ProcessEngine | None":
+        """Every member calls it. Those among `ranks` get an engine of their own."""
+
+    def remove_subset(self, ranks: Sequence[int]) -> None:
+        """Every member calls it, once that engine has been shut down."""
 
     def shutdown(self) -> None: ...
 

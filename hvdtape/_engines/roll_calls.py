@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,22 +12,31 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 
+def split(world: "MPI.Intracomm", ranks: Sequence[int]) -> "MPI.Intracomm | None":
+    """Only those among `ranks` take part, and they get a communicator in that order."""
+    return world.Create_group(world.group.Incl(list(ranks))) if world.rank in ranks else None
+
+
 class MpiRollCall:
     """Point-to-point messages on a communicator of their own."""
 
-    def __init__(self, communicator: "MPI.Comm") -> None:
+    def __init__(self, communicator: "MPI.Intracomm") -> None:
         self._communicator = communicator
         self._positions: dict[int, int] = {}
         self._sends: list[MPI.Request] = []
 
     @classmethod
-    def open(cls) -> "MpiRollCall | None":
+    def open(cls, world: "MPI.Intracomm | None") -> "MpiRollCall | None":
         """A roll call, unless this MPI cannot be called from a second thread."""
         from mpi4py import MPI
 
         if MPI.Is_initialized() and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            return cls(MPI.COMM_WORLD.Dup())
+            return cls((world or MPI.COMM_WORLD).Dup())
         return None
+
+    def subset(self, ranks: Sequence[int]) -> "MpiRollCall | None":
+        part = split(self._communicator, ranks)
+        return MpiRollCall(part) if part else None
 
     def post(self, position: int) -> None:
         note = np.array([self._communicator.rank, position], np.int64)
@@ -46,9 +56,18 @@ class MpiRollCall:
 class RendezvousRollCall:
     """The key-value store that `horovodrun --gloo` serves."""
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, scope: str = "hvdtape") -> None:
         self._rank = rank
         self._size = size
+        self._scope = scope
+        self._subsets = 0
+
+    def subset(self, ranks: Sequence[int]) -> "RendezvousRollCall | None":
+        self._subsets += 1
+        if self._rank not in ranks:
+            return None
+        scope = f"{self._scope}_{self._subsets}"
+        return RendezvousRollCall(ranks.index(self._rank), len(ranks), scope)
 
     def post(self, position: int) -> None:
         with contextlib.suppress(OSError):
@@ -66,5 +85,5 @@ class RendezvousRollCall:
         host = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
         port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
         with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
-            connection.request(method, f"/hvdtape/{rank}", body)
+            connection.request(method, f"/{self._scope}/{rank}", body)
             return connection.getresponse().read()

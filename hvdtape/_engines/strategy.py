@@ -10,6 +10,12 @@ from hvdtape._ops import ReduceOp
 from hvdtape._types import Nest
 
 _Result = TypeVar("_Result")
+_ALONG_AXIS = {
+    ReduceOp.SUM: tf.reduce_sum,
+    ReduceOp.MIN: tf.reduce_min,
+    ReduceOp.MAX: tf.reduce_max,
+    ReduceOp.PRODUCT: tf.reduce_prod,
+}
 
 
 def require_supported(strategy: tf.distribute.Strategy) -> None:
@@ -64,6 +70,7 @@ class ReplicaEngine:
     """All replicas of a strategy, as seen from inside one of them."""
 
     sums_float16, prefers_allreduce = True, False
+    max_bytes: int | None = None
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -78,8 +85,7 @@ class ReplicaEngine:
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
         if op is not ReduceOp.SUM:  # tf.distribute only sums.
-            extreme = tf.reduce_max if op is ReduceOp.MAX else tf.reduce_min
-            return extreme(self._context.all_gather(tensor[None], axis=0), axis=0)
+            return _ALONG_AXIS[op](self._context.all_gather(tensor[None], axis=0), axis=0)
         # The identity gives a device to a tensor that was made outside the replica.
         total = self._context.all_reduce(tf.distribute.ReduceOp.SUM, tf.identity(tensor))
         return total if divisor == 1 else total / divisor
@@ -88,7 +94,8 @@ class ReplicaEngine:
         gathered = self._context.all_gather(_widen(tensor), axis=0)
         return _narrow(gathered, tensor)
 
-    def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+    def alltoall(self, tensor: tf.Tensor, key: str, splits: tf.Tensor | None = None) -> tf.Tensor:
+        assert splits is None
         return _narrow(self._context.merge_call(_alltoall, args=(_widen(tensor),)), tensor)
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
@@ -153,6 +160,7 @@ class WorkerEngine:
     """The processes of a MultiWorkerMirroredStrategy, for eager calls outside the replicas."""
 
     sums_float16 = prefers_allreduce = False
+    max_bytes: int | None = None
 
     def __init__(self, strategy: tf.distribute.MultiWorkerMirroredStrategy) -> None:
         self._strategy = strategy
@@ -165,8 +173,7 @@ class WorkerEngine:
         self.rank = int(strategy.experimental_local_results(ids)[0]) // self._devices
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
-        combine = {ReduceOp.MIN: tf.reduce_min, ReduceOp.MAX: tf.reduce_max}.get(op, tf.reduce_sum)
-        total = combine(self.allgather(tensor[None], key), axis=0)
+        total = _ALONG_AXIS[op](self.allgather(tensor[None], key), axis=0)
         return total if divisor == 1 else total / divisor
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
@@ -180,8 +187,8 @@ class WorkerEngine:
         once = distribute_values(self._strategy, [tensor] + [tensor[:0]] * (self._devices - 1))
         return self._strategy.gather(once, axis=0)
 
-    def alltoall(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        raise ValueError("Under tf.distribute, compress inside `strategy.run`, not outside it.")
+    def alltoall(self, tensor: tf.Tensor, key: str, splits: tf.Tensor | None = None) -> tf.Tensor:
+        raise ValueError("Under tf.distribute, compression and Adasum need `strategy.run`.")
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
         return self.allgather(tensor[None][: int(self.rank == root)], key)[0]

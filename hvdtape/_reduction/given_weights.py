@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._ops import ReduceOp, Sum
+from hvdtape._ops import Adasum, ReduceOp, Sum
 from hvdtape._placement import outside_xla_if_split
 from hvdtape._runtime.communicator import Route
 from hvdtape._runtime.weights import Weight
@@ -31,8 +31,8 @@ def weighing(
     """Unless a weight is `given`, `fit` weighs the gradients by its samples."""
     if given is None:
         return Weighing(route.gradient_weight(op))
-    if op is Sum:
-        raise ValueError("`weight` weights an average, and op=hvd.Sum takes none. Leave one out.")
+    if op in (Sum, Adasum):
+        raise ValueError(f"`weight` weights an average, and {op.value} takes none. Leave one out.")
     factor = tf.stop_gradient(tf.cast(given, tf.float32))
     if factor.shape.rank:
         raise ValueError(f"`weight` has shape {factor.shape}. Pass one number for this rank.")

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._codecs.codec import Codec
-from hvdtape._ops import Average, ReduceOp, Sum, parse_op
+from hvdtape._ops import Adasum, Average, ReduceOp, Sum, parse_op
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
 
-# These tune Horovod and do not change results.
+# These tune Horovod. Where they are not named arguments, they do not change results.
 _IGNORED = (
     "device_dense",
     "device_sparse",
@@ -18,6 +18,7 @@ _IGNORED = (
     "ignore_name_scope",
     "name",
     "num_groups",
+    "scale_local_gradients",
     "use_locking",
 )
 
@@ -45,10 +46,11 @@ class Options:
 def gradient_options(
     op: str | None, compression: CompressionLike, sparse_as_dense: bool, bucket_bytes: int | None
 ) -> Options:
+    parsed = None if op is None else parse_op(op, (Sum, Average, Adasum))
     return Options(
-        None if op is None else parse_op(op, (Sum, Average)),
+        parsed,
         parse_compression(compression),
-        bool(sparse_as_dense),
+        bool(sparse_as_dense) or parsed is Adasum,
         DEFAULT_BUCKET_BYTES if bucket_bytes is None else positive("bucket_bytes", bucket_bytes),
     )
 
@@ -60,19 +62,6 @@ def positive(name: str, value: object) -> int:
 
 
 def check_horovod_keywords(function: str, keywords: Mapping[str, object]) -> None:
-    """Accepts Horovod's tuning keywords, and refuses those that would change the result."""
-    for name, value in keywords.items():
-        if name == "process_set":
-            if value is not None:
-                raise NotImplementedError(
-                    f"{function}(process_set=...): process sets are not offered by hvdtape yet. "
-                    "Leave the argument out to use all ranks."
-                )
-        elif name == "scale_local_gradients":
-            if value:
-                raise ValueError(
-                    "scale_local_gradients=True is not offered: local gradients stay unscaled. "
-                    "Leave it out, and divide them by hvd.size() if you need that."
-                )
-        elif name not in _IGNORED:
+    for name in keywords:
+        if name not in _IGNORED:
             raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")

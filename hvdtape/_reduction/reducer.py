@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._codecs import Compression
-from hvdtape._ops import Average, Max, Sum
+from hvdtape._ops import Adasum, Average, Max, Sum
+from hvdtape._reduction.adasum import reduce_by_adasum
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.dense import reduce_dense
 from hvdtape._reduction.given_weights import Weighing, reciprocal
@@ -47,7 +49,7 @@ def reduce_gradients(
         route.hops[-1].watch(variables)
     slots, labels = tuple(map(Slot.of_variable, variables)), tuple(map(label, variables))
     creation = tuple(map(creation_number, variables))
-    reduction = _Reduction("gradients", slots, options, labels, creation)
+    reduction = Reduction("gradients", slots, options, labels, creation)
 
     def reduce(local: list[Gradient]) -> list[Gradient]:
         local = list(map(conform, local, slots, labels))
@@ -55,8 +57,13 @@ def reduce_gradients(
             return _reduce(route, reduction, local, weighing.weight)
         return _weighted_average(route, reduction, local, weighing)
 
-    if _compat.a_tape_is_recording():  # The reduction is its own adjoint.
-        return with_adjoint(lambda: reduce(values), values, reduce)
+    def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
+        if options.op is Adasum:
+            raise LookupError("Adasum has no gradient.")
+        return reduce(cotangents)
+
+    if _compat.a_tape_is_recording():
+        return with_adjoint(lambda: reduce(values), values, adjoint)
     return reduce(values)
 
 
@@ -66,7 +73,7 @@ def reduce_tensors(
     """Reduces values that belong to no variable. The result has no gradient."""
     if not route.hops or not values:
         return list(values)
-    reduction = _Reduction("allreduce", tuple(map(Slot.of_value, values)), options)
+    reduction = Reduction("allreduce", tuple(map(Slot.of_value, values)), options)
     return _reduce(route, reduction, list(values), weight)
 
 
@@ -88,7 +95,7 @@ def _normalize(gradient: Gradient, sparse_as_dense: bool) -> Gradient:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Reduction:
+class Reduction:
     """All that is decided at trace time. Equal ones send the same messages."""
 
     name: str
@@ -102,8 +109,10 @@ class _Reduction:
     def call(self) -> Call:
         tensors = tuple(map(str, self.slots))
         arranged = Arrangement.of_variables(self.labels, self.creation)
-        call = Call(self.name, self.options.settings(), tensors, self.kinds, self.labels)
-        return dataclasses.replace(call, arrangement=arranged).named(self.options.given_name)
+        options = self.options
+        recipe = json.dumps([self.slots, options.op, repr(options.codec), options.bucket_bytes])
+        call = Call(self.name, options.settings(), tensors, self.kinds, self.labels, recipe=recipe)
+        return dataclasses.replace(call, arrangement=arranged).named(options.given_name)
 
     def specs(self) -> list[tf.TensorSpec]:
         pairs = zip(self.slots, self.kinds, strict=True)
@@ -117,6 +126,12 @@ class _Reduction:
         op, divisor = (Sum, wire.size) if options.op is Average else (options.op, 1)
         parts = [[take() for _ in range({DENSE: 1, SPARSE: 2}.get(k, 0))] for k in self.kinds]
         dense = [index for index, kind in enumerate(self.kinds) if kind == DENSE]
+        if op is Adasum:
+            adaptive = [index for index in dense if not self.slots[index].overwritten]
+            dense = [index for index in dense if self.slots[index].overwritten]
+            totals = reduce_by_adasum(wire, [parts[i][0] for i in adaptive], options.codec, weight)
+            for index, total in zip(adaptive, totals, strict=True):
+                parts[index] = [total]
         totals = reduce_dense(
             wire,
             [parts[index][0] for index in dense],
@@ -131,16 +146,17 @@ class _Reduction:
         reduce = functools.partial(reduce_sparse, codec=options.codec, divisor=divisor)
         for index, kind in enumerate(self.kinds):
             if kind == SPARSE:
-                parts[index] = list(reduce(wire, *parts[index], weight=weight))
+                most_rows = (self.slots[index].shape or [None])[0]
+                parts[index] = list(reduce(wire, *parts[index], weight=weight, most_rows=most_rows))
         return [tensor for part in parts for tensor in part]
 
 
 def _weighted_average(
-    route: Route, reduction: _Reduction, values: list[Gradient], weighing: Weighing
+    route: Route, reduction: Reduction, values: list[Gradient], weighing: Weighing
 ) -> list[Gradient]:
     options, weight = reduction.options, weighing.weight
     settings = (*options.extra_settings, ("weight", "given"))
-    with_tally = _Reduction(
+    with_tally = Reduction(
         reduction.name,
         (*reduction.slots, Slot((2,), "float32", exact=True)),
         dataclasses.replace(options, op=Average, extra_settings=settings),
@@ -161,7 +177,7 @@ def _weighted_average(
 
 
 def _reduce(
-    route: Route, reduction: _Reduction, values: list[Gradient], weight: Weight | None
+    route: Route, reduction: Reduction, values: list[Gradient], weight: Weight | None
 ) -> list[Gradient]:
     for communicator in route.hops:
         # Only the last hop crosses hosts, so only it is compressed, and counted as a reduction.
@@ -179,7 +195,7 @@ def _reduce(
 
 def _reduce_over(
     communicator: Communicator,
-    reduction: _Reduction,
+    reduction: Reduction,
     is_last: bool,
     weight: Weight | None,
     values: list[Gradient],
@@ -189,6 +205,7 @@ def _reduce_over(
     def run(flat: Tensors, slots: tuple[Slot, ...]) -> Tensors:
         exact = dataclasses.replace(reduction, slots=slots, kinds=kinds, is_weighted=bool(weight))
         call = communicator.traces.get(exact, exact.call)
+        communicator.codecs[repr(exact.options.codec)] = exact.options.codec
         is_needed = weight.is_needed if weight and not tf.executing_eagerly() else None
         body = functools.partial(exact.send, is_needed)
         return communicator.run(call, body, flat, is_reduction=is_last, signature=exact)

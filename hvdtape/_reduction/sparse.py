@@ -1,5 +1,6 @@
 """Reduces `IndexedSlices` by gathering their rows."""
 
+import functools
 import warnings
 
 import tensorflow as tf
@@ -18,13 +19,15 @@ def reduce_sparse(
     codec: Codec,
     divisor: int,
     weight: Weight | None,
+    most_rows: int | None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The values and indices of the sum over all members, with each row once."""
     # The number of rows changes with every batch, and XLA would compile anew for each.
     with outside_xla():
         rows, indices = _merge_rows(tf.cast(values, reducible(values.dtype)), indices)
-        rows = codec.gather(wire, weigh(rows, weight and weight.factor))
-        rows, indices = _merge_rows(rows, wire.allgather(indices))
+        gather = functools.partial(wire.allgather, most_rows=most_rows)
+        rows = codec.move(wire, weigh(rows, weight and weight.factor), gather)
+        rows, indices = _merge_rows(rows, gather(indices))
         return tf.cast(rows if divisor == 1 else rows / divisor, values.dtype), indices
 
 

@@ -6,8 +6,10 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+import tensorflow as tf
 
 from hvdtape._types import Json
 
@@ -41,6 +43,9 @@ class Arrangement(NamedTuple):
             digest_of(sorted(places, key=lambda place: (labels[place], creation[place]))),
         )
 
+    def contradicts(self, other: "Arrangement") -> bool:
+        return [a == b for a, b in zip(self, other, strict=True)] == [True, False, False]
+
     def then(self, name: str) -> "Arrangement":
         """That of the next call that the user has named. Its members are all names so far."""
         own = digest_of(name)
@@ -61,6 +66,8 @@ class Call:
     """Names for messages alone: they differ between ranks and repeat within a model."""
     given_name: str | None = dataclasses.field(default=None, compare=False)
     arrangement: Arrangement = dataclasses.field(default=Arrangement(), compare=False)
+    recipe: str | None = dataclasses.field(default=None, compare=False)
+    """How a rank that has joined takes part. Empty if it need not, and None if it cannot."""
 
     def named(self, name: str | None) -> "Call":
         if name is None:
@@ -86,55 +93,63 @@ class Call:
 
     @classmethod
     def from_json(cls, fields: Json) -> "Call":
-        name, settings, tensors, kinds, labels, given_name, arrangement = fields
+        name, settings, tensors, kinds, labels, given_name, arrangement, recipe = fields
         pairs, arranged = tuple(map(tuple, settings)), Arrangement(*arrangement)
-        return cls(name, pairs, tuple(tensors), kinds, tuple(labels), given_name, arranged)
+        return cls(name, pairs, tuple(tensors), kinds, tuple(labels), given_name, arranged, recipe)
 
 
-SHUTDOWN = Call("shutdown")
+SHUTDOWN, JOIN = Call("shutdown"), Call("join")
 _KINDS = {"d": "a dense gradient", "s": "a sparse gradient", "n": "no gradient"}
 
 
-class MismatchError(RuntimeError):
+class MismatchError(tf.errors.FailedPreconditionError, RuntimeError):
     """The ranks asked for different collectives. Raised on all of them; nothing was reduced."""
 
-    __init__ = Exception.__init__  # Only then does AutoGraph raise it again as this class.
     kinds: Sequence[str] = ()
     """Each rank's kinds of gradient, if nothing else differs and all of them can adapt."""
 
-    @classmethod
-    def between(cls, calls: Sequence[Call], all_eager: bool) -> "MismatchError":
-        other = next((rank for rank, call in enumerate(calls) if call != calls[0]), None)
-        if other is None:
-            return cls(_explain_order(calls))
-        error = cls(_explain(calls[0], calls[other], other))
-        if all_eager and len({dataclasses.replace(call, kinds="") for call in calls}) == 1:
-            error.kinds = [call.kinds for call in calls]
-        return error
+
+def find_mismatch(calls: Mapping[int, Call], all_eager: bool) -> MismatchError | None:
+    """`calls` holds each rank's. Ranks that have joined agree with any call that allows it."""
+    active = {rank: call for rank, call in calls.items() if call != JOIN}
+    (rank, first), *others = active.items()
+    for other, second in others:
+        if second != first:
+            error = MismatchError(None, None, _explain(first, second, rank, other))
+            if all_eager and len({dataclasses.replace(c, kinds="") for c in calls.values()}) == 1:
+                error.kinds = [call.kinds for call in calls.values()]
+            return error
+    for other, second in others:
+        if second.arrangement.contradicts(first.arrangement):
+            return MismatchError(None, None, _explain_order(first, second, rank, other))
+    if first.recipe is not None:
+        return None
+    joined = min(calls.keys() - active.keys())
+    return MismatchError(None, None, _explain(JOIN, first, joined, rank))
 
 
-def _explain(first: Call, second: Call, rank: int) -> str:
+def _explain(first: Call, second: Call, rank: int, other: int) -> str:
     if SHUTDOWN in (first, second):
-        left, stayed, call = (0, rank, second) if first == SHUTDOWN else (rank, 0, first)
+        left, stayed, call = (rank, other, second) if first == SHUTDOWN else (other, rank, first)
         return (
             f"Rank {left} exited early, while rank {stayed} is still in {call.name}. Every rank "
             "must make the same calls; iterate with hvd.lockstep if their data differs in length."
         )
+    if first == JOIN:
+        return (
+            f"Rank {rank} has joined, while rank {other} is in {second.name}. Until every rank "
+            "has called hvd.join, the others may only allreduce tensors and gradients."
+        )
     subject, ours, theirs, remedy = _first_difference(first, second)
-    return f"Ranks disagree on {subject}: rank 0 has {ours}, rank {rank} has {theirs}. {remedy}"
-
-
-def _explain_order(calls: Sequence[Call]) -> str:
-    first = calls[0]
-    rank, second = next(
-        (rank, call)
-        for rank, call in enumerate(calls)
-        if [a == b for a, b in zip(call.arrangement, first.arrangement, strict=True)]
-        == [True, False, False]
+    return (
+        f"Ranks disagree on {subject}: rank {rank} has {ours}, rank {other} has {theirs}. {remedy}"
     )
+
+
+def _explain_order(first: Call, second: Call, rank: int, other: int) -> str:
     pairs = [(first.given_name, second.given_name), *zip(first.labels, second.labels, strict=True)]
     ours, theirs = next((pair for pair in pairs if pair[0] != pair[1]), (None, None))
-    where = f": where rank 0 has {ours!r}, rank {rank} has {theirs!r}" if ours else ""
+    where = f": where rank {rank} has {ours!r}, rank {other} has {theirs!r}" if ours else ""
     return (
         f"Ranks disagree on the order of the tensors of {first.name}{where}. Pass them in the "
         "same order on every rank, and not from a set."

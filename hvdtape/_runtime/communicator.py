@@ -40,9 +40,13 @@ class Communicator:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.size = engine.size
+        self.members: Sequence[int] = range(self.size)
+        """Each member's rank in the job."""
         self.counters = Counters()
         self.sample_weights = SampleWeights()
         self.traces = Traces(capacity=512)
+        self.codecs: dict[str, object] = {}
+        """Those used so far, by name, for when this rank has joined."""
 
     def run(
         self,

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from hvdtape._placement import on_host
 from hvdtape._runtime.host import HostVariable
+from hvdtape._runtime.stopwatch import Stopwatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,12 +20,15 @@ class Stats:
     """Payload that left this rank. A plain allreduce is counted as a ring sends it."""
     collectives: int
     """Completed collectives of every kind, hvdtape's own control messages included."""
+    seconds_waiting: float = 0.0
+    """Time on the host, from when a collective had all its inputs until it ended."""
 
 
 class Counters:
-    """Holds the fields of `Stats`, in their order."""
+    """`read` gives the first three fields of `Stats`."""
 
     def __init__(self) -> None:
+        self.stopwatch = Stopwatch()
         self._eager = np.zeros(3, np.int64)
         self._in_graphs = HostVariable(np.zeros(3, np.int64))
 

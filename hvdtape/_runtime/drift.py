@@ -80,6 +80,12 @@ class DriftCheck:
                     local_copies(variable)[0].read_value()  # Later writes wait for a read.
         self._graphs.add(graph)
 
+    def restart(self) -> None:
+        """For when the ranks have taken different numbers of steps."""
+        for trained in list(self._trained.values()):
+            trained.steps.write(np.array(0, np.int64))
+            trained.differed = False
+
     def count_reduced_by_hand(self, values: int) -> None:
         self._reduced_by_hand[self._place] = self._reduced_by_hand.get(self._place, 0) + values
 
@@ -99,7 +105,7 @@ class DriftCheck:
         if trained.checks == 2:  # Tracing pays only in a longer run.
             trained.sketch = trace(lambda: _sketch(variables), [])
         own = (trained.sketch() if trained.sketch else _sketch(variables)).numpy()
-        notes = self._ranks.exchange(Call("the check for drift"), own.tobytes())
+        notes = self._ranks.exchange(Call("the check for drift", recipe=""), own.tobytes())
         sketches = np.frombuffer(b"".join(notes), own.dtype).reshape(-1, *own.shape)
         with np.errstate(invalid="ignore"):
             limits = _TOLERANCE * np.abs(sketches).max(axis=(0, 2))

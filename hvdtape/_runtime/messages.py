@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from hvdtape._engines.protocol import Engine
 from hvdtape._ops import ReduceOp, Sum
+from hvdtape._runtime import pieces
 from hvdtape._types import Json
 
-Collective = Literal["allreduce", "allgather", "alltoall", "broadcast"]
+Collective = Literal["allreduce", "allgather", "alltoall", "broadcast", "allgatherv", "alltoallv"]
 
 
 class Message(NamedTuple):
@@ -17,8 +18,10 @@ class Message(NamedTuple):
     op: ReduceOp = Sum
     divisor: int = 1
     root: int = 0
+    on_host: bool = False
 
-    def send(self, engine: Engine, tensor: tf.Tensor) -> tf.Tensor:
+    def send(self, engine: Engine, tensor: tf.Tensor, *counts: tf.Tensor) -> tf.Tensor:
+        """The collectives that end in "v" take the counts of rows that `pieces` needs."""
         match self.collective:
             case "allreduce":
                 return engine.allreduce(tensor, self.key, self.op, self.divisor)
@@ -28,6 +31,10 @@ class Message(NamedTuple):
                 return engine.alltoall(tensor, self.key)
             case "broadcast":
                 return engine.broadcast(tensor, self.key, self.root)
+            case "allgatherv":
+                return pieces.allgather(engine, tensor, self.key, *counts)
+            case "alltoallv":
+                return pieces.alltoall(engine, tensor, self.key, *counts)
 
 
 class EarlyMessage(NamedTuple):
@@ -40,8 +47,8 @@ class EarlyMessage(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Json) -> "EarlyMessage":
-        (collective, key, op, divisor, root), *rest = fields
-        return cls(Message(collective, key, ReduceOp(op), divisor, root), *rest)
+        (collective, key, op, *options), *rest = fields
+        return cls(Message(collective, key, ReduceOp(op), *options), *rest)
 
     def answer(self, engine: Engine) -> None:
         """Takes part with zeros, because nothing else ends a message that is under way."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -11,13 +12,14 @@ from hvdtape._engines.protocol import ProcessEngine
 from hvdtape._engines.strategy import once_per_process
 from hvdtape._placement import on_host, refuse_v1_graph
 from hvdtape._runtime.background import Background
-from hvdtape._runtime.calls import SHUTDOWN, Arrangement, Call, MismatchError
+from hvdtape._runtime.calls import JOIN, SHUTDOWN, Arrangement, Call, MismatchError
 from hvdtape._runtime.communicator import Body, Communicator, Result, Signature, Tensors
 from hvdtape._runtime.drift import DriftCheck
 from hvdtape._runtime.finite import FiniteCheck
 from hvdtape._runtime.headers import Headers
 from hvdtape._runtime.order import CLOSED, Order
 from hvdtape._runtime.progress import Progress
+from hvdtape._runtime.stragglers import StragglerCheck
 from hvdtape._runtime.transports import (
     Checks,
     KeyedTransport,
@@ -26,6 +28,7 @@ from hvdtape._runtime.transports import (
     log_call,
 )
 from hvdtape._runtime.watchdog import Watchdog
+from hvdtape._runtime.wire import Wire
 from hvdtape._traces import Traced, Traces, trace
 from hvdtape._types import Nest, Variable
 
@@ -38,21 +41,25 @@ class ProcessCommunicator(Communicator):
         engine: ProcessEngine,
         timeout: float,
         before_first_call: Callable[["ProcessCommunicator"], None] | None = None,
+        calls_in_process: Callable[[], int] | None = None,
     ) -> None:
+        """`calls_in_process` counts those of the process's other communicators too."""
         super().__init__(engine)
-        self.rank = engine.topology.rank
-        self.headers = Headers(engine)
+        self.rank, self.members = engine.rank, engine.members
+        self.headers = Headers(engine, self.counters.stopwatch)
         self.background = Background()
         self.finite_check = FiniteCheck()
         self.drift_check = DriftCheck(self)
         self._named_calls = Arrangement()
         self._order = Order()
-        self._progress = Progress()
+        self._progress = Progress(self.counters.stopwatch)
         self._checks = Checks(engine, self.headers, self._order, self._progress, self.background)
         self._eager_graphs = Traces(capacity=64)
         self._before_first_call = before_first_call
         self._refusal: str | None = None
-        self._watchdog = Watchdog(engine, self._progress, timeout, self.finite_check.poll)
+        stragglers = StragglerCheck(self.headers, self.counters, self.members)
+        polls = [self.finite_check.poll, stragglers.poll] if self.rank == 0 else []
+        self._watchdog = Watchdog(engine, self._progress, timeout, polls, calls_in_process or int)
 
     def run(
         self,
@@ -127,6 +134,22 @@ class ProcessCommunicator(Communicator):
         self._order.leave([done])
         return done
 
+    def join(self, stand_in: Callable[[Call, Wire], None]) -> int:
+        """Has `stand_in` make the others' calls until all have joined. Returns the last to."""
+        self._prepare()
+        for missed in itertools.count():  # noqa: B007
+            with self._progress.waiting(JOIN.name), self._scope(JOIN):
+                call, own_keys = self.headers.follow()
+                if call == JOIN:
+                    break
+                if call.recipe:
+                    prefix = call.key if own_keys else call.slug
+                    stand_in(call, self._wire(Transport(self.engine), prefix))
+        self._named_calls = Arrangement()
+        self.drift_check.restart()
+        counts = self.exchange_json("the end of join", missed)
+        return max(rank for rank, n in zip(self.members, counts, strict=True) if n == min(counts))
+
     def close(self) -> None:
         """Waits, at most for the timeout, until every rank is here. Then stops the engine."""
         if self._refusal:
@@ -158,7 +181,7 @@ class ProcessCommunicator(Communicator):
         transport = kind(self._checks, call)
         wire = self._wire(transport, call.key)
         results = body(wire, inputs)
-        ended = transport.end(wire.received)
+        ended = transport.end(inputs, wire.received)
         with on_host(), tf.control_dependencies([ended]):
             self.counters.count_call(is_reduction, wire.bytes_sent)
         self._order.leave([ended])

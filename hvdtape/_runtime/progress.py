@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from hvdtape._placement import HOST, on_host
 from hvdtape._runtime.host import HostVariable
+from hvdtape._runtime.stopwatch import Stopwatch
 
 _PROBE_SECONDS = 0.1
 
@@ -24,7 +26,8 @@ class Progress:
     """A call in a graph holds a lock. However its step ends, TensorFlow then releases it, whereas
     an op that marked the end would be skipped after an error."""
 
-    def __init__(self) -> None:
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self.stopwatch = stopwatch
         self._in_python = Position()
         self._names: list[str] = []
         self._begun_in_graphs = HostVariable(np.array(0, np.int64))
@@ -36,9 +39,11 @@ class Progress:
     def waiting(self, name: str, begins: bool = True) -> Iterator[None]:
         """Brackets a call in Python or, unless it `begins`, one more of its messages."""
         self._in_python = Position(self._in_python.begun + begins, name)
+        began = time.time()
         try:
             yield
         finally:
+            self.stopwatch.add(name, began, time.time())
             self._in_python = Position(self._in_python.begun)
 
     def begin_in_graph(self, name: str) -> tf.Tensor:

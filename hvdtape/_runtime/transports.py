@@ -8,6 +8,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvdtape._engines.protocol import Engine, ProcessEngine
+from hvdtape._errors import is_horovod_style
 from hvdtape._log import logger
 from hvdtape._placement import GPU, HOST, current_device, on_host
 from hvdtape._runtime.background import Background
@@ -16,8 +17,10 @@ from hvdtape._runtime.headers import Headers
 from hvdtape._runtime.messages import EarlyMessage, Message
 from hvdtape._runtime.order import Order
 from hvdtape._runtime.progress import Progress
+from hvdtape._runtime.python_ops import python_op
+from hvdtape._runtime.stopwatch import now_in_graph
 
-_Send = Callable[[tf.Tensor], tf.Tensor]
+_Send = Callable[..., tf.Tensor]
 
 
 class Transport:
@@ -27,11 +30,11 @@ class Transport:
         self._engine = engine
         self._has_graph_ops = has_graph_ops
 
-    def send(self, message: Message, tensor: tf.Tensor, early: bool) -> tf.Tensor:
+    def send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
         """`early` lets it leave before the ranks have agreed. Its result then needs `confirm`."""
         send = functools.partial(message.send, self._engine)
         direct = self._has_graph_ops or tf.executing_eagerly()
-        return send(tensor) if direct else _in_python(send, tensor, message.key)
+        return send(*inputs) if direct else _in_python(send, inputs, message.key)
 
     def confirm(self, tensor: tf.Tensor) -> tf.Tensor:
         """The tensor, once the ranks are known to agree."""
@@ -58,25 +61,25 @@ class PythonTransport(Transport):
         self._sent: list[tf.Tensor] = []
         self._gate = checks.order.enter()
 
-    def send(self, message: Message, tensor: tf.Tensor, early: bool) -> tf.Tensor:
-        return self._add(functools.partial(message.send, self._engine), tensor, message.key)
+    def send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
+        return self._add(functools.partial(message.send, self._engine), inputs, message.key)
 
-    def end(self, received: Sequence[tf.Tensor]) -> tf.Tensor:
+    def end(self, inputs: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns what the call's end must wait for."""
-        return self._sent[-1] if self._sent else self._add(lambda zero: zero, self._gate, "header")
+        return self._sent[-1] if self._sent else self._add(lambda zero: zero, [self._gate], "header")
 
-    def _add(self, send: _Send, tensor: tf.Tensor, name: str) -> tf.Tensor:
+    def _add(self, send: _Send, inputs: Sequence[tf.Tensor], name: str) -> tf.Tensor:
         checks, call, is_first = self._checks, self._call, not self._sent
 
-        def run(value: tf.Tensor) -> tf.Tensor:
+        def run(*values: tf.Tensor) -> tf.Tensor:
             with checks.progress.waiting(call.name, begins=is_first):
                 if is_first:
                     checks.headers.agree(call, own_keys=True, eager=False)
                     log_call(call)
-                return send(value)
+                return send(*values)
 
         with tf.control_dependencies(self._sent[-1:] or [self._gate]):
-            self._sent.append(_in_python(run, tensor, name))
+            self._sent.append(_in_python(run, inputs, name, is_first and is_horovod_style()))
         return self._sent[-1]
 
 
@@ -98,29 +101,36 @@ class KeyedTransport(Transport):
         self._first_input: list[tf.Tensor] = []
         self._agreed: tf.Tensor | None = None
 
-    def send(self, message: Message, tensor: tf.Tensor, early: bool) -> tf.Tensor:
+    def send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
+        tensor, *counts = inputs
+        device = HOST if message.on_host else self._device
         self._first_input = self._first_input or [tensor]
         if early and self._agreed is None and tensor.shape.is_fully_defined():
-            host_or_gpu = GPU if "GPU" in self._device else HOST
+            host_or_gpu = GPU if "GPU" in device else HOST
             shape = tensor.shape.as_list()
             self._early.append(EarlyMessage(message, tensor.dtype.name, shape, host_or_gpu))
             gate = self._gate
         else:
             gate = self._agreement()
-        with tf.device(self._device):
+        with tf.device(device):
             # An axis is read on the host, so this neither copies nor touches the device. It also
             # keeps the graph optimizer from folding Horovod's ops, which look pure to it.
             gated = tf.squeeze(tf.expand_dims(tensor, gate), [0])
-            return message.send(self._engine, gated)
+            return message.send(self._engine, gated, *counts)
 
     def confirm(self, tensor: tf.Tensor) -> tf.Tensor:
         with tf.control_dependencies([self._agreement()]):
             return tf.identity(tensor)
 
-    def end(self, received: Sequence[tf.Tensor]) -> tf.Operation:
+    def end(self, inputs: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> tf.Operation:
         """Returns what the call's end must wait for."""
-        with tf.control_dependencies([self._agreement(), *received]):
-            return self._checks.progress.end_in_graph(self._lock)
+        agreed, progress = self._agreement(), self._checks.progress
+        graph = tf.compat.v1.get_default_graph()
+        with tf.control_dependencies([t for t in inputs if getattr(t, "graph", None) is graph]):
+            waiting = now_in_graph()
+        with tf.control_dependencies([agreed, *received]):
+            progress.stopwatch.add_in_graph(self._call.name, self._began, waiting, now_in_graph())
+            return progress.end_in_graph(self._lock)
 
     def _agreement(self) -> tf.Tensor:
         """An int32 zero that exists once the ranks have agreed. No early message may follow."""
@@ -131,9 +141,14 @@ class KeyedTransport(Transport):
                 ready = tf.identity(self._gate)
             with tf.control_dependencies([ready]):
                 self._lock = checks.progress.begin_in_graph(call.name)
-            fail = functools.partial(checks.headers.raise_mismatch, call, self._early, False)
+                self._began = now_in_graph()
+            early = self._early
+
+            def resolve() -> None:
+                checks.headers.resolve(call, early, eager=False)
+
             differ = checks.headers.differ_in_graph(call, ready)
-            self._agreed = checks.background.run_if(differ, fail)
+            self._agreed = checks.background.run_if(differ, resolve)
             if logger.isEnabledFor(logging.DEBUG):
                 with on_host(), tf.control_dependencies([self._agreed]):
                     tf.py_function(functools.partial(log_call, call), [], [])
@@ -144,7 +159,9 @@ def log_call(call: Call) -> None:
     logger.debug("%s of %d tensors %s", call.name, len(call.tensors), call.settings)
 
 
-def _in_python(send: _Send, tensor: tf.Tensor, name: str) -> tf.Tensor:
-    # Unlike numpy_function, this copies nothing. It is stateful, which keeps the order.
+def _in_python(
+    send: _Send, inputs: Sequence[tf.Tensor], name: str, horovod_style: bool = False
+) -> tf.Tensor:
     with tf.device(HOST):
-        return tf.py_function(lambda value: send(value), [tensor], tensor.dtype, name=name)
+        dtypes = [inputs[0].dtype]
+        return python_op(lambda *values: [send(*values)], inputs, dtypes, horovod_style, name)[0]

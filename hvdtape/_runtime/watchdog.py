@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from hvdtape._engines.protocol import ProcessEngine
@@ -36,14 +36,22 @@ class Watchdog:
     """A thread that reads host memory only, so no stuck device can hold it up."""
 
     def __init__(
-        self, engine: ProcessEngine, progress: Progress, timeout: float, poll: Callable[[], None]
+        self,
+        engine: ProcessEngine,
+        progress: Progress,
+        timeout: float,
+        polls: Sequence[Callable[[], None]],
+        calls_in_process: Callable[[], int],
     ) -> None:
-        """`poll` is one more check to run about once a second, away from the training step."""
+        """`polls` are more checks to run about once a second, away from the training step."""
         self._engine = engine
         self._rank = engine.topology.rank
         self._progress = progress
         self._timeout = timeout
-        self._poll: Callable[[], None] | None = poll
+        self._polls = list(polls)
+        self._calls_in_process = calls_in_process
+        self._calls_seen = 0
+        self._signs_of_life: dict[int, int] = {}
         self._warn_after = min(_WARN_AFTER_SECONDS, timeout / 2)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="hvdtape-watchdog", daemon=True)
@@ -57,21 +65,40 @@ class Watchdog:
         last, since = Position(), time.monotonic()
         actions: list[tuple[float, _Action]] = []
         while not self._stopped.wait(min(1.0, self._warn_after / 10)):
-            self._run_poll()
+            self._run_polls()
             now = self._progress.read()
             if now != last:
-                last, since, actions = now, time.monotonic(), self._plan(now)
+                self._calls_seen = self._calls_in_process()
             elapsed = time.monotonic() - since
-            if actions and elapsed >= actions[0][0] and actions[0][1](now, elapsed):
+            is_due = bool(actions) and elapsed >= actions[0][0]
+            if now != last or self._is_work_elsewhere(now, elapsed, is_due):
+                last, since, actions = now, time.monotonic(), self._plan(now)
+            elif is_due and actions[0][1](now, elapsed):
                 del actions[0]
 
-    def _run_poll(self) -> None:
-        try:
-            if self._poll:
-                self._poll()
-        except Exception:  # The watch for stalls must go on.
-            logger.exception("A background check failed, and will not run again.")
-            self._poll = None
+    def _run_polls(self) -> None:
+        for poll in list(self._polls):
+            try:
+                poll()
+            except Exception:  # The watch for stalls must go on.
+                logger.exception("A background check failed, and will not run again.")
+                self._polls.remove(poll)
+
+    def _is_work_elsewhere(self, now: Position, elapsed: float, is_due: bool) -> bool:
+        """It is no stall if a missing rank is getting on in another process set. That rank says
+        so by posting its number of calls there, negated."""
+        if now.waiting_in is not None:
+            if not is_due:
+                return False
+            before = self._signs_of_life
+            self._signs_of_life = {rank: n for rank, n in self._posted().items() if n < 0}
+            return bool(self._signs_of_life.items() - before.items())
+        if elapsed < self._warn_after / 5 or (calls := self._calls_in_process()) == self._calls_seen:
+            return False
+        self._calls_seen = calls
+        if self._engine.roll_call and self._is_awaited(now):
+            self._engine.roll_call.post(-calls)
+        return True
 
     def _plan(self, now: Position) -> list[tuple[float, _Action]]:
         """What to do, and after how long, if nothing moves."""
@@ -91,7 +118,7 @@ class Watchdog:
 
     def _warn(self, now: Position, elapsed: float) -> bool:
         present = self._present(now)
-        if self._rank == min(present):
+        if self._engine.rank == min(present):
             situation = self._describe(now, elapsed, present)
             logger.warning("%s The job ends after %g s (timeout).", situation, self._timeout)
         return True
@@ -104,19 +131,24 @@ class Watchdog:
 
     def _report_if_awaited(self, now: Position, elapsed: float) -> bool:
         """This rank is in no collective. If others wait for it, its stack is the one to see."""
-        roll_call = self._engine.roll_call
-        if not roll_call or max(roll_call.read().values(), default=0) <= now.begun:
+        if not self._is_awaited(now):
             return False
         logger.error("Rank %d keeps the others waiting.", self._rank)
         self._print_stacks()
         return True
 
+    def _is_awaited(self, now: Position) -> bool:
+        return max(self._posted().values(), default=0) > now.begun
+
+    def _posted(self) -> dict[int, int]:
+        return self._engine.roll_call.read() if self._engine.roll_call else {}
+
     def _present(self, now: Position) -> set[int]:
-        posted = self._engine.roll_call.read() if self._engine.roll_call else {}
-        return {rank for rank in posted if posted[rank] >= now.begun} | {self._rank}
+        posted = self._posted()
+        return {rank for rank in posted if posted[rank] >= now.begun} | {self._engine.rank}
 
     def _describe(self, now: Position, elapsed: float, present: set[int]) -> str:
-        missing = sorted(set(range(self._engine.size)) - present)
+        missing = [rank for index, rank in enumerate(self._engine.members) if index not in present]
         if not self._engine.roll_call:
             who = "This MPI has no MPI_THREAD_MULTIPLE, so the missing ranks are unknown."
         elif missing:
@@ -125,7 +157,10 @@ class Watchdog:
             who = "Every rank has entered it, so a link or a device is stuck."
         if now.waiting_in == SHUTDOWN.name:
             who += " To let one rank work on alone, first call hvd.shutdown() on all."
-        return f"Rank {self._rank} has waited {elapsed:.0f} s in {now.waiting_in}. {who}"
+        where = str(now.waiting_in)
+        if self._engine.size < self._engine.topology.size:
+            where += f" of the process set {list(self._engine.members)}"
+        return f"Rank {self._rank} has waited {elapsed:.0f} s in {where}. {who}"
 
     def _print_stacks(self) -> None:
         logger.error("Python stacks of rank %d:", self._rank)

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -56,11 +57,11 @@ class Wire:
     @contextlib.contextmanager
     def sending_early(self) -> Iterator[None]:
         """Messages need not wait for the header. What they give must pass through `confirm`."""
-        self._early = True
+        before, self._early = self._early, True
         try:
             yield
         finally:
-            self._early = False
+            self._early = before
 
     def allreduce(
         self, tensor: tf.Tensor, op: ReduceOp, divisor: int = 1, *, narrow: bool = False
@@ -72,18 +73,55 @@ class Wire:
         keep = narrow and has_it and self.engine.sums_float16
         sent = tensor if keep else tf.cast(tensor, reducible(tensor.dtype))
         message = Message("allreduce", f"{next(self._keys)}_{op.value}", op, divisor)
-        total = self._send(message, sent, 2 * (self.size - 1) / self.size, sent.shape)
+        total = self._send(message, [sent], 2 * (self.size - 1) / self.size, sent.shape)
         return tf.cast(total, tensor.dtype)
 
-    def allgather(self, tensor: tf.Tensor, rows: int | None = None) -> tf.Tensor:
-        """`rows` is the length of the result, if that is known."""
+    def allgather(
+        self, tensor: tf.Tensor, rows: int | None = None, most_rows: int | None = None
+    ) -> tf.Tensor:
+        """`rows` is the length of the result, and `most_rows` the most that a member can have.
+
+        Without either, the members first learn whether they must send in pieces.
+        """
+        row_bytes = (tensor.shape[1:].num_elements() or math.inf) * tensor.dtype.size
+        most_bytes = (most_rows or math.inf) * row_bytes * self.size
+        if rows is None and most_bytes > (self.engine.max_bytes or math.inf):
+            return self.allgather_each([tensor])[0][0]
         return self._move("allgather", tensor, self.size - 1, [rows])
 
-    def alltoall(self, tensor: tf.Tensor) -> tf.Tensor:
-        return self._move("alltoall", tensor, (self.size - 1) / self.size, [])
+    def allgather_each(self, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Also returns how many rows each member had, with a column for each tensor."""
+        with outside_xla():
+            shapes = [tf.shape(tensor, tf.int64) for tensor in tensors]
+            with tf.device(HOST):
+                own = tf.stack([shape[0] for shape in shapes])[None]
+                counts = self.exchange_counts("allgather", own, after=tensors[0])
+                columns = tf.unstack(counts, axis=1)
+        kind: Collective = "allgatherv" if self.engine.max_bytes else "allgather"
+        pairs = zip(tensors, columns, strict=True)
+        return [self._move(kind, t, self.size - 1, [None], counts=[c]) for t, c in pairs], counts
+
+    def alltoall(self, tensor: tf.Tensor, counts: Sequence[tf.Tensor] = ()) -> tf.Tensor:
+        """The parts are equal, unless there are `counts`, which are those of `pieces.alltoall`."""
+        copies = (self.size - 1) / self.size
+        if counts:
+            return self._move("alltoallv", tensor, copies, [None], counts=counts)
+        return self._move("alltoall", tensor, copies, [])
 
     def broadcast(self, tensor: tf.Tensor, root: int) -> tf.Tensor:
         return self._move("broadcast", tensor, 1, [], root)
+
+    def exchange_counts(
+        self, collective: Collective, counts: tf.Tensor, after: tf.Tensor
+    ) -> tf.Tensor:
+        """Sends a small int64 matrix on the host, with the header, once `after` is ready."""
+        message = Message(collective, f"{next(self._keys)}_counts", on_host=True)
+        with outside_xla(), self.sending_early():
+            with tf.device(None):
+                ready = tf.identity(after)
+            with tf.device(HOST), tf.control_dependencies([ready]):
+                shape = tf.TensorShape([self.size, counts.shape[1]])
+                return self.confirm(self._send(message, [tf.identity(counts)], 0, shape))
 
     def cut(self) -> None:
         """Under XLA, lets the messages since the last cut leave while the step goes on."""
@@ -135,9 +173,10 @@ class Wire:
         copies: float,
         rows: list[int | None],
         root: int = 0,
+        counts: Sequence[tf.Tensor] = (),
     ) -> tf.Tensor:
         if tensor.dtype == tf.bool:
-            moved = self._move(collective, tf.cast(tensor, tf.uint8), copies, rows, root)
+            moved = self._move(collective, tf.cast(tensor, tf.uint8), copies, rows, root, counts)
             return tf.cast(moved, tf.bool)
         if not tensor.dtype.is_numeric:
             raise TypeError(
@@ -148,15 +187,15 @@ class Wire:
         with outside_xla():
             words = tf.bitcast(tensor, _WORDS[tensor.dtype.size])
             shape = tf.TensorShape(rows).concatenate(words.shape[len(rows) :])
-            return tf.bitcast(self._send(message, words, copies, shape), tensor.dtype)
+            return tf.bitcast(self._send(message, [words, *counts], copies, shape), tensor.dtype)
 
     def _send(
-        self, message: Message, tensor: tf.Tensor, copies: float, shape: tf.TensorShape
+        self, message: Message, inputs: list[tf.Tensor], copies: float, shape: tf.TensorShape
     ) -> tf.Tensor:
-        """`copies` is how many times the tensor's bytes leave this member."""
+        """`copies` is how many times the first input's bytes leave this member."""
         with outside_xla():
-            self._count(tensor, copies * tensor.dtype.size)
-            result = self._transport.send(message, tensor, self._early)
+            self._count(inputs[0], copies * inputs[0].dtype.size)
+            result = self._transport.send(message, inputs, self._early)
         result.set_shape(shape)
         self.received.append(result)
         return result

@@ -46,8 +46,9 @@ class Reduce:
         """A tape's reductions do not carry the hook's settings, so these travel once, alone."""
         if processes not in self._compared:
             self._compared.add(processes)
+            call = Call("the optimizer", self.options.extra_settings, recipe="")
             with tf.init_scope():
-                processes.exchange(Call("the optimizer", self.options.extra_settings), b"")
+                processes.exchange(call, b"")
 
     def run(
         self,

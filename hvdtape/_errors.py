@@ -1,0 +1,27 @@
+"""Errors that are both Python's usual kind and the kind that Horovod scripts catch."""
+
+import tensorflow as tf
+
+_HOROVOD_STYLE = "hvdtape_horovod_style"
+
+
+class NotInitializedError(RuntimeError, ValueError):
+    __init__ = Exception.__init__  # Only then does AutoGraph raise it again as this class.
+
+
+class BadArgumentError(tf.errors.InvalidArgumentError, ValueError):
+    pass
+
+
+def bad_argument(message: str) -> BadArgumentError:
+    return BadArgumentError(None, None, message)
+
+
+def use_horovod_style() -> None:
+    """In the graph being traced, a mismatch is from now on a `FailedPreconditionError`."""
+    if tf.inside_function() and not is_horovod_style():
+        tf.compat.v1.add_to_collection(_HOROVOD_STYLE, True)  # Nested graphs inherit collections.
+
+
+def is_horovod_style() -> bool:
+    return tf.inside_function() and bool(tf.compat.v1.get_collection(_HOROVOD_STYLE))

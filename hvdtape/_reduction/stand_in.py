@@ -1,0 +1,44 @@
+"""Takes part in the others' reductions for a rank that has joined, and adds nothing to them."""
+
+import json
+
+import tensorflow as tf
+
+from hvdtape._codecs import NAMES, parse_compression
+from hvdtape._codecs.codec import Codec
+from hvdtape._ops import Max, Min, Product, ReduceOp
+from hvdtape._reduction.options import Options
+from hvdtape._reduction.reducer import Reduction
+from hvdtape._reduction.slots import Slot
+from hvdtape._runtime.calls import Call
+from hvdtape._runtime.communicator import Communicator
+from hvdtape._runtime.wire import Wire
+
+
+def stand_in(communicator: Communicator, call: Call, wire: Wire) -> None:
+    assert call.recipe
+    listed, name, codec, bucket_bytes = json.loads(call.recipe)
+    slots, op = tuple(Slot(tuple(shape), *rest) for shape, *rest in listed), ReduceOp(name)
+    options = Options(op, _find_codec(communicator, codec), bucket_bytes=bucket_bytes)
+    inputs = [
+        _neutral(spec, Max if slot.overwritten else op)
+        for slot, kind in zip(slots, call.kinds, strict=True)
+        for spec in slot.specs(kind)
+    ]
+    Reduction(call.name, slots, options, kinds=call.kinds).send(None, wire, inputs)
+
+
+def _find_codec(communicator: Communicator, name: str) -> Codec:
+    if isinstance(used := communicator.codecs.get(name), Codec):
+        return used
+    if (short := name.removeprefix("Compression.")) in NAMES:
+        return parse_compression(short)
+    raise RuntimeError(
+        f"This rank has joined, and the others compress with {name}, which it has never used. "
+        "Give every rank at least one step, or use one of hvd.Compression."
+    )
+
+
+def _neutral(spec: tf.TensorSpec, op: ReduceOp) -> tf.Tensor:
+    value = {Product: 1, Min: spec.dtype.max, Max: spec.dtype.min}.get(op, 0)
+    return tf.fill([size or 0 for size in spec.shape], tf.constant(value, spec.dtype))

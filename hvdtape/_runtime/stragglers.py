@@ -1,0 +1,43 @@
+"""Names a rank that is steadily late. It is the one that never has to wait for the others."""
+
+import statistics
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from hvdtape._log import logger
+from hvdtape._runtime.counters import Counters
+from hvdtape._runtime.headers import Headers
+
+_POLLS_PER_WINDOW, _CALLS_PER_WINDOW, _WINDOWS = 5, 2, 3
+_PART_OF_TIME = 0.2
+
+
+class StragglerCheck:
+    def __init__(self, headers: Headers, counters: Counters, members: Sequence[int]) -> None:
+        self._headers, self._counters, self._members = headers, counters, members
+        self._polls = self._calls = 0
+        self._waits, self._since = np.zeros(len(members)), time.monotonic()
+        self._late_windows = np.zeros(len(members), int)
+        self._named: set[int] = set()
+
+    def poll(self) -> None:
+        """For the watchdog's thread. The headers have brought every rank's waiting time."""
+        self._polls += 1
+        calls = int(self._counters.read()[2])
+        if self._polls < _POLLS_PER_WINDOW or calls < self._calls + _CALLS_PER_WINDOW:
+            return
+        waits, now = self._headers.seconds_waited(), time.monotonic()
+        parts = (waits - self._waits) / (now - self._since)
+        self._polls, self._calls, self._waits, self._since = 0, calls, waits, now
+        lateness = statistics.median_high(parts) - parts
+        self._late_windows = np.where(lateness > _PART_OF_TIME, self._late_windows + 1, 0)
+        for index in set(np.flatnonzero(self._late_windows >= _WINDOWS)) - self._named:
+            self._named.add(index)
+            logger.warning(
+                "Rank %d is steadily late: the others spend %.0f%% of their time waiting for it. "
+                "Check its input pipeline and its device, and see hvd.start_timeline.",
+                self._members[index],
+                min(lateness[index], 1) * 100,
+            )
