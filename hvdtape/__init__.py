@@ -11,13 +11,15 @@ else:
     # Loaded on first use, so that the command line starts without TensorFlow.
 
     def __getattr__(name: str) -> object:
-        if name == "callbacks":
-            return importlib.import_module("hvdtape.callbacks")
+        if name in ("callbacks", "elastic", "keras", "tensorflow"):
+            return importlib.import_module(f"hvdtape.{name}")
+        if name == "run":  # Only its ranks need TensorFlow.
+            return importlib.import_module("hvdtape._run").run
         if name == "__all__" or not name.startswith("_"):
             api = importlib.import_module("hvdtape._api")
             globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})
         if name not in globals():
-            raise _not_offered.error(name)
+            raise _not_offered.error(__name__, name)
         return globals()[name]
 
     def __dir__() -> list[str]:

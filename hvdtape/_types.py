@@ -1,6 +1,6 @@
 """Names for the kinds of value that pass between the layers."""
 
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -13,3 +13,10 @@ Json: TypeAlias = Any
 """What `json.loads` returns."""
 Keyword: TypeAlias = Any
 """An argument that is passed on, to a function that has its type and checks it."""
+
+
+class Ranks(Protocol):
+    """What the lower layers see of a `ProcessSet`."""
+
+    process_set_id: int | None
+    ranks: list[int] | None

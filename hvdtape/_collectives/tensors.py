@@ -1,9 +1,5 @@
 """Gathers and broadcasts tensors and bytes."""
 
-import functools
-import numbers
-from collections.abc import Callable
-
 import numpy as np
 import tensorflow as tf
 
@@ -14,28 +10,51 @@ from hvdtape._runtime.communicator import Communicator, Tensors
 from hvdtape._runtime.wire import Wire
 
 
-def allgather(communicator: Communicator, tensor: tf.Tensor, name: str | None = None) -> tf.Tensor:
-    def call(known: tf.Tensor) -> Call:
-        rows = f"rows of {_describe(known.dtype, known.shape[1:])}"
-        return Call("allgather", tensors=(rows,)).named(name)
+def allgather(
+    communicator: Communicator, tensors: Tensors, name: str | None = None
+) -> tuple[Tensors, tf.Tensor]:
+    """Also returns how many rows each member had, with a column for each tensor."""
 
-    shape = tensor.shape if tensor.shape.rank is None else [None, *tensor.shape[1:]]
-    return _move(communicator, call, Wire.allgather, tensor, tensor.shape[1:], shape)
+    def send(wire: Wire, inputs: Tensors) -> Tensors:
+        gathered, counts = wire.allgather_each(inputs)
+        return [*gathered, counts]
+
+    def run(inputs: Tensors) -> Tensors:
+        call = Call("allgather", tensors=tuple(map(describe_rows, inputs))).named(name)
+        return communicator.run(call, send, inputs)
+
+    if all(tensor.shape[1:].is_fully_defined() for tensor in tensors):
+        *gathered, counts = run(tensors)
+    else:
+        table = tf.TensorSpec([communicator.size, len(tensors)], tf.int64)
+        specs = [*map(any_rows_of, tensors), table]
+        *gathered, counts = communicator.with_known_shapes(run, tensors, specs)
+    return gathered, counts
 
 
 def broadcast(
     communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None = None
 ) -> tf.Tensor:
-    def call(known: tf.Tensor) -> Call:
-        tensors = (_describe(known.dtype, known.shape),)
-        return Call("broadcast", (("root_rank", str(root)),), tensors).named(name)
+    def send(wire: Wire, inputs: Tensors) -> Tensors:
+        (whole,) = inputs
+        step, length = MAX_MESSAGE_BYTES // whole.dtype.size, whole.shape.num_elements()
+        if length <= step:
+            return [wire.broadcast(whole, root)]
+        flat = tf.reshape(whole, tf.constant([-1], tf.int64))
+        pieces = [wire.broadcast(flat[at : at + step], root) for at in range(0, length, step)]
+        return [tf.reshape(tf.concat(pieces, 0), whole.shape)]
 
-    send = functools.partial(Wire.broadcast, root=root)
-    return _move(communicator, call, send, tensor, tensor.shape, tensor.shape)
+    def run(inputs: Tensors) -> Tensors:
+        call = Call("broadcast", root_setting(communicator, root), (describe(inputs[0]),))
+        return communicator.run(call.named(name), send, inputs)
+
+    if tensor.shape.is_fully_defined():
+        return run([tensor])[0]
+    return communicator.with_known_shapes(run, [tensor], [tf.TensorSpec.from_tensor(tensor)])[0]
 
 
 def broadcast_bytes(communicator: Communicator, data: bytes, root: int, name: str) -> bytes:
-    call = Call(name, (("root_rank", str(root)),))
+    call = Call(name, root_setting(communicator, root))
     length = int(communicator.exchange(call, str(len(data)).encode())[root])
     array = np.frombuffer(data, np.uint8) if data else np.zeros(length, np.uint8)
     parts = np.array_split(array, length // MAX_MESSAGE_BYTES + 1) if length else []
@@ -47,28 +66,17 @@ def broadcast_bytes(communicator: Communicator, data: bytes, root: int, name: st
         return b"".join(part.numpy().tobytes() for part in communicator.run(call, send, []))
 
 
-def check_root(root_rank: int, communicator: Communicator | None) -> None:
-    size = communicator.size if communicator else 1
-    if not isinstance(root_rank, numbers.Integral) or not 0 <= int(root_rank) < size:
-        raise ValueError(f"root_rank={root_rank!r} is no rank. Pass one from 0 to {size - 1}.")
+def root_setting(communicator: Communicator, root: int) -> tuple[tuple[str, str]]:
+    return (("root_rank", str(communicator.members[root])),)
 
 
-def _describe(dtype: tf.DType, shape: tf.TensorShape) -> str:
-    return f"{dtype.name}{shape.as_list() if shape.rank is not None else ''}"
+def describe(tensor: tf.Tensor) -> str:
+    return f"{tensor.dtype.name}{list(tensor.shape)}"
 
 
-def _move(
-    communicator: Communicator,
-    call: Callable[[tf.Tensor], Call],
-    send: Callable[[Wire, tf.Tensor], tf.Tensor],
-    tensor: tf.Tensor,
-    compared_shape: tf.TensorShape,
-    result_shape: tf.TensorShape,
-) -> tf.Tensor:
-    def run(inputs: Tensors) -> Tensors:
-        return communicator.run(call(inputs[0]), lambda wire, own: [send(wire, own[0])], inputs)
+def describe_rows(tensor: tf.Tensor) -> str:
+    return f"rows of {tensor.dtype.name}{list(tensor.shape[1:])}"
 
-    if compared_shape.is_fully_defined():
-        return run([tensor])[0]
-    result = tf.TensorSpec(result_shape, tensor.dtype)
-    return communicator.with_known_shapes(run, [tensor], [result])[0]
+
+def any_rows_of(tensor: tf.Tensor) -> tf.TensorSpec:
+    return tf.TensorSpec(tf.TensorShape([None]).concatenate(tensor.shape[1:]), tensor.dtype)

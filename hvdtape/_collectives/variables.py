@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._collectives.tensors import root_setting
 from hvdtape._placement import HOST, outside_xla
 from hvdtape._reduction.packing import pack, unpack
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES, Item, plan_buckets
@@ -21,7 +22,7 @@ def assign_from(communicator: Communicator, variables: Sequence[Variable], root:
         vectors = [wire.broadcast(pack(b, tensors, b.family), root) for b in buckets]
         return unpack(buckets, vectors, tensors)
 
-    call = _call("broadcast_variables", variables, ("root_rank", str(root)))
+    call = _call("broadcast_variables", variables, *root_setting(communicator, root))
     values = communicator.run(call, send, [local_copies(v)[0].read_value() for v in variables])
     for variable, value in zip(variables, values, strict=True):
         assign_locally(variable, value)

@@ -1,6 +1,7 @@
 """Finds the communicators for a public call. The layers below are handed them."""
 
 import dataclasses
+import numbers
 import weakref
 
 import numpy as np
@@ -9,18 +10,39 @@ import tensorflow as tf
 from hvdtape._engines import strategy as strategies
 from hvdtape._engines.launcher import find_launcher
 from hvdtape._engines.protocol import ProcessEngine, Topology
+from hvdtape._errors import NotInitializedError, bad_argument
+from hvdtape._job.timeline import Timeline
 from hvdtape._runtime.communicator import Communicator, ReplicaCommunicator, Route
 from hvdtape._runtime.counters import Counters, Stats
 from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._types import Ranks
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
+class _Alone:
+    process_set_id: int | None = -1
+    ranks: list[int] | None = None
+
+
+ALONE: Ranks = _Alone()
+"""Stands for a set that holds only the calling rank."""
+
+
+@dataclasses.dataclass
 class Job:
     backend: str = "single"
     topology: Topology = dataclasses.field(default_factory=Topology)
     engine: ProcessEngine | None = None
     communicator: ProcessCommunicator | None = None
     """None if the job has one rank."""
+    timeout: float = 0.0
+    sets: dict[Ranks, ProcessCommunicator | None] = dataclasses.field(default_factory=dict)
+    """Each set's communicator, if it holds this rank and others."""
+    timeline: Timeline = dataclasses.field(default_factory=Timeline)
+
+    def count_calls(self) -> int:
+        found = filter(None, [self.communicator, *self.sets.values()])
+        return sum(int(communicator.counters.read()[2]) for communicator in found)
 
 
 _job: Job | None = None
@@ -34,8 +56,13 @@ def replace(job: Job | None) -> Job | None:
     global _job
     previous, _job = _job, job
     if job and job.communicator:
-        _counters.append(job.communicator.counters)
+        adopt(job.communicator)
     return previous
+
+
+def adopt(communicator: Communicator) -> None:
+    """Has `stats` count its calls."""
+    _counters.append(communicator.counters)
 
 
 def is_initialized() -> bool:
@@ -45,22 +72,24 @@ def is_initialized() -> bool:
 
 def job() -> Job:
     if _job is None:
-        raise RuntimeError("hvdtape is not initialized. Call hvd.init() first.")
+        raise NotInitializedError("hvdtape is not initialized. Call hvd.init() first.")
     return _job
 
 
 def stats() -> Stats:
     """Returns this process's counters. Subtract two readings to measure a part of a run."""
     totals = sum((counters.read() for counters in _counters), np.zeros(3, np.int64))
-    return Stats(*totals.tolist())
+    reductions, bytes_sent, collectives = totals.tolist()
+    waited = sum((counters.stopwatch.waited for counters in _counters), 0.0)
+    return Stats(reductions, bytes_sent, collectives, waited)
 
 
-def processes(strategy: tf.distribute.Strategy | None = None) -> ProcessCommunicator | None:
+def processes(strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None) -> ProcessCommunicator | None:
     """The launcher's processes, if there are several. Raises if training cannot start here."""
     strategy = strategy or tf.distribute.get_strategy()
     strategies.require_supported(strategy)
     workers = strategies.worker_count(strategy)
-    if _job is None and not strategies.is_default(strategy):
+    if _job is None and is_global(process_set) and not strategies.is_default(strategy):
         launcher = find_launcher()
         if launcher is None or launcher.size in (1, workers):
             return None
@@ -70,25 +99,74 @@ def processes(strategy: tf.distribute.Strategy | None = None) -> ProcessCommunic
             "MultiWorkerMirroredStrategy already joins the processes, and hvd.init() has joined "
             "them again. Leave out hvd.init(), or use MirroredStrategy inside each rank."
         )
-    return communicator
+    if process_set is None or is_global(process_set):
+        return communicator
+    if process_set is ALONE:
+        return None
+    require_member(process_set)
+    return job().sets[process_set]
 
 
-def hosts(strategy: tf.distribute.Strategy | None = None) -> Communicator | None:
+def processes_only(name: str, process_set: Ranks | None) -> ProcessCommunicator | None:
+    """For a collective that tf.distribute's members cannot make."""
+    found = route(process_set)
+    if found.replicas or not isinstance(found.hosts, ProcessCommunicator | None):
+        raise NotImplementedError(
+            f"hvd.{name} does not span a strategy's replicas or workers. Start one process per "
+            "device with horovodrun."
+        )
+    return found.hosts
+
+
+def is_global(process_set: Ranks | None) -> bool:
+    return process_set is None or getattr(process_set, "process_set_id", None) == 0
+
+
+def require_member(process_set: Ranks) -> None:
+    if is_global(process_set):
+        return
+    if not any(process_set is added for added in job().sets):
+        raise bad_argument(
+            f"process_set={process_set!r} is not part of this job. Pass what hvd.add_process_set "
+            "has returned, or a hvd.ProcessSet that hvd.init was given."
+        )
+    if (rank := job().topology.rank) not in (process_set.ranks or ()):
+        raise bad_argument(
+            f"Rank {rank} is not in the process set {process_set.ranks}. Put this call under "
+            "`if process_set.included()`."
+        )
+
+
+def place_of_root(
+    root_rank: int, communicator: Communicator | None, process_set: Ranks | None
+) -> int:
+    """`root_rank` counts all ranks of the job, and the result the communicator's members."""
+    alone = 0 if is_global(process_set) else job().topology.rank
+    members = communicator.members if communicator else [alone]
+    if not isinstance(root_rank, numbers.Integral) or int(root_rank) not in members:
+        choice = f"from 0 to {len(members) - 1}"
+        if not is_global(process_set):
+            choice = f"of the process set {list(members)}"
+        raise bad_argument(f"root_rank={root_rank!r} is no rank here. Pass one {choice}.")
+    return members.index(int(root_rank))
+
+
+def hosts(strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None) -> Communicator | None:
     """The processes that train together, whether a launcher or a strategy joined them."""
     strategy = strategy or tf.distribute.get_strategy()
-    return processes(strategy) or _of_strategy(strategy).hosts
+    return processes(strategy, process_set) or _of_strategy(strategy).hosts
 
 
-def route() -> Route:
+def route(process_set: Ranks | None = None) -> Route:
     """What a collective that is called from here must cross."""
     if context := strategies.replica_context():  # A strategy's replicas span its workers.
-        return Route(_of_strategy(context.strategy).replicas, processes())
-    return Route(hosts=hosts())
+        return Route(_of_strategy(context.strategy).replicas, processes(None, process_set))
+    return Route(hosts=hosts(None, process_set))
 
 
-def members(strategy: tf.distribute.Strategy) -> Route:
+def members(strategy: tf.distribute.Strategy, process_set: Ranks | None = None) -> Route:
     """All who train a model that was made under `strategy`."""
-    found = hosts(strategy)
+    found = hosts(strategy, process_set)
     return Route(_of_strategy(strategy).replicas, found)
 
 
@@ -98,12 +176,12 @@ def _of_strategy(strategy: tf.distribute.Strategy) -> Route:
     if strategy not in _strategies:
         replicas = ReplicaCommunicator(strategies.ReplicaEngine(strategy.num_replicas_in_sync))
         _strategies[strategy] = Route(replicas)
-        _counters.append(replicas.counters)
+        adopt(replicas)
     found = _strategies[strategy]
     wanted = strategies.worker_count(strategy) > 1 and not strategies.replica_context()
     if wanted and found.hosts is None:
         with tf.init_scope():
             workers = Communicator(strategies.WorkerEngine(strategy))
         found = _strategies[strategy] = found._replace(hosts=workers)
-        _counters.append(workers.counters)
+        adopt(workers)
     return found

@@ -5,22 +5,30 @@ import contextlib
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import tensorflow as tf
 
 from hvdtape import _fork, _log
-from hvdtape._engines.horovod import HorovodEngine
+from hvdtape._engines.horovod import start_horovod
 from hvdtape._engines.launcher import GLOO, Launcher, find_launcher, horovod_is_installed
-from hvdtape._engines.mpi import MpiEngine
+from hvdtape._engines.mpi import MpiEngine, load_mpi
 from hvdtape._engines.protocol import ProcessEngine
+from hvdtape._engines.roll_calls import split
 from hvdtape._job import current, devices
+from hvdtape._job import process_sets as sets
 from hvdtape._job.current import Job
 from hvdtape._runtime.calls import MismatchError
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._runtime.watchdog import end_job
 
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Comm: TypeAlias = "Sequence[int] | MPI.Intracomm | None"
+ProcessSets: TypeAlias = Iterable[sets.ProcessSet] | Literal["dynamic"] | None
 _DEFAULT_TIMEOUT_SECONDS = 1800.0
 _FORKED = (
     "This process was forked from a rank, and cannot take part in collectives. Call them in the "
@@ -28,7 +36,7 @@ _FORKED = (
 )
 
 
-def init(backend: str | None = None, timeout: float | None = None, **unsupported: object) -> None:
+def init(backend: str | None = None, timeout: float | None = None, *, comm: Comm = None, process_sets: ProcessSets = None) -> None:
     """Joins the job that a launcher started. Without a launcher, the world has one rank.
 
     Calling it again changes nothing.
@@ -38,28 +46,38 @@ def init(backend: str | None = None, timeout: float | None = None, **unsupported
             installed, then to MPI.
         timeout: Seconds that a collective may wait before the job ends. Defaults to
             HVDTAPE_TIMEOUT, then to 1800.
+        comm: An mpi4py communicator, or a list of the launcher's ranks, that is to be the whole
+            job. Only those processes call `init`.
+        process_sets: The `ProcessSet`s to add, the same on every rank, or "dynamic" if
+            `add_process_set` is to add them later.
     """
-    for name, value in unsupported.items():
-        if name not in ("comm", "process_sets"):
-            raise TypeError(f"init() got an unexpected keyword argument {name!r}")
-        if value is not None:
-            raise NotImplementedError(
-                f"init({name}=...): process sets are not offered by hvdtape yet. Leave it out."
-            )
-    start(backend, timeout)
+    start(backend, timeout, comm, process_sets)
 
 
-def start(backend: str | None, timeout: float | None, communicate_alone: bool = False) -> None:
+def start(
+    backend: str | None,
+    timeout: float | None,
+    comm: Comm = None,
+    process_sets: ProcessSets = None,
+    communicate_alone: bool = False,
+) -> None:
     """With `communicate_alone`, even a lone rank sends through its engine, to measure that."""
     backend, timeout = _choose_backend(backend), _choose_timeout(timeout)
+    first_sets = _choose_sets(process_sets)
     if current.is_initialized():
+        if missing := [found for found in first_sets if found not in current.job().sets]:
+            raise ValueError(f"hvd.init has run without {missing}. Use hvd.add_process_set.")
         return
-    job = Job()
+    job, world = Job(), None
     if launcher := find_launcher():
-        engine = _start_engine(launcher, backend, timeout)
-        wanted = engine.size > 1 or communicate_alone
-        communicator = ProcessCommunicator(engine, timeout, devices.check_gpus) if wanted else None
-        job = Job(backend, engine.topology, engine, communicator)
+        world = _choose_world(comm, launcher)
+        engine = _start_engine(launcher, backend, timeout, world, process_sets is not None)
+        job = Job(backend, engine.topology, engine, timeout=timeout)
+        if engine.size > 1 or communicate_alone:
+            check = devices.check_gpus
+            job.communicator = ProcessCommunicator(engine, timeout, check, job.count_calls)
+    sets.global_process_set.ranks = list(range(job.topology.size))
+    sets.global_process_set.mpi_comm = world
     current.replace(job)
     if job.engine and job.communicator:
         sys.excepthook = _EndsJob(job.engine, sys.excepthook)
@@ -68,6 +86,8 @@ def start(backend: str | None, timeout: float | None, communicate_alone: bool = 
     atexit.register(_leave)
     _log.configure(job.topology.rank)
     devices.pin_gpu(job.topology, has_nccl=bool(job.engine and job.engine.has_nccl))
+    if first_sets:
+        sets.add_at_start(first_sets, world)
 
 
 def shutdown() -> None:
@@ -82,12 +102,17 @@ def shutdown() -> None:
     _remove_hooks()
     if job and job.communicator:
         try:
+            for process_set in list(job.sets):
+                sets.close(job, process_set)
+            job.timeline.stop(job.communicator)
             job.communicator.close()
         except MismatchError as error:
             _log.logger.error("Ending the job: %s", error)
             end_job(job.communicator.engine)
-    elif job and job.engine:
-        job.engine.shutdown()
+    elif job:
+        job.timeline.stop(None)
+        if job.engine:
+            job.engine.shutdown()
 
 
 _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
@@ -121,7 +146,8 @@ def _remove_hooks() -> None:
 def _disown() -> None:
     """A forked child may still ask for the rank."""
     _remove_hooks()
-    if communicator := current.job().communicator:
+    job = current.job()
+    for communicator in filter(None, [job.communicator, *job.sets.values()]):
         communicator.refuse_calls(_FORKED)
 
 
@@ -153,14 +179,47 @@ def _choose_timeout(timeout: float | None) -> float:
     raise ValueError(f"{source}={value!r} is not a duration. Give a number of seconds above 0.")
 
 
-def _start_engine(launcher: Launcher, backend: str, timeout: float) -> ProcessEngine:
+def _choose_sets(given: ProcessSets) -> list[sets.ProcessSet]:
+    listed = [] if given is None or str(given).lower() == "dynamic" else list(given)
+    found = [item for item in listed if isinstance(item, sets.ProcessSet)]
+    if len(found) < len(listed):
+        raise ValueError(
+            f'process_sets={given!r} cannot be used. Pass a list of hvd.ProcessSet, or "dynamic".'
+        )
+    return found
+
+
+def _choose_world(comm: Comm, launcher: Launcher) -> "MPI.Intracomm | None":
+    if not comm:
+        return None
+    if launcher.name == GLOO:
+        raise ValueError(f"init(comm=...) needs MPI, and `{GLOO}` has none. Use a process set.")
+    mpi = load_mpi()
+    if isinstance(comm, mpi.Intracomm):
+        return comm
+    world, ranks = mpi.COMM_WORLD, list(comm) if isinstance(comm, Iterable) else [comm]
+    if world.rank not in sets.parse_ranks(ranks) or not set(ranks) <= set(range(world.size)):
+        raise ValueError(
+            f"comm={comm!r} cannot be used on rank {world.rank} of {world.size}. List ranks of the "
+            "launch, and call hvd.init with that list on those alone."
+        )
+    return split(world, ranks)
+
+
+def _start_engine(launcher: Launcher, backend: str, timeout: float, world: "MPI.Intracomm | None", has_sets: bool) -> ProcessEngine:
     if launcher.name == GLOO and backend == "mpi":
         raise RuntimeError(
             f"backend='mpi' cannot reach the ranks that `{GLOO}` started. Launch with "
             "`horovodrun --mpi` or `mpirun`, or use backend='horovod'."
         )
-    engine: ProcessEngine = HorovodEngine(timeout) if backend == "horovod" else MpiEngine()
-    if launcher.size not in (None, engine.size):
+    if os.environ.get("HOROVOD_ELASTIC") == "1":
+        _log.logger.warning(
+            "hvdtape does not recover when workers leave or join: the job then ends. Use "
+            "BackupAndRestore to carry on from there."
+        )
+    on_horovod = backend == "horovod"
+    engine = start_horovod(timeout, world, has_sets) if on_horovod else MpiEngine(world)
+    if world is None and launcher.size not in (None, engine.size):
         raise RuntimeError(
             f"{launcher.name} started {launcher.size} processes, but the {backend} engine sees "
             f"{engine.size}, so each would train alone. The launcher and the engine must use the "

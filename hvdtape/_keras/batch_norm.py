@@ -7,34 +7,67 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._ops import Sum
-from hvdtape._public.tensors import allreduce
+from hvdtape._public.arguments import Among
+from hvdtape._public.reductions import allreduce
+from hvdtape._types import Keyword
+
+_Stock = keras.layers.BatchNormalization
 
 
-def SyncBatchNormalization(*args: object, **kwargs: object) -> keras.layers.BatchNormalization:
+class _StandsForStock(type(_Stock)):  # type: ignore[misc]
+    def __call__(cls, *args: Keyword, **kwargs: Keyword) -> keras.Layer:
+        if cls is not SyncBatchNormalization:
+            return super().__call__(*args, **kwargs)
+        # Keras's class itself, so that saved models open without hvdtape.
+        process_set, options = _split(kwargs)
+        layer = _Stock(*args, **options)
+        synchronize_layers(layer, process_set)
+        return layer
+
+    def __instancecheck__(cls, value: object) -> bool:
+        if cls is SyncBatchNormalization and type(value) is _Stock:
+            return _is_synchronized(value)
+        return bool(super().__instancecheck__(value))
+
+
+class SyncBatchNormalization(_Stock, metaclass=_StandsForStock):
     """Batch normalization whose statistics are those of all ranks' batches together.
 
-    Takes the arguments of `keras.layers.BatchNormalization`, and returns that very class with
-    `synchronized=True`, so that saved models open without hvdtape. `distribute` and `load_model`
-    give every such layer this behaviour.
+    It takes the arguments of `keras.layers.BatchNormalization`, and `process_set`. Unless you
+    subclass it, what you get is that very class with `synchronized=True`. `distribute` and
+    `load_model` give every such layer this behaviour.
     """
-    if kwargs.pop("fused", None):
+
+    def __init__(self, *args: Keyword, **kwargs: Keyword) -> None:
+        process_set, options = _split(kwargs)
+        super().__init__(*args, **options)
+        synchronize_layers(self, process_set)
+
+
+def _split(arguments: dict[str, Keyword]) -> tuple[Among, dict[str, Keyword]]:
+    """The process set, and the arguments for Keras."""
+    options = {**arguments, "synchronized": True}
+    if options.pop("fused", None):
         raise ValueError("fused=True cannot be synchronized. Leave it out.")
-    layer = keras.layers.BatchNormalization(*args, **{**kwargs, "synchronized": True})
-    synchronize_layers(layer)
-    return layer
+    return options.pop("process_set", None), options
 
 
-def synchronize_layers(model: keras.Layer) -> None:
+def synchronize_layers(model: keras.Layer, process_set: Among = None) -> None:
+    """A layer that has a process set keeps it, unless another is given."""
     for layer in _compat.layers_of(model):
-        if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
-            _compat.replace(
-                layer, "BatchNormalization._moments", functools.partial(_moments, layer)
-            )
+        wants_it = isinstance(layer, _Stock) and layer.synchronized
+        if wants_it and (process_set or not _is_synchronized(layer)):
+            moments = functools.partial(_moments, layer, process_set)
+            _compat.replace(layer, "BatchNormalization._moments", moments)
+
+
+def _is_synchronized(layer: keras.Layer) -> bool:
+    return getattr(_compat.get(layer, "BatchNormalization._moments"), "func", None) is _moments
 
 
 @tf.autograph.experimental.do_not_convert
 def _moments(
-    layer: keras.layers.BatchNormalization, inputs: tf.Tensor, mask: tf.Tensor | None
+    layer: keras.Layer, process_set: Among, inputs: tf.Tensor, mask: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     rank = inputs.shape.rank
     axes = [axis for axis in range(rank) if axis != layer.axis % rank]
@@ -50,7 +83,8 @@ def _moments(
     spread = total(tf.square(inputs - tf.stop_gradient(mean)))
     # One message. In float64, a variance survives the subtraction of a large squared mean.
     n, mean, spread = (tf.cast(tf.reshape(t, [-1]), tf.float64) for t in (count, mean, spread))
-    n, first, second = tf.unstack(allreduce(tf.stack([n, n * mean, spread + n * mean**2]), op=Sum))
+    sums = tf.stack([n, n * mean, spread + n * mean**2])
+    n, first, second = tf.unstack(allreduce(sums, op=Sum, process_set=process_set))
     mean = tf.math.divide_no_nan(first, n)
     variance = tf.maximum(tf.math.divide_no_nan(second, n) - mean**2, 0)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

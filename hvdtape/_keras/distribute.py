@@ -9,6 +9,7 @@ from collections.abc import Callable
 import keras
 
 from hvdtape import _compat
+from hvdtape._job import current
 from hvdtape._keras.backup import Backup
 from hvdtape._keras.batch_norm import synchronize_layers
 from hvdtape._keras.job_callbacks import JobCallbacks
@@ -52,11 +53,12 @@ def distribute(
             "The model's optimizer is already hooked, with other options. Give the options "
             "once, to either hvd.DistributedOptimizer or hvd.distribute."
         )
+    options = hook.options if hook else options
+    current.processes(model.distribute_strategy, options.process_set)
     trainer = attach(model)
-    trainer.method = method
-    trainer.hook_options = hook.options if hook else options
-    trainer.hook_optimizers()
-    synchronize_layers(model)
+    trainer.method, trainer.hook_options = method, options
+    trainer.follow_job().hook_optimizers()
+    synchronize_layers(model, options.process_set)
     for name, replacement in (("fit", _fit), ("evaluate", _evaluate)):
         _compat.replace(model, f"Model.{name}", _by_keyword(trainer, name, replacement))
     return model
@@ -96,9 +98,9 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
     if trainer.rank:
         arguments["verbose"] = 0
     for training in (False, True):
-        current = trainer.current_pass(training)
-        current.restart()
-        current.needs_broadcast = training
+        found = trainer.current_pass(training)
+        found.restart()
+        found.needs_broadcast = training
     trainer.rates.every_step = job.any("acts_on_batches")
     with contextlib.ExitStack() as stack:
         backup = None
@@ -133,9 +135,9 @@ def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
     if together and not validation:
         job = JobCallbacks(trainer, "evaluate", arguments.get("callbacks"), {})
         arguments |= {"callbacks": job.callbacks(), **({"verbose": 0} if trainer.rank else {})}
-        current = trainer.current_pass(training=False)
-        current.restart()
-        current.needs_broadcast = not scope.in_fit
+        found = trainer.current_pass(training=False)
+        found.restart()
+        found.needs_broadcast = not scope.in_fit
         scope = dataclasses.replace(scope, exact_test_logs=job.any("reads_test_batches"))
     with trainer.within(scope):
         return stock(**arguments)

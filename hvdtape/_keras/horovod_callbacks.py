@@ -5,8 +5,8 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from hvdtape._collectives.tensors import check_root
 from hvdtape._job import current
 from hvdtape._keras.rates import scale_momentum
 from hvdtape._keras.trainer import attach
@@ -37,11 +37,11 @@ class BroadcastGlobalVariablesCallback(_JoinsRanks):
         self,
         root_rank: int = 0,
         device: str = "",
-        local_variables: Sequence[Variable] | None = None,
+        local_variables: Sequence[Variable] | Variable | None = None,
     ) -> None:
         super().__init__()
         self.root_rank = root_rank
-        self.local_variables = list(local_variables or ())
+        self.local_variables = [] if local_variables is None else tf.nest.flatten(local_variables)
 
     def register_local_var(self, variable: Variable) -> None:
         """Leaves this variable as it is on each rank."""
@@ -50,8 +50,9 @@ class BroadcastGlobalVariablesCallback(_JoinsRanks):
     def on_train_begin(self, logs: Nest = None) -> None:
         super().on_train_begin()
         state = self._trainer.state
-        check_root(self.root_rank, state.hosts)
-        state.root, state.extra_local = self.root_rank, self.local_variables
+        is_alone = state.process_set is current.ALONE
+        root = 0 if is_alone else current.place_of_root(self.root_rank, state.hosts, state.process_set)
+        state.root, state.extra_local = root, self.local_variables
         self._pass.needs_broadcast = True
 
 

@@ -8,7 +8,6 @@ from hvdtape._codecs import CompressionLike
 from hvdtape._job import current
 from hvdtape._keras.batch_norm import synchronize_layers
 from hvdtape._public import optimizer
-from hvdtape._training.hook import Hook
 from hvdtape._types import Keyword
 
 
@@ -36,6 +35,6 @@ def load_model(
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
     model = keras.saving.load_model(filepath, custom_objects=known)
     if getattr(model, "optimizer", None) is not None:
-        Hook(model.optimizer, options, current.route)
-    synchronize_layers(model)
+        optimizer.hook(model.optimizer, options)
+    synchronize_layers(model, options.process_set)
     return model

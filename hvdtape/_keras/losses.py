@@ -16,7 +16,7 @@ import tensorflow as tf
 from hvdtape import _compat
 from hvdtape._job import current
 from hvdtape._keras.state import ModelState
-from hvdtape._ops import Average, ReduceOp, Sum
+from hvdtape._ops import Adasum, Average, ReduceOp, Sum
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
 from hvdtape._runtime.weights import Part, SampleWeights
@@ -36,12 +36,13 @@ class Duty(enum.IntEnum):
 
     @classmethod
     def for_ops(cls, ops: set[ReduceOp | None]) -> "Duty":
-        return cls.ALL if None in ops else cls.NONE if Sum in ops else cls.MASKED_MEANS
+        return cls.ALL if None in ops else cls.NONE if ops & {Sum, Adasum} else cls.MASKED_MEANS
 
 
 class JointLoss:
     def __init__(self, state: ModelState, weights: SampleWeights, training: bool) -> None:
         self._model = model = state.model
+        self._process_set = state.process_set
         self._weights = weights
         self._training = training
         step = "train_step" if training else "test_step"
@@ -183,7 +184,7 @@ class JointLoss:
         self.needs_all_ranks = True
         layers = _compat.layers_of(self._model) if self._replicas > 1 else []
         added = [(found := _compat.get(layer, "Layer._losses"), list(found)) for layer in layers]
-        route = current.route()
+        route = current.route(self._process_set)
         (mean,) = reduce_tensors(route, [count], Options(Average), route.weight(Sum))
         for found, own in added:  # Meanwhile, the other replicas have run the same layers.
             found[:] = own

@@ -14,6 +14,8 @@ from hvdtape._job import current
 from hvdtape._keras.arrays import pack, unpack
 from hvdtape._keras.batches import sample_count
 from hvdtape._keras.metric_states import describe, total_states
+from hvdtape._keras.trainer import process_set_of
+from hvdtape._public.arguments import Among
 from hvdtape._public.data import is_sharded_by_batch
 from hvdtape._public.objects import allgather_object
 from hvdtape._runtime.calls import Call
@@ -21,15 +23,17 @@ from hvdtape._types import Keyword, Nest
 from hvdtape._variables import local_copies
 
 
-def predict(model: keras.Model, data: Nest, **options: Keyword) -> Nest:
+def predict(model: keras.Model, data: Nest, *, process_set: Among = None, **options: Keyword) -> Nest:
     """Returns all ranks' predictions on every rank, in the order from before `shard`.
 
     Args:
         model: A Keras model. It need not be compiled or distributed.
         data: This rank's part, from `shard`. It may be empty.
+        process_set: As for `shard`. It defaults to the one that trains the model.
         **options: Those of `model.predict`. Only rank 0 shows progress.
     """
-    processes = current.processes(model.distribute_strategy)
+    process_set = process_set or process_set_of(model)
+    processes = current.processes(model.distribute_strategy, process_set)
     if processes is None:
         return model.predict(data, **options)
     by_batch, outputs = is_sharded_by_batch(data), None
@@ -38,7 +42,7 @@ def predict(model: keras.Model, data: Nest, **options: Keyword) -> Nest:
         if not is_empty:
             outputs = model.predict(data, **options | ({"verbose": 0} if processes.rank else {}))
     sizes = np.array(batch_sizes) if by_batch else np.ones(sum(batch_sizes), np.int8)
-    ranks = allgather_object((outputs, sizes))
+    ranks = allgather_object((outputs, sizes), process_set=process_set)
     parts = [found for found, _ in ranks if found is not None]
     if not parts:
         raise ValueError("No rank has any data to predict on.")
@@ -56,7 +60,7 @@ def predict(model: keras.Model, data: Nest, **options: Keyword) -> Nest:
     return tf.nest.map_structure(join, *parts)
 
 
-def metric_result(metric: keras.Metric) -> Nest:
+def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
     """Returns the metric's result over all ranks' updates, and leaves the metric as it is.
 
     Every rank calls it, outside any `tf.function`.
@@ -71,7 +75,7 @@ def metric_result(metric: keras.Metric) -> Nest:
     }
     held = (getattr(variable.value, "distribute_strategy", None) for variable in metric.variables)
     ranks = [own]
-    if hosts := current.hosts(next(filter(None, held), None)):
+    if hosts := current.hosts(next(filter(None, held), None), process_set):
         call = Call("metric_result", (("metric", describe([metric])),))
         ranks = list(map(unpack, hosts.exchange(call, pack(own))))
     fullest = max(ranks, key=len)

@@ -24,7 +24,7 @@ from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._runtime.weights import Weight
 from hvdtape._training.hook import Hook, hook_of
 from hvdtape._training.optimizers import leaves, slots_of
-from hvdtape._types import Variable
+from hvdtape._types import Ranks, Variable
 from hvdtape._variables import (
     assign_locally,
     identity,
@@ -50,6 +50,7 @@ class ModelState:
     def __init__(self, model: keras.Model, members: Route) -> None:
         self.model = model
         self.members = members
+        self.process_set: Ranks | None = None
         self.root = 0
         self.extra_local: list[Variable] = []
         self.samples_since_averaging = 0
@@ -108,7 +109,7 @@ class ModelState:
                     "The layer %r was adapted to other data here than on rank %d, whose values "
                     "now count. Call `adapt` on all of the data, before hvd.shard.",
                     layer.name,
-                    self.root,
+                    self.hosts.members[self.root],
                 )
         require_same_state(self.hosts, layers)
 

@@ -14,7 +14,7 @@ from hvdtape._keras.layer_variables import aggregating
 from hvdtape._keras.losses import JointLoss
 from hvdtape._keras.metrics import MetricSources, metric_variables
 from hvdtape._keras.state import ModelState
-from hvdtape._ops import Average, Sum
+from hvdtape._ops import Adasum, Average, Sum
 from hvdtape._runtime.weights import Factors, Part, Purpose, SampleWeights
 from hvdtape._types import Nest
 from hvdtape._variables import local_copies
@@ -132,7 +132,7 @@ class Step:
             default = tuple(factor * (of_rank if self._state.processes else 1) for factor in active)
         average = active if self._loss.is_sum else of_replica
         factors: dict[Purpose, tuple[float, ...]] = {Sum: active, Average: average, None: default}
-        factors |= {Part.OF_REPLICA: of_replica, Part.OF_RANK: (of_rank,)}
+        factors |= {Adasum: active, Part.OF_REPLICA: of_replica, Part.OF_RANK: (of_rank,)}
         if self._aggregated and (processes := self._state.processes):
             is_first = any(counts) and not any(rank_counts[: processes.rank])
             factors[Part.IS_FIRST_RANK] = (float(is_first),)

@@ -17,7 +17,9 @@ from hvdtape._keras.logs import parse_method
 from hvdtape._keras.passes import JointDecision, Pass, PassOptions
 from hvdtape._keras.rates import Rates
 from hvdtape._keras.state import ModelState, optimizers_of
-from hvdtape._training.hook import Hook, HookOptions, hook_of
+from hvdtape._public.arguments import Among
+from hvdtape._public.optimizer import hook
+from hvdtape._training.hook import HookOptions, hook_of
 from hvdtape._types import Json, Nest
 
 StepFunction = Callable[[Iterator[Nest]], Nest]
@@ -56,8 +58,20 @@ class Scope:
 
 
 def attach(model: keras.Model) -> "Trainer":
+    return (_trainer_of(model) or Trainer(model)).follow_job()
+
+
+def process_set_of(model: keras.Model) -> Among:
+    """That of its optimizer, or else the one that `distribute` was given."""
+    optimizer, trainer = getattr(model, "optimizer", None), _trainer_of(model)
+    own = hook_of(optimizer) if optimizer is not None else None
+    options = own.options if own else trainer.hook_options if trainer else None
+    return options.process_set if options else None
+
+
+def _trainer_of(model: keras.Model) -> "Trainer | None":
     owner = getattr(vars(model).get("make_train_function"), "__self__", None)
-    return owner.follow_job() if isinstance(owner, Trainer) else Trainer(model)
+    return owner if isinstance(owner, Trainer) else None
 
 
 class Trainer:
@@ -89,7 +103,8 @@ class Trainer:
     def follow_job(self) -> "Trainer":
         """After `shutdown` and `init`, drops what was traced for the ranks of before."""
         if current.is_initialized():
-            members = current.members(self.model.distribute_strategy)
+            self.state.process_set = process_set_of(self.model)
+            members = current.members(self.model.distribute_strategy, self.state.process_set)
             if members != self.state.members:
                 self.state.members = members
                 self._passes.clear()
@@ -120,7 +135,7 @@ class Trainer:
     def hook_optimizers(self) -> None:
         for optimizer in optimizers_of(self.model):
             if self.hook_options and not hook_of(optimizer):
-                Hook(optimizer, self.hook_options, current.route)
+                hook(optimizer, self.hook_options)
 
     def evaluate(self, *args: object, **kwargs: object) -> Nest:
         with self.within(dataclasses.replace(self.scope, in_evaluate=True)):
@@ -159,7 +174,7 @@ class Trainer:
         model, training, entry = self.model, kind == "train", f"Model.{kind}_function"
         ours = isinstance(_compat.get(model, entry), _Dispatch) and training in self._passes
         if force or not ours:
-            synchronize_layers(model)
+            synchronize_layers(model, self.state.process_set)
             getattr(type(model), f"make_{kind}_function")(model, force=True)
             self._passes[training] = Pass(self.state, training)
             _compat.replace(model, entry, _Dispatch(self._run, training, _compat.get(model, entry)))

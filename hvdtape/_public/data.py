@@ -9,17 +9,17 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
-from hvdtape._collectives.tensors import allgather as gather_rows
 from hvdtape._job import current
+from hvdtape._public.arguments import Among
 from hvdtape._public.tensors import allgather_over
-from hvdtape._runtime.communicator import Communicator
+from hvdtape._runtime.communicator import Communicator, Route
 from hvdtape._types import Nest
 
 Element = TypeVar("Element")
 _END = object()
 
 
-def shard(dataset: Nest) -> Nest:
+def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
     """This rank's part: every `size()`-th row or element, starting at `rank()`.
 
     Shard before you shuffle. A `tf.distribute` strategy divides each batch by itself, so its
@@ -30,8 +30,9 @@ def shard(dataset: Nest) -> Nest:
             a generator, or a tuple or dict of those. A list is divided like an array, unless it
             stands in a tuple or dict whose arrays all have the same number of rows. It is then a
             model's inputs or outputs, and each of its arrays is divided.
+        process_set: The ranks among which it is divided, if not all.
     """
-    processes = current.processes()
+    processes = current.processes(process_set=process_set)
     rank, size = (processes.rank, processes.size) if processes else (0, 1)
     rows = {_row_count(part) for part in _parts(dataset) if part is not None}
     opens_lists = not isinstance(dataset, list) and len(rows) == 1 and None not in rows
@@ -119,13 +120,14 @@ def is_sharded_by_batch(data: Nest) -> bool:
 
 
 @tf.autograph.experimental.do_not_convert
-def unshard(tensor: Nest) -> Nest:
+def unshard(tensor: Nest, *, process_set: Among = None) -> Nest:
     """Undoes `shard`: returns all ranks' rows on every rank, in their first order.
 
     Args:
         tensor: This rank's rows, or a tuple or dict of such tensors. There may be none.
+        process_set: As for `shard`.
     """
-    processes = current.processes()
+    processes = current.processes(process_set=process_set)
 
     def join(own: tf.Tensor) -> tf.Tensor:
         own = tf.convert_to_tensor(own)
@@ -133,20 +135,20 @@ def unshard(tensor: Nest) -> Nest:
             raise ValueError("hvd.unshard needs rows, but got a scalar. Use hvd.allgather.")
         if processes is None:
             return own
-        counts = gather_rows(processes, tf.shape(own, tf.int64)[:1])
+        (rows,), counts = allgather_over(Route(hosts=processes), processes, [own])
         # Rank r's k-th row was number k * size + r.
-        turns = tf.ragged.range(counts)
+        turns = tf.ragged.range(counts[:, 0])
         places = turns.values * processes.size + turns.value_rowids()
-        return tf.gather(allgather_over(processes, own), tf.argsort(places))
+        return tf.gather(rows, tf.argsort(places))
 
     return join(tensor) if isinstance(tensor, list) else tf.nest.map_structure(join, tensor)
 
 
-def lockstep(iterable: Iterable[Element]) -> Iterator[Element]:
+def lockstep(iterable: Iterable[Element], *, process_set: Among = None) -> Iterator[Element]:
     """Yields the elements, and ends on every rank as soon as they end on one."""
     if tf.inside_function():
         raise RuntimeError("hvd.lockstep is a Python loop. Use it outside the tf.function.")
-    hosts = current.hosts()
+    hosts = current.hosts(process_set=process_set)
     return _in_step(iter(iterable), hosts) if hosts else iter(iterable)
 
 

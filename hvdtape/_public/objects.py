@@ -1,42 +1,59 @@
 """Collectives on Python objects. They unpickle what other ranks send, so those must be trusted."""
 
+import functools
 import pickle
+from collections.abc import Callable
 from typing import TypeVar
 
+import cloudpickle
 import tensorflow as tf
 
-from hvdtape._collectives.tensors import broadcast_bytes, check_root
+from hvdtape._collectives.tensors import broadcast_bytes
 from hvdtape._job import current
+from hvdtape._public.arguments import Among
 from hvdtape._reduction.options import check_horovod_keywords
 from hvdtape._runtime.calls import Call
+from hvdtape._types import Keyword
 
 Object = TypeVar("Object")
 
 
 @tf.autograph.experimental.do_not_convert
 def broadcast_object(
-    obj: Object, root_rank: int = 0, name: str | None = None, **horovod_keywords: object
+    obj: Object,
+    root_rank: int = 0,
+    name: str | None = None,
+    *,
+    process_set: Among = None,
+    **horovod_keywords: object,
 ) -> Object:
     """Returns the object of `root_rank`. In a `tf.function`, it runs once, during tracing."""
     check_horovod_keywords("broadcast_object", horovod_keywords)
-    hosts = current.hosts()
-    check_root(root_rank, hosts)
+    hosts = current.hosts(process_set=process_set)
+    root = current.place_of_root(root_rank, hosts, process_set)
     if hosts is None:
         return obj
-    data = pickle.dumps(obj) if hosts.engine.rank == root_rank else b""
+    data = cloudpickle.dumps(obj) if hosts.engine.rank == root else b""
     with tf.init_scope():
-        return pickle.loads(broadcast_bytes(hosts, data, root_rank, "broadcast_object"))
+        return pickle.loads(broadcast_bytes(hosts, data, root, "broadcast_object"))
+
+
+def broadcast_object_fn(
+    root_rank: int = 0, name: str | None = None, **options: Keyword
+) -> Callable[[Object], Object]:
+    """Returns a function that calls `broadcast_object` with these arguments."""
+    return functools.partial(broadcast_object, root_rank=root_rank, name=name, **options)
 
 
 @tf.autograph.experimental.do_not_convert
 def allgather_object(
-    obj: Object, name: str | None = None, **horovod_keywords: object
+    obj: Object, name: str | None = None, *, process_set: Among = None, **horovod_keywords: object
 ) -> list[Object]:
     """Returns every rank's object, in rank order. In a `tf.function`, it runs during tracing."""
     check_horovod_keywords("allgather_object", horovod_keywords)
-    hosts = current.hosts()
+    hosts = current.hosts(process_set=process_set)
     if hosts is None:
         return [obj]
     with tf.init_scope():
-        messages = hosts.exchange(Call("allgather_object"), pickle.dumps(obj))
+        messages = hosts.exchange(Call("allgather_object"), cloudpickle.dumps(obj))
     return [pickle.loads(message) for message in messages]

@@ -1,13 +1,17 @@
 """The public way to hook an optimizer."""
 
+import functools
+
 import keras
 
 from hvdtape import _compat
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
+from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options, positive
 from hvdtape._training.hook import Hook, HookOptions, hook_of
 from hvdtape._training.optimizers import scales_loss
+from hvdtape._types import Keyword
 
 
 def DistributedOptimizer(
@@ -20,6 +24,8 @@ def DistributedOptimizer(
     average_aggregated_gradients: bool = False,
     skip_gradients_aggregation: bool = False,
     bucket_bytes: int | None = None,
+    process_set: Among = None,
+    scale_local_gradients: bool = False,
     **horovod_keywords: object,
 ) -> keras.Optimizer:
     """Makes a Keras optimizer reduce its gradients before it clips or applies them.
@@ -29,8 +35,8 @@ def DistributedOptimizer(
 
     Args:
         optimizer: The outermost optimizer: a `LossScaleOptimizer`, if you use one.
-        compression: As for `DistributedGradientTape`, like `op`, `sparse_as_dense` and
-            `bucket_bytes`.
+        compression: As for `DistributedGradientTape`, like `op`, `sparse_as_dense`,
+            `bucket_bytes`, `process_set` and `scale_local_gradients`.
         backward_passes_per_step: How many calls are summed into one update.
         average_aggregated_gradients: Whether to divide that sum by the number of calls.
         skip_gradients_aggregation: Whether the gradients come reduced, unless a call says
@@ -40,11 +46,6 @@ def DistributedOptimizer(
         The optimizer to use. Under a `mixed_float16` policy it is a `LossScaleOptimizer`
         around yours, which `compile()` would otherwise add outside the hook.
     """
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise TypeError(
-            f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass an instance, such as "
-            "keras.optimizers.Adam()."
-        )
     options = hook_options(
         compression=compression,
         op=op,
@@ -53,15 +54,45 @@ def DistributedOptimizer(
         average_aggregated_gradients=average_aggregated_gradients,
         skip_gradients_aggregation=skip_gradients_aggregation,
         bucket_bytes=bucket_bytes,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
         **horovod_keywords,
     )
+    return hook_outermost(optimizer, options)
+
+
+def PartialDistributedOptimizer(
+    optimizer: keras.Optimizer,
+    *,
+    local_layers: Layers = None,
+    scale_local_gradients: bool = True,
+    **options: Keyword,
+) -> keras.Optimizer:
+    """A `DistributedOptimizer` for which the weights of `local_layers` are local variables."""
+    variables = weights_of(local_layers)
+    hooked = DistributedOptimizer(optimizer, scale_local_gradients=scale_local_gradients, **options)
+    for variable in variables:
+        hooked.register_local_var(variable)
+    return hooked
+
+
+def hook_outermost(optimizer: keras.Optimizer, options: HookOptions) -> keras.Optimizer:
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(
+            f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass an instance, such as "
+            "keras.optimizers.Adam()."
+        )
     current.processes(_compat.optimizer_strategy(optimizer))
     mixed = keras.mixed_precision.global_policy().name == "mixed_float16"
     add_scaling = mixed and not scales_loss(optimizer) and not hook_of(optimizer)
     if add_scaling:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    Hook(optimizer, options, current.route, add_scaling)
+    hook(optimizer, options, add_scaling)
     return optimizer
+
+
+def hook(optimizer: keras.Optimizer, options: HookOptions, added_scaling: bool = False) -> None:
+    Hook(optimizer, options, functools.partial(current.route, options.process_set), added_scaling)
 
 
 def hook_options(
@@ -73,6 +104,8 @@ def hook_options(
     average_aggregated_gradients: bool = False,
     skip_gradients_aggregation: bool = False,
     bucket_bytes: int | None = None,
+    process_set: Among = None,
+    scale_local_gradients: bool = False,
     **horovod_keywords: object,
 ) -> HookOptions:
     check_horovod_keywords("DistributedOptimizer", horovod_keywords)
@@ -81,4 +114,6 @@ def hook_options(
         positive("backward_passes_per_step", backward_passes_per_step),
         bool(average_aggregated_gradients),
         bool(skip_gradients_aggregation),
+        None if current.is_global(process_set) else process_set,
+        bool(scale_local_gradients),
     )

@@ -7,11 +7,13 @@ import tensorflow as tf
 
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
+from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.given_weights import weighing
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
-from hvdtape._reduction.reducer import reduce_gradients
+from hvdtape._reduction.reducer import reduce_gradients, scale
+from hvdtape._runtime.communicator import Route
 from hvdtape._training.marks import Mark, mark
-from hvdtape._types import Nest, Variable
+from hvdtape._types import Gradient, Keyword, Nest, Variable
 from hvdtape._variables import identity, is_variable, unwrap
 
 
@@ -24,10 +26,13 @@ class DistributedGradientTape(tf.GradientTape):
         gradtape: A tape to wrap, as in Horovod. By default a new one is made, from
             `persistent` and `watch_accessed_variables`.
         compression: The wire format; see `Compression`.
-        op: `Sum` or `Average`. By default, gradients are averaged across processes and summed
-            across a strategy's replicas, which is how Keras scales the loss.
+        op: `Sum`, `Average` or `Adasum`. By default, gradients are averaged across processes and
+            summed across a strategy's replicas, which is how Keras scales the loss.
         sparse_as_dense: Whether to make `tf.IndexedSlices` dense before sending them.
         bucket_bytes: How many bytes of small gradients travel together.
+        process_set: The ranks that train together, if not all do.
+        scale_local_gradients: Whether a local source's gradient is divided by the number of
+            ranks. That suits a variable which all of them use, such as a part of a table.
     """
 
     @tf.autograph.experimental.do_not_convert
@@ -41,6 +46,8 @@ class DistributedGradientTape(tf.GradientTape):
         op: str | None = None,
         sparse_as_dense: bool = False,
         bucket_bytes: int | None = None,
+        process_set: Among = None,
+        scale_local_gradients: bool = False,
         **horovod_keywords: object,
     ) -> None:
         check_horovod_keywords("DistributedGradientTape", horovod_keywords)
@@ -59,11 +66,13 @@ class DistributedGradientTape(tf.GradientTape):
                 "Pass them to the tf.GradientTape that you wrap."
             )
         current.processes()
+        self.process_set = process_set
+        self.scale_local_gradients = scale_local_gradients
         self._wrapped = gradtape
         self._local: dict[int, Variable] = {}
 
     def register_local_source(self, source: Variable) -> None:
-        """Keeps this variable's gradient local and unscaled."""
+        """Keeps this variable's gradient on this rank."""
         self._local[identity(source)] = source
 
     @tf.autograph.experimental.do_not_convert
@@ -75,12 +84,14 @@ class DistributedGradientTape(tf.GradientTape):
         unconnected_gradients: tf.UnconnectedGradients | str = tf.UnconnectedGradients.NONE,
         *,
         weight: tf.types.experimental.TensorLike | None = None,
+        use_generic_names: bool = False,
     ) -> Nest:
         """As `tf.GradientTape.gradient`. Every rank must call it, with the same variables.
 
         `weight` is this rank's number of samples or tokens, by which the average is weighted.
+        `use_generic_names` is Horovod's, and changes nothing: variables never match by name.
         """
-        flat, route = tf.nest.flatten(sources), current.route()
+        flat, route = tf.nest.flatten(sources), self._route()
         local = [bool(self._local) and identity(source) in self._local for source in flat]
         shared = [i for i, source in enumerate(flat) if is_variable(source) and not local[i]]
         # Before the backward pass, in which `fit` weighs each loss according to the op.
@@ -88,8 +99,11 @@ class DistributedGradientTape(tf.GradientTape):
         gradients = self._wrapped.gradient(
             target, [unwrap(source) for source in flat], output_gradients, unconnected_gradients
         )
-        for gradient in itertools.compress(gradients, local):
-            mark(gradient, Mark.LOCAL)
+        scales = self.scale_local_gradients and any(local)
+        factor = route.local_factor(self._options.op) if scales else None
+        for index in itertools.compress(range(len(flat)), local):
+            gradients[index] = scale(gradients[index], factor)
+            mark(gradients[index], Mark.LOCAL)
         if weighed:
             own, variables = ([items[i] for i in shared] for items in (gradients, flat))
             totals = reduce_gradients(route, own, variables, self._options, weighed)
@@ -97,6 +111,23 @@ class DistributedGradientTape(tf.GradientTape):
                 gradients[index] = total
                 mark(total, Mark.REDUCED)
         return tf.nest.pack_sequence_as(sources, gradients)
+
+    @tf.autograph.experimental.do_not_convert
+    def get_local_and_global_gradients(
+        self,
+        target: Nest,
+        sources: Nest,
+        output_gradients: Nest = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Variable, Gradient]], list[tuple[Variable, Gradient]]]:
+        """Returns pairs of a source and its gradient: those of local sources, and the others."""
+        flat = tf.nest.flatten(sources)
+        pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
+        local = [pair for pair in pairs if identity(pair[0]) in self._local]
+        return local, [pair for pair in pairs if identity(pair[0]) not in self._local]
+
+    def _route(self) -> Route:
+        return current.route(self.process_set)
 
     def __enter__(self) -> "DistributedGradientTape":
         self._wrapped.__enter__()
@@ -126,3 +157,18 @@ class DistributedGradientTape(tf.GradientTape):
     @tf.autograph.experimental.do_not_convert
     def batch_jacobian(self, *args: object, **kwargs: object) -> Nest:
         return self._wrapped.batch_jacobian(*args, **kwargs)
+
+
+@tf.autograph.experimental.do_not_convert
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape | None = None,
+    *,
+    local_layers: Layers = None,
+    scale_local_gradients: bool = True,
+    **options: Keyword,
+) -> DistributedGradientTape:
+    """A `DistributedGradientTape` on which the weights of `local_layers` are local sources."""
+    tape = DistributedGradientTape(gradtape, scale_local_gradients=scale_local_gradients, **options)
+    for variable in weights_of(local_layers):
+        tape.register_local_source(variable)
+    return tape

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from hvdtape._collectives.preprocessing import caching_owners, refresh
-from hvdtape._collectives.tensors import check_root
 from hvdtape._collectives.variables import assign_from, require_equal
 from hvdtape._engines.strategy import once_per_process
 from hvdtape._job import current
 from hvdtape._placement import outside_xla
+from hvdtape._public.arguments import Among
 from hvdtape._reduction.options import check_horovod_keywords
 from hvdtape._runtime.communicator import Communicator
 from hvdtape._types import Variable
@@ -21,6 +21,8 @@ def broadcast_variables(
     variables: Iterable[Variable],
     root_rank: int = 0,
     inplace: bool = False,
+    *,
+    process_set: Among = None,
     **horovod_keywords: object,
 ) -> None:
     """Assigns the values of `root_rank` to every rank's variables.
@@ -31,10 +33,24 @@ def broadcast_variables(
     """
     check_horovod_keywords("broadcast_variables", horovod_keywords)
     chosen = _shared(variables)
-    hosts = _hosts_of(chosen)
-    check_root(root_rank, hosts)
+    hosts = _hosts_of(chosen, process_set)
+    root = current.place_of_root(root_rank, hosts, process_set)
     if hosts:
-        once_per_process(lambda: _broadcast(hosts, chosen, root_rank))
+        once_per_process(lambda: _broadcast(hosts, chosen, root))
+
+
+@tf.autograph.experimental.do_not_convert
+def broadcast_(
+    variables: Iterable[Variable],
+    root_rank: int = 0,
+    name: str | None = None,
+    *,
+    process_set: Among = None,
+) -> list[tf.Tensor]:
+    """As `broadcast_variables`, but returns the variables' new values."""
+    listed = list(variables)
+    broadcast_variables(listed, root_rank, process_set=process_set)
+    return [unwrap(variable).read_value() for variable in listed]
 
 
 def _broadcast(hosts: Communicator, variables: list[Variable], root: int) -> None:
@@ -56,13 +72,13 @@ def _broadcast(hosts: Communicator, variables: list[Variable], root: int) -> Non
 
 
 @tf.autograph.experimental.do_not_convert
-def assert_in_sync(variables: Iterable[Variable]) -> None:
+def assert_in_sync(variables: Iterable[Variable], *, process_set: Among = None) -> None:
     """Raises on every rank, naming the variables whose bits differ between ranks or replicas.
 
     Only a checksum of each is sent. Keras's random seed states are left out.
     """
     chosen = _shared(variables)
-    hosts = _hosts_of(chosen)
+    hosts = _hosts_of(chosen, process_set)
     once_per_process(lambda: require_equal(hosts, chosen))
 
 
@@ -77,7 +93,7 @@ def _shared(variables: Iterable[Variable]) -> list[Variable]:
     return [variable for variable in found if not is_seed(variable)]
 
 
-def _hosts_of(variables: Sequence[Variable]) -> Communicator | None:
+def _hosts_of(variables: Sequence[Variable], process_set: Among) -> Communicator | None:
     """A strategy's variables span its workers, also outside its scope."""
     strategies = (getattr(unwrap(v), "distribute_strategy", None) for v in variables)
-    return current.hosts(next(filter(None, strategies), None))
+    return current.hosts(next(filter(None, strategies), None), process_set)

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from hvdtape._engines.protocol import MAX_COUNTED_BYTES
+
 DEFAULT_BUCKET_BYTES = 4 << 20
-# Engines count in 32 bits, and a compressed message needs room for its copies.
-MAX_MESSAGE_BYTES = 256 << 20
+MAX_MESSAGE_BYTES = MAX_COUNTED_BYTES
 # Under XLA each wave is a program. More of them hide more of the sending, and cost more launches.
 _MAX_WAVES = 8
 

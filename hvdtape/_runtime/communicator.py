@@ -124,6 +124,13 @@ class Route(NamedTuple):
         """How much the caller's batch counts, when `op` reduces values made from it."""
         return self.hops[0].sample_weights.read(op) if self.hops else None
 
+    def local_factor(self, op: ReduceOp | None) -> tf.Tensor | None:
+        """What makes a local variable's gradient this rank's term in an average over the ranks."""
+        if self.hosts is None:
+            return None
+        weight = self.weight(op)
+        return (weight.factor if weight else tf.constant(1.0)) / self.hosts.size
+
     def gradient_weight(self, op: ReduceOp | None) -> Weight | None:
         """As `weight`. It also tells `fit` how the step reduces its gradients."""
         if self.hops:

@@ -12,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
+from hvdtape._errors import use_horovod_style
 from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
 from hvdtape._runtime.communicator import Route
@@ -22,7 +23,7 @@ from hvdtape._training.marks import Mark, mark, mark_of
 from hvdtape._training.optimizers import leaves, loss_scale, scale_gradients, scales_loss
 from hvdtape._training.reduce import Reduce
 from hvdtape._training.update import Stock, Update
-from hvdtape._types import Gradient, Variable
+from hvdtape._types import Gradient, Ranks, Variable
 from hvdtape._variables import identity
 
 Given = tf.types.experimental.TensorLike | None
@@ -35,6 +36,9 @@ class HookOptions:
     backward_passes_per_step: int
     average_aggregated_gradients: bool
     skip_gradients_aggregation: bool
+    process_set: Ranks | None
+    scale_local_gradients: bool
+    horovod_style: bool = False
 
 
 def hook_of(optimizer: keras.Optimizer) -> "Hook | None":
@@ -131,7 +135,7 @@ class Hook:
         return list(zip(totals, variables, strict=True))
 
     def register_local_var(self, variable: Variable) -> None:
-        """Keeps this variable's gradient local and unscaled."""
+        """Keeps this variable's gradient on this rank."""
         self._reduce.local[identity(variable)] = variable
 
     @property
@@ -176,6 +180,8 @@ class Hook:
             )
         if not variables:
             return
+        if self.options.horovod_style:
+            use_horovod_style()
         route, reduce = self._find_route(), self._reduce
         processes = route.hosts if isinstance(route.hosts, ProcessCommunicator) else None
         self._update.prepare(variables)
@@ -191,6 +197,8 @@ class Hook:
             processes.watch_if_reduced_by_hand([v for v in variables if not reduce.is_local(v)])
         pending = reduce.pending(gradients, variables, skip)
         weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
+        if self.options.scale_local_gradients and not skip:
+            gradients = reduce.scale_local(route, gradients, variables)
         if self._scaled_losses and not self._scaled_losses.claim(variables):
             gradients = scale_gradients(gradients, variables, loss_scale(self.optimizer))
 

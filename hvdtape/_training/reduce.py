@@ -69,6 +69,18 @@ class Reduce:
         found = dict(zip(chosen, totals, strict=True))
         return [found.get(index, gradient) for index, gradient in enumerate(gradients)]
 
+    def scale_local(
+        self, route: Route, gradients: list[Gradient], variables: list[Variable]
+    ) -> list[Gradient]:
+        """A distributed tape has had its own say on those that it marked."""
+        if not self.local:
+            return gradients
+        factor = route.local_factor(self.options.op)
+        return [
+            scale(g, factor) if self.is_local(v) and mark_of(g) is None else g
+            for g, v in zip(gradients, variables, strict=True)
+        ]
+
     def settle_local(
         self, route: Route, gradients: list[Gradient], variables: list[Variable], can_skip: bool
     ) -> list[Gradient]:

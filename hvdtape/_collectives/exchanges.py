@@ -1,0 +1,114 @@
+"""The collectives that give each rank a result of its own: `alltoall` and `reducescatter`."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from hvdtape._codecs.codec import Codec
+from hvdtape._collectives.tensors import any_rows_of, describe, describe_rows
+from hvdtape._errors import bad_argument
+from hvdtape._ops import Average, ReduceOp
+from hvdtape._placement import HOST, outside_xla
+from hvdtape._reduction.parts import scatter
+from hvdtape._runtime.calls import Call
+from hvdtape._runtime.communicator import Communicator, Tensors
+from hvdtape._runtime.wire import Wire, reducible
+
+_BAD_SPLITS = (
+    "The `splits` of alltoall do not fit on these ranks: ",
+    ". Give each rank of the collective a number of rows, 0 or more, that add up to the tensor's. "
+    "Without `splits`, the rows must divide evenly.",
+)
+
+
+def alltoall(
+    communicator: Communicator | None, tensor: tf.Tensor, splits: tf.Tensor | None, name: str | None
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the rows received, and how many of them came from each member."""
+    if communicator is None:
+        outgoing, is_bad = _outgoing(tensor, splits, 1)
+        with tf.control_dependencies(_require_good_splits(is_bad[None], [0])):
+            return tf.identity(tensor), outgoing
+
+    def send(wire: Wire, inputs: Tensors) -> Tensors:
+        rows, *given = inputs
+        with outside_xla():
+            outgoing, is_bad = _outgoing(rows, given[0] if given else None, wire.size)
+            with tf.device(HOST):
+                facts = tf.tile([[tf.reduce_max(outgoing), is_bad]], [wire.size, 1])
+                own = tf.concat([outgoing[:, None], facts], 1)
+                incoming, longest, bad = tf.unstack(wire.exchange_counts("alltoall", own, rows), axis=1)
+                with tf.control_dependencies(_require_good_splits(bad, communicator.members)):
+                    counts = [tf.identity(outgoing), incoming, tf.reduce_max(longest)]
+        return [wire.alltoall(rows, counts), incoming]
+
+    def run(inputs: Tensors) -> Tensors:
+        call = Call("alltoall", tensors=(describe_rows(inputs[0]),)).named(name)
+        return communicator.run(call, send, inputs)
+
+    inputs = [tensor] if splits is None else [tensor, splits]
+    if tensor.shape[1:].is_fully_defined():
+        received, incoming = run(inputs)
+    else:
+        specs = [any_rows_of(tensor), tf.TensorSpec([communicator.size], tf.int64)]
+        received, incoming = communicator.with_known_shapes(run, inputs, specs)
+    return received, incoming
+
+
+def _outgoing(tensor: tf.Tensor, splits: tf.Tensor | None, size: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The rows for each member, and 1 if they do not fit. The others must learn of that too."""
+    shape = tf.shape(tensor, tf.int64)
+    with tf.device(HOST):
+        rows = shape[0]
+        given = tf.fill([size], rows // size) if splits is None else tf.cast(splits, tf.int64)
+        given = tf.reshape(given, [-1])
+        fits = (tf.size(given) == size) & tf.reduce_all(given >= 0) & (tf.reduce_sum(given) == rows)
+        return tf.reshape(tf.pad(given, [[0, size]])[:size], [size]), tf.cast(~fits, tf.int64)
+
+
+def _require_good_splits(is_bad: tf.Tensor, members: Sequence[int]) -> list[tf.Operation]:
+    names = tf.boolean_mask(tf.constant(list(map(str, members))), is_bad > 0)
+    listed = tf.strings.reduce_join(names, separator=", ")
+    message = tf.strings.join([_BAD_SPLITS[0], listed, _BAD_SPLITS[1]])
+    if not tf.executing_eagerly():
+        return [tf.raw_ops.Assert(condition=listed == "", data=[message])]
+    if listed != "":
+        raise bad_argument(message.numpy().decode())
+    return []
+
+
+def reducescatter(
+    communicator: Communicator, tensors: Tensors, op: ReduceOp, codec: Codec, name: str | None
+) -> Tensors:
+    """If the rows do not divide evenly, the first members get one more."""
+    size, rank = communicator.size, int(communicator.engine.rank)
+
+    def in_parts(tensor: tf.Tensor) -> tf.Tensor:
+        (rows, longer), width = divmod(tensor.shape[0], size), tensor.shape[1:].num_elements()
+        tensor, border = tf.cast(tensor, reducible(tensor.dtype)), longer * (rows + 1)
+        shorter = tf.reshape(tensor[border:], [size - longer, rows * width])
+        if not longer:
+            return shorter
+        first = tf.reshape(tensor[:border], [longer, (rows + 1) * width])
+        return tf.concat([first, tf.pad(shorter, [[0, 0], [0, width]])], 0)
+
+    def own_part(parts: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+        shape = tf.TensorShape([len(range(rank, like.shape[0], size)), *like.shape[1:]])
+        total = tf.reshape(tf.reduce_sum(parts, 0)[: shape.num_elements()], shape)
+        if op is Average:
+            total = total // size if total.dtype.is_integer else total / size
+        return tf.cast(total, like.dtype)
+
+    def send(wire: Wire, inputs: Tensors) -> Tensors:
+        with wire.sending_early():
+            parts = scatter(wire, codec, list(map(in_parts, inputs)))
+        return list(map(own_part, map(wire.confirm, parts), inputs))
+
+    def run(inputs: Tensors) -> Tensors:
+        settings = (("op", op.value), ("compression", repr(codec)))
+        call = Call("reducescatter", settings, tuple(map(describe, inputs))).named(name)
+        return communicator.run(call, send, inputs, is_reduction=True)
+
+    if all(tensor.shape.is_fully_defined() for tensor in tensors):
+        return run(tensors)
+    return communicator.with_known_shapes(run, tensors, list(map(any_rows_of, tensors)))

@@ -1,0 +1,69 @@
+"""Records every rank's collectives, and writes them in the Trace Event Format."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._runtime.stopwatch import Span
+from hvdtape._types import Json
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._origin = 0.0
+        self._followed: list[ProcessCommunicator] = []
+
+    def start(
+        self, path: Path, world: ProcessCommunicator | None, sets: Sequence[ProcessCommunicator]
+    ) -> None:
+        if self._path:
+            raise RuntimeError(f"A timeline for {self._path} is running. Call hvd.stop_timeline().")
+        problem = None
+        if world is None or world.rank == 0:
+            try:
+                path.touch()
+            except OSError as error:
+                problem = f"Rank 0 cannot write the timeline: {error}. Choose another path."
+        if problem := world.exchange_json("start_timeline", problem)[0] if world else problem:
+            raise ValueError(problem)
+        # The ranks have just met, so this is one moment, however their clocks differ.
+        self._path, self._origin = path.absolute(), time.time()
+        for communicator in filter(None, [world, *sets]):
+            self.follow(communicator)
+
+    def follow(self, communicator: ProcessCommunicator) -> None:
+        if self._path:
+            self._followed.append(communicator)
+            communicator.counters.stopwatch.start_recording()
+
+    def stop(self, world: ProcessCommunicator | None) -> None:
+        path, followed = self._path, self._followed
+        if path is None:
+            return
+        self._path, self._followed = None, []
+        rank = world.rank if world else 0
+        own = [_label("process_name", f"rank {rank}", pid=rank)]
+        for track, communicator in enumerate(followed):
+            name = "all ranks" if communicator is world else f"set {list(communicator.members)}"
+            own.append(_label("thread_name", name, pid=rank, tid=track))
+            for span in communicator.counters.stopwatch.stop_recording():
+                own += self._events(span, pid=rank, tid=track)
+        ranks = world.exchange_json("stop_timeline", own) if world else [own]
+        if rank == 0:
+            path.write_text(json.dumps({"traceEvents": [e for events in ranks for e in events]}))
+
+    def _events(self, span: Span, **place: int) -> Iterator[Json]:
+        def event(name: str, began: float, ended: float) -> Json:
+            start, end = (round((moment - self._origin) * 1e6) for moment in (began, ended))
+            return {"name": name, "ph": "X", "ts": start, "dur": end - start, **place}
+
+        if span.began < span.waiting:
+            yield event(f"{span.name}, while computing", span.began, span.waiting)
+        yield event(span.name, span.waiting, span.ended)
+
+
+def _label(kind: str, name: str, **place: int) -> Json:
+    return {"name": kind, "ph": "M", "args": {"name": name}, **place}

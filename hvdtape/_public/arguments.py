@@ -1,0 +1,37 @@
+"""Checks the arguments that several collectives have in common."""
+
+import numbers
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import keras
+import tensorflow as tf
+
+from hvdtape._reduction.reducer import scale
+from hvdtape._types import Gradient, Ranks
+
+TensorLike: TypeAlias = tf.types.experimental.TensorLike
+Among: TypeAlias = Ranks | None
+"""The `ProcessSet` that takes part. None stands for all."""
+Layers: TypeAlias = keras.Layer | Iterable[keras.Layer] | None
+
+
+def times(value: tf.Tensor | tf.IndexedSlices, factor: float) -> Gradient:
+    if isinstance(factor, numbers.Real) and factor == 1:
+        return value
+    if not value.dtype.is_floating:
+        raise TypeError(f"A tensor of {value.dtype.name} cannot be scaled. Cast it to a float.")
+    return scale(value, tf.cast(factor, value.dtype))
+
+
+def weights_of(local_layers: Layers) -> list[keras.Variable]:
+    layers = [local_layers] if isinstance(local_layers, keras.Layer) else list(local_layers or ())
+    for layer in layers:
+        if not isinstance(layer, keras.Layer):
+            raise ValueError(f"local_layers holds a {type(layer).__name__}. Pass Keras layers.")
+        if not layer.built and not layer.weights:
+            raise ValueError(
+                f"The local layer {layer.name!r} has no weights yet, so they would be reduced. "
+                "Build the model first."
+            )
+    return [variable for layer in layers for variable in layer.trainable_weights]

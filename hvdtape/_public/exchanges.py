@@ -1,0 +1,119 @@
+"""The collectives that give each rank rows of its own. They are differentiable."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from hvdtape._codecs import Compression, CompressionLike, parse_compression
+from hvdtape._collectives import exchanges
+from hvdtape._collectives.tensors import allgather
+from hvdtape._errors import bad_argument
+from hvdtape._job import current
+from hvdtape._ops import Average, Sum, parse_op
+from hvdtape._public.arguments import Among, TensorLike, times
+from hvdtape._public.cotangents import across
+from hvdtape._reduction.adjoint import with_adjoint
+from hvdtape._reduction.options import check_horovod_keywords
+from hvdtape._reduction.reducer import scale
+from hvdtape._runtime.communicator import Route, Tensors
+from hvdtape._runtime.wire import reducible
+from hvdtape._types import Gradient, Keyword
+
+
+@tf.autograph.experimental.do_not_convert
+def alltoall(
+    tensor: TensorLike,
+    splits: TensorLike | None = None,
+    name: str | None = None,
+    *,
+    process_set: Among = None,
+    **horovod_keywords: object,
+) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
+    """Sends each rank some of the tensor's rows, in rank order, and joins the rows received.
+
+    Args:
+        tensor: Its other axes and its dtype are the same on every rank.
+        splits: How many rows go to each rank. By default, all get equally many.
+        name: Lets the ranks notice that they have swapped two calls.
+        process_set: The ranks that take part, if not all do.
+
+    Returns:
+        The rows. With `splits`, a pair of those and of how many came from each rank, as int32.
+    """
+    check_horovod_keywords("alltoall", horovod_keywords)
+    rows = _with_rows("alltoall", tensor)
+    given = None if splits is None else tf.convert_to_tensor(splits)
+    if given is not None and not given.dtype.is_integer:
+        raise bad_argument(f"`splits` holds {given.dtype.name}. Pass whole numbers of rows.")
+    processes = current.processes_only("alltoall", process_set)
+    received, incoming = exchanges.alltoall(processes, rows, given, name)
+
+    def send_back(own: Tensors) -> Tensors:
+        returned, _ = exchanges.alltoall(processes, own[0], incoming, None)
+        return [tf.reshape(returned, tf.shape(rows))]
+
+    def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
+        return across(Route(hosts=processes), send_back, cotangents, may_drop=False)
+
+    if processes:
+        (received,) = with_adjoint(lambda: [received], [rows], adjoint)
+    return received if splits is None else (received, tf.cast(incoming, tf.int32))
+
+
+@tf.autograph.experimental.do_not_convert
+def reducescatter(tensor: TensorLike, **options: Keyword) -> tf.Tensor:
+    """Reduces a tensor, and gives each rank its part of the rows, for half an allreduce's bytes.
+
+    If the rows do not divide evenly, the first ranks get one more. Takes the options of
+    `grouped_reducescatter`.
+    """
+    return grouped_reducescatter([tensor], **options)[0]
+
+
+@tf.autograph.experimental.do_not_convert
+def grouped_reducescatter(
+    tensors: Sequence[TensorLike],
+    *,
+    op: str = Average,
+    compression: CompressionLike = Compression.none,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: Among = None,
+    **horovod_keywords: object,
+) -> list[tf.Tensor]:
+    """As `reducescatter` for each tensor, in one call.
+
+    The options are those of `grouped_allreduce`, but `op` is `Average` or `Sum`.
+    """
+    check_horovod_keywords("reducescatter", horovod_keywords)
+    parsed, codec = parse_op(op, (Sum, Average)), parse_compression(compression)
+    values = [times(_with_rows("reducescatter", tensor), prescale_factor) for tensor in tensors]
+    for value in values:
+        reducible(value.dtype)
+    processes = current.processes_only("reducescatter", process_set)
+    if processes is None or not values:
+        return [times(value, postscale_factor) for value in values]
+    route = Route(hosts=processes)
+    weight = route.weight(parsed)
+    values = [scale(value, weight and weight.factor) for value in values]
+
+    def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
+        wholes = across(route, lambda own: allgather(processes, own)[0], cotangents)
+        divisor = processes.size if parsed is Average else 1
+        return [
+            whole if whole is None else tf.reshape(whole, tf.shape(value)) / divisor
+            for whole, value in zip(wholes, values, strict=True)
+        ]
+
+    parts = with_adjoint(
+        lambda: exchanges.reducescatter(processes, values, parsed, codec, name), values, adjoint
+    )
+    return [times(part, postscale_factor) for part in parts]
+
+
+def _with_rows(collective: str, value: TensorLike) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(value)
+    if tensor.shape.rank == 0:
+        raise bad_argument(f"{collective} divides rows, but got a scalar. Give it an axis.")
+    return tensor

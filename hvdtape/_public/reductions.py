@@ -1,0 +1,122 @@
+"""`allreduce`, and `join`, which lets it go on without some ranks."""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from hvdtape._codecs import Compression, CompressionLike, parse_compression
+from hvdtape._job import current
+from hvdtape._ops import Adasum, Average, Product, Sum, parse_op
+from hvdtape._public import cotangents
+from hvdtape._public.arguments import Among, TensorLike, times
+from hvdtape._reduction.adjoint import with_adjoint
+from hvdtape._reduction.options import Options, check_horovod_keywords
+from hvdtape._reduction.reducer import reduce_tensors, scale
+from hvdtape._reduction.stand_in import stand_in
+from hvdtape._runtime.communicator import Route, Tensors
+from hvdtape._runtime.wire import reducible
+from hvdtape._types import Gradient, Keyword
+
+Reducible: TypeAlias = TensorLike | tf.IndexedSlices
+_HALF_CODECS = {tf.float16: Compression.fp16, tf.bfloat16: Compression.bf16}
+
+
+@tf.autograph.experimental.do_not_convert
+def allreduce(tensor: Reducible, average: bool | None = None, **options: Keyword) -> Gradient:
+    """Reduces a tensor or `tf.IndexedSlices` over all ranks. Takes `grouped_allreduce`'s options.
+
+    Returns:
+        The same value on every rank, in the dtype of `tensor`.
+    """
+    return grouped_allreduce([tensor], average, **options)[0]
+
+
+@tf.autograph.experimental.do_not_convert
+def grouped_allreduce(
+    tensors: Sequence[Reducible],
+    average: bool | None = None,
+    *,
+    op: str | None = None,
+    compression: CompressionLike = Compression.none,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: Among = None,
+    **horovod_keywords: object,
+) -> list[Gradient]:
+    """Reduces several tensors in one call, packing the small ones.
+
+    Args:
+        tensors: Tensors or `tf.IndexedSlices`, of the same shapes and dtypes on every rank.
+        average: The older way to choose between `Average` (True) and `Sum` (False).
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`. An average of
+            integers rounds down.
+        compression: The wire format of floats that are summed or averaged.
+        prescale_factor: Multiplies each tensor before the reduction.
+        postscale_factor: Multiplies each result.
+        name: Lets the ranks notice that they have swapped two calls.
+        process_set: The ranks that take part, if not all do.
+    """
+    check_horovod_keywords("allreduce", horovod_keywords)
+    if op is not None and average is not None:
+        raise ValueError("`op` and `average` say the same thing. Pass only `op`.")
+    op = parse_op(op) if op is not None else Sum if average is False else Average
+    values = [t if isinstance(t, tf.IndexedSlices) else tf.convert_to_tensor(t) for t in tensors]
+    for value in values:
+        reducible(value.dtype)
+        if isinstance(value, tf.IndexedSlices) and op not in (Sum, Average):
+            raise ValueError(f"op={op.value!r} needs dense tensors. Use tf.convert_to_tensor.")
+        if op is Adasum and value.dtype.is_integer:
+            raise TypeError(f"Adasum cannot reduce {value.dtype.name}. Cast it to a float.")
+    codec = parse_compression(compression)
+    dtypes = {value.dtype for value in values}
+    if codec is Compression.none and len(dtypes) == 1:
+        # Whoever casts to 16 bits wants them on the wire. The codec keeps the sum from overflowing.
+        codec = _HALF_CODECS.get(dtypes.pop(), codec)
+    route, options = current.route(process_set), Options(op, codec, given_name=name)
+    if route.hosts:
+        dense = (value for value in values if isinstance(value, tf.Tensor))
+        route.hosts.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
+    weight = route.weight(op) if op in (Sum, Average, Adasum) else None
+    values = [times(value, prescale_factor) for value in values]
+
+    def adjoint(given: list[Gradient]) -> list[Gradient]:
+        if op is Product:
+            pairs = zip(cotangents.reduce(route, given, Sum), values, strict=True)
+            return [c if c is None else c * _product_of_others(route, v) for c, v in pairs]
+        if op not in (Sum, Average):
+            raise LookupError(f"allreduce with op={op.value!r} has no gradient.")
+        return [scale(c, weight and weight.factor) for c in cotangents.reduce(route, given, op)]
+
+    totals = with_adjoint(lambda: reduce_tensors(route, values, options, weight), values, adjoint)
+    return [times(total, postscale_factor) for total in totals]
+
+
+def _product_of_others(route: Route, own: tf.Tensor) -> tf.Tensor:
+    """Zeros are counted apart, because they could not be divided out again."""
+    is_zero = tf.cast(own == 0, own.dtype)
+    (product,) = reduce_tensors(route, [own + is_zero], Options(Product))
+    (zeros,) = reduce_tensors(route, [is_zero], Options(Sum))
+    return tf.where(zeros > is_zero, tf.zeros_like(own), product / (own + is_zero))
+
+
+@tf.autograph.experimental.do_not_convert
+def join(*, process_set: Among = None) -> tf.Tensor:
+    """Waits until every rank has called it, and meanwhile adds zeros to the others' reductions.
+
+    Averages still divide by all ranks, unless they are given a `weight`. This rank's weights fall
+    behind, so broadcast them afterwards.
+
+    Returns:
+        The rank that joined last, as an int32 scalar.
+    """
+    processes = current.processes_only("join", process_set)
+    if processes is None:
+        return tf.constant(current.job().topology.rank)
+
+    def wait(_: Tensors) -> Tensors:
+        return [tf.constant(processes.join(functools.partial(stand_in, processes)))]
+
+    return processes.with_known_shapes(wait, [], [tf.TensorSpec([], tf.int32)])[0]

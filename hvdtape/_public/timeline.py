@@ -1,0 +1,22 @@
+"""Starts and stops the timeline."""
+
+from pathlib import Path
+
+from hvdtape._job import current
+
+
+def start_timeline(file_path: str | Path, mark_cycles: bool = False) -> None:
+    """Starts recording every rank's collectives, also those of steps that are traced already.
+
+    Args:
+        file_path: The JSON file that rank 0 writes, for Perfetto.
+        mark_cycles: Horovod's; it changes nothing.
+    """
+    job = current.job()
+    job.timeline.start(Path(file_path), job.communicator, list(filter(None, job.sets.values())))
+
+
+def stop_timeline() -> None:
+    """Writes the timeline, if one is running. `shutdown` does so too."""
+    job = current.job()
+    job.timeline.stop(job.communicator)
