@@ -37,7 +37,9 @@ def alltoall(
             with tf.device(HOST):
                 facts = tf.tile([[tf.reduce_max(outgoing), is_bad]], [wire.size, 1])
                 own = tf.concat([outgoing[:, None], facts], 1)
-                incoming, longest, bad = tf.unstack(wire.exchange_counts("alltoall", own, rows), axis=1)
+                incoming, longest, bad = tf.unstack(
+                    wire.exchange_counts("alltoall", own, rows), axis=1
+                )
                 with tf.control_dependencies(_require_good_splits(bad, communicator.members)):
                     counts = [tf.identity(outgoing), incoming, tf.reduce_max(longest)]
         return [wire.alltoall(rows, counts), incoming]
@@ -55,7 +57,9 @@ def alltoall(
     return received, incoming
 
 
-def _outgoing(tensor: tf.Tensor, splits: tf.Tensor | None, size: int) -> tuple[tf.Tensor, tf.Tensor]:
+def _outgoing(
+    tensor: tf.Tensor, splits: tf.Tensor | None, size: int
+) -> tuple[tf.Tensor, tf.Tensor]:
     """The rows for each member, and 1 if they do not fit. The others must learn of that too."""
     shape = tf.shape(tensor, tf.int64)
     with tf.device(HOST):

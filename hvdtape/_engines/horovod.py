@@ -151,7 +151,12 @@ class HorovodEngine:
             with tf.name_scope("horovod"):
                 add_op = getattr(self._horovod.MPI_LIB, operation)
                 results = add_op(
-*inputs, ignore_name_scope=True, process_set_id=self._set_id, name=key, **options)
+                    *inputs,
+                    ignore_name_scope=True,
+                    process_set_id=self._set_id,
+                    name=key,
+                    **options,
+                )
             result = tf.nest.flatten(results)[0]
             _compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
             return result

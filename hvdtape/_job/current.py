@@ -40,9 +40,9 @@ class Job:
     """Each set's communicator, if it holds this rank and others."""
     timeline: Timeline = dataclasses.field(default_factory=Timeline)
 
-    def count_calls(self) -> int:
+    def calls_beside(self, own: ProcessCommunicator) -> int:
         found = filter(None, [self.communicator, *self.sets.values()])
-        return sum(int(communicator.counters.read()[2]) for communicator in found)
+        return sum(int(other.counters.read()[2]) for other in found if other is not own)
 
 
 _job: Job | None = None
@@ -84,7 +84,9 @@ def stats() -> Stats:
     return Stats(reductions, bytes_sent, collectives, waited)
 
 
-def processes(strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None) -> ProcessCommunicator | None:
+def processes(
+    strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None
+) -> ProcessCommunicator | None:
     """The launcher's processes, if there are several. Raises if training cannot start here."""
     strategy = strategy or tf.distribute.get_strategy()
     strategies.require_supported(strategy)
@@ -151,7 +153,9 @@ def place_of_root(
     return members.index(int(root_rank))
 
 
-def hosts(strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None) -> Communicator | None:
+def hosts(
+    strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None
+) -> Communicator | None:
     """The processes that train together, whether a launcher or a strategy joined them."""
     strategy = strategy or tf.distribute.get_strategy()
     return processes(strategy, process_set) or _of_strategy(strategy).hosts

@@ -36,7 +36,13 @@ _FORKED = (
 )
 
 
-def init(backend: str | None = None, timeout: float | None = None, *, comm: Comm = None, process_sets: ProcessSets = None) -> None:
+def init(
+    backend: str | None = None,
+    timeout: float | None = None,
+    *,
+    comm: Comm = None,
+    process_sets: ProcessSets = None,
+) -> None:
     """Joins the job that a launcher started. Without a launcher, the world has one rank.
 
     Calling it again changes nothing.
@@ -75,7 +81,7 @@ def start(
         job = Job(backend, engine.topology, engine, timeout=timeout)
         if engine.size > 1 or communicate_alone:
             check = devices.check_gpus
-            job.communicator = ProcessCommunicator(engine, timeout, check, job.count_calls)
+            job.communicator = ProcessCommunicator(engine, timeout, check, job.calls_beside)
     sets.global_process_set.ranks = list(range(job.topology.size))
     sets.global_process_set.mpi_comm = world
     current.replace(job)
@@ -206,7 +212,9 @@ def _choose_world(comm: Comm, launcher: Launcher) -> "MPI.Intracomm | None":
     return split(world, ranks)
 
 
-def _start_engine(launcher: Launcher, backend: str, timeout: float, world: "MPI.Intracomm | None", has_sets: bool) -> ProcessEngine:
+def _start_engine(
+    launcher: Launcher, backend: str, timeout: float, world: "MPI.Intracomm | None", has_sets: bool
+) -> ProcessEngine:
     if launcher.name == GLOO and backend == "mpi":
         raise RuntimeError(
             f"backend='mpi' cannot reach the ranks that `{GLOO}` started. Launch with "

@@ -128,7 +128,9 @@ def _add(process_set: ProcessSet) -> None:
         raise ValueError(f"The process set {ranks} is a duplicate. Use the one that is there.")
     communicator = None
     if job.engine and len(ranks) > 1 and (engine := job.engine.subset(ranks)):
-        communicator = ProcessCommunicator(engine, job.timeout, devices.check_gpus, job.count_calls)
+        communicator = ProcessCommunicator(
+            engine, job.timeout, devices.check_gpus, job.calls_beside
+        )
     taken = {other.process_set_id for other in job.sets}
     process_set.process_set_id = next(n for n in itertools.count(1) if n not in taken)
     job.sets[process_set] = communicator

@@ -51,7 +51,9 @@ class BroadcastGlobalVariablesCallback(_JoinsRanks):
         super().on_train_begin()
         state = self._trainer.state
         is_alone = state.process_set is current.ALONE
-        root = 0 if is_alone else current.place_of_root(self.root_rank, state.hosts, state.process_set)
+        root = (
+            0 if is_alone else current.place_of_root(self.root_rank, state.hosts, state.process_set)
+        )
         state.root, state.extra_local = root, self.local_variables
         self._pass.needs_broadcast = True
 

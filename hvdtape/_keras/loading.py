@@ -8,6 +8,7 @@ from hvdtape._codecs import CompressionLike
 from hvdtape._job import current
 from hvdtape._keras.batch_norm import synchronize_layers
 from hvdtape._public import optimizer
+from hvdtape._training.hook import HookOptions
 from hvdtape._types import Keyword
 
 
@@ -28,9 +29,19 @@ def load_model(
         compression: As for `DistributedOptimizer`, like `hook_options`.
         legacy_opts: Horovod's switch for Keras 2's optimizers, which Keras 3 does not have.
     """
+    options = optimizer.hook_options(compression=compression, **hook_options)
+    return load_hooked(filepath, custom_optimizers, custom_objects, legacy_opts, options)
+
+
+def load_hooked(
+    filepath: str | Path,
+    custom_optimizers: list[type] | None,
+    custom_objects: dict[str, object] | None,
+    legacy_opts: bool,
+    options: HookOptions,
+) -> keras.Model:
     if legacy_opts:
         raise ValueError("legacy_opts=True cannot work on Keras 3. Leave it out.")
-    options = optimizer.hook_options(compression=compression, **hook_options)
     current.processes()
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
     model = keras.saving.load_model(filepath, custom_objects=known)

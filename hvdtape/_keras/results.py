@@ -23,7 +23,9 @@ from hvdtape._types import Keyword, Nest
 from hvdtape._variables import local_copies
 
 
-def predict(model: keras.Model, data: Nest, *, process_set: Among = None, **options: Keyword) -> Nest:
+def predict(
+    model: keras.Model, data: Nest, *, process_set: Among = None, **options: Keyword
+) -> Nest:
     """Returns all ranks' predictions on every rank, in the order from before `shard`.
 
     Args:

@@ -80,7 +80,11 @@ class Background:
         threading.Thread(target=run, name="hvdtape-background", daemon=True).start()
 
     def _wait(
-        self, started: tf.Operation, queue: tf.Tensor, dtypes: Sequence[tf.DType], horovod_style: bool
+        self,
+        started: tf.Operation,
+        queue: tf.Tensor,
+        dtypes: Sequence[tf.DType],
+        horovod_style: bool,
     ) -> list[tf.Tensor]:
         with tf.control_dependencies([started]), tf.device(HOST):
             done = tf.raw_ops.QueueDequeueV2(handle=queue, component_types=[tf.bool])

@@ -41,9 +41,9 @@ class ProcessCommunicator(Communicator):
         engine: ProcessEngine,
         timeout: float,
         before_first_call: Callable[["ProcessCommunicator"], None] | None = None,
-        calls_in_process: Callable[[], int] | None = None,
+        calls_beside: Callable[["ProcessCommunicator"], int] = lambda _: 0,
     ) -> None:
-        """`calls_in_process` counts those of the process's other communicators too."""
+        """`calls_beside` counts the calls of this process's other communicators."""
         super().__init__(engine)
         self.rank, self.members = engine.rank, engine.members
         self.headers = Headers(engine, self.counters.stopwatch)
@@ -59,7 +59,9 @@ class ProcessCommunicator(Communicator):
         self._refusal: str | None = None
         stragglers = StragglerCheck(self.headers, self.counters, self.members)
         polls = [self.finite_check.poll, stragglers.poll] if self.rank == 0 else []
-        self._watchdog = Watchdog(engine, self._progress, timeout, polls, calls_in_process or int)
+        self._watchdog = Watchdog(
+            engine, self._progress, timeout, polls, lambda: calls_beside(self)
+        )
 
     def run(
         self,

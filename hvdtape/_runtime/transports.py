@@ -66,7 +66,9 @@ class PythonTransport(Transport):
 
     def end(self, inputs: Sequence[tf.Tensor], received: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns what the call's end must wait for."""
-        return self._sent[-1] if self._sent else self._add(lambda zero: zero, [self._gate], "header")
+        return (
+            self._sent[-1] if self._sent else self._add(lambda zero: zero, [self._gate], "header")
+        )
 
     def _add(self, send: _Send, inputs: Sequence[tf.Tensor], name: str) -> tf.Tensor:
         checks, call, is_first = self._checks, self._call, not self._sent

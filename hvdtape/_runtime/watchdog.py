@@ -41,7 +41,7 @@ class Watchdog:
         progress: Progress,
         timeout: float,
         polls: Sequence[Callable[[], None]],
-        calls_in_process: Callable[[], int],
+        calls_elsewhere: Callable[[], int],
     ) -> None:
         """`polls` are more checks to run about once a second, away from the training step."""
         self._engine = engine
@@ -49,7 +49,7 @@ class Watchdog:
         self._progress = progress
         self._timeout = timeout
         self._polls = list(polls)
-        self._calls_in_process = calls_in_process
+        self._calls_elsewhere = calls_elsewhere
         self._calls_seen = 0
         self._signs_of_life: dict[int, int] = {}
         self._warn_after = min(_WARN_AFTER_SECONDS, timeout / 2)
@@ -68,7 +68,7 @@ class Watchdog:
             self._run_polls()
             now = self._progress.read()
             if now != last:
-                self._calls_seen = self._calls_in_process()
+                self._calls_seen = self._calls_elsewhere()
             elapsed = time.monotonic() - since
             is_due = bool(actions) and elapsed >= actions[0][0]
             if now != last or self._is_work_elsewhere(now, elapsed, is_due):
@@ -93,7 +93,7 @@ class Watchdog:
             before = self._signs_of_life
             self._signs_of_life = {rank: n for rank, n in self._posted().items() if n < 0}
             return bool(self._signs_of_life.items() - before.items())
-        if elapsed < self._warn_after / 5 or (calls := self._calls_in_process()) == self._calls_seen:
+        if elapsed < self._warn_after / 5 or (calls := self._calls_elsewhere()) == self._calls_seen:
             return False
         self._calls_seen = calls
         if self._engine.roll_call and self._is_awaited(now):

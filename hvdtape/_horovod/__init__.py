@@ -1,0 +1,1 @@
+"""Horovod's signatures and conventions, on top of the public functions."""

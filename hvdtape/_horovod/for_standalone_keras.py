@@ -1,0 +1,40 @@
+"""Where `horovod.keras` orders its arguments differently from `horovod.tensorflow.keras`."""
+
+import keras
+
+from hvdtape._codecs import CompressionLike
+from hvdtape._horovod import for_keras
+from hvdtape._horovod.compression import Compression
+from hvdtape._keras import horovod_callbacks
+from hvdtape._ops import Average
+
+
+def DistributedOptimizer(
+    optimizer: keras.Optimizer,
+    name: str | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: CompressionLike = Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: str = Average,
+    num_groups: int = 0,
+    groups: object = None,
+) -> keras.Optimizer:
+    """Hooks a Keras optimizer, and returns the one to use."""
+    return for_keras.DistributedOptimizer(
+        optimizer, compression=compression, sparse_as_dense=sparse_as_dense, op=op
+    )
+
+
+class BestModelCheckpoint(horovod_callbacks.BestModelCheckpoint):
+    """Keeps only the best model. Set `filepath` before `fit`."""
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        verbose: int = 0,
+        mode: str = "auto",
+        save_freq: int | str = "epoch",
+    ) -> None:
+        super().__init__(monitor, verbose, False, mode, save_freq)

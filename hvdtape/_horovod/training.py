@@ -1,0 +1,142 @@
+"""The tape and the optimizer of `horovod.tensorflow`. The top-level names describe them."""
+
+import dataclasses
+
+import keras
+import tensorflow as tf
+
+from hvdtape._codecs import CompressionLike
+from hvdtape._horovod.compression import Compression
+from hvdtape._horovod.conventions import horovod_style
+from hvdtape._job import current
+from hvdtape._job.process_sets import ProcessSet, global_process_set
+from hvdtape._ops import Average
+from hvdtape._public import tape
+from hvdtape._public.arguments import Among, Layers, weights_of
+from hvdtape._public.optimizer import hook_options, hook_outermost
+from hvdtape._reduction.reducer import reduce_tensors
+from hvdtape._runtime.communicator import Route
+from hvdtape._training.hook import HookOptions
+from hvdtape._types import Keyword, Nest
+from hvdtape._variables import identity, is_variable
+
+
+def _or_alone(process_set: Among) -> Among:
+    """In Horovod, a rank outside the set keeps its own gradients."""
+    is_outside = isinstance(process_set, ProcessSet) and process_set.included() is False
+    return current.ALONE if is_outside else process_set
+
+
+class _Tape(tape.DistributedGradientTape):
+    @horovod_style
+    def gradient(  # type: ignore[override]
+        self,
+        target: Nest,
+        sources: Nest,
+        output_gradients: Nest = None,
+        use_generic_names: bool = False,
+        **options: Keyword,
+    ) -> Nest:
+        """Horovod also reduces the gradients of plain tensors."""
+        flat = tf.nest.flatten(sources)
+        found = super().gradient(target, flat, output_gradients, **options)
+        plain = [
+            index
+            for index, source in enumerate(flat)
+            if not (is_variable(source) or identity(source) in self._local or found[index] is None)
+        ]
+        totals = reduce_tensors(self._route(), [found[index] for index in plain], self._options)
+        for index, total in zip(plain, totals, strict=True):
+            found[index] = total
+        return tf.nest.pack_sequence_as(sources, found)
+
+    def _route(self) -> Route:
+        return current.route(_or_alone(self.process_set))
+
+
+@horovod_style
+def DistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: CompressionLike = Compression.none,
+    sparse_as_dense: bool = False,
+    op: str = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: Among = global_process_set,
+    scale_local_gradients: bool = True,
+) -> tape.DistributedGradientTape:
+    """Wraps a tape, so that its gradients are reduced."""
+    return _Tape(
+        gradtape,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        op=op,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+
+
+@horovod_style
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: CompressionLike = Compression.none,
+    sparse_as_dense: bool = False,
+    op: str = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: Among = global_process_set,
+    local_layers: Layers = None,
+    scale_local_gradients: bool = True,
+) -> tape.DistributedGradientTape:
+    """As `DistributedGradientTape`, but the weights of `local_layers` are local sources."""
+    made = DistributedGradientTape(
+        gradtape,
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        op=op,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+    )
+    for variable in weights_of(local_layers):
+        made.register_local_source(variable)
+    return made
+
+
+def DistributedOptimizer(
+    optimizer: keras.Optimizer,
+    name: str | None = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: CompressionLike = Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: str = Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: object = None,
+    process_set: Among = global_process_set,
+    scale_local_gradients: bool = True,
+) -> keras.Optimizer:
+    """Hooks a Keras optimizer, and returns the one to use."""
+    options = options_of(
+        compression=compression,
+        sparse_as_dense=sparse_as_dense,
+        backward_passes_per_step=backward_passes_per_step,
+        op=op,
+        average_aggregated_gradients=average_aggregated_gradients,
+        process_set=_or_alone(process_set),
+        scale_local_gradients=scale_local_gradients,
+    )
+    return hook_outermost(optimizer, options)
+
+
+def options_of(**options: Keyword) -> HookOptions:
+    return dataclasses.replace(hook_options(**options), horovod_style=True)
