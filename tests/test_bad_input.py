@@ -23,7 +23,7 @@ CASES = {
     "backend='nccl'.*'horovod' or 'mpi'": lambda: hvd.init("nccl"),
     "timeout=0.*seconds": lambda: hvd.init(timeout=0),
     "op='median'.*hvd.Sum, hvd.Average": lambda: Tape(op="median"),
-    r"op=.*max.*hvd.Sum, hvd.Average\.": lambda: Hook(SGD(), op=hvd.Max),
+    r"op=.*max.*hvd.Sum, hvd.Average, hvd.Adasum\.": lambda: Hook(SGD(), op=hvd.Max),
     "compression='zip'.*'fp16'": lambda: hvd.allreduce(1.0, compression="zip"),
     "bucket_bytes=0": lambda: Tape(bucket_bytes=0),
     "no tf.GradientTape": lambda: Tape(True),
@@ -47,11 +47,18 @@ CASES = {
         compiled(mlp()), distribute_reduction_method="max"
     ),
     "hooked, with other options": lambda: hvd.distribute(compiled(mlp(), Hook(SGD())), op="sum"),
-    "process sets are not offered": lambda: hvd.allreduce(1.0, process_set=object()),
-    "Process sets are not offered": lambda: hvd.ProcessSet,
-    "Adasum is not offered": lambda: hvd.Adasum,
-    "Elastic mode is not offered": lambda: hvd.elastic,
-    "scale_local_gradients": lambda: Tape(scale_local_gradients=True),
+    "not part of this job": lambda: hvd.allreduce(1.0, process_set=hvd.ProcessSet([0])),
+    "each once": lambda: hvd.ProcessSet([0, 0]),
+    "list of hvd.ProcessSet": lambda: hvd.init(process_sets=[[0]]),
+    "has run without": lambda: hvd.init(process_sets=[hvd.ProcessSet([0])]),
+    "whole numbers of rows": lambda: hvd.alltoall([1.0], [1.0]),
+    "got a scalar": lambda: hvd.reducescatter(1.0),
+    "Adasum cannot reduce int32": lambda: hvd.allreduce(1, op=hvd.Adasum),
+    "no weights yet": lambda: hvd.PartialDistributedGradientTape(
+        local_layers=keras.layers.Dense(1)
+    ),
+    "`session` belongs": lambda: hvd.tensorflow.broadcast_object(1, 0, object()),
+    "num_proc=0": lambda: hvd.run(print, num_proc=0),
     "needs `_iterations`.*tested": lambda: _compat.call_counter(object()),
 }
 

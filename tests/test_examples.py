@@ -56,3 +56,13 @@ def test_a_folder_of_idx_files(tmp_path):
     (images, labels), _ = task.load("fashion-mnist", tmp_path)
     np.testing.assert_array_equal(images, np.tile([0, 1], (2, 392)))
     assert labels.tolist() == [3, 7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("engine", "ranks"), [("horovod-mpi", 2), ("mpi4py", 3)])
+def test_a_sharded_table_equals_one_process(engine, ranks):
+    script = "examples/sharded_embeddings.py"
+    alone, output = jobs.succeed(None, 1, script), jobs.succeed(engine, ranks, script)
+    assert figure(alone, "last loss") < 0.5 * figure(alone, "first loss")
+    for name in ("last loss", "norm of the table"):
+        assert figure(output, name) == pytest.approx(figure(alone, name), rel=1e-4)

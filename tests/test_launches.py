@@ -22,7 +22,7 @@ def test_the_behaviour_on_two_ranks():
     run_suite("horovod-mpi", 2, "tests/ranks", "not slow")
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [("mpi4py", 3), ("horovod-gloo", 2)])
+@pytest.mark.parametrize(("engine", "ranks"), [("mpi4py", 3), ("horovod-gloo", 3)])
 def test_the_contract_of_the_other_engines(engine, ranks):
     run_suite(engine, ranks, "tests/ranks", "contract")
 
@@ -37,7 +37,13 @@ def test_the_full_matrix(engine, ranks):
 @slow
 @pytest.mark.parametrize("engine", jobs.ENGINES)
 def test_eight_ranks(engine):
-    run_suite(engine, 8, "tests/ranks/test_compression_bounds.py", "many_ranks")
+    run_suite(engine, 8, "tests/ranks", "many_ranks")
+
+
+@slow
+@pytest.mark.parametrize("engine", jobs.ENGINES)
+def test_two_sets_of_two_ranks(engine):
+    run_suite(engine, 4, "tests/ranks", "process_sets")
 
 
 @slow

@@ -9,8 +9,8 @@ from hvdtape._placement import on_host
 from hvdtape._runtime.host import HostVariable
 
 CLOSED = (
-    "This was set up before hvd.shutdown(), for ranks that it can no longer reach. After "
-    "hvd.init(), make the tf.function again."
+    "This was set up before hvd.shutdown(), or for a process set that was removed, and can no "
+    "longer reach its ranks. Make the tf.function again."
 )
 
 

@@ -1,4 +1,4 @@
-"""Reduces more than 2 GiB, in one tensor and in all."""
+"""Reduces more than 2 GiB, in one tensor and in all, and then gathers as much on two ranks."""
 
 import tensorflow as tf
 
@@ -13,4 +13,11 @@ for sizes, compression in (([COUNT], "none"), ([COUNT], "fp16"), ([COUNT // 9 + 
     for gradient in tape.gradient(losses, variables):
         assert float(tf.reduce_min(gradient)) == float(tf.reduce_max(gradient)) == hvd.size()
     del variables, tape, losses, gradient
+own = tf.fill([COUNT // 2 + hvd.rank()], float(hvd.rank()))
+for move in (hvd.allgather, lambda rows: hvd.alltoall(rows, [len(rows), 0])[0]):
+    if len(found := move(own)):
+        assert len(found) == COUNT // 2 * 2 + 1
+        assert float(tf.reduce_max(found[: COUNT // 2])) == 0
+        assert float(tf.reduce_min(found[COUNT // 2 :])) == 1
+    del found
 print("all right")

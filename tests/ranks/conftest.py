@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 
-hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)))
+hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)), process_sets="dynamic")
 assert hvd.size() == int(os.environ["TEST_RANKS"])
 # Without a GPU, a second CPU device shows what would pass between the host and a device.
 tf.config.set_logical_device_configuration(

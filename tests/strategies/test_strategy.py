@@ -285,6 +285,18 @@ def test_one_process_writes_and_all_resume(strategy, tmp_path):
     assert_same_weights(train(2, backup()), train(2))
 
 
+def test_product_and_adasum_span_the_replicas_and_alltoall_is_refused(strategy):
+    def step():
+        apart = tf.one_hot(tf.cast(own(), tf.int32) // 2, replicas(strategy))
+        return hvd.allreduce(own(), op=hvd.Product), hvd.allreduce(apart, op=hvd.Adasum)
+
+    count = replicas(strategy)
+    for result in strategy.experimental_local_results(stepper(strategy, step)()):
+        assert_close(result, (np.prod(2 * np.arange(count) + 1), np.ones(count)))
+    with pytest.raises(NotImplementedError, match="does not span a strategy"):
+        stepper(strategy, lambda: hvd.alltoall(tf.ones([count])))()
+
+
 def test_xla_across_replicas_is_refused(strategy):
     w, optimizer = setup(strategy)
     step = hvd.function(

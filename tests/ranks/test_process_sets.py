@@ -1,0 +1,121 @@
+"""The even ranks are one set, and the odd ranks another."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+import hvdtape.tensorflow as horovod
+from tests.models import assert_close, assert_same_weights, batches, compiled, mlp, regression
+from tests.ranks.world import LAST, OWN, RANK, SIZE, gradient, mismatch, several_ranks, slow, weight
+
+pytestmark = [pytest.mark.contract, pytest.mark.process_sets, several_ranks]
+MEMBERS = list(range(RANK % 2, SIZE, 2))
+VALUES, PLACE = 2.0 * np.array(MEMBERS) + 1, RANK // 2
+
+
+@pytest.fixture(scope="module")
+def halves():
+    """This rank's set, and the other."""
+    sets = [hvd.add_process_set(range(first, SIZE, 2)) for first in range(2)]
+    yield sets[RANK % 2], sets[1 - RANK % 2]
+    assert [hvd.remove_process_set(found) for found in sets * 2] == [True, True, False, False]
+
+
+def test_what_a_set_says_of_itself(halves):
+    own, other = halves
+    assert (own.ranks, own.rank(), own.size()) == (MEMBERS, PLACE, len(MEMBERS))
+    assert (own.included(), other.included(), own.process_set_id) == (True, False, 1 + RANK % 2)
+    assert (hvd.global_process_set.rank(), hvd.global_process_set.size()) == (RANK, SIZE)
+    included = [hvd.process_set_included_op(s.process_set_id) for s in halves]
+    assert_close([*included, hvd.size_op(own.process_set_id)], [1, 0, len(MEMBERS)])
+
+
+def test_every_collective_stays_in_its_set(halves, mode):
+    among, w = {"process_set": halves[0]}, weight(OWN)
+
+    @mode
+    def step(x):
+        hvd.barrier(**among)
+        hvd.broadcast_variables([w], MEMBERS[-1], **among)
+        each = tf.fill([len(MEMBERS)], x)
+        return [
+            hvd.allreduce(x, **among),
+            hvd.allreduce(x),
+            hvd.allgather(x, **among),
+            hvd.broadcast(x, MEMBERS[-1], **among),
+            hvd.alltoall(each, **among),
+            hvd.reducescatter(each, op=hvd.Sum, **among),
+            gradient(hvd.DistributedGradientTape(compression="fp16", **among), w, x),
+        ]
+
+    mean, last = VALUES.mean(), VALUES[-1]
+    expected = [mean, SIZE, VALUES, last, VALUES, [VALUES.sum()], mean]
+    assert_close([step(tf.constant(OWN)), w.numpy()], [expected, last])
+    hvd.assert_in_sync([w], **among)
+    assert hvd.allgather_object(RANK, **among) == MEMBERS
+    assert hvd.broadcast_object(RANK, MEMBERS[-1], **among) == MEMBERS[-1]
+    assert_close(hvd.unshard(hvd.shard(np.arange(5), **among), **among), np.arange(5))
+    assert list(hvd.lockstep(range(RANK + 1), **among)) == list(range(MEMBERS[0] + 1))
+    assert hvd.join(**among) == MEMBERS[-1]
+
+
+@pytest.mark.parametrize("eager", [True, slow(False)])
+def test_two_sets_train_two_models_at_once(halves, eager):
+    def make(seed, norm):
+        return compiled(mlp(seed, middle=norm()), metrics=["mae"], run_eagerly=eager)
+
+    own, data = halves[0], regression(6 * len(MEMBERS) + 1 + 3 * (RANK % 2), RANK % 2)
+    model = hvd.distribute(make(RANK, hvd.SyncBatchNormalization), process_set=own)
+    reference, part = (
+        make(MEMBERS[0], keras.layers.BatchNormalization),
+        hvd.shard(data, process_set=own),
+    )
+    options = {"epochs": 1 + RANK % 2, "verbose": 0, "shuffle": False}
+    found = model.fit(batches(*part, size=4), **options).history
+    assert_close(
+        found, reference.fit(batches(*data, size=4 * len(MEMBERS)), **options).history, 1e-5
+    )
+    assert_same_weights(model, reference, 1e-5)
+    assert_close(hvd.predict(model, part[0], verbose=0), reference(data[0]), 1e-4)
+
+
+def test_a_rank_outside_gets_an_error_but_in_horovods_modules_keeps_its_gradients(halves):
+    w, other = weight(), halves[1]
+    for call in (
+        other.rank,
+        lambda: hvd.allreduce(1.0, process_set=other),
+        lambda: hvd.distribute(compiled(mlp()), process_set=other),
+        lambda: gradient(hvd.DistributedGradientTape(process_set=other), w, OWN),
+    ):
+        with pytest.raises(ValueError, match=rf"Rank {RANK} is not in the process set \["):
+            call()
+    tape = horovod.DistributedGradientTape(tf.GradientTape(), process_set=other)
+    assert gradient(tape, w, OWN) == OWN
+
+
+def test_bad_input_raises_on_every_rank(halves):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Pass one of the process set"):
+        hvd.broadcast(1.0, halves[1].ranks[0], process_set=halves[0])
+    with mismatch(r"process sets=\[0\], rank \d has process sets=\[1\]"):
+        hvd.add_process_set([int(LAST)])
+    for ranks, message in (([0, SIZE], "from 0 to"), (range(0, SIZE, 2), "duplicate")):
+        with pytest.raises(ValueError, match=message):
+            hvd.add_process_set(ranks)
+    if len(MEMBERS) > 1:
+        with mismatch(f"rank {MEMBERS[0]} has float32.*rank {MEMBERS[1]} has float32"):
+            hvd.allreduce(tf.ones([1 + PLACE]), process_set=halves[0])
+
+
+@pytest.mark.skipif(SIZE < 3, reason="needs a third set of several ranks")
+def test_a_graph_that_was_traced_before_a_set_changed(halves):
+    included = tf.function(lambda: hvd.process_set_included_op(3))
+    assert included() == -3
+    pair = hvd.add_process_set([1, 2])
+    assert included() == (RANK in (1, 2))
+    step = tf.function(lambda: hvd.allreduce(OWN, process_set=pair))
+    assert not pair.included() or step() == 4
+    assert hvd.remove_process_set(pair)
+    with pytest.raises(tf.errors.OpError, match="was removed|not part of this job"):
+        step()

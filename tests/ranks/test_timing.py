@@ -1,0 +1,78 @@
+"""The timeline, the time spent waiting, and the rank that is late."""
+
+import json
+import time
+
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from hvdtape._engines.mpi import MpiEngine
+from hvdtape._ops import Sum
+from hvdtape._reduction.options import Options
+from hvdtape._reduction.reducer import reduce_tensors
+from hvdtape._runtime.communicator import Route
+from hvdtape._runtime.processes import ProcessCommunicator
+from tests.ranks.world import LAST, RANK, SIZE, logged, several_ranks
+
+pytestmark = several_ranks
+
+
+def reduce_late(step):
+    """The last rank begins only once it has slept, so the others must have waited."""
+    hvd.barrier()
+    time.sleep(0.6 * LAST)
+    step(tf.ones([2]))
+
+
+@pytest.mark.contract
+def test_the_timeline_and_the_stats_show_who_waited(xla_when_slow, shared_folder):
+    step, path = xla_when_slow(hvd.allreduce), shared_folder / "timeline.json"
+    step(tf.ones([2])), step(tf.ones([2]))  # Traced before the start, and not recorded.
+    hvd.start_timeline(path)
+    before = hvd.stats().seconds_waiting
+    reduce_late(step)
+    waited = hvd.stats().seconds_waiting - before
+    hvd.stop_timeline()
+    step(tf.ones([2]))
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    assert names == {rank: f"rank {rank}" for rank in range(SIZE)}
+    own = [e for e in events if e["ph"] == "X" and e["pid"] == RANK and "while" not in e["name"]]
+    assert [event["name"] for event in own] == ["barrier", "allreduce"]
+    assert sum(event["dur"] for event in own) / 1e6 == pytest.approx(waited, abs=1e-4)
+    assert LAST or waited > 0.1
+    hvd.barrier()
+
+
+def test_a_path_that_rank_0_cannot_write_raises_on_every_rank(tmp_path):
+    with pytest.raises(ValueError, match="Rank 0 cannot write the timeline"):
+        hvd.start_timeline(tmp_path / ("" if RANK else "missing") / "timeline.json")
+
+
+@pytest.mark.skipif(not hvd.mpi_enabled(), reason="the second communicator needs MPI")
+def test_a_rank_that_is_steadily_late_is_named_once():
+    second = ProcessCommunicator(MpiEngine(), timeout=5)  # Its watchdog looks four times as often.
+    deadline, more = time.monotonic() + 120, 20
+    with logged() as messages:
+        while more:
+            time.sleep(0.05 * LAST)
+            ends = bool(messages) or time.monotonic() > deadline
+            (total,) = reduce_tensors(Route(hosts=second), [tf.constant(int(ends))], Options(Sum))
+            more -= int(total > 0)
+    second.close()
+    late = [message.split(":")[0] for message in messages if "late" in message]
+    assert late == [f"Rank {SIZE - 1} is steadily late"] * (RANK == 0)
+
+
+@pytest.mark.slow
+def test_a_step_is_timed_although_ops_must_be_deterministic():
+    from tensorflow.python.framework import config
+
+    tf.config.experimental.enable_op_determinism()
+    try:
+        before = hvd.stats().seconds_waiting
+        tf.function(hvd.allreduce)(tf.ones([2]))
+        assert hvd.stats().seconds_waiting > before
+    finally:
+        config.disable_op_determinism()
