@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs `doctor`, the ranks' suite and the step benchmark over NCCL on this host. One GPU is enough.
-# It takes the active environment, which needs pytest, hypothesis, psutil and Horovod with NCCL.
-# Arguments go to pytest.
+# It takes the active environment, which needs the `dev` extra and Horovod with NCCL.
+# Arguments go to `hvdtape bench --step`, as in `check-gpu.sh small`.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
@@ -21,9 +21,11 @@ report=$("${launch[@]}" python -m hvdtape doctor) || { echo "$report" && exit 1;
 echo "$report"
 grep --quiet "^GPU .*every collective is right" <<<"$report"
 
-# The tests compare to 1e-6, which TensorFloat-32 cannot meet.
-NVIDIA_TF32_OVERRIDE=0 TEST_RANKS=2 TEST_ENGINE=horovod-mpi \
-    "${launch[@]}" python -m pytest -xsq -p no:cacheprovider "${@:-tests/ranks}"
+# One job for each file, the largest first. The tests compare to 1e-6, which TensorFloat-32 misses.
+find tests/ranks -name 'test_*.py' -printf '%s %p\n' | sort --numeric-sort --reverse | cut -d' ' -f2 |
+    NVIDIA_TF32_OVERRIDE=0 TEST_RANKS=2 TEST_ENGINE=horovod-mpi \
+        xargs --max-args 1 --max-procs "$((($(nproc) + 1) / 2))" \
+        "${launch[@]}" python -m pytest -xsq -W ignore -p no:cacheprovider
 
-mpirun --bind-to none -np "$gpus" python -m hvdtape bench --step
+mpirun --bind-to none -np "$gpus" python -m hvdtape bench --step "$@"
 echo "All GPU checks passed."

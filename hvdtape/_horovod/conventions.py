@@ -42,7 +42,7 @@ def with_gradient_times(value: TensorLike, factor: float) -> tf.Tensor:
 
 def reduce_scaled(
     reduce: Callable[[list[Gradient]], list[Gradient]],
-    values: list[Gradient],
+    values: list[tf.Tensor | tf.IndexedSlices],
     prescale_factor: float,
     postscale_factor: float,
     divisor: int,

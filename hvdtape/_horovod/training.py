@@ -29,7 +29,7 @@ def _or_alone(process_set: Among) -> Among:
 
 class _Tape(tape.DistributedGradientTape):
     @horovod_style
-    def gradient(  # type: ignore[override]
+    def gradient(
         self,
         target: Nest,
         sources: Nest,

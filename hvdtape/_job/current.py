@@ -124,6 +124,7 @@ def is_global(process_set: Ranks | None) -> bool:
     return process_set is None or getattr(process_set, "process_set_id", None) == 0
 
 
+@tf.autograph.experimental.do_not_convert
 def require_member(process_set: Ranks) -> None:
     if is_global(process_set):
         return

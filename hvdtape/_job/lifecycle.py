@@ -201,9 +201,11 @@ def _choose_world(comm: Comm, launcher: Launcher) -> "MPI.Intracomm | None":
     if launcher.name == GLOO:
         raise ValueError(f"init(comm=...) needs MPI, and `{GLOO}` has none. Use a process set.")
     mpi = load_mpi()
-    if isinstance(comm, mpi.Intracomm):
+    if not isinstance(comm, Iterable):
+        if not isinstance(comm, mpi.Intracomm):
+            raise ValueError(f"comm={comm!r} is no list of ranks and no mpi4py communicator.")
         return comm
-    world, ranks = mpi.COMM_WORLD, list(comm) if isinstance(comm, Iterable) else [comm]
+    world, ranks = mpi.COMM_WORLD, list(comm)
     if world.rank not in sets.parse_ranks(ranks) or not set(ranks) <= set(range(world.size)):
         raise ValueError(
             f"comm={comm!r} cannot be used on rank {world.rank} of {world.size}. List ranks of the "

@@ -1,6 +1,7 @@
 """Batch normalization over the batches of all ranks."""
 
 import functools
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -11,7 +12,7 @@ from hvdtape._public.arguments import Among
 from hvdtape._public.reductions import allreduce
 from hvdtape._types import Keyword
 
-_Stock = keras.layers.BatchNormalization
+_Stock: TypeAlias = keras.layers.BatchNormalization
 
 
 class _StandsForStock(type(_Stock)):  # type: ignore[misc]

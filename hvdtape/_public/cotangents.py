@@ -32,7 +32,7 @@ def across(
     factor = weight and weight.factor
     moved = move([weigh(cotangent, factor) for cotangent in cotangents if cotangent is not None])
     for tensor in () if may_drop or factor is None else moved:
-        is_kept = (factor > 0) | tf.reduce_all(tensor == 0)
+        is_kept = tf.greater(factor, 0) | tf.reduce_all(tensor == 0)
         with outside_xla_if_split():
             tf.raw_ops.Assert(condition=is_kept, data=[_LOST])
     results, undo = iter(moved), weight and tf.math.reciprocal_no_nan(weight.factor)

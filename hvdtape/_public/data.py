@@ -19,6 +19,7 @@ Element = TypeVar("Element")
 _END = object()
 
 
+@tf.autograph.experimental.do_not_convert
 def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
     """This rank's part: every `size()`-th row or element, starting at `rank()`.
 
@@ -58,7 +59,7 @@ def _parts(data: Nest) -> Iterator[Nest]:
 
 def _row_count(data: Nest) -> int | None:
     shape = getattr(data, "shape", ())
-    return shape[0] if len(shape) else None
+    return next(iter(shape), None)
 
 
 def _part_of(data: Nest, rank: int, size: int) -> Nest:
@@ -76,7 +77,7 @@ def _part_of(data: Nest, rank: int, size: int) -> Nest:
         rows = len(range(rank, data.shape[0], size))
         return tf.SparseTensor(own.indices // step, own.values, [rows, *data.shape[1:]])
     try:
-        return getattr(data, "iloc", data)[rank::size]
+        return (data.iloc if hasattr(data, "iloc") else data)[rank::size]
     except TypeError:
         raise TypeError(
             f"A {type(data).__name__} cannot be sharded. Pass a tf.data.Dataset, a PyDataset, an "

@@ -88,9 +88,10 @@ def grouped_reducescatter(
     """
     check_horovod_keywords("reducescatter", horovod_keywords)
     parsed, codec = parse_op(op, (Sum, Average)), parse_compression(compression)
-    values = [times(_with_rows("reducescatter", tensor), prescale_factor) for tensor in tensors]
+    values = [_with_rows("reducescatter", tensor) for tensor in tensors]
     for value in values:
         reducible(value.dtype)
+    values = [times(value, prescale_factor) for value in values]
     processes = current.processes_only("reducescatter", process_set)
     if processes is None or not values:
         return [times(value, postscale_factor) for value in values]

@@ -53,21 +53,25 @@ def is_homogeneous() -> bool:
     return bool(current.job().topology.is_homogeneous)
 
 
+@tf.autograph.experimental.do_not_convert
 def rank_op(name: str | None = None) -> tf.Tensor:
     """`rank()` as an int32 scalar. A graph reads it when it runs, and not when it is traced."""
     return _at_run_time(rank, name)
 
 
+@tf.autograph.experimental.do_not_convert
 def local_rank_op(name: str | None = None) -> tf.Tensor:
     """`local_rank()`, read at run time."""
     return _at_run_time(local_rank, name)
 
 
+@tf.autograph.experimental.do_not_convert
 def local_size_op(name: str | None = None) -> tf.Tensor:
     """`local_size()`, read at run time."""
     return _at_run_time(local_size, name)
 
 
+@tf.autograph.experimental.do_not_convert
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """The size of the job or of a process set, read at run time."""
 
@@ -79,6 +83,7 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     return _at_run_time(read, name)
 
 
+@tf.autograph.experimental.do_not_convert
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
     """1 if the set holds this rank, else 0, read at run time. -1 before `init`; -3 for no set."""
 
@@ -96,7 +101,6 @@ def _ranks_of(process_set_id: int) -> list[int] | None:
     return next((found.ranks for found in known if found.process_set_id == process_set_id), None)
 
 
-@tf.autograph.experimental.do_not_convert
 def _at_run_time(read: Callable[[], int], name: str | None) -> tf.Tensor:
     if tf.executing_eagerly():
         return tf.constant(read(), tf.int32)

@@ -26,7 +26,8 @@ def python_op(
         except MismatchError as error:
             return [f"\n\n{error}\n\n", *(tf.zeros([0], dtype) for dtype in dtypes)]
 
-    message, *results = tf.py_function(guarded, inputs, [tf.string, *dtypes], name)
+    with tf.device(HOST):
+        message, *results = tf.py_function(guarded, inputs, [tf.string, *dtypes], name)
     with tf.control_dependencies([_fail_precondition_unless_empty(message)]):
         return list(map(tf.identity, results))
 

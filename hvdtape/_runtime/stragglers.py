@@ -33,7 +33,7 @@ class StragglerCheck:
         self._polls, self._calls, self._waits, self._since = 0, calls, waits, now
         lateness = statistics.median_high(parts) - parts
         self._late_windows = np.where(lateness > _PART_OF_TIME, self._late_windows + 1, 0)
-        for index in set(np.flatnonzero(self._late_windows >= _WINDOWS)) - self._named:
+        for index in set(np.flatnonzero(self._late_windows >= _WINDOWS).tolist()) - self._named:
             self._named.add(index)
             logger.warning(
                 "Rank %d is steadily late: the others spend %.0f%% of their time waiting for it. "

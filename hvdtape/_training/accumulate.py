@@ -75,7 +75,7 @@ class Window:
             raise ValueError("Pass `weight` in every step of an accumulation window, or in none.")
         self._has_weights = has_weight
         if has_weight:
-            self.tally.assign_add(weighing.tally * weight / self._steps)
+            self.tally.assign_add(tf.multiply(weighing.tally, weight) / self._steps)
         scale_factor = loss_scale(self._optimizer)
         unscale = None if scale_factor is None else 1 / scale_factor
         weighted = unscale if weight is None else weight if unscale is None else weight * unscale

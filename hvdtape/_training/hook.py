@@ -7,6 +7,7 @@ stay stock, and so do saved files.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -26,7 +27,7 @@ from hvdtape._training.update import Stock, Update
 from hvdtape._types import Gradient, Ranks, Variable
 from hvdtape._variables import identity
 
-Given = tf.types.experimental.TensorLike | None
+Given: TypeAlias = tf.types.experimental.TensorLike | None
 Pairs = Iterable[tuple[Gradient, Variable]]
 
 

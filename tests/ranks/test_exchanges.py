@@ -1,5 +1,7 @@
 """alltoall, reducescatter, the grouped gather, Product and Adasum."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -68,6 +70,16 @@ def test_one_ranks_bad_splits_raise_on_every_rank(mode, bad):
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"on these ranks: {SIZE - 1}. Give"):
         step(x, tf.constant(bad if LAST else [1] * SIZE))
     assert_close(step(x, tf.ones([SIZE], tf.int32)), x)
+
+
+@several_ranks
+def test_a_gradient_that_an_idle_rank_would_lose_is_an_error():
+    x = tf.Variable(tf.ones([SIZE]))
+    with current.job().communicator.sample_weights.during_step({None: (float(not LAST),)}):
+        with tf.GradientTape() as tape:
+            received = hvd.alltoall(x)
+        with mismatch("This rank's data has ended") if LAST else contextlib.nullcontext():
+            assert_close(tape.gradient(received, x), np.arange(SIZE) < SIZE - 1)
 
 
 @several_ranks

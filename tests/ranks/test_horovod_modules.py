@@ -56,7 +56,7 @@ def test_results_and_gradients_are_those_of_horovod(mode):
 
 
 def test_integers_keep_their_type_also_when_sparse():
-    slices = tf.IndexedSlices(tf.constant([-3 * SIZE * (RANK == 0) - LAST]), [1], [2])
+    slices = tf.IndexedSlices(tf.constant([-3 * SIZE * (RANK == 0) - LAST]), tf.constant([1]))
     narrow, sparse = horovod.grouped_allreduce([tf.constant(100, tf.int8), slices])
     assert (narrow.dtype, sparse.dtype) == (tf.int8, tf.int32)
     assert_close([narrow, sparse.values], [100, [-3 - (SIZE == 1)]], 0)
@@ -105,7 +105,7 @@ def test_a_partial_optimizer_scales_once(module):
     optimizer = module.PartialDistributedOptimizer(sgd(), local_layers=[local])
     for tape in (tf.GradientTape(), hvd.PartialDistributedGradientTape(local_layers=local)):
         with tape:
-            loss = local(OWN) + w * OWN
+            loss = local.w * OWN + w * OWN
         optimizer.apply(tape.gradient(loss, [local.w, w]), [local.w, w])
     assert_close([local.w.numpy(), w.numpy()], [-2 * OWN / SIZE, -2 * MEAN])
 
@@ -121,7 +121,7 @@ class Sharded(keras.layers.Layer):
         return x * tf.reduce_sum(hvd.alltoall(tf.fill([SIZE], self.part)))
 
 
-def test_in_fit_a_sharded_variable_is_trained_by_every_ranks_samples_or_the_job_stops():
+def test_in_fit_a_sharded_variable_is_trained_by_every_ranks_samples():
     layer = Sharded()
     model = keras.Sequential([layer])
     optimizer = hvd.PartialDistributedOptimizer(sgd(), local_layers=layer)

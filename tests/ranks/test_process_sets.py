@@ -117,5 +117,5 @@ def test_a_graph_that_was_traced_before_a_set_changed(halves):
     step = tf.function(lambda: hvd.allreduce(OWN, process_set=pair))
     assert not pair.included() or step() == 4
     assert hvd.remove_process_set(pair)
-    with pytest.raises(tf.errors.OpError, match="was removed|not part of this job"):
+    with pytest.raises(tf.errors.OpError, match=r"was removed|not part of this job"):
         step()
