@@ -16,7 +16,7 @@ from hvdtape._runtime.wire import Wire, reducible
 
 _BAD_SPLITS = (
     "The `splits` of alltoall do not fit on these ranks: ",
-    ". Give each rank of the collective a number of rows, 0 or more, that add up to the tensor's. "
+    ". Give each rank of the collective a number of rows, 0 or more, that add up to all of them. "
     "Without `splits`, the rows must divide evenly.",
 )
 

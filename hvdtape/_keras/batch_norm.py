@@ -56,7 +56,7 @@ def _split(arguments: dict[str, Keyword]) -> tuple[Among, dict[str, Keyword]]:
 def synchronize_layers(model: keras.Layer, process_set: Among = None) -> None:
     """A layer that has a process set keeps it, unless another is given."""
     for layer in _compat.layers_of(model):
-        wants_it = isinstance(layer, _Stock) and layer.synchronized
+        wants_it = isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized
         if wants_it and (process_set or not _is_synchronized(layer)):
             moments = functools.partial(_moments, layer, process_set)
             _compat.replace(layer, "BatchNormalization._moments", moments)

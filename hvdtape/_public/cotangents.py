@@ -13,7 +13,7 @@ from hvdtape._runtime.weights import weigh
 from hvdtape._types import Gradient
 
 _LOST = (
-    "This rank's data has ended, but the others still train values that it sent them by "
+    "The data of this rank has ended, but the others still train values that it sent them by "
     "alltoall. Give every rank the same number of batches."
 )
 

@@ -78,7 +78,7 @@ def test_a_gradient_that_an_idle_rank_would_lose_is_an_error():
     with current.job().communicator.sample_weights.during_step({None: (float(not LAST),)}):
         with tf.GradientTape() as tape:
             received = hvd.alltoall(x)
-        with mismatch("This rank's data has ended") if LAST else contextlib.nullcontext():
+        with mismatch("of this rank has ended") if LAST else contextlib.nullcontext():
             assert_close(tape.gradient(received, x), np.arange(SIZE) < SIZE - 1)
 
 
