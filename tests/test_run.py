@@ -22,10 +22,6 @@ def fail_here():
 def wait():
     print("rank", own_rank(), "waits")
     time.sleep(600)
-
-def reduce(x):
-    hvdtape.init()
-    return float(hvdtape.allreduce(x * hvdtape.rank())), hvdtape.rank()
 """
 
 
@@ -40,8 +36,8 @@ def test_results_come_in_the_order_of_the_ranks():
 
 
 @pytest.mark.slow
-def test_the_ranks_can_reduce():
-    assert "[(2.0, 0), (2.0, 1)]" in start("print(hvdtape.run(reduce, [4.0]))").finish().output
+def test_the_example_in_the_docs_reduces():
+    assert "3 passed" in jobs.succeed(None, 1, "-m", "doctest", "-v", "docs/clusters.md")
 
 
 def test_an_exception_comes_back_with_its_traceback():
