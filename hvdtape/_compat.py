@@ -69,7 +69,6 @@ TABLE = {
     "EpochIterator._epoch_iterator": Use.OPTIONAL,
     "Layer._flatten_layers": Use.READ,
     "Layer._get_own_losses": Use.REPLACED,
-    "Layer._get_regularization_losses": Use.REPLACED,
     "Layer._losses": Use.READ,
     "Layer._non_trainable_variables": Use.READ,
     "Loss.call": Use.REPLACED,

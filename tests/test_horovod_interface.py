@@ -74,11 +74,10 @@ def test_every_name_and_signature(path):
         if inspect.isclass(other):
             assert inspect.isclass(own), name
             bases = [base for base in other.__mro__ if base.__module__.startswith("horovod")]
-            methods = {m for base in bases for m in vars(base) if not m.startswith("_")}
-            assert [m for m in methods - {"on_hosts_updated"} if not hasattr(own, m)] in (
-                [],
-                ["process_set_id"],
-            ), name
+            held = {n for base in bases for n, value in vars(base).items() if callable(value)}
+            # Only Horovod's elastic driver calls `on_hosts_updated`.
+            methods = {n for n in held if not n.startswith("_")} - {"on_hosts_updated"}
+            assert methods <= set(dir(own)), name
             own, other = own.__init__, other.__init__
         if callable(other):
             assert_same_signature(own, other, name)

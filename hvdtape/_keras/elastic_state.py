@@ -160,9 +160,12 @@ class CommitStateCallback(_KeepsState):
     def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:
         self._batches += 1
         if self._batches % self.batches_per_commit == 0:
-            self.state.commit()
+            self.commit()
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
+        self.commit()
+
+    def commit(self) -> None:
         self.state.commit()
 
 

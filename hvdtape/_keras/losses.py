@@ -130,28 +130,26 @@ class JointLoss:
                 stack.callback(attributes.__setitem__, name, value)
 
     def _wrap_added_losses(self, stack: contextlib.ExitStack) -> None:
-        if self._keras_divisor == 1 and not self.added_sums:
-            return
+        """Keras divides each by a strategy's replicas, as it does a mean."""
 
-        def wrap(layer: keras.Layer, entry: str, sums: AddedSums) -> None:
-            stock = _compat.get(layer, entry)
+        def wrap(layer: keras.Layer) -> None:
+            stock = _compat.get(layer, "Layer._get_own_losses")
 
             @tf.autograph.experimental.do_not_convert
             def losses() -> list[tf.Tensor]:
                 if self._replicas > 1 and not self.is_keras_mean:
                     return stock()  # The step scales them for the strategy by itself.
                 return [
-                    self._as_sum(loss)
-                    if (id(layer), place) in sums
-                    else self._scale(loss, 1 / self._keras_divisor, Duty.ALL)
+                    self._scale(loss, self._inverse_part(), Duty.ALL)
+                    if (id(layer), place) in self.added_sums
+                    else loss
                     for place, loss in enumerate(stock())
                 ]
 
-            stack.enter_context(_compat.replacing(layer, entry, losses))
+            stack.enter_context(_compat.replacing(layer, "Layer._get_own_losses", losses))
 
-        wrap(self._model, "Layer._get_regularization_losses", frozenset())
-        for layer in _compat.layers_of(self._model):
-            wrap(layer, "Layer._get_own_losses", self.added_sums)
+        for layer in _compat.layers_of(self._model) if self.added_sums else ():
+            wrap(layer)
 
     def _compiled_term(
         self, loss: keras.losses.Loss, value: tf.Tensor, count: tf.Tensor | None, y_pred: Nest
@@ -169,7 +167,7 @@ class JointLoss:
     ) -> tf.Tensor:
         if loss.reduction == "sum":
             self._see_keras_mean()
-            return self._as_sum(value)
+            return self._scale(value, self._inverse_part() / self._keras_divisor, Duty.ALL)
         if loss.reduction in _UNREDUCED and self._is_stock:
             factor = self._gradient_factor(self._inverse_part() / self._keras_divisor, Duty.ALL)
             return _scaled(value, 1 / self._keras_divisor, factor)
@@ -190,9 +188,6 @@ class JointLoss:
             found[:] = own
         factor = tf.math.divide_no_nan(count, mean * self._weights.factor(Part.OF_REPLICA))
         return self._scale(value, factor, Duty.MASKED_MEANS)
-
-    def _as_sum(self, value: tf.Tensor) -> tf.Tensor:
-        return self._scale(value, self._inverse_part() / self._keras_divisor, Duty.ALL)
 
     def _inverse_part(self) -> tf.Tensor:
         """The samples of the combined batch, over this replica's."""
