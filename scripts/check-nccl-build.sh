@@ -21,4 +21,4 @@ export HOROVOD_BUILD_CUDA_CC_LIST=${HOROVOD_BUILD_CUDA_CC_LIST:-80}
 use_environment "$work/nccl" --editable ".[cuda,openmpi,examples,dev]"
 hvdtape install-horovod --nccl
 python -c 'import hvdtape; assert hvdtape.nccl_built(); print("NCCL", hvdtape.nccl_built())'
-pytest "$@"
+pytest --numprocesses 2 --dist worksteal "$@"

@@ -9,4 +9,4 @@ use_environment "$work/oldest" --editable ".[openmpi,examples,dev]" "${oldest[@]
 hvdtape install-horovod
 python --version
 echo "${oldest[@]}"
-pytest "$@"
+pytest --numprocesses 2 --dist worksteal "$@"

@@ -24,7 +24,7 @@ def test_the_behaviour_on_two_ranks():
 
 @pytest.mark.parametrize(("engine", "ranks"), [("mpi4py", 3), ("horovod-gloo", 3)])
 def test_the_contract_of_the_other_engines(engine, ranks):
-    run_suite(engine, ranks, "tests/ranks", "contract")
+    run_suite(engine, ranks, "tests/ranks", "contract and not slow")
 
 
 @slow
@@ -67,7 +67,7 @@ def test_mirrored_strategy(devices, markers):
     jobs.succeed(None, 1, *arguments, deadline=SUITE_DEADLINE, TEST_STRATEGY=f"mirrored:{devices}")
 
 
-@pytest.mark.parametrize("markers", ["core", pytest.param(EVERYTHING, marks=slow)])
+@pytest.mark.parametrize("markers", ["core and not slow", pytest.param(EVERYTHING, marks=slow)])
 def test_multi_worker_mirrored_strategy(markers):
     arguments = [*PYTEST, "tests/strategies", "-m", markers]
     jobs.succeed_on_workers(*arguments, deadline=SUITE_DEADLINE, TEST_STRATEGY="workers:2")

@@ -57,7 +57,6 @@ def test_accumulation_is_compared_when_the_tape_reduces(mode):
     assert w.numpy() == 0
 
 
-@pytest.mark.contract
 def test_ranks_that_diverge_after_500_good_steps():
     good, bad = weight([0.0] * 4), weight([[0.0] * 2] * 2)
     step = tf.function(lambda v: gradient(hvd.DistributedGradientTape(), v, OWN))

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from hvdtape._job import current
-from hvdtape._ops import Max, Min, Sum
+from hvdtape._ops import Max, Min, Product, Sum
 from tests.models import assert_close
 from tests.ranks.world import OWN, RANK, SIZE, TOTAL, several_ranks
 
@@ -36,6 +36,8 @@ def test_allreduce(engine, dtype):
         result = engine.allreduce(own, f"test_{op.value}", op, 1)
         assert result.dtype == dtype
         assert_close(result, expected, 0)
+    product = np.prod(2 * np.arange(SIZE) + 1)
+    assert_close(engine.allreduce(own[:1], "test_product", Product, 1), [product], 0)
     if own.dtype.is_floating:
         assert_close(engine.allreduce(own, "test_divided", Sum, 3), [TOTAL / 3, -TOTAL / 3])
 

@@ -42,8 +42,8 @@ INCOMING = np.concatenate([rows(source, RANK) for source in RANKS])
 
 
 @pytest.mark.contract
-def test_alltoall_with_uneven_splits_and_its_gradient(any_mode):
-    @any_mode
+def test_alltoall_with_uneven_splits_and_its_gradient(xla_when_slow):
+    @xla_when_slow
     def step(x, splits):
         with tf.GradientTape() as tape:
             tape.watch(x)
@@ -116,7 +116,6 @@ def test_what_an_engine_could_not_count_travels_in_pieces(mode, monkeypatch):
     assert hvd.allgather_object("x" * 250 * RANK) == ["x" * 250 * rank for rank in RANKS]
 
 
-@pytest.mark.contract
 def test_reducescatter_of_uneven_parts_and_its_gradient(xla_when_slow):
     whole = np.arange(2 * (2 * SIZE + 1), dtype="float32").reshape(-1, 2)
 
@@ -169,7 +168,6 @@ def test_objects_that_only_cloudpickle_takes():
     assert [get() for get in hvd.allgather_object(lambda: RANK)] == list(RANKS)
 
 
-@pytest.mark.contract
 def test_a_product_and_its_gradient(mode):
     table = np.arange(2.0, 2 + 3 * SIZE).reshape(SIZE, 3)
     table[0, 1] = table[:, 2] = 0

@@ -58,8 +58,8 @@ def test_a_loss_that_is_a_sum(reduction):
 @pytest.mark.parametrize(
     ("mask", "options"),
     [
-        pytest.param("embedding", {"jit_compile": True}, marks=pytest.mark.contract),
-        slow("embedding", {}),
+        ("embedding", {}),
+        slow("embedding", {"jit_compile": True}),
         slow("ignore_class", {}),
     ],
 )
