@@ -95,7 +95,9 @@ def gradients(model: str, compressions: str, rounds: int, peers: str = "none fp1
             return tf.distribute.get_replica_context().all_reduce("mean", tf.identity_n(tensors))
 
         functions["MultiWorkerMirroredStrategy"] = work.theirs(lambda t: strategy.run(mean, (t,)))
-    return in_turns({name: work.checked(name, f) for name, f in functions.items()}, rounds)
+    steps = {name: work.checked(name, f) for name, f in functions.items()}
+    steps["the call alone"] = functools.partial(tf.function(work.theirs(list)), work.local)
+    return in_turns(steps, rounds)
 
 
 def small_tensors(rounds: int) -> Samples:

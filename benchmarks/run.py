@@ -56,7 +56,8 @@ LAUNCHES = {
     **on_both("small", "small_tensors", {"rounds": 5}),
     **on_both("step", "training_step", {"rounds": 51}),
     **on_both("fit", "fit_and_loop", {"rounds": 9}),
-    **on_both("overlap", "overlap", {"rounds": 3, "batch": 512}, slow_link=True),
+    **on_both("overlap 512", "overlap", {"rounds": 3, "batch": 512}, slow_link=True),
+    **on_both("overlap 1024", "overlap", {"rounds": 3, "batch": 1024}, slow_link=True),
     "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 400}),
     "memory horovod": Launch("horovod", "memory", {"compression": "none", "steps": 40}),
     "memory fp16": Launch("mpi", "memory", {"compression": "fp16", "steps": 40}),
@@ -162,7 +163,8 @@ def plot(medians: dict[str, dict[str, float]], path: Path) -> None:
 
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, 2), PLOTTED.items(), strict=True):
-        times = dict(sorted(medians[name].items(), key=lambda item: -item[1]))
+        contenders = (item for item in medians[name].items() if ", " in item[0])
+        times = dict(sorted(contenders, key=lambda item: -item[1]))
         colors = ["tab:blue" if key.startswith("hvdtape") else "silver" for key in times]
         labels = [key.replace("none", "float32") for key in times]
         axes.bar_label(axes.barh(labels, list(times.values()), color=colors), fmt=" %.0f")

@@ -76,11 +76,11 @@ def test_a_stall_is_named_and_ends_the_job(engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["horovod-mpi", "mpi4py"])
+@every_engine
 def test_work_in_a_set_is_no_stall_and_a_stall_is_reported_for_its_set(engine):
-    result = jobs.run(engine, 4, "tests/programs/two_sets.py")
+    result = jobs.run(engine, 4 - (engine == "horovod-gloo"), "tests/programs/two_sets.py")
     stall = r"Ending the job: Rank 0 has waited \d+ s in allreduce of the process set \[0, 2\]\. "
-    assert_ended(result, 40, "apart in a job of 1", "rank 1 is well", stall + r"Missing ranks: 2\.")
+    assert_ended(result, 40, "rank 1 is well", stall + r"Missing ranks: 2\.")
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ def test_an_exception_comes_back_with_its_traceback():
 
 def test_a_rank_that_is_killed():
     result = start("hvdtape.run(lambda: os.kill(os.getpid(), 9))").finish()
-    assert "not all had returned" in result.output
+    assert "but with no exception" in result.output
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -1,8 +1,10 @@
 """The collectives of `horovod.tensorflow`. The top-level names describe the arguments."""
 
 import functools
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 
+import cloudpickle
 import tensorflow as tf
 
 from hvdtape._codecs import CompressionLike
@@ -14,7 +16,7 @@ from hvdtape._horovod.conventions import (
     refuse_session,
     with_gradient_times,
 )
-from hvdtape._job import lifecycle
+from hvdtape._job import current, lifecycle
 from hvdtape._job.process_sets import global_process_set
 from hvdtape._ops import Average, ReduceOp, Sum, parse_op
 from hvdtape._public import exchanges, objects, reductions
@@ -229,7 +231,8 @@ def broadcast_object(
 ) -> Object:
     """Returns the object of `root_rank`."""
     refuse_session(session)
-    return objects.broadcast_object(obj, root_rank, process_set=process_set)
+    data = cloudpickle.dumps(obj) if current.job().topology.rank == root_rank else b""
+    return pickle.loads(objects.broadcast_object(data, root_rank, process_set=process_set))
 
 
 def broadcast_object_fn(
@@ -240,7 +243,7 @@ def broadcast_object_fn(
 ) -> Callable[[Object], Object]:
     """Returns a function that calls `broadcast_object` with these arguments."""
     refuse_session(session)
-    return objects.broadcast_object_fn(root_rank, process_set=process_set)
+    return functools.partial(broadcast_object, root_rank=root_rank, process_set=process_set)
 
 
 @horovod_style
@@ -252,4 +255,5 @@ def allgather_object(
 ) -> list[Object]:
     """Returns every rank's object."""
     refuse_session(session)
-    return objects.allgather_object(obj, process_set=process_set)
+    pickled = objects.allgather_object(cloudpickle.dumps(obj), process_set=process_set)
+    return list(map(pickle.loads, pickled))

@@ -33,7 +33,7 @@ def broadcast_object(
     root = current.place_of_root(root_rank, hosts, process_set)
     if hosts is None:
         return obj
-    data = cloudpickle.dumps(obj) if hosts.engine.rank == root else b""
+    data = _dumps(obj) if hosts.engine.rank == root else b""
     with tf.init_scope():
         return pickle.loads(broadcast_bytes(hosts, data, root, "broadcast_object"))
 
@@ -55,5 +55,13 @@ def allgather_object(
     if hosts is None:
         return [obj]
     with tf.init_scope():
-        messages = hosts.exchange(Call("allgather_object"), cloudpickle.dumps(obj))
+        messages = hosts.exchange(Call("allgather_object"), _dumps(obj))
     return [pickle.loads(message) for message in messages]
+
+
+def _dumps(obj: object) -> bytes:
+    """cloudpickle would copy a class that the script defines, and `isinstance` would then fail."""
+    try:
+        return pickle.dumps(obj)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return cloudpickle.dumps(obj)

@@ -69,8 +69,8 @@ def run(
         results = [folder / f"result.{rank}" for rank in range(num_proc)]
         if status or not all(path.exists() for path in results):
             raise RuntimeError(
-                f"The ranks ended with status {status}, and not all had returned. The output "
-                "above says why; a rank may have been killed for lack of memory."
+                f"The ranks ended with status {status}, but with no exception. The output above "
+                "says why; a rank may have been killed for lack of memory."
             )
         return [pickle.loads(path.read_bytes()) for path in results]
 

@@ -1,6 +1,7 @@
 """alltoall, reducescatter, the grouped gather, Product and Adasum."""
 
 import contextlib
+import sys
 
 import numpy as np
 import pytest
@@ -147,10 +148,10 @@ def test_a_grouped_reducescatter_sends_half_of_an_allreduce(compression, width):
     assert hvd.stats().collectives - before.collectives == (SIZE > 1)
 
 
-def test_a_grouped_allgather_and_an_assigning_broadcast(mode):
+def test_a_grouped_allgather_and_an_assigning_broadcast(xla_when_slow):
     w, before = weight([OWN, OWN]), hvd.stats().collectives
 
-    @mode
+    @xla_when_slow
     def step(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
@@ -163,16 +164,23 @@ def test_a_grouped_allgather_and_an_assigning_broadcast(mode):
     assert w.numpy()[0] == values[-1]
 
 
-def test_objects_that_only_cloudpickle_takes():
-    assert hvd.broadcast_object_fn(SIZE - 1)(lambda: RANK)() == SIZE - 1
-    assert [get() for get in hvd.allgather_object(lambda: RANK)] == list(RANKS)
+@pytest.mark.parametrize("module", [hvd, hvd.tensorflow], ids=lambda module: module.__name__)
+def test_objects_that_only_cloudpickle_takes(module):
+    assert module.broadcast_object_fn(SIZE - 1)(lambda: RANK)() == SIZE - 1
+    assert [get() for get in module.allgather_object(lambda: RANK)] == list(RANKS)
 
 
-def test_a_product_and_its_gradient(mode):
+def test_an_object_keeps_a_class_that_the_script_defines(monkeypatch):
+    kind = type("Settings", (), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Settings", kind, raising=False)
+    assert isinstance(hvd.broadcast_object(kind()), kind)
+
+
+def test_a_product_and_its_gradient(xla_when_slow):
     table = np.arange(2.0, 2 + 3 * SIZE).reshape(SIZE, 3)
     table[0, 1] = table[:, 2] = 0
 
-    @mode
+    @xla_when_slow
     def step(x):
         with tf.GradientTape() as tape:
             tape.watch(x)

@@ -32,10 +32,10 @@ def test_what_a_set_says_of_itself(halves):
     assert_close([*included, hvd.size_op(own.process_set_id)], [1, 0, len(MEMBERS)])
 
 
-def test_every_collective_stays_in_its_set(halves, mode):
+def test_every_collective_stays_in_its_set(halves, xla_when_slow):
     among, w = {"process_set": halves[0]}, weight(OWN)
 
-    @mode
+    @xla_when_slow
     def step(x):
         hvd.barrier(**among)
         hvd.broadcast_variables([w], MEMBERS[-1], **among)

@@ -18,6 +18,10 @@ from tests.ranks.world import LAST, RANK, SIZE, logged, several_ranks
 pytestmark = several_ranks
 
 
+def messages_of(lines):
+    return [line.partition(":")[0] for line in lines]
+
+
 def reduce_late(step):
     """The last rank begins only once it has slept, so the others must have waited."""
     hvd.barrier()
@@ -53,16 +57,16 @@ def test_a_path_that_rank_0_cannot_write_raises_on_every_rank(tmp_path):
 @pytest.mark.skipif(not hvd.mpi_enabled(), reason="the second communicator needs MPI")
 def test_a_rank_that_is_steadily_late_is_named_once():
     second = ProcessCommunicator(MpiEngine(), timeout=5)  # Its watchdog looks four times as often.
+    named = f"Rank {SIZE - 1} is steadily late"
     deadline, more = time.monotonic() + 120, 20
-    with logged() as messages:
+    with logged(stragglers=True) as messages:
         while more:
             time.sleep(0.05 * LAST)
-            ends = bool(messages) or time.monotonic() > deadline
+            ends = named in messages_of(messages) or time.monotonic() > deadline
             (total,) = reduce_tensors(Route(hosts=second), [tf.constant(int(ends))], Options(Sum))
             more -= int(total > 0)
     second.close()
-    late = [message.split(":")[0] for message in messages if "late" in message]
-    assert late == [f"Rank {SIZE - 1} is steadily late"] * (RANK == 0)
+    assert messages_of(messages).count(named) == (RANK == 0)
 
 
 @pytest.mark.slow

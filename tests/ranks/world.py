@@ -53,10 +53,12 @@ def mismatch(pattern):
 
 
 @contextlib.contextmanager
-def logged(level=logging.WARNING):
+def logged(level=logging.WARNING, stragglers=False):
+    """On a busy machine, a rank may be named as late at any time."""
     messages, logger = [], logging.getLogger("hvdtape")
     handler, previous = logging.Handler(), logger.level
     handler.emit = lambda record: messages.append(record.getMessage())
+    handler.addFilter(lambda record: stragglers or "steadily late" not in str(record.msg))
     logger.addHandler(handler)
     logger.setLevel(level)
     try:
