@@ -4,6 +4,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
+
 
 def assert_close(actual, expected, rtol=1e-6):
     """The same structure, and each array's error is small next to its largest expected value."""

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from tests.models import (
+from tests.models import KERAS, (
     assert_close,
     assert_same_weights,
     batches,
@@ -114,6 +114,7 @@ def test_a_variables_aggregation_is_honoured(options):
 
 
 @several_ranks
+@pytest.mark.skipif(KERAS < (3, 8), reason="every variable has an aggregation")
 def test_one_that_drifts_and_has_none_is_reported_once():
     class Remembering(layers.Layer):
         def build(self, _):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import hvdtape as hvd
 from tests.models import (
+    KERAS,
     AddsLoss,
     assert_close,
     assert_same_weights,
@@ -137,6 +138,8 @@ def test_a_mask_costs_a_step_one_more_message_and_a_sum_none():
 
 
 REDUCTIONS = ["sum_over_batch_size", "mean", "sum", "mean_with_sample_weight", "none"]
+if KERAS < (3, 7):
+    REDUCTIONS = REDUCTIONS[::2]
 outputs = st.tuples(st.sampled_from(REDUCTIONS), st.booleans(), st.sampled_from([1.0, 0.3]))
 problems = st.fixed_dictionaries(
     {
