@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from tests.models import KERAS, (
+from tests.models import (
+    KERAS,
     assert_close,
     assert_same_weights,
     batches,
