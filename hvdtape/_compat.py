@@ -7,6 +7,7 @@ instead of training wrongly.
 import contextlib
 import enum
 import functools
+import gc
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -34,6 +35,7 @@ class Use(enum.Enum):
 TABLE = {
     "keras.src.backend.Variable": Use.IMPORTED,
     "keras.src.losses.loss.apply_mask": Use.IMPORTED,
+    "tensorflow.core.function.polymorphism.function_cache.FunctionCache": Use.IMPORTED,
     "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
     "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
     "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
@@ -202,6 +204,14 @@ def plain_variable(value: object, device: str) -> tf.Variable:
 def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Any:
     """The public call binds its arguments anew, which costs more than reducing small tensors."""
     return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
+
+
+def forget_traces_that_use(variable: tf.Variable) -> None:
+    """A graph has no link to its `tf.function`, so this looks at all of them."""
+    kind = _load("tensorflow.core.function.polymorphism.function_cache.FunctionCache")
+    for cache in [found for found in gc.get_objects() if type(found) is kind]:
+        if any(t is variable.handle for trace in cache.values() for t in trace.captured_inputs):
+            cache.clear()
 
 
 def creation_number(variable: tf.Variable) -> int:

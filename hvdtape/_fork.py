@@ -1,10 +1,27 @@
 """Keeps hvdtape out of forked children, such as a data loader's workers."""
 
+import contextlib
+import functools
 import os
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
 
 undo_in_child: list[Callable[[], object]] = []
 """Whoever changes the process, by a handler or a hook, lists here how to take that back."""
+
+
+@contextlib.contextmanager
+def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Handles a signal, but not in a child: a data loader ends its workers by SIGTERM."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            restore = functools.partial(signal.signal, number, signal.signal(number, handler))
+            stack.callback(restore)
+            undo_in_child.append(restore)
+            stack.callback(undo_in_child.remove, restore)
+        yield
 
 
 def _undo_all() -> None:

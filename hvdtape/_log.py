@@ -4,6 +4,7 @@ import logging
 import os
 
 logger = logging.getLogger("hvdtape")
+_handler = logging.StreamHandler()
 _LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -13,8 +14,7 @@ def configure(rank: int) -> None:
         if level.lower() not in _LEVELS:
             raise ValueError(f"HVDTAPE_LOG_LEVEL={level!r} is unknown. Use one of {_LEVELS}.")
         logger.setLevel(level.upper())
+    _handler.setFormatter(logging.Formatter(f"[hvdtape {rank}] %(levelname)s: %(message)s"))
     if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter(f"[hvdtape {rank}] %(levelname)s: %(message)s"))
-        logger.addHandler(handler)
+        logger.addHandler(_handler)
         logger.propagate = False  # absl adds a root handler later, which would repeat each line.

@@ -1,15 +1,12 @@
-"""Horovod's elastic states. A job that uses them runs, but keeps the ranks that it began with."""
+"""Training that goes on when workers leave and join."""
 
-from hvdtape._keras.elastic_state import (
+from hvdtape._elastic.callbacks import (
     CommitStateCallback,
-    KerasState,
-    ObjectState,
-    TensorFlowKerasState,
-    TensorFlowState,
     UpdateBatchStateCallback,
     UpdateEpochStateCallback,
-    run,
 )
+from hvdtape._elastic.run import run
+from hvdtape._elastic.states import KerasState, ObjectState, TensorFlowKerasState, TensorFlowState
 
 __all__ = [
     "CommitStateCallback",

@@ -67,8 +67,8 @@ def test_bench_measures_each_engine_and_compression():
     output = jobs.succeed(
         "mpi4py", 2, "-m", "hvdtape", "bench", "--megabytes", "1", "--repeats", "1"
     )
-    rows = re.findall(r"^(horovod|mpi) +(none|fp16|bf16|int8) +\d", output, re.M)
-    assert len(set(rows)) == 8
+    rows = re.findall(r"^(horovod|mpi) +(none|fp16|bf16|int8|powersgd) +\d", output, re.M)
+    assert len(set(rows)) == 10
 
 
 @pytest.mark.slow
@@ -77,7 +77,7 @@ def test_bench_times_a_step_with_each_way_to_communicate(ranks):
     arguments = ["-m", "hvdtape", "bench", "--step", "tiny", "--repeats", "1"]
     output = jobs.succeed("horovod-mpi", ranks, *arguments)
     rows = dict(re.findall(r"^(\S.*?) +[\d.]+ +[\d.]+ +([\d.]+)%$", output, re.M))
-    ours = [f"hvdtape, {name}" for name in ("none", "fp16", "bf16", "int8")]
+    ours = [f"hvdtape, {name}" for name in ("none", "fp16", "bf16", "int8", "powersgd")]
     assert list(rows) == ["no communication", "Horovod grouped", *ours]
     assert rows["no communication"] == "100.0"
 

@@ -80,15 +80,21 @@ def _allreduces(megabytes: int) -> dict[str, Callable[[], object]]:
     import tensorflow as tf
 
     import hvdtape as hvd
-    from hvdtape._codecs import NAMES
+    from hvdtape._cli.bench_step import steady_codecs
+    from hvdtape._codecs.codec import Codec
 
-    def allreduce(compression: str) -> Callable[[], object]:
-        step = tf.function(functools.partial(hvd.grouped_allreduce, compression=compression))
-        return functools.partial(step, tensors)
+    def allreduce(codec: Codec) -> Callable[[], object]:
+        def step(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+            with hvd.DistributedGradientTape(compression=codec) as tape:
+                outputs = [variable.value() for variable in variables]
+            return list(tape.gradient(outputs, variables, gradients))
 
-    sizes = [1_000_000] * (megabytes // 4) + [250_000] * (megabytes % 4)
-    tensors = [tf.random.normal([size]) for size in sizes]
-    return {name: allreduce(name) for name in NAMES}
+        return functools.partial(tf.function(step, autograph=False), tensors)
+
+    shapes = [(1000, 1000)] * (megabytes // 4) + [(500, 500)] * (megabytes % 4)
+    tensors = [tf.random.normal(shape) for shape in shapes]
+    variables = list(map(tf.Variable, tensors))
+    return {name: allreduce(codec) for name, codec in steady_codecs().items()}
 
 
 def measure(
@@ -144,4 +150,6 @@ def _table(seconds: dict[str, dict[str, float]], ranks: int, megabytes: int) -> 
         else:
             verdict = "compression does not pay on this link; use compression='none'"
         lines.append(f"With {backend}: {verdict}.")
+        if "powersgd" in paying:
+            lines.append("powersgd changes the updates, so check your model's accuracy with it.")
     return "\n".join(lines)

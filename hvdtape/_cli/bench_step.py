@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._codecs import NAMES
+from hvdtape._codecs import BY_NAME
+from hvdtape._codecs.codec import Codec
 from hvdtape._engines.horovod import load_horovod
 
 Step = Callable[[], object]
@@ -44,7 +45,12 @@ def transformer(shape: Shape) -> keras.Model:
     return keras.Model(tokens, layers.Dense(2, dtype="float32")(x[:, 0]))
 
 
-def make_steps(shape: Shape, compressions: Sequence[str] = NAMES) -> dict[str, Step]:
+def steady_codecs() -> dict[str, Codec]:
+    """Each compresses from its first step on."""
+    return BY_NAME | {"powersgd": hvd.Compression.powersgd(start_step=0)}
+
+
+def make_steps(shape: Shape) -> dict[str, Step]:
     """Each trains one shared model under XLA, and in mixed precision on a GPU."""
     if tf.config.get_visible_devices("GPU"):
         keras.mixed_precision.set_global_policy("mixed_bfloat16")
@@ -77,9 +83,9 @@ def make_steps(shape: Shape, compressions: Sequence[str] = NAMES) -> dict[str, S
         second = tf.function(update, jit_compile=True)
         step = tf.function(lambda batch: second(grouped_allreduce(first(batch))))
         steps[HOROVOD] = functools.partial(step, tokens)
-    for name in compressions:
+    for name, codec in steady_codecs().items():
         tape = functools.partial(
-            hvd.DistributedGradientTape, compression=name, sparse_as_dense=True
+            hvd.DistributedGradientTape, compression=codec, sparse_as_dense=True
         )
         steps[f"hvdtape, {name}"] = through(tape)
     return steps

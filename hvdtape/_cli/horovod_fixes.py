@@ -1,5 +1,6 @@
 """The edits that let Horovod 0.28.1 build and run with current TensorFlow, gcc and Open MPI."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,23 @@ _STREAM_HANDLE = """\
 inline GpuStreamHandle AsGpuStreamValue(Stream* stream) {
   return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream);
 }"""
+_GUARDED_THREAD = """\
+std::thread([] {
+          try {
+            BackgroundThreadLoop(horovod_global);
+          } catch (const std::exception& error) {
+            LOG(WARNING) << "Horovod could not reach every worker: " << error.what();
+            horovod_global.process_set_table.Get(0).Finalize(SHUT_DOWN_ERROR);
+            global_gloo_context.Finalize();
+            horovod_global.initialization_failed = true;
+          }
+        });"""
 
+ADDED_FILES = {
+    "horovod/runner/elastic/heartbeats.py": Path(__file__)
+    .with_name("horovod_heartbeats.py")
+    .read_text(encoding="utf-8")
+}
 FIXES = (
     # An opt-in, GPU-only XLA kernel, written against XLA internals that are gone.
     Fix(
@@ -56,11 +73,34 @@ FIXES = (
         "pointer const data_;\n  const size_type count_;",
         "pointer data_;\n  size_type count_;",
     ),
-    # Open MPI 5 takes the `none` after a single-dash option for the program to run.
+    # A worker that is lost while the others meet would make all of them abort.
     Fix(
-        "horovod/runner/mpi_run.py",
-        "'-bind-to none', '-map-by slot'",
-        "'--bind-to none', '--map-by slot'",
+        "horovod/common/operations.cc",
+        "std::thread(BackgroundThreadLoop, std::ref(horovod_global));",
+        _GUARDED_THREAD,
+    ),
+    Fix(
+        "horovod/common/operations.cc",
+        "horovod_global.initialize_flag.clear();",
+        "horovod_global.initialize_flag.clear(); horovod_global.initialization_failed = false;",
+    ),
+    Fix(
+        "horovod/runner/gloo_run.py",
+        "from horovod.runner.elastic.driver import ElasticDriver\n"
+        "from horovod.runner.elastic.rendezvous import create_rendezvous_handler",
+        "from horovod.runner.elastic.heartbeats import ElasticDriver, create_rendezvous_handler",
+    ),
+    # Open MPI 5 misreads these with one dash, or drops them in silence. Version 4 takes both.
+    *(
+        Fix("horovod/runner/mpi_run.py", old, re.sub(r"(?<!\w)-(?=\w)", "--", old))
+        for old in (
+            "'-mca pml ob1', '-mca btl ^openib'",
+            "'-bind-to none', '-map-by slot'",
+            "'-mca plm_rsh_args",
+            "'-mca btl_tcp_if_include",
+            "'-mca plm_rsh_no_tree_spawn",
+            "'-mca plm_rsh_num_concurrent",
+        )
     ),
     # The same optimisation level without debug information, which slows the build.
     Fix("setup.py", "else 'RelWithDebInfo'", "else 'Release'"),
@@ -69,6 +109,8 @@ FIXES = (
 
 def apply_fixes(source: Path) -> None:
     """Edits an unpacked source package. Its hash was checked, so each text is there."""
+    for path, text in ADDED_FILES.items():
+        (source / path).write_text(text, encoding="utf-8")
     for fix in FIXES:
         file = source / fix.path
         before, after = file.read_text(encoding="utf-8").split(fix.old)

@@ -13,7 +13,7 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdtape._cli import horovod_toolchain as toolchain
-from hvdtape._cli.horovod_fixes import FIXES, apply_fixes
+from hvdtape._cli.horovod_fixes import ADDED_FILES, FIXES, apply_fixes
 from hvdtape._cli.horovod_toolchain import BuildError
 
 _VERSION = "0.28.1"
@@ -97,6 +97,7 @@ def _build_key(switches: dict[str, str]) -> str:
         toolchain.mpi_version(),
         sorted((chosen | switches).items()),
         FIXES,
+        ADDED_FILES,
     )
     return "b" + hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 

@@ -4,10 +4,12 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from hvdtape._codecs.codec import Codec, Uncompressed
+from hvdtape._codecs.codec import UNCOMPRESSED, Codec
 from hvdtape._codecs.compressor import Compressor, CompressorCodec
 from hvdtape._codecs.half import HalfPrecision
 from hvdtape._codecs.int8 import Int8
+from hvdtape._codecs.powersgd import PowerSGD
+from hvdtape._errors import whole_number
 
 CompressionLike: TypeAlias = Codec | Compressor | str | None
 
@@ -15,7 +17,7 @@ CompressionLike: TypeAlias = Codec | Compressor | str | None
 class Compression:
     """The wire formats. Their names work too, as in `compression="fp16"`."""
 
-    none = Uncompressed("none")
+    none = UNCOMPRESSED
     """Sends gradients as they are. Half-precision ones are summed in float32."""
     fp16 = HalfPrecision("fp16", tf.float16)
     """Half the bytes, with an error below 1e-3 at any magnitude."""
@@ -24,8 +26,27 @@ class Compression:
     int8 = Int8("int8")
     """A quarter of the bytes, with rounding noise whose mean is zero."""
 
+    @staticmethod
+    def powersgd(rank: int = 4, start_step: int = 100) -> Codec:
+        """Sends each matrix as two thin factors, and what those miss in later steps. It is lossy.
 
-NAMES = tuple(name for name, value in vars(Compression).items() if isinstance(value, Codec))
+        The object holds the state, so make it once, and pass it to the tape of every step.
+
+        Args:
+            rank: How many columns each factor has. More lose less, and send more.
+            start_step: How many reductions at the start are not compressed.
+
+        Returns:
+            What to pass as `compression` to the tape, the hook or `distribute`.
+        """
+        return PowerSGD(whole_number("rank", rank), whole_number("start_step", start_step, least=0))
+
+
+BY_NAME: dict[str, Codec] = {
+    **{name: value for name, value in vars(Compression).items() if isinstance(value, Codec)},
+    "powersgd": Compression.powersgd(),
+}
+NAMES = tuple(BY_NAME)
 
 
 def parse_compression(compression: CompressionLike) -> Codec:
@@ -38,7 +59,7 @@ def parse_compression(compression: CompressionLike) -> Codec:
     if isinstance(compression, Compressor):
         return CompressorCodec(compression)
     if isinstance(compression, str) and compression in NAMES:
-        return getattr(Compression, compression)
+        return BY_NAME[compression]
     raise ValueError(
         f"compression={compression!r} is unknown. Use one of {', '.join(map(repr, NAMES))}, or "
         "a class with compress and decompress methods."

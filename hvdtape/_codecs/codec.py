@@ -1,7 +1,7 @@
 """What a codec must offer, and the one that changes nothing."""
 
 import abc
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -9,6 +9,7 @@ import tensorflow as tf
 from hvdtape._ops import ReduceOp, Sum
 from hvdtape._runtime.weights import Weight
 from hvdtape._runtime.wire import Wire, reducible
+from hvdtape._types import Variable
 
 # TensorFlow splits a vector with no copy if each part starts at a multiple of 64 bytes.
 _ALIGNED_BYTES = 64
@@ -31,12 +32,29 @@ class Payload(NamedTuple):
     shape: tf.TensorShape | tf.Tensor
     """That of its tensor, with a `whole` layout."""
     number: int
-    """Its place in the call. A codec that keeps state can keep it by this."""
+    """Its place in the call."""
     op: ReduceOp
     weight: Weight | None
     divisor: int
 
 
+class Gradients(NamedTuple):
+    """All that this member adds to one sum."""
+
+    dense: Mapping[int, tf.Tensor]
+    """By their place in the call."""
+    others: Sequence[tf.Tensor]
+    """Floats that travel in other ways. An overflow among them makes an optimizer skip too."""
+    weight: Weight | None
+    divisor: int
+    tally: tf.Tensor | None
+    """If the user gave weights, results are later divided by the weighted mean of this scalar."""
+
+
+Joint: TypeAlias = Callable[[Wire, Gradients], dict[int, tf.Tensor]]
+"""Sums dense gradients all at once. Those for which it returns nothing go into buckets."""
+Reduce: TypeAlias = Callable[["Codec", Joint | None], list[tf.Tensor]]
+"""Makes the call, with this codec."""
 Transfer: TypeAlias = Generator[None, None, tf.Tensor]
 """Yields after each message, so that other buckets can go on meanwhile. Returns the result."""
 Move: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
@@ -52,6 +70,15 @@ class Codec(abc.ABC):
     def __repr__(self) -> str:
         """The same on every rank."""
         return f"Compression.{self.name}"
+
+    def with_state(
+        self, variables: Mapping[int, Variable] | None, reduce: Reduce
+    ) -> list[tf.Tensor]:
+        """Lets a codec that keeps state choose how this step's call is made.
+
+        `variables` are those of the dense gradients, or None if the call allows no state.
+        """
+        return reduce(self, None)
 
     @abc.abstractmethod
     def layout(self, dtype: tf.DType) -> Layout | None:
@@ -83,3 +110,6 @@ class Uncompressed(Codec):
 
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         return send(rows)
+
+
+UNCOMPRESSED = Uncompressed("none")

@@ -3,7 +3,9 @@
 import contextlib
 import importlib.util
 import json
+import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from hvdtape import _compat
+from hvdtape._engines.launcher import is_elastic
 from hvdtape._engines.mpi import yield_when_idle
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
 from hvdtape._engines.roll_calls import MpiRollCall, RendezvousRollCall
@@ -21,6 +24,10 @@ from hvdtape._traces import Traces, trace
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+
+_GLOO_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
+_LONGEST_SILENCE_SECONDS = 60
+_LOST_CONNECTION = r"Horovod has (been shut down|not been init)|/gloo/|nccl\w+ failed|NCCL async"
 
 
 def load_horovod() -> ModuleType:
@@ -43,6 +50,20 @@ def load_horovod() -> ModuleType:
     return mpi_ops
 
 
+def silence_limit(timeout: float) -> int:
+    """After how many seconds an elastic job takes a worker for lost. Gloo's thread and the
+    heartbeat go on while a worker is merely busy, so this can be far below the timeout."""
+    return int(os.environ.get(_GLOO_TIMEOUT) or math.ceil(min(timeout, _LONGEST_SILENCE_SECONDS)))
+
+
+def is_lost_connection(error: tf.errors.OpError) -> bool:
+    return bool(re.search(_LOST_CONNECTION, error.message))
+
+
+def stop_horovod() -> None:
+    load_horovod().shutdown()
+
+
 def start_horovod(
     timeout: float, comm: "MPI.Intracomm | None", has_subsets: bool
 ) -> "HorovodEngine":
@@ -51,7 +72,7 @@ def start_horovod(
     # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
     defaults = {
         "HOROVOD_STALL_CHECK_DISABLE": "1",
-        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(int(min(timeout, 1e6)) + 60),
+        _GLOO_TIMEOUT: str(silence_limit(timeout) if is_elastic() else int(min(timeout, 1e6)) + 60),
     }
     if not (horovod.nccl_built() and tf.config.list_physical_devices("GPU")):
         # Horovod copies buckets that are ready together into one, which only a GPU gains by.

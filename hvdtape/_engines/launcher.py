@@ -29,5 +29,9 @@ def find_launcher() -> Launcher | None:
     return Launcher("a PMIx launcher", None) if "PMIX_RANK" in os.environ else None
 
 
+def is_elastic() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
+
+
 def horovod_is_installed() -> bool:
     return importlib.util.find_spec("horovod") is not None

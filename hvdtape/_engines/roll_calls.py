@@ -1,12 +1,12 @@
 """Ways to take the roll call of a stalled job. They use only what the launcher already opened."""
 
 import contextlib
-import http.client
-import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from hvdtape._engines.rendezvous import request
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -54,7 +54,7 @@ class MpiRollCall:
 
 
 class RendezvousRollCall:
-    """The key-value store that `horovodrun --gloo` serves."""
+    """Values in the store of `horovodrun --gloo`."""
 
     def __init__(self, rank: int, size: int, scope: str = "hvdtape") -> None:
         self._rank = rank
@@ -71,19 +71,12 @@ class RendezvousRollCall:
 
     def post(self, position: int) -> None:
         with contextlib.suppress(OSError):
-            self._request("PUT", self._rank, str(position))
+            request("PUT", f"/{self._scope}/{self._rank}", str(position))
 
     def read(self) -> dict[int, int]:
         positions = {}
         with contextlib.suppress(OSError):  # Behind a cut link, no rank can be heard from.
             for rank in range(self._size):
-                if note := self._request("GET", rank):
+                if note := request("GET", f"/{self._scope}/{rank}"):
                     positions[rank] = int(note)
         return positions
-
-    def _request(self, method: str, rank: int, body: str | None = None) -> bytes:
-        host = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
-        port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
-        with contextlib.closing(http.client.HTTPConnection(host, port, timeout=2)) as connection:
-            connection.request(method, f"/{self._scope}/{rank}", body)
-            return connection.getresponse().read()

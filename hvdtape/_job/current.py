@@ -11,6 +11,7 @@ from hvdtape._engines import strategy as strategies
 from hvdtape._engines.launcher import find_launcher
 from hvdtape._engines.protocol import ProcessEngine, Topology
 from hvdtape._errors import NotInitializedError, bad_argument
+from hvdtape._job.membership import Membership
 from hvdtape._job.timeline import Timeline
 from hvdtape._runtime.communicator import Communicator, ReplicaCommunicator, Route
 from hvdtape._runtime.counters import Counters, Stats
@@ -34,11 +35,13 @@ class Job:
     topology: Topology = dataclasses.field(default_factory=Topology)
     engine: ProcessEngine | None = None
     communicator: ProcessCommunicator | None = None
-    """None if the job has one rank."""
+    """None if the job has one rank, and can get no more."""
     timeout: float = 0.0
     sets: dict[Ranks, ProcessCommunicator | None] = dataclasses.field(default_factory=dict)
     """Each set's communicator, if it holds this rank and others."""
     timeline: Timeline = dataclasses.field(default_factory=Timeline)
+    membership: Membership | None = None
+    """Only under Horovod's elastic driver."""
 
     def calls_beside(self, own: ProcessCommunicator) -> int:
         found = filter(None, [self.communicator, *self.sets.values()])

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import traceback
@@ -13,13 +14,20 @@ import tensorflow as tf
 
 from hvdtape import _fork, _log
 from hvdtape._engines.horovod import start_horovod
-from hvdtape._engines.launcher import GLOO, Launcher, find_launcher, horovod_is_installed
+from hvdtape._engines.launcher import (
+    GLOO,
+    Launcher,
+    find_launcher,
+    horovod_is_installed,
+    is_elastic,
+)
 from hvdtape._engines.mpi import MpiEngine, load_mpi
 from hvdtape._engines.protocol import ProcessEngine
 from hvdtape._engines.roll_calls import split
 from hvdtape._job import current, devices
 from hvdtape._job import process_sets as sets
 from hvdtape._job.current import Job
+from hvdtape._job.membership import Membership
 from hvdtape._runtime.calls import MismatchError
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._runtime.watchdog import end_job
@@ -77,16 +85,18 @@ def start(
     job, world = Job(), None
     if launcher := find_launcher():
         world = _choose_world(comm, launcher)
-        engine = _start_engine(launcher, backend, timeout, world, process_sets is not None)
-        job = Job(backend, engine.topology, engine, timeout=timeout)
-        if engine.size > 1 or communicate_alone:
-            check = devices.check_gpus
-            job.communicator = ProcessCommunicator(engine, timeout, check, job.calls_beside)
+        job = Job(
+            backend, timeout=timeout, membership=Membership(timeout) if is_elastic() else None
+        )
+        has_sets = process_sets is not None
+        begin = functools.partial(_start_engine, launcher, backend, timeout, world, has_sets)
+        engine = job.membership.join(begin) if job.membership else begin()
+        _connect(job, engine, communicate_alone or job.membership is not None)
     sets.global_process_set.ranks = list(range(job.topology.size))
     sets.global_process_set.mpi_comm = world
     current.replace(job)
-    if job.engine and job.communicator:
-        sys.excepthook = _EndsJob(job.engine, sys.excepthook)
+    if job.communicator:
+        sys.excepthook = _EndsJob(job, sys.excepthook)
     _fork.undo_in_child.append(_disown)
     # Registered after the engines' own handlers, so that it runs before them.
     atexit.register(_leave)
@@ -94,6 +104,26 @@ def start(
     devices.pin_gpu(job.topology, has_nccl=bool(job.engine and job.engine.has_nccl))
     if first_sets:
         sets.add_at_start(first_sets, world)
+
+
+def _connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:
+    job.engine, job.topology = engine, engine.topology
+    if engine.size > 1 or communicates_alone:
+        job.communicator = ProcessCommunicator(
+            engine, job.timeout, devices.check_gpus, job.calls_beside
+        )
+
+
+def rejoin(job: Job, meanwhile: Callable[[], None]) -> None:
+    """Gives an elastic job whose communicator was abandoned one of the workers that are now in."""
+    assert job.membership
+    begin = functools.partial(start_horovod, job.timeout, None, has_subsets=False)
+    _connect(job, job.membership.join(begin, meanwhile), communicates_alone=True)
+    assert job.communicator
+    sets.global_process_set.ranks = list(range(job.topology.size))
+    current.adopt(job.communicator)
+    job.timeline.follow(job.communicator)
+    _log.configure(job.topology.rank)
 
 
 def shutdown() -> None:
@@ -119,6 +149,8 @@ def shutdown() -> None:
         job.timeline.stop(None)
         if job.engine:
             job.engine.shutdown()
+    if job and job.membership:
+        job.membership.stop()
 
 
 _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
@@ -127,9 +159,9 @@ _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None
 class _EndsJob:
     """The other ranks would wait for one that has raised."""
 
-    def __init__(self, engine: ProcessEngine, previous: _ExceptHook) -> None:
+    def __init__(self, job: Job, previous: _ExceptHook) -> None:
         self.previous = previous
-        self._engine = engine
+        self._job = job
         self._pid = os.getpid()
 
     def __call__(
@@ -137,10 +169,10 @@ class _EndsJob:
     ) -> None:
         self.previous(kind, error, trace)
         # Another library's hook may have wrapped this one, and so kept it in place.
-        if os.getpid() == self._pid and current.is_initialized():
+        if os.getpid() == self._pid and current.is_initialized() and (engine := self._job.engine):
             cause = traceback.format_exception_only(kind, error)[-1].strip().splitlines()[0]
-            _log.logger.error("Ending the job: rank %d raised %s", self._engine.rank, cause)
-            end_job(self._engine, grace=0.2)
+            _log.logger.error("Ending the job: rank %d raised %s", engine.rank, cause)
+            end_job(engine, grace=0.2)
 
 
 def _remove_hooks() -> None:
@@ -222,14 +254,9 @@ def _start_engine(
             f"backend='mpi' cannot reach the ranks that `{GLOO}` started. Launch with "
             "`horovodrun --mpi` or `mpirun`, or use backend='horovod'."
         )
-    if os.environ.get("HOROVOD_ELASTIC") == "1":
-        _log.logger.warning(
-            "hvdtape does not recover when workers leave or join: the job then ends. Use "
-            "BackupAndRestore to carry on from there."
-        )
     on_horovod = backend == "horovod"
     engine = start_horovod(timeout, world, has_sets) if on_horovod else MpiEngine(world)
-    if world is None and launcher.size not in (None, engine.size):
+    if world is None and not is_elastic() and launcher.size not in (None, engine.size):
         raise RuntimeError(
             f"{launcher.name} started {launcher.size} processes, but the {backend} engine sees "
             f"{engine.size}, so each would train alone. The launcher and the engine must use the "

@@ -1,10 +1,7 @@
 """Stands in for `BackupAndRestore` on every rank: one rank keeps the files, for the whole job."""
 
 import contextlib
-import functools
 import signal
-import threading
-from collections.abc import Iterator
 from types import FrameType
 
 import keras
@@ -12,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape import _compat, _fork
+from hvdtape._codecs.state import load_parts, named_parts
 from hvdtape._collectives.tensors import broadcast_bytes
 from hvdtape._keras.arrays import pack, unpack
 from hvdtape._keras.backup_files import BackupFiles
@@ -19,6 +17,7 @@ from hvdtape._keras.state import optimizers_of
 from hvdtape._keras.trainer import Trainer
 from hvdtape._log import logger
 from hvdtape._runtime.calls import Call
+from hvdtape._training.settle import settle_residuals
 from hvdtape._types import Json, Nest, Variable
 from hvdtape._variables import assign_locally, label, local_copies
 
@@ -33,6 +32,7 @@ class Backup(keras.callbacks.Callback):
         keeper: int,
         save_freq: int | str,
         first_epoch: int,
+        restores: bool,
     ) -> None:
         """`stock` is the user's callback, on the rank `keeper` alone."""
         super().__init__()
@@ -42,28 +42,24 @@ class Backup(keras.callbacks.Callback):
         self._keeper = keeper
         self._save_freq = save_freq
         self._first_epoch = first_epoch
+        self._restores = restores
         self._epoch = self._steps_since_saving = 0
         self._terminated = False
         self._unbuilt: list[keras.Optimizer] = []
         self._extra: dict[str, np.ndarray] = {}
         self._extra_format: int | None = None
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            stack.callback(_compat.replace, self._trainer.model, "Model._initial_epoch", None)
-            if threading.current_thread() is threading.main_thread():
-                previous = signal.signal(signal.SIGTERM, self._on_sigterm)
-                restore = functools.partial(signal.signal, signal.SIGTERM, previous)
-                stack.callback(restore)
-                # A data loader ends its forked workers by SIGTERM, and waits for them.
-                _fork.undo_in_child.append(restore)
-                stack.callback(_fork.undo_in_child.remove, restore)
-            yield
+    def handling_sigterm(self) -> contextlib.AbstractContextManager[None]:
+        return _fork.handling(signal.SIGTERM, self._on_sigterm)
+
+    def write_alone(self, folder: str, epoch: int, batch: int) -> str:
+        """For when the other ranks are gone, and with them their seeds and local variables."""
+        self._write(BackupFiles(folder), epoch, batch, self._extra_arrays(), logs={})
+        return folder
 
     def on_train_begin(self, logs: Nest = None) -> None:
         trainer = self._trainer
-        found = self._files and self._files.read()
+        found = self._files.read() if self._files and self._restores else None
         own = found and {**found[0], "batch": self._batches_to_skip(*found)}
         metadata = trainer.exchange("restore", own)[self._keeper]
         if not metadata:
@@ -183,20 +179,29 @@ class Backup(keras.callbacks.Callback):
         for name, variable in variables.items():
             if name in self._extra:
                 assign_locally(variable, tf.cast(self._extra[name], variable.dtype))
+        load_parts(self.model.weights, self._extra)
         self._extra = {}
 
     def _save(self, epoch: int, batch: int) -> None:
         self._steps_since_saving = 0
-        extra = {
-            name: local_copies(variable)[0].numpy()
-            for name, variable in self._extra_variables().items()
-            if self._files or name.startswith("rank")
-        }
-        if hosts := self._trainer.state.hosts:
+        hosts = self._trainer.state.hosts
+        settle_residuals(hosts, self.model.weights)
+        extra = self._extra_arrays("" if self._files else "rank")
+        if hosts:
             for message in hosts.exchange(Call("backup"), pack({} if self._files else extra)):
                 extra |= unpack(message)
         if self._files:
             logs = self._trainer.current_pass(training=True).logs
-            plain = {key: np.asarray(v, np.float64).tolist() for key, v in dict(logs).items()}
-            metadata = {"epoch": epoch, "batch": batch, "logs": plain, **self._division()}
-            self._files.write(self.model, metadata, extra)
+            self._write(self._files, epoch, batch, extra, logs)
+
+    def _extra_arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
+        variables = self._extra_variables() | named_parts(self.model.weights)
+        chosen = {name: v for name, v in variables.items() if name.startswith(prefix)}
+        return {name: local_copies(variable)[0].numpy() for name, variable in chosen.items()}
+
+    def _write(
+        self, files: BackupFiles, epoch: int, batch: int, extra: dict[str, np.ndarray], logs: Nest
+    ) -> None:
+        plain = {key: np.asarray(value, np.float64).tolist() for key, value in dict(logs).items()}
+        metadata = {"epoch": epoch, "batch": batch, "logs": plain, **self._division()}
+        files.write(self.model, metadata, extra)

@@ -12,7 +12,9 @@ from hvdtape import _compat
 from hvdtape._job import current
 from hvdtape._keras.backup import Backup
 from hvdtape._keras.batch_norm import synchronize_layers
+from hvdtape._keras.elastic_fit import ElasticFit
 from hvdtape._keras.job_callbacks import JobCallbacks
+from hvdtape._keras.journal import active_journal
 from hvdtape._keras.logs import parse_method
 from hvdtape._keras.trainer import Scope, Trainer, attach
 from hvdtape._public import optimizer
@@ -93,8 +95,25 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
         raise ValueError(f"The ranks call fit with epochs={epochs}. Pass the same on every rank.")
     keeper = job.first_with("save_freq")
     root = trainer.state.root = keeper or 0
-    callbacks = [*job.callbacks(), _Agreement(trainer)]
-    arguments |= {"callbacks": callbacks, "initial_epoch": job.notes[root]["initial_epoch"]}
+    first_epoch, callbacks = job.notes[root]["initial_epoch"], job.callbacks()
+    journal, elastic = active_journal.get(), None
+    if journal and journal.is_kept:
+        has_fixed_steps = bool(arguments.get("steps_per_epoch"))
+        elastic = ElasticFit(trainer, journal, list(callbacks), first_epoch, has_fixed_steps)
+        if elastic.place.is_finished:
+            return elastic.skip()
+    backup = None
+    if keeper is not None:
+        # After a change of workers, what they hold is newer than any backup.
+        is_outdated = elastic.resumes if elastic else bool(journal and journal.has_restarted)
+        own = job.backup if keeper == trainer.rank else None
+        save_freq = job.notes[keeper]["save_freq"]
+        backup = Backup(trainer, own, keeper, save_freq, first_epoch, restores=not is_outdated)
+        if elastic and job.backup:
+            elastic.write_backup = functools.partial(backup.write_alone, str(job.backup.backup_dir))
+    decisions = [found for found in (backup, elastic) if found]
+    callbacks += [_Agreement(trainer), *decisions]
+    arguments |= {"callbacks": callbacks, "initial_epoch": first_epoch}
     if trainer.rank:
         arguments["verbose"] = 0
     for training in (False, True):
@@ -102,29 +121,25 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
         found.restart()
         found.needs_broadcast = training
     trainer.rates.every_step = job.any("acts_on_batches")
+    scope = Scope(
+        in_fit=True,
+        all_validate=job.same("validation"),
+        same_callbacks=job.same("types"),
+        exact_train_logs=job.any("reads_train_batches"),
+        exact_test_logs=job.any("reads_test_batches"),
+        looks_ahead=not (job.any("acts_on_batches") or job.any("stops_on_nan")),
+        decisions=decisions,
+    )
     with contextlib.ExitStack() as stack:
-        backup = None
-        if keeper is not None:
-            own = job.backup if keeper == trainer.rank else None
-            backup = Backup(
-                trainer, own, keeper, job.notes[keeper]["save_freq"], arguments["initial_epoch"]
-            )
-            stack.enter_context(backup.active())
-            callbacks.append(backup)
-        scope = Scope(
-            in_fit=True,
-            all_validate=job.same("validation"),
-            same_callbacks=job.same("types"),
-            exact_train_logs=job.any("reads_train_batches"),
-            exact_test_logs=job.any("reads_test_batches"),
-            looks_ahead=not (job.any("acts_on_batches") or job.any("stops_on_nan")),
-            backup=backup,
-        )
+        if decisions:
+            stack.callback(_compat.replace, trainer.model, "Model._initial_epoch", None)
+        if backup and not journal:  # In an elastic job, a rank that gets SIGTERM leaves alone.
+            stack.enter_context(backup.handling_sigterm())
         stack.enter_context(trainer.within(scope))
         history = stock(**arguments)
     # A callback on one rank may have restored weights, or a backup may have left no epoch to run.
     trainer.state.broadcast(training=False)
-    return history
+    return elastic.end(history) if elastic else history
 
 
 def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:

@@ -14,7 +14,7 @@ from hvdtape._public import topology
 from hvdtape._types import Nest, Variable
 
 
-class _JoinsRanks(keras.callbacks.Callback):
+class JoinsRanks(keras.callbacks.Callback):
     """Gives the script's `fit` steps that keep collectives out of XLA and ranks in step."""
 
     def on_train_begin(self, logs: Nest = None) -> None:
@@ -24,7 +24,7 @@ class _JoinsRanks(keras.callbacks.Callback):
             self._pass.restart()
 
 
-class BroadcastGlobalVariablesCallback(_JoinsRanks):
+class BroadcastGlobalVariablesCallback(JoinsRanks):
     """Sends the weights and optimizer state of `root_rank` to all, before the first step.
 
     Args:
@@ -58,7 +58,7 @@ class BroadcastGlobalVariablesCallback(_JoinsRanks):
         self._pass.needs_broadcast = True
 
 
-class MetricAverageCallback(_JoinsRanks):
+class MetricAverageCallback(JoinsRanks):
     """Averages each epoch's logs over the ranks. List it before callbacks that read them.
 
     Args:
@@ -77,7 +77,7 @@ class MetricAverageCallback(_JoinsRanks):
                 logs[name] = np.mean(values, axis=0).tolist()
 
 
-class LearningRateScheduleCallback(_JoinsRanks):
+class LearningRateScheduleCallback(JoinsRanks):
     """Sets the learning rate to `initial_lr * multiplier(epoch)`.
 
     Args:

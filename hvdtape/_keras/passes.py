@@ -7,7 +7,7 @@ ended goes on with a weight of zero.
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from hvdtape._engines.strategy import replica_count
@@ -27,6 +27,16 @@ class JointDecision(Protocol):
     def decide(self, proposals: list[Json], leader: int | None, position: int) -> None:
         """Runs on every rank. `leader` is the first that has data for the execution, or None if a
         broadcast has just made the ranks' state equal."""
+
+
+class Resumption(Protocol):
+    """Has a `fit`'s first pass go on from an earlier place. Every rank calls each method once."""
+
+    def executions_done(self, first_batch: int) -> int | None:
+        """Gets the samples of this rank's first batch. None leaves the number as it is."""
+
+    def restore(self) -> None:
+        """Runs once the step's variables exist, before they are broadcast."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +64,10 @@ class Pass:
         self.step = Step(state, training)
         self.needs_broadcast = True
         self.executions_to_skip = 0
+        self.is_skipping = False
+        """Whether the last execution was passed over."""
+        self.resumption: Resumption | None = None
+        self._restore: Callable[[], None] | None = None
         self._has_compared = False
         self.logs: Nest = {}
         self._state = state
@@ -79,7 +93,9 @@ class Pass:
         batches, self._next_batches = self._next_batches, None
         if not (batches := self.fetch(iterator) if batches is None else batches):
             raise StopIteration
-        if self._position < self.executions_to_skip:
+        self._resume(batches[0])
+        self.is_skipping = self._position < self.executions_to_skip
+        if self.is_skipping:
             self._position += 1
         else:
             self._run_execution(batches, iterator, options)
@@ -89,6 +105,7 @@ class Pass:
 
     def finish(self, logs: Nest, element_spec: Nest, options: PassOptions) -> Nest:
         """Takes part in the steps that other ranks still have, and returns the pass's logs."""
+        self._resume(())
         self._position = max(self._position, self.executions_to_skip)
         self.executions_to_skip = 0
         self._spec = element_spec if self._spec is None else self._spec
@@ -106,6 +123,12 @@ class Pass:
 
     def fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
         return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
+
+    def _resume(self, first: Batch) -> None:
+        if resumption := self.resumption:
+            self.resumption, self._restore = None, resumption.restore
+            if (done := resumption.executions_done(sum(map(sample_count, first)))) is not None:
+                self.executions_to_skip = done
 
     def _runs_in_step(self, batch: Batch | None, options: PassOptions) -> bool:
         """Otherwise each rank evaluates at its own pace, and they meet at the end."""
@@ -191,6 +214,9 @@ class Pass:
         if self.needs_broadcast:
             self.needs_broadcast = False
             self._state.average_moving_statistics()
+            if restore := self._restore:
+                self._restore = None
+                restore()
             self._state.broadcast(self._training)
         return filled
 

@@ -17,6 +17,11 @@ def scale_momentum(optimizer: keras.Optimizer, factor: float) -> None:
                 copy.assign(copy * factor)
 
 
+def rate_variables(model: keras.Model) -> list[keras.Variable]:
+    found = (leaf for optimizer in optimizers_of(model) for leaf in leaves(optimizer))
+    return [v for v in map(_compat.learning_rate_variable, found) if v is not None]
+
+
 class Rates:
     """A joint decision. An idle rank's batch callbacks do not run, so it needs this."""
 
@@ -30,18 +35,14 @@ class Rates:
     def propose(self, position: int) -> Json:
         if position and not self.every_step:
             return None
-        return [self.momentum_factor, [float(v.numpy()) for v in self._variables()]]
+        return [self.momentum_factor, [float(v.numpy()) for v in rate_variables(self._model)]]
 
     def decide(self, proposals: list[Json], leader: int | None, position: int) -> None:
         chosen = None if leader is None else proposals[leader]
         if chosen is not None and any(own != chosen for own in proposals):
             factor, rates = chosen
-            for variable, rate in zip(self._variables(), rates, strict=True):
+            for variable, rate in zip(rate_variables(self._model), rates, strict=True):
                 assign_locally(variable, rate)
             if factor != self.momentum_factor:
                 scale_momentum(self._model.optimizer, factor / self.momentum_factor)
         self.momentum_factor = 1.0
-
-    def _variables(self) -> list[keras.Variable]:
-        found = (leaf for optimizer in optimizers_of(self._model) for leaf in leaves(optimizer))
-        return [v for v in map(_compat.learning_rate_variable, found) if v is not None]

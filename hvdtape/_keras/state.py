@@ -15,7 +15,7 @@ from hvdtape._collectives.preprocessing import (
 from hvdtape._collectives.variables import assign_from, checksums, differing, require_equal
 from hvdtape._keras.layer_variables import has_aggregation, layer_variables
 from hvdtape._log import logger
-from hvdtape._ops import Average, Max, Sum
+from hvdtape._ops import Sum
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
 from hvdtape._runtime.calls import Call
@@ -24,14 +24,17 @@ from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._runtime.weights import Weight
 from hvdtape._training.hook import Hook, hook_of
 from hvdtape._training.optimizers import leaves, slots_of
+from hvdtape._training.settle import settle_window
 from hvdtape._types import Ranks, Variable
 from hvdtape._variables import (
     assign_locally,
     identity,
-    is_overwritten,
     is_seed,
     local_copies,
 )
+
+BuiltFor = list[list[int | None]]
+"""For each optimizer, the places of its variables among the model's weights."""
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
@@ -94,7 +97,9 @@ class ModelState:
             return
         variables = list(self.model.weights)
         if training:
-            self._build_optimizers_like_root(self.hosts)
+            # The root may have loaded optimizer state for which the others have no variables yet.
+            ranks = self.hosts.exchange_json("optimizers", self.built_for())
+            self.build_optimizers(ranks[self.root])
             self.settle_windows()
             self._separate_seeds(self.hosts)
             variables += [*self.optimizer_variables(), *self.window_variables()]
@@ -176,19 +181,8 @@ class ModelState:
         """
         for window in (hook.window for hook in self.hooks if hook.window):
             empty = window.is_empty()
-            if any(self.hosts.exchange_json("windows", empty) if self.hosts else [empty]):
-                continue
-            for variable in self._shared(window.variables):
-                total = window.sums[identity(variable)]
-                op, combine = (
-                    (Max, tf.reduce_max) if is_overwritten(variable) else (Average, tf.reduce_mean)
-                )
-                local = combine(tf.stack(local_copies(total)), axis=0)
-                (settled,) = reduce_tensors(Route(hosts=self.hosts), [local], Options(op))
-                assign_locally(total, settled)
-            tally = tf.reduce_mean(tf.stack(local_copies(window.tally)), axis=0)
-            (settled,) = reduce_tensors(Route(hosts=self.hosts), [tally], Options(Average))
-            assign_locally(window.tally, settled)
+            if not any(self.hosts.exchange_json("windows", empty) if self.hosts else [empty]):
+                settle_window(self.hosts, window, self._shared(window.variables))
 
     def optimizer_variables(self) -> list[Variable]:
         return [v for optimizer in optimizers_of(self.model) for v in optimizer.variables]
@@ -197,19 +191,20 @@ class ModelState:
         own = set(map(identity, self.per_rank()))
         return [variable for variable in variables if identity(variable) not in own]
 
-    def _build_optimizers_like_root(self, hosts: Communicator) -> None:
-        """The root may have loaded optimizer state for which the others have no variables yet."""
-        weights, optimizers = self.model.weights, optimizers_of(self.model)
-        places = {identity(variable): index for index, variable in enumerate(weights)}
-        built_for = [
+    def built_for(self) -> BuiltFor:
+        places = {identity(variable): index for index, variable in enumerate(self.model.weights)}
+        return [
             [places.get(identity(v)) for v in _compat.optimized_variables(optimizer)]
-            for optimizer in optimizers
+            for optimizer in optimizers_of(self.model)
         ]
-        wanted = hosts.exchange_json("optimizers", built_for)[self.root]
+
+    def build_optimizers(self, built_for: BuiltFor) -> None:
+        weights = self.model.weights
         with self.model.distribute_strategy.scope():
-            for optimizer, indices in zip(optimizers, wanted, strict=False):
-                if indices and not optimizer.built and set(indices) <= set(places.values()):
-                    optimizer.build([weights[index] for index in indices])
+            for optimizer, indices in zip(optimizers_of(self.model), built_for, strict=False):
+                known = [index for index in indices if index is not None and index < len(weights)]
+                if indices and known == indices and not optimizer.built:
+                    optimizer.build([weights[index] for index in known])
 
     def _separate_seeds(self, hosts: Communicator) -> None:
         """Ranks that were given one seed would draw the same dropout masks."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import keras
@@ -54,7 +54,7 @@ class Scope:
     exact_train_logs: bool = False
     exact_test_logs: bool = False
     looks_ahead: bool = False
-    backup: JointDecision | None = None
+    decisions: Sequence[JointDecision] = ()
 
 
 def attach(model: keras.Model) -> "Trainer":
@@ -106,7 +106,7 @@ class Trainer:
             self.state.process_set = process_set_of(self.model)
             members = current.members(self.model.distribute_strategy, self.state.process_set)
             if members != self.state.members:
-                self.state.members = members
+                self.state.members, self.state.root = members, 0
                 self._passes.clear()
         return self
 
@@ -190,12 +190,12 @@ class Trainer:
         """Otherwise Keras's own function runs, at no cost."""
         several, together = bool(self.state.members.hops), self.scope.evaluates_together
         if training:
-            return several or self.scope.backup is not None
+            return several or bool(self.scope.decisions)
         return several and (self.hook_options is not None if together is None else together)
 
     def _options(self, training: bool) -> PassOptions:
         scope, epoch = self.scope, self._data[training].epoch()
-        decisions: list[JointDecision] = [self.rates, *filter(None, [scope.backup])]
+        decisions: list[JointDecision] = [self.rates, *scope.decisions]
         return PassOptions(
             self._method(),
             scope.exact_train_logs if training else scope.exact_test_logs,

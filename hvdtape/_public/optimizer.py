@@ -6,9 +6,10 @@ import keras
 
 from hvdtape import _compat
 from hvdtape._codecs import Compression, CompressionLike
+from hvdtape._errors import whole_number
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
-from hvdtape._reduction.options import check_horovod_keywords, gradient_options, positive
+from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._training.hook import Hook, HookOptions, hook_of
 from hvdtape._training.optimizers import scales_loss
 from hvdtape._types import Keyword
@@ -111,7 +112,7 @@ def hook_options(
     check_horovod_keywords("DistributedOptimizer", horovod_keywords)
     return HookOptions(
         gradient_options(op, compression, sparse_as_dense, bucket_bytes),
-        positive("backward_passes_per_step", backward_passes_per_step),
+        whole_number("backward_passes_per_step", backward_passes_per_step),
         bool(average_aggregated_gradients),
         bool(skip_gradients_aggregation),
         None if current.is_global(process_set) else process_set,

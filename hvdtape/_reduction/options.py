@@ -1,11 +1,11 @@
 """The choices that shape a reduction, checked once."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._codecs.codec import Codec
+from hvdtape._errors import whole_number
 from hvdtape._ops import Adasum, Average, ReduceOp, Sum, parse_op
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
 
@@ -51,14 +51,10 @@ def gradient_options(
         parsed,
         parse_compression(compression),
         bool(sparse_as_dense) or parsed is Adasum,
-        DEFAULT_BUCKET_BYTES if bucket_bytes is None else positive("bucket_bytes", bucket_bytes),
+        DEFAULT_BUCKET_BYTES
+        if bucket_bytes is None
+        else whole_number("bucket_bytes", bucket_bytes),
     )
-
-
-def positive(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name}={value!r} cannot be used. Pass a whole number, 1 or more.")
-    return int(value)
 
 
 def check_horovod_keywords(function: str, keywords: Mapping[str, object]) -> None:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._codecs import Compression
+from hvdtape._codecs.codec import Codec, Gradients, Joint
 from hvdtape._ops import Adasum, Average, Max, Sum
 from hvdtape._reduction.adasum import reduce_by_adasum
 from hvdtape._reduction.adjoint import with_adjoint
@@ -28,6 +29,7 @@ from hvdtape._reduction.slots import (
 from hvdtape._reduction.sparse import densify, reduce_sparse
 from hvdtape._runtime.calls import Arrangement, Call, MismatchError
 from hvdtape._runtime.communicator import Communicator, Route, Tensors
+from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._runtime.weights import Weight, weigh
 from hvdtape._runtime.wire import Wire
 from hvdtape._types import Gradient, Variable
@@ -49,18 +51,19 @@ def reduce_gradients(
         route.hops[-1].watch(variables)
     slots, labels = tuple(map(Slot.of_variable, variables)), tuple(map(label, variables))
     creation = tuple(map(creation_number, variables))
-    reduction = Reduction("gradients", slots, options, labels, creation)
 
-    def reduce(local: list[Gradient]) -> list[Gradient]:
+    def reduce(local: list[Gradient], options: Options = options) -> list[Gradient]:
+        reduction = Reduction("gradients", slots, options, labels, creation)
         local = list(map(conform, local, slots, labels))
         if weighing.tally is None:
-            return _reduce(route, reduction, local, weighing.weight)
-        return _weighted_average(route, reduction, local, weighing)
+            return _reduce(route, reduction, local, weighing.weight, variables)
+        return _weighted_average(route, reduction, local, weighing, variables)
 
     def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
         if options.op is Adasum:
             raise LookupError("Adasum has no gradient.")
-        return reduce(cotangents)
+        # Uncompressed, because these are no step's gradients, and must not enter a codec's state.
+        return reduce(cotangents, dataclasses.replace(options, codec=Compression.none))
 
     if _compat.a_tape_is_recording():
         return with_adjoint(lambda: reduce(values), values, adjoint)
@@ -119,7 +122,13 @@ class Reduction:
         specs = [spec for slot, kind in pairs for spec in slot.specs(kind)]
         return specs + [tf.TensorSpec([], tf.float32)] * self.is_weighted
 
-    def send(self, is_needed: Callable[[], tf.Tensor] | None, wire: Wire, flat: Tensors) -> Tensors:
+    def send(
+        self,
+        wire: Wire,
+        flat: Tensors,
+        is_needed: Callable[[], tf.Tensor] | None = None,
+        joint: Joint | None = None,
+    ) -> Tensors:
         weight = Weight(flat[-1], is_needed) if self.is_weighted else None
         options, take = self.options, iter(flat).__next__
         assert options.op
@@ -131,6 +140,11 @@ class Reduction:
             dense = [index for index in dense if self.slots[index].overwritten]
             totals = reduce_by_adasum(wire, [parts[i][0] for i in adaptive], options.codec, weight)
             for index, total in zip(adaptive, totals, strict=True):
+                parts[index] = [total]
+        if joint:
+            found = joint(wire, self._gradients(parts, weight, divisor))
+            dense = [index for index in dense if index not in found]
+            for index, total in found.items():
                 parts[index] = [total]
         totals = reduce_dense(
             wire,
@@ -150,9 +164,28 @@ class Reduction:
                 parts[index] = list(reduce(wire, *parts[index], weight=weight, most_rows=most_rows))
         return [tensor for part in parts for tensor in part]
 
+    def compressible(self) -> list[int]:
+        """The places of the dense floats that are summed, and may be compressed."""
+        return [
+            index
+            for index, (slot, kind) in enumerate(zip(self.slots, self.kinds, strict=True))
+            if kind == DENSE and "float" in slot.dtype and not (slot.overwritten or slot.exact)
+        ]
+
+    def _gradients(self, parts: list[Tensors], weight: Weight | None, divisor: int) -> Gradients:
+        dense = {index: parts[index][0] for index in self.compressible()}
+        others = [part[0] for index, part in enumerate(parts) if part and index not in dense]
+        floats = [tensor for tensor in others if tensor.dtype.is_floating]
+        tally = parts[-1][0][0] if self.slots[-1].exact else None
+        return Gradients(dense, floats, weight, divisor, tally)
+
 
 def _weighted_average(
-    route: Route, reduction: Reduction, values: list[Gradient], weighing: Weighing
+    route: Route,
+    reduction: Reduction,
+    values: list[Gradient],
+    weighing: Weighing,
+    variables: Sequence[Variable],
 ) -> list[Gradient]:
     options, weight = reduction.options, weighing.weight
     settings = (*options.extra_settings, ("weight", "given"))
@@ -170,14 +203,18 @@ def _weighted_average(
 
     values = [*values, weighing.tally]
     if route.hops:
-        *totals, tally = _reduce(route, with_tally, values, weight)
+        *totals, tally = _reduce(route, with_tally, values, weight, variables)
     else:
         *totals, tally = scaled(values, weight and weight.factor)
     return scaled(totals, reciprocal(tally))
 
 
 def _reduce(
-    route: Route, reduction: Reduction, values: list[Gradient], weight: Weight | None
+    route: Route,
+    reduction: Reduction,
+    values: list[Gradient],
+    weight: Weight | None,
+    variables: Sequence[Variable] = (),
 ) -> list[Gradient]:
     for communicator in route.hops:
         # Only the last hop crosses hosts, so only it is compressed, and counted as a reduction.
@@ -188,7 +225,7 @@ def _reduce(
             codec=reduction.options.codec if is_last else Compression.none,
         )
         hop = dataclasses.replace(reduction, options=options)
-        reduce = functools.partial(_reduce_over, communicator, hop, is_last, weight)
+        reduce = functools.partial(_reduce_over, communicator, hop, is_last, weight, variables)
         values, weight = communicator.as_member(reduce, values), None
     return values
 
@@ -198,17 +235,32 @@ def _reduce_over(
     reduction: Reduction,
     is_last: bool,
     weight: Weight | None,
+    variables: Sequence[Variable],
     values: list[Gradient],
 ) -> list[Gradient]:
-    kinds = kinds_of(values)
+    kinds, options = kinds_of(values), reduction.options
+    allows_state = (
+        bool(variables)
+        and options.op is not Adasum
+        and isinstance(communicator, ProcessCommunicator)
+    )
 
     def run(flat: Tensors, slots: tuple[Slot, ...]) -> Tensors:
         exact = dataclasses.replace(reduction, slots=slots, kinds=kinds, is_weighted=bool(weight))
-        call = communicator.traces.get(exact, exact.call)
-        communicator.codecs[repr(exact.options.codec)] = exact.options.codec
         is_needed = weight.is_needed if weight and not tf.executing_eagerly() else None
-        body = functools.partial(exact.send, is_needed)
-        return communicator.run(call, body, flat, is_reduction=is_last, signature=exact)
+
+        def reduce(codec: Codec, joint: Joint | None) -> Tensors:
+            chosen = dataclasses.replace(exact, options=dataclasses.replace(options, codec=codec))
+            call = communicator.traces.get(chosen, chosen.call)
+            if not joint:  # A graph that is kept, or a rank that has joined, would lack its state.
+                communicator.codecs[repr(codec)] = codec
+            body = functools.partial(chosen.send, is_needed=is_needed, joint=joint)
+            signature = None if joint else chosen
+            return communicator.run(call, body, flat, is_reduction=is_last, signature=signature)
+
+        places = communicator.traces.get((exact, "compressible"), exact.compressible)
+        trained = {place: variables[place] for place in places} if allows_state else None
+        return options.codec.with_state(trained, reduce)
 
     def run_as_shaped(flat: Tensors) -> Tensors:
         slots = tuple(
@@ -233,4 +285,4 @@ def _reduce_over(
         if not error.kinds or not reduction.labels:
             raise
         filled = fill_missing(values, reduction.slots, error.kinds)
-    return _reduce_over(communicator, reduction, is_last, weight, filled)
+    return _reduce_over(communicator, reduction, is_last, weight, variables, filled)

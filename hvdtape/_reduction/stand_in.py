@@ -25,7 +25,7 @@ def stand_in(communicator: Communicator, call: Call, wire: Wire) -> None:
         for slot, kind in zip(slots, call.kinds, strict=True)
         for spec in slot.specs(kind)
     ]
-    Reduction(call.name, slots, options, kinds=call.kinds).send(None, wire, inputs)
+    Reduction(call.name, slots, options, kinds=call.kinds).send(wire, inputs)
 
 
 def _find_codec(communicator: Communicator, name: str) -> Codec:
@@ -34,8 +34,9 @@ def _find_codec(communicator: Communicator, name: str) -> Codec:
     if (short := name.removeprefix("Compression.")) in NAMES:
         return parse_compression(short)
     raise RuntimeError(
-        f"This rank has joined, and the others compress with {name}, which it has never used. "
-        "Give every rank at least one step, or use one of hvd.Compression."
+        f"This rank has joined, and the others compress with {name}, which it cannot take "
+        "part in. Give every rank at least one step. With PowerSGD, do not join: go on with "
+        "weight=0."
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvdtape import _compat
 from hvdtape._placement import on_host
 from hvdtape._runtime.host import HostVariable
 
@@ -35,6 +36,11 @@ class Order:
     def leave(self, after: Sequence[tf.Tensor | tf.Operation]) -> None:
         with on_host(), tf.control_dependencies(after):
             self._closed.in_graph.assign_add(0, read_value=False)
+
+    def forget_traces(self) -> None:
+        """Has every `tf.function` that holds a call traced again at its next use."""
+        if self._closed.is_in_graph:
+            _compat.forget_traces_that_use(self._closed.in_graph)
 
     def close(self) -> None:
         self._closed.write(np.array(1, np.int32))

@@ -1,9 +1,11 @@
 """The communicator of a launcher's processes, whose every call is compared and watched."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
 
 import tensorflow as tf
 
@@ -158,13 +160,32 @@ class ProcessCommunicator(Communicator):
             return
         self.finite_check.look_everywhere()
         self.exchange(SHUTDOWN, b"")
+        self._drop_traces()
+        with self._progress.waiting(SHUTDOWN.name, begins=False):
+            self.engine.shutdown()
+        self._watchdog.stop()
+
+    @contextlib.contextmanager
+    def recovering(self, leave: Callable[[str], NoReturn]) -> Iterator[None]:
+        """A stall makes the calls raise, and the rank that causes it calls `leave`."""
+        self._watchdog.leave = leave
+        try:
+            yield
+        finally:
+            self._watchdog.leave = None
+
+    def abandon(self) -> None:
+        """Closes without the other ranks. Their successors' steps must be traced again."""
+        self._watchdog.abandon()
+        self._drop_traces()
+        self.engine.shutdown()
+        self._order.forget_traces()
+
+    def _drop_traces(self) -> None:
         self.refuse_calls(CLOSED)
         self._order.close()
         self._eager_graphs.clear()
         super().close()
-        with self._progress.waiting(SHUTDOWN.name, begins=False):
-            self.engine.shutdown()
-        self._watchdog.stop()
 
     def refuse_calls(self, reason: str) -> None:
         self._refusal = reason

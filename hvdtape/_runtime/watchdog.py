@@ -17,6 +17,8 @@ _WARN_AFTER_SECONDS = 60.0
 # A launcher kills every rank once one has failed. This lets the others finish their reports.
 _GRACE_SECONDS = 2.0
 _ABORT_SECONDS = 5.0
+_ABANDONED = 2**62
+"""The position of a rank that waits for the others to start again."""
 
 _Action = Callable[[Position, float], bool]
 """Gets the seconds for which nothing has moved, and returns whether it is done."""
@@ -44,6 +46,8 @@ class Watchdog:
         calls_elsewhere: Callable[[], int],
     ) -> None:
         """`polls` are more checks to run about once a second, away from the training step."""
+        self.leave: Callable[[str], NoReturn] | None = None
+        """Ends this rank alone. While it is set, a stall fails the collectives and not the job."""
         self._engine = engine
         self._rank = engine.topology.rank
         self._progress = progress
@@ -61,9 +65,14 @@ class Watchdog:
         self._stopped.set()
         self._thread.join()
 
+    def abandon(self) -> None:
+        self.stop()
+        if self._engine.roll_call:
+            self._engine.roll_call.post(_ABANDONED)
+
     def _watch(self) -> None:
         last, since = Position(), time.monotonic()
-        actions: list[tuple[float, _Action]] = []
+        actions = self._plan(last)
         while not self._stopped.wait(min(1.0, self._warn_after / 10)):
             self._run_polls()
             now = self._progress.read()
@@ -104,11 +113,13 @@ class Watchdog:
         """What to do, and after how long, if nothing moves."""
         if now.waiting_in is None:
             # A little early, so that the others' deadline does not end this rank first.
-            return [(self._timeout * 0.9, self._report_if_awaited)]
+            late = self._timeout * 0.9
+            return [(late, self._report_if_awaited), (late, self._leave_if_abandoned)]
         return [
             (self._warn_after / 2, self._answer_roll_call),
             (self._warn_after, self._warn),
             (self._timeout, self._give_up),
+            (self._timeout * 2, self._leave_if_stuck),
         ]
 
     def _answer_roll_call(self, now: Position, elapsed: float) -> bool:
@@ -120,11 +131,16 @@ class Watchdog:
         present = self._present(now)
         if self._engine.rank == min(present):
             situation = self._describe(now, elapsed, present)
-            logger.warning("%s The job ends after %g s (timeout).", situation, self._timeout)
+            outcome = "The job goes on without them" if self.leave else "The job ends"
+            logger.warning("%s %s after %g s (timeout).", situation, outcome, self._timeout)
         return True
 
     def _give_up(self, now: Position, elapsed: float) -> bool:
         situation = self._describe(now, elapsed, self._present(now))
+        if self.leave:
+            logger.warning("%s It starts again with the ranks that answer.", situation)
+            self._engine.shutdown()
+            return True
         logger.error("Ending the job: %s If that wait is expected, raise `timeout`.", situation)
         self._print_stacks()
         end_job(self._engine)
@@ -135,6 +151,17 @@ class Watchdog:
             return False
         logger.error("Rank %d keeps the others waiting.", self._rank)
         self._print_stacks()
+        return True
+
+    def _leave_if_abandoned(self, now: Position, elapsed: float) -> bool:
+        if self.leave and _ABANDONED in self._posted().values():
+            self.leave(f"it has kept the others waiting for {elapsed:.0f} s")
+        return self.leave is None
+
+    def _leave_if_stuck(self, now: Position, elapsed: float) -> bool:
+        if self.leave:
+            self._print_stacks()
+            self.leave(f"it is stuck in {now.waiting_in}")
         return True
 
     def _is_awaited(self, now: Position) -> bool:

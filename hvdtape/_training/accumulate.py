@@ -18,7 +18,7 @@ from hvdtape._reduction.sparse import nonzero_rows
 from hvdtape._training.cond import cond
 from hvdtape._training.optimizers import leaves, loss_scale
 from hvdtape._types import Gradient, Variable
-from hvdtape._variables import identity, is_overwritten, label, unwrap
+from hvdtape._variables import assign_locally, identity, is_overwritten, label, unwrap
 
 
 def keras_steps(optimizer: keras.Optimizer) -> int:
@@ -58,6 +58,11 @@ class Window:
 
     def is_empty(self) -> bool:
         return int(self._counters[0].numpy()) % self._steps == 0
+
+    def restart(self) -> None:
+        """Counts as empty from now on, for sums that a broadcast is about to replace."""
+        for counter in self._counters:
+            assign_locally(counter, 0)
 
     def _is_known_empty(self) -> bool:
         return tf.executing_eagerly() and self.is_empty()

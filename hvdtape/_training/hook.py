@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._errors import use_horovod_style
+from hvdtape._ops import Sum
 from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
 from hvdtape._runtime.communicator import Route
@@ -25,7 +26,7 @@ from hvdtape._training.optimizers import leaves, loss_scale, scale_gradients, sc
 from hvdtape._training.reduce import Reduce
 from hvdtape._training.update import Stock, Update
 from hvdtape._types import Gradient, Ranks, Variable
-from hvdtape._variables import identity
+from hvdtape._variables import assign_locally, identity, is_overwritten
 
 Given: TypeAlias = tf.types.experimental.TensorLike | None
 Pairs = Iterable[tuple[Gradient, Variable]]
@@ -148,6 +149,14 @@ class Hook:
         if self._window is None and self._steps > 1 and self.optimizer.built:
             self._window = Window(self.optimizer, self._steps, self._average)
         return self._window
+
+    def carry_window(self, ranks_before: int, ranks_now: int) -> None:
+        """Keeps the total of settled sums, which another number of ranks is going to add up."""
+        if (window := self.window) and self.options.reduction.op is Sum:
+            for variable in window.variables:
+                total = window.sums[identity(variable)]
+                if window.unreduced.get(identity(variable), True) and not is_overwritten(variable):
+                    assign_locally(total, total * (ranks_before / ranks_now))
 
     def _skips(
         self,

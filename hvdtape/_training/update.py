@@ -10,6 +10,8 @@ import keras
 import tensorflow as tf
 
 from hvdtape import _compat
+from hvdtape._codecs.state import follow_loss_scale, newest_states
+from hvdtape._engines.strategy import once_per_process
 from hvdtape._training.optimizers import leaves, scales_loss
 from hvdtape._types import Gradient, Variable
 from hvdtape._variables import unwrap
@@ -54,11 +56,21 @@ class Update:
         if any(leaf.weight_decay for leaf in leaves(self._optimizer)):
             # Decay reads no gradient, so it would not wait to learn that the ranks agree.
             after = [g for g in gradients if isinstance(g, tf.Tensor)][-1:]
-        with self._calling(), tf.control_dependencies(after):
+        with self._calling(), tf.control_dependencies(after), self._rescaling(variables):
             stock(gradients, variables)
-        if scales_loss(self._optimizer):
-            factor = unwrap(_compat.scale_variable(self._optimizer))
-            factor.assign(tf.maximum(factor, _MIN_LOSS_SCALE))
+
+    @contextlib.contextmanager
+    def _rescaling(self, variables: list[Variable]) -> Iterator[None]:
+        if not scales_loss(self._optimizer):
+            yield
+            return
+        factor = unwrap(_compat.scale_variable(self._optimizer))
+        states = list(newest_states(variables).values())
+        before = factor.read_value() if states else None
+        yield
+        factor.assign(tf.maximum(factor, _MIN_LOSS_SCALE))
+        if states:
+            once_per_process(lambda change: follow_loss_scale(states, change), factor / before)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

@@ -43,7 +43,7 @@ assert_close(step(), 2)
 before = hvd.stats().reductions
 hvd.shutdown()
 hvd.init(timeout=4)
-with pytest.raises(tf.errors.OpError, match=r"before hvd\.shutdown.*make the tf\.function again"):
+with pytest.raises(tf.errors.OpError, match=r"before hvd\.shutdown.*Make the tf\.function again"):
     step()
 assert_close(tf.function(lambda: hvd.allreduce(OWN))(), 2)
 model.train_on_batch(*Data()[0])

@@ -1,0 +1,62 @@
+"""Horovod's callbacks, which keep a state up to date during `fit`."""
+
+from hvdtape._elastic.states import ObjectState
+from hvdtape._keras.horovod_callbacks import JoinsRanks
+from hvdtape._types import Nest
+
+
+class _KeepsState(JoinsRanks):
+    def __init__(self, state: ObjectState) -> None:
+        super().__init__()
+        self.state = state
+
+
+class CommitStateCallback(_KeepsState):
+    """Commits the state after every so many batches, and after each epoch.
+
+    Every rank needs the same number of batches. List it after the two that update the state.
+    """
+
+    def __init__(self, state: ObjectState, batches_per_commit: int = 1) -> None:
+        super().__init__(state)
+        self.batches_per_commit = batches_per_commit
+
+    def on_train_begin(self, logs: Nest = None) -> None:
+        super().on_train_begin()
+        self._batches = 0
+
+    def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:
+        if self._pass.is_skipping:
+            return
+        self._batches += 1
+        if self._batches % self.batches_per_commit == 0:
+            self.commit()
+
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
+        self.commit()
+
+    def commit(self) -> None:
+        self.state.commit()
+
+
+class UpdateBatchStateCallback(_KeepsState):
+    """Counts the epoch's finished batches in `state.batch`, and has `fit` pass over as many."""
+
+    def on_train_begin(self, logs: Nest = None) -> None:
+        super().on_train_begin()
+        done = vars(self.state).get("batch", 0)
+        self._pass.executions_to_skip = done // self.model.steps_per_execution
+
+    def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:
+        if not self._pass.is_skipping:
+            vars(self.state)["batch"] = batch + 1
+
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
+        vars(self.state)["batch"] = 0
+
+
+class UpdateEpochStateCallback(_KeepsState):
+    """Counts the finished epochs in `state.epoch`."""
+
+    def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
+        vars(self.state)["epoch"] += 1

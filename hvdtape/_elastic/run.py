@@ -1,0 +1,199 @@
+"""`elastic.run`: repeats a function until it has ended on a job whose workers may change."""
+
+import contextlib
+import functools
+import signal
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import tensorflow as tf
+
+from hvdtape import _fork
+from hvdtape._elastic.states import Handover, ObjectState, commits_of, take_over
+from hvdtape._engines.horovod import is_lost_connection
+from hvdtape._engines.roll_calls import RendezvousRollCall
+from hvdtape._job import current, lifecycle
+from hvdtape._job.changes import Changes, HostsUpdatedInterrupt
+from hvdtape._job.membership import Membership, leave
+from hvdtape._keras.journal import Journal, active_journal
+from hvdtape._log import logger
+from hvdtape._runtime.calls import Call
+from hvdtape._runtime.processes import ProcessCommunicator
+
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+
+def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Decorates a training function, which starts again whenever workers leave or join.
+
+    A `fit` of a distributed model in it then goes on where it was. Any other training keeps its
+    progress in a state, which is the function's first argument, and commits it. Outside an elastic
+    job, the state is synchronized and the function just runs.
+
+    Args:
+        func: What every worker calls. No collective may come before it in the program.
+
+    Returns:
+        A function with the same arguments and result.
+    """
+
+    @functools.wraps(func)
+    def elastic(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        given = (*args[:1], kwargs.get("state"))
+        state = next((found for found in given if isinstance(found, ObjectState)), None)
+        job = current.job()
+        if job.membership is None or active_journal.get():
+            if state:
+                state.sync()
+            return func(*args, **kwargs)
+        if not job.membership.has_heartbeat:
+            raise RuntimeError(
+                "This horovodrun cannot leave a worker behind. Run `hvdtape install-horovod` again."
+            )
+        if job.sets:
+            raise RuntimeError("Horovod cannot keep process sets in an elastic job. Remove them.")
+        return _Run(job, job.membership, state).repeat(lambda: func(*args, **kwargs))
+
+    return elastic
+
+
+class _Note(NamedTuple):
+    """What a worker tells the others when they meet."""
+
+    worker: str
+    process: str
+    holds_state: bool
+    has_restarted: bool
+    commits: int
+    progress: list[int]
+
+
+class _Run:
+    def __init__(self, job: current.Job, membership: Membership, state: ObjectState | None) -> None:
+        self._job, self._membership, self._state = job, membership, state
+        self._changes = Changes(membership)
+        self._journal = Journal(self._changes)
+        self._process = uuid.uuid4().hex
+        self._members: list[_Note] = []
+        self._progress_due: list[int] | None = None
+        """How far the others had come, once this worker has met them."""
+
+    def repeat(self, work: Callable[[], Result]) -> Result:
+        with contextlib.ExitStack() as stack:
+            stack.callback(active_journal.reset, active_journal.set(self._journal))
+            stack.enter_context(_fork.handling(signal.SIGTERM, self._changes.on_sigterm))
+            # A worker that was stopped must not get as far as writing a file.
+            check = self._membership.require_place
+            stack.enter_context(_fork.handling(signal.SIGCONT, lambda *_: check()))
+            while True:
+                try:
+                    return self._attempt(work)
+                except HostsUpdatedInterrupt as interrupt:
+                    needs_backup = interrupt.is_for_sigterm  # There may be no one left to go on.
+                except tf.errors.OpError as error:
+                    if not is_lost_connection(error):
+                        raise
+                    needs_backup = False
+                self._reset(needs_backup)
+
+    def _attempt(self, work: Callable[[], Result]) -> Result:
+        world = self._job.communicator
+        assert world
+        with world.recovering(leave):
+            self._meet(world)
+            result = work()
+            world.exchange(Call("the end of elastic.run"), b"")
+        return result
+
+    def _meet(self, world: ProcessCommunicator) -> None:
+        journal, state = self._journal, self._state
+        has_caught_up = self._progress_due is not None and journal.progress >= self._progress_due
+        self._membership.holds_state |= has_caught_up
+        own = _Note(
+            self._membership.worker,
+            self._process,
+            self._membership.holds_state,
+            journal.has_restarted,
+            commits_of(state),
+            journal.progress,
+        )
+        notes = [_Note(*note) for note in world.exchange_json("elastic.run", own)]
+        if not (holders := [rank for rank, note in enumerate(notes) if note.holds_state]):
+            raise RuntimeError(
+                "Every worker that held the training state has left. Start the job again; with "
+                "BackupAndRestore it carries on from the last backup."
+            )
+        first, furthest = holders[0], max(holders, key=lambda rank: notes[rank].progress)
+        journal.has_restarted = any(note.has_restarted for note in notes)
+        places = journal.places() if world.rank == furthest else None
+        journal.follow(world.exchange_json("the places of fit", places)[furthest], furthest)
+        if commits := notes[first].commits:
+            journal.close()
+        if state:
+            peers = [rank for rank in holders if notes[rank].commits == commits]
+            take_over(state, Handover(world, peers, commits, journal.has_restarted))
+        self._progress_due = [] if commits else notes[furthest].progress
+        self._membership.holds_state |= journal.progress >= self._progress_due
+        if world.rank == first and journal.has_restarted:
+            self._report(notes, f"commit {commits}" if commits else f"step {journal.steps}")
+        self._members = notes
+
+    def _report(self, notes: list[_Note], place: str) -> None:
+        reasons = self._membership.status.reasons
+        before, now = ({note.process for note in found} for found in (self._members, notes))
+        events = [
+            f"Rank {rank} ({note.worker}) left: {reasons.get(note.worker, 'it was lost')}."
+            for rank, note in enumerate(self._members)
+            if note.process not in now
+        ]
+        events += [
+            f"Rank {rank} ({note.worker}) joined: the host discovery lists it."
+            for rank, note in enumerate(notes)
+            if note.process not in before
+        ]
+        cause = " ".join(events) or "The workers lost touch, and have met again."
+        logger.warning("%s Training goes on with %d ranks from %s.", cause, len(notes), place)
+
+    def _reset(self, needs_backup: bool) -> None:
+        journal, world = self._journal, self._job.communicator
+        assert world
+        rank, size = world.rank, world.size
+        journal.has_restarted = True
+        if self._state:
+            self._state.restore()
+        journal.rewind()
+        if needs_backup and rank == 0 and (folder := journal.write_backup()):
+            logger.warning("A rank got SIGTERM, so %s now holds a backup.", folder)
+        world.abandon()
+        self._leave_if_terminated()
+        steps = RendezvousRollCall(rank, size, "hvdtape_steps")
+        steps.post(sum(entry.place.steps for entry in journal.entries.values()))
+        has_spoken = False
+
+        def meanwhile() -> None:
+            nonlocal has_spoken
+            if (waiting := self._membership.status.waiting) and not has_spoken:
+                has_spoken, posted = True, steps.read()
+                if rank == max(sorted(waiting), key=lambda other: posted.get(other, 0)):
+                    self._report_shortage(len(waiting))
+            self._leave_if_terminated()
+
+        lifecycle.rejoin(self._job, meanwhile)
+        if self._state:
+            self._state.on_reset()
+        journal.take_again()
+
+    def _report_shortage(self, workers: int) -> None:
+        folder = self._journal.write_backup()
+        logger.warning(
+            "Only %d workers are left, and the job needs %d (--min-np), so it waits for more. %s",
+            workers,
+            self._membership.status.least_workers,
+            f"{folder} holds a backup." if folder else "It has no BackupAndRestore to write to.",
+        )
+
+    def _leave_if_terminated(self) -> None:
+        if self._changes.got_sigterm:
+            leave("it got SIGTERM", 128 + signal.SIGTERM)

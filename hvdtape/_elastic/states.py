@@ -1,0 +1,220 @@
+"""Horovod's elastic states: what a program keeps through a change of its workers."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from hvdtape._codecs.state import drop_residuals, load_parts, named_parts
+from hvdtape._job import current
+from hvdtape._job.changes import HostsUpdatedInterrupt
+from hvdtape._keras.arrays import broadcast_arrays
+from hvdtape._keras.journal import active_journal
+from hvdtape._public.objects import broadcast_object
+from hvdtape._public.variables import broadcast_variables
+from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._runtime.weights import Weight
+from hvdtape._training.hook import hook_of
+from hvdtape._training.settle import settle_residuals, settle_window
+from hvdtape._types import Keyword, Nest, Variable
+from hvdtape._variables import assign_locally, local_copies
+
+
+class Handover(NamedTuple):
+    """What the workers have agreed on as they met."""
+
+    world: ProcessCommunicator
+    holders: list[int]
+    """The ranks that hold the commit to go on from. The first gives it to all."""
+    commits: int
+    follows_change: bool
+
+
+class ObjectState:
+    """Holds its keyword arguments as attributes, and can save, restore and broadcast them.
+
+    Args:
+        bcast_object: Returns rank 0's object. It defaults to `hvd.broadcast_object`.
+        get_rank: Horovod's; it changes nothing.
+    """
+
+    def __init__(
+        self,
+        bcast_object: Callable[[Nest], Nest] = broadcast_object,
+        get_rank: Callable[[], int] | None = None,
+        **kwargs: Keyword,
+    ) -> None:
+        self._broadcast = bcast_object
+        self._commits = self._root = 0
+        self._reset_callbacks: list[Callable[[], object]] = []
+        self._saved = copy.deepcopy(kwargs)
+        vars(self).update(kwargs)
+
+    def save(self) -> None:
+        """Keeps a copy in host memory."""
+        self._saved = copy.deepcopy({name: getattr(self, name) for name in self._saved})
+
+    def restore(self) -> None:
+        """Goes back to that copy."""
+        vars(self).update(copy.deepcopy(self._saved))
+
+    def sync(self) -> None:
+        """Gives every rank the state of rank 0."""
+        # Rank 0 lacks the state only if the workers that were sending it have all left.
+        send = functools.partial(broadcast_object, root_rank=self._root) if self._root else None
+        self._saved = (send or self._broadcast)(self._saved)
+        ObjectState.restore(self)
+
+    def commit(self) -> None:
+        """Saves, and then checks for host updates."""
+        self.save()
+        self._count_commit()
+        self.check_host_updates()
+
+    def check_host_updates(self) -> None:
+        """If workers are about to leave or join, commits, and has `elastic.run` start again.
+
+        Every rank calls it at the same point.
+        """
+        journal, world = active_journal.get(), current.job().communicator
+        if journal is None or world is None:
+            return
+        if any(wishes := world.exchange_json("check_host_updates", journal.changes.wish)):
+            self._save_for_change(world)
+            self._count_commit()
+            raise HostsUpdatedInterrupt(wishes)
+
+    def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
+        """Adds functions for `on_reset` to call."""
+        self._reset_callbacks += callbacks
+
+    def reset(self) -> None:
+        """For a subclass to override."""
+
+    def on_reset(self) -> None:
+        """Calls `reset`, and then the reset callbacks."""
+        self.reset()
+        for callback in self._reset_callbacks:
+            callback()
+
+    def _count_commit(self) -> None:
+        if journal := active_journal.get():
+            self._commits += 1
+            journal.close()
+
+    def _save_for_change(self, world: ProcessCommunicator) -> None:
+        """All ranks are still there, so what each holds alone can be evened out."""
+        self.save()
+
+    def _take_over(self, handover: Handover) -> None:
+        self._root, self._commits = handover.holders[0], handover.commits
+        try:
+            self.sync()
+        finally:
+            self._root = 0
+
+
+def commits_of(state: ObjectState | None) -> int:
+    return state._commits if state else 0
+
+
+def take_over(state: ObjectState, handover: Handover) -> None:
+    """Gives every worker the state, when they have met."""
+    state._take_over(handover)
+
+
+class TensorFlowState(ObjectState):
+    """An `ObjectState` that also holds variables. `session` belongs to TensorFlow 1."""
+
+    def __init__(
+        self, variables: Iterable[Variable] | None = None, session: None = None, **kwargs: Keyword
+    ) -> None:
+        if variables is None or session is not None:
+            raise ValueError("TensorFlow 2 has no global variables or sessions. Pass `variables`.")
+        super().__init__(**kwargs)
+        self.variables = list(variables)
+        self._save_variables()
+
+    def save(self) -> None:
+        self._save_variables()
+        super().save()
+
+    def restore(self) -> None:
+        for variable, value in zip(self.variables, self._values, strict=True):
+            assign_locally(variable, value)
+        # A codec that first met a variable after the commit starts again with nothing unsent.
+        drop_residuals(self.variables)
+        load_parts(self.variables, self._codec_values)
+        super().restore()
+
+    def sync(self) -> None:
+        broadcast_variables(self.variables, self._root)
+        self._save_variables()
+        super().sync()
+
+    def _save_variables(self) -> None:
+        self._values = [local_copies(variable)[0].numpy() for variable in self.variables]
+        self._codec_values = {k: part.numpy() for k, part in named_parts(self.variables).items()}
+        self._is_settled = False
+
+    def _save_for_change(self, world: ProcessCommunicator) -> None:
+        settle_residuals(world, self.variables)
+        self.save()
+        self._is_settled = True
+
+    def _take_over(self, handover: Handover) -> None:
+        if handover.follows_change:
+            if not self._is_settled:
+                drop_residuals(self.variables)
+            world, root, own = handover.world, handover.holders[0], named_parts(self.variables)
+            load_parts(self.variables, broadcast_arrays(world, own, root, "the codec's state"))
+        super()._take_over(handover)
+
+
+class TensorFlowKerasState(TensorFlowState):
+    """An `ObjectState` that also holds a built model and its optimizer. `backend` is unused."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizer: keras.Optimizer | None = None,
+        backend: object = None,
+        **kwargs: Keyword,
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer or getattr(model, "optimizer", None)
+        if not model.built or self.optimizer is None:
+            raise ValueError("Build the model first, and compile it or pass its optimizer.")
+        if not self.optimizer.built:
+            self.optimizer.build(model.trainable_variables)
+        self._hook = hook_of(self.optimizer)
+        self._window = self._hook.window if self._hook else None
+        self._ranks = 0
+        sums = self._window.own_state if self._window else []
+        super().__init__([*model.variables, *self.optimizer.variables, *sums], **kwargs)
+
+    def _save_for_change(self, world: ProcessCommunicator) -> None:
+        if self._window and not self._window.is_empty():
+            settle_window(world, self._window, self._window.variables)
+        super()._save_for_change(world)
+
+    def _take_over(self, handover: Handover) -> None:
+        """A half-filled window goes on from the mean of the sums that are left."""
+        world, holders, hook, window = handover.world, handover.holders, self._hook, self._window
+        if hook and window:
+            is_empty, ranks = world.exchange_json("windows", [window.is_empty(), self._ranks])[
+                holders[0]
+            ]
+            if not is_empty:
+                factor = (world.rank in holders) * world.size / len(holders)
+                settle_window(world, window, window.variables, Weight(tf.constant(factor)))
+                hook.carry_window(ranks or world.size, world.size)
+        super()._take_over(handover)
+        self._ranks = world.size
+
+
+class KerasState(TensorFlowKerasState):
+    """`TensorFlowKerasState`, under the name that Horovod's Keras modules give it."""

@@ -1,0 +1,132 @@
+"""Trains until its folder holds a file `stop`, and records which samples made each step."""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import hvdtape as hvd
+from tests.elastic import BATCH, build, data, flat
+
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("way", choices=["fit", "two fits", "loop", "callbacks"])
+parser.add_argument("--accumulation", type=int)
+parser.add_argument("--powersgd", action="store_true")
+arguments = parser.parse_args()
+folder = arguments.folder
+hvd.init()
+attempt = epoch = 0
+
+
+def record(step, samples):
+    host = os.environ["HOROVOD_HOSTNAME"]
+    facts = {"attempt": attempt, "time": time.time(), "rank": hvd.rank(), "size": hvd.size()}
+    facts |= {"step": int(step), "epoch": epoch, "samples": samples.astype(int).tolist()}
+    with (folder / f"record.{os.getpid()}").open("a") as file:
+        print(json.dumps(facts | {"host": host}), file=file)
+    if (folder / f"raise on {host}").exists():
+        raise ValueError("a bug of the user's")
+    time.sleep(1000 if (folder / f"hang on {host}").exists() else 0.05)
+    return samples
+
+
+class Recording(keras.Model):
+    def train_step(self, batch):
+        x, y = batch
+        numbers = tf.numpy_function(record, [self.optimizer.variables[0], x[:, 0]], x.dtype)
+        with tf.control_dependencies([numbers]):
+            return super().train_step((tf.identity(x), y))
+
+
+class Stops(keras.callbacks.Callback):
+    def on_epoch_begin(self, number, logs=None):
+        global epoch
+        epoch = number
+
+    def on_epoch_end(self, number, logs=None):
+        self.model.stop_training = (folder / "stop").exists()
+
+
+# Only the first rank 0 has the weights that the replay starts from.
+is_first = hvd.rank() == 0 and not any(folder.glob("record.*"))
+model = build(arguments.accumulation, seed=0 if is_first else 1, kind=Recording)
+average_of_ranks = tf.function(lambda: hvd.allreduce(hvd.rank() + 1.0))
+matrix, codec = tf.Variable(tf.zeros([16, 16])), hvd.Compression.powersgd(1, start_step=2)
+
+
+def begin():
+    global attempt
+    attempt = hvd.broadcast_object(time.time())
+    print(f"on {hvd.size()} ranks the average is {average_of_ranks():.1f}", flush=True)
+    return hvd.shard(data())
+
+
+@hvd.elastic.run
+def fit():
+    x, y = begin()
+    callbacks = [
+        Stops(),
+        keras.callbacks.CSVLogger(folder / "log.csv"),
+        keras.callbacks.BackupAndRestore(str(folder / "backup"), save_freq=10**6),
+    ]
+    options = {"verbose": 0, "shuffle": False}
+    if arguments.way == "two fits":
+        assert model.fit(x, y, BATCH, 1, **options).epoch == [0]
+    history = model.fit(x, y, BATCH, 10**6, callbacks=callbacks, **options)
+    assert history.epoch == list(range(len(history.history["loss"])))
+
+
+@hvd.elastic.run
+def fit_with_callbacks(state):
+    callbacks = [
+        Stops(),
+        hvd.elastic.UpdateBatchStateCallback(state),
+        hvd.elastic.UpdateEpochStateCallback(state),
+        hvd.elastic.CommitStateCallback(state),
+    ]
+    options = {"verbose": 0, "shuffle": False, "initial_epoch": state.epoch}
+    model.fit(*begin(), BATCH, 10**6, callbacks=callbacks, **options)
+
+
+@tf.function
+def step(x, y):
+    model.train_step((x, y))
+    if arguments.powersgd:
+        with hvd.DistributedGradientTape(compression=codec) as tape:
+            loss = tf.reduce_sum(matrix * tf.random.normal(matrix.shape))
+        matrix.assign_sub(tape.gradient(loss, matrix))
+
+
+@hvd.elastic.run
+def loop(state):
+    x, y = begin()
+    while not any(hvd.allgather_object((folder / "stop").exists())):
+        rows = np.arange(state.steps * BATCH, (state.steps + 1) * BATCH) % len(x)
+        step(x[rows], y[rows])
+        state.steps += 1
+        state.commit()
+    hvd.assert_in_sync([matrix, *model.variables])
+
+
+class State(hvd.elastic.TensorFlowKerasState):
+    def __init__(self, **values):
+        super().__init__(model, **values)
+        self.variables.append(matrix)
+        self.save()
+        self.register_reset_callbacks([lambda: print(f"reset to {hvd.size()}", flush=True)])
+
+
+if arguments.way.endswith(("fit", "fits")):
+    hvd.distribute(model)
+    fit()
+else:
+    hvd.DistributedOptimizer(model.optimizer)
+    {"loop": loop, "callbacks": fit_with_callbacks}[arguments.way](State(steps=0, epoch=0, batch=0))
+if hvd.rank() == 0:
+    np.save(folder / "weights.npy", flat(model))

@@ -1,0 +1,165 @@
+"""Takes workers from a real elastic job and gives it new ones, and replays it in one process."""
+
+import contextlib
+import csv
+import itertools
+import json
+import random
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.elastic import BATCH, HOSTS, SAMPLES, Cluster
+from tests.models import assert_close
+
+slow = pytest.mark.slow
+A, B, C = HOSTS
+
+
+def strike(cluster, host, number=signal.SIGKILL):
+    """Returns when that was."""
+    cluster.workers()[host].send_signal(number)
+    return time.time()
+
+
+def change_hosts(cluster, hosts):
+    began = time.time()
+    cluster.set_hosts(hosts)
+    return cluster.wait_for_steps(len(hosts), since=began)
+
+
+def assert_replayed(cluster, most_undone, accumulation=None):
+    assert cluster.steps()[1] <= most_undone
+    assert_close(*cluster.replay(accumulation), rtol=1e-5)
+
+
+def assert_whole_epochs(cluster):
+    """Each epoch saw every sample, and less than a combined batch twice for each change."""
+    records = [record for step in cluster.steps()[0] for record in step]
+    for _, epoch in itertools.groupby(records, lambda record: record["epoch"]):
+        found = list(epoch)
+        samples = [sample for record in found for sample in record["samples"]]
+        changes = len({record["attempt"] for record in found}) - 1
+        assert set(samples) == set(range(SAMPLES))
+        assert len(samples) - SAMPLES <= changes * (len(HOSTS) * BATCH - 1)
+    with (cluster.folder / "log.csv").open() as file:
+        logged = [int(row["epoch"]) for row in csv.DictReader(file)]
+    assert list(dict.fromkeys(logged)) == list(range(records[-1]["epoch"] + 1))
+
+
+def test_fit_goes_on_when_a_worker_joins_and_rank_0_is_killed(tmp_path):
+    with Cluster(tmp_path, [A, B], "fit") as cluster:
+        first = cluster.wait_for_steps(2)[0]["host"]
+        change_hosts(cluster, HOSTS)
+        cluster.wait_for_steps(2, since=strike(cluster, first))
+        output = cluster.finish()
+    averages = re.findall(r"on (\d) ranks the average is ([\d.]+)", output)
+    assert sorted(averages) == [("2", "1.5")] * 4 + [("3", "2.0")] * 3
+    joined, left = re.findall(
+        r"WARNING: (.*) Training goes on with (\d) ranks from step \d+", output
+    )
+    assert joined == (f"Rank 2 ({C}:0) joined: the host discovery lists it.", "3")
+    assert left == (f"Rank 0 ({first}:0) left: it got SIGKILL.", "2")
+    assert_replayed(cluster, most_undone=1)
+    assert_whole_epochs(cluster)
+
+
+@slow
+@pytest.mark.parametrize("way", ["two fits", "loop", "callbacks"])
+def test_announced_changes_lose_nothing_even_within_a_window(tmp_path, way):
+    with Cluster(tmp_path, HOSTS, way, "--accumulation", 5, "--powersgd") as cluster:
+        first = cluster.wait_for_steps(3, count=12)[0]["host"]
+        cluster.wait_for_steps(2, since=strike(cluster, first, signal.SIGTERM))
+        rest = [host for host in HOSTS if host != first]
+        change_hosts(cluster, rest[:1])
+        change_hosts(cluster, rest)
+        output = cluster.finish()
+    assert f"Rank 0 ({first}:0) left: it got SIGTERM." in output
+    assert f"({rest[1]}:0) left: the host discovery no longer lists it." in output
+    assert way == "two fits" or "reset to 1" in output
+    assert sum(map(len, cluster.steps()[0])) == len(cluster.records())
+    assert_replayed(cluster, most_undone=0, accumulation=5)
+
+
+@slow
+def test_a_loop_goes_on_from_its_commit_and_a_hung_rank_is_left_behind(tmp_path):
+    with Cluster(tmp_path, HOSTS, "loop", "--powersgd", timeout=20) as cluster:
+        cluster.wait_for_steps(3)
+        cluster.wait_for_steps(2, since=strike(cluster, C))
+        began = time.time()
+        (tmp_path / f"hang on {B}").touch()
+        cluster.wait_for_steps(1, since=began)
+        output = cluster.finish()
+    assert "This worker leaves the job: it has kept the others waiting" in output
+    assert re.search(r"Training goes on with 1 ranks from commit \d+", output)
+    assert_replayed(cluster, most_undone=1)
+
+
+@slow
+def test_a_stopped_rank_is_left_behind_and_the_job_waits_below_its_minimum(tmp_path):
+    with Cluster(tmp_path, [A, B], "fit", "--accumulation", 3, least=2, silence=8) as cluster:
+        first = cluster.wait_for_steps(2, count=5)[0]["host"]
+        stopped = cluster.workers()[first]
+        stopped.suspend()
+        cluster.job.wait_for("so it waits for more")
+        records = len(cluster.records())
+        with contextlib.suppress(psutil.NoSuchProcess):
+            stopped.resume()
+            stopped.wait(20)
+        assert len(cluster.records()) == records
+        backup = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        began = time.time()
+        cluster.set_hosts(HOSTS)
+        resumed = cluster.wait_for_steps(2, since=began)[0]
+        output = cluster.finish()
+    assert resumed["step"] == backup["epoch"] * SAMPLES // (2 * BATCH) + backup["batch"] > 0
+    assert "Only 1 workers are left, and the job needs 2 (--min-np)" in output
+    assert f"Rank 0 ({first}:0) left: it stopped answering. Rank 1 ({C}:0) joined" in output
+    assert_replayed(cluster, most_undone=3, accumulation=3)
+
+
+@slow
+def test_an_error_in_the_users_code_ends_the_job(tmp_path):
+    with Cluster(tmp_path, [A, B], "fit") as cluster:
+        cluster.wait_for_steps(2)
+        (tmp_path / f"raise on {B}").touch()
+        result = cluster.job.finish(60)
+    assert result.status != 0
+    assert "a bug of the user's" in result.output
+    assert not (tmp_path / "weights.npy").exists()
+
+
+@slow
+def test_a_soak_of_30_kills_stops_and_joins(tmp_path):
+    choices, faults = random.Random(0), []
+    with Cluster(tmp_path, HOSTS, "fit", silence=6, cooldown=True) as cluster:
+        began, listed = 0, list(HOSTS)
+        while len(faults) < 30:
+            cluster.wait_for_steps(count=2, since=began)
+            time.sleep(choices.uniform(0, 3))  # A host that is back may be joining by now.
+            records = cluster.records()
+            attempt = max(record["attempt"] for record in records)
+            ranks = {r["rank"]: r["host"] for r in records if r["attempt"] == attempt}
+            began, workers = time.time(), cluster.workers()
+            if len(listed) < len(HOSTS) and (len(ranks) == 1 or choices.random() < 0.5):
+                listed.append(choices.choice([host for host in HOSTS if host not in listed]))
+                faults.append(("join", None))
+            elif len(ranks) > 1:
+                rank = choices.randrange(len(ranks))
+                number = choices.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP, signal.SIGTERM])
+                workers[ranks[rank]].send_signal(number)
+                faults.append((number.name, rank))
+                if choices.random() < 0.8:  # Otherwise it comes back after its cooldown.
+                    listed.remove(ranks[rank])
+            else:
+                began = attempt
+            cluster.set_hosts(listed)
+        cluster.wait_for_steps(len(listed), since=began)
+        cluster.finish()
+    assert {kind for kind, _ in faults} == {"join", "SIGKILL", "SIGSTOP", "SIGTERM"}
+    assert {("SIGKILL", 0), ("SIGSTOP", 0)} <= set(faults)
+    assert_replayed(cluster, most_undone=1)
+    assert_whole_epochs(cluster)
