@@ -20,6 +20,7 @@ import workloads
 from turns import Samples, Step, check, in_turns, turn_of
 
 import hvdtape as hvd
+from hvdtape._cli.bench_step import steady_codecs
 from hvdtape._engines.launcher import GLOO, find_launcher
 from hvdtape._engines.mpi import yield_when_idle
 from hvdtape._job import current
@@ -56,9 +57,12 @@ def join_workers() -> tf.distribute.Strategy:
 class Gradients:
     """A tape whose backward pass costs nothing, and gives each rank other values."""
 
-    def __init__(self, shapes: list[workloads.Shape]) -> None:
-        random = np.random.default_rng(0)
-        base = [random.standard_normal(shape, np.float32) for shape in shapes]
+    def __init__(self, shapes: list[workloads.Shape], of_rank_one: bool = False) -> None:
+        draw = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+        if of_rank_one:
+            base = [functools.reduce(np.multiply.outer, map(draw, shape)) for shape in shapes]
+        else:
+            base = list(map(draw, shapes))
         self.expected = [values * (hvd.size() + 1) / 2 for values in base]
         self.local = [tf.constant(values * (hvd.rank() + 1)) for values in base]
         self.variables = [tf.Variable(tf.zeros(shape)) for shape in shapes]
@@ -98,6 +102,20 @@ def gradients(model: str, compressions: str, rounds: int, peers: str = "none fp1
     steps = {name: work.checked(name, f) for name, f in functions.items()}
     steps["the call alone"] = functools.partial(tf.function(work.theirs(list)), work.local)
     return in_turns(steps, rounds)
+
+
+def powersgd(rounds: int) -> Samples:
+    """ResNet-50's shapes. Gradients of rank 1 cost as much as any, and can be checked."""
+    work = Gradients(workloads.gradient_shapes("ResNet50"), of_rank_one=True)
+    steps, sent = {}, {}
+    for name in ("none", "powersgd"):
+        before = hvd.stats().bytes_sent
+        steps[name] = work.checked(name, work.ours(compression=steady_codecs()[name]))
+        sent[f"MB sent by {name}"] = [(hvd.stats().bytes_sent - before) / 1e6]
+    steps = {"hvdtape, powersgd": steps["powersgd"]}
+    for name, reduce in horovod_peers(("fp16",)).items():
+        steps[name] = work.checked(name, work.theirs(reduce))
+    return in_turns(steps, rounds) | sent
 
 
 def small_tensors(rounds: int) -> Samples:
@@ -303,7 +321,8 @@ def memory(compression: str, steps: int) -> Any:
     tf.function(tf.square, jit_compile=True)(x)
     train(keras.optimizers.SGD(), 20)
     plain = peak_megabytes()
-    sizes = train(hvd.DistributedOptimizer(keras.optimizers.SGD(), compression=compression), steps)
+    codec = steady_codecs()[compression]
+    sizes = train(hvd.DistributedOptimizer(keras.optimizers.SGD(), compression=codec), steps)
     quarter = steps // 4
     return {
         "extra MB": [peak_megabytes() - plain],
@@ -358,7 +377,7 @@ def mirrored(rounds: int) -> Any:
 
 
 CASES = (
-    *(gradients, small_tensors, buckets, sparse, scaling, memory, many_models),
+    *(gradients, powersgd, small_tensors, buckets, sparse, scaling, memory, many_models),
     *(training_step, fit_and_loop, overlap, fit_alone, mirrored),
 )
 

@@ -53,6 +53,7 @@ LAUNCHES = {
     "gloo": Launch("gloo", *gradients("ResNet50", "none fp16", 5)),
     "workers": Launch("mpi", *gradients("ResNet50", "none", 3, peers="workers")),
     **on_both("link", *gradients("ResNet50", "none fp16 int8", 3, peers="fp16"), slow_link=True),
+    **on_both("powersgd", "powersgd", {"rounds": 3}, slow_link=True),
     **on_both("small", "small_tensors", {"rounds": 5}),
     **on_both("step", "training_step", {"rounds": 51}),
     **on_both("fit", "fit_and_loop", {"rounds": 9}),
@@ -61,6 +62,7 @@ LAUNCHES = {
     "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 400}),
     "memory horovod": Launch("horovod", "memory", {"compression": "none", "steps": 40}),
     "memory fp16": Launch("mpi", "memory", {"compression": "fp16", "steps": 40}),
+    "memory powersgd": Launch("mpi", "memory", {"compression": "powersgd", "steps": 40}),
     **{
         f"models {kind}{' XLA' * xla}": Launch(
             "horovod", "many_models", {"distributed": kind == "hvdtape", "jit_compile": xla}
@@ -131,6 +133,10 @@ def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[st
         case "link":
             yield "fp16 over the wire's limit", found["hvdtape, fp16"] / FP16_WIRE_MS, "<= 1.12"
             yield "int8 against Horovod's fp16", speed_up("int8", "fp16"), ">= 1.9"
+        case "powersgd":
+            fewer = found["MB sent by none"] / found["MB sent by powersgd"]
+            yield "times fewer bytes than float32", fewer, ">= 50"
+            yield "against Horovod's fp16", speed_up("powersgd", "fp16"), ">= 3.5"
         case "small":
             yield "against Horovod per tensor", speed_up("none", "per tensor, none"), ">= 30"
             yield "the same, with the tape", speed_up("with tape", "with tape"), ">= 30"
@@ -149,7 +155,8 @@ def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[st
                 hidden = (sum(parts) - found[f"both, {how}"]) / min(parts)
                 yield f"part of the shorter that is hidden, {how}", hidden, target
         case "memory":
-            yield "over the gradients' size", found["extra MB"] / found["gradient MB"], "<= 1.5"
+            target = "<= 2.2" if name.endswith("powersgd") else "<= 1.5"
+            yield "over the gradients' size", found["extra MB"] / found["gradient MB"], target
         case "scaling" if name != "scaling base" and "scaling base" in medians:
             for what, value in found.items():
                 yield f"growth of {what}", value / medians["scaling base"][what], "<= 11"

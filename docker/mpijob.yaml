@@ -17,7 +17,9 @@ spec:
           containers:
             - name: launcher
               image: hvdtape:gpu
-              args: [mpirun, -np, "2", --bind-to, none, python, examples/keras_fit.py]
+              # The operator sets both of these through variables that only Open MPI 4 reads.
+              args: [mpirun, --hostfile, /etc/mpi/hostfile, --prtemca, prte_keep_fqdn_hostnames, "1",
+                     -np, "2", --bind-to, none, python, examples/keras_fit.py]
     Worker:
       replicas: 2
       template:

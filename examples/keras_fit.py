@@ -11,6 +11,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 task.add_arguments(parser)
 parser.add_argument("--epochs", type=int, default=20)
 parser.add_argument("--backup-dir", help="where to keep a backup, from which a new run resumes")
+parser.add_argument("--save", help="a .keras file for the trained model")
 arguments = parser.parse_args()
 
 hvd.init()
@@ -32,3 +33,5 @@ model.fit(*hvd.shard(train), batch_size=32, epochs=arguments.epochs, callbacks=c
 _, accuracy = model.evaluate(*hvd.shard(test), verbose=0)
 if hvd.rank() == 0:
     print(f"test accuracy: {accuracy:.2%}")
+    if arguments.save:
+        model.save(arguments.save)

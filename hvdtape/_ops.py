@@ -13,11 +13,17 @@ class ReduceOp(str, enum.Enum):
 
 
 Sum = ReduceOp.SUM
+"""Adds the ranks' values."""
 Average = ReduceOp.AVERAGE
+"""Takes their mean."""
 Min = ReduceOp.MIN
+"""Takes the least of each element. It is not for gradients."""
 Max = ReduceOp.MAX
+"""Takes the greatest of each element. It is not for gradients."""
 Product = ReduceOp.PRODUCT
+"""Multiplies them. It is not for gradients."""
 Adasum = ReduceOp.ADASUM
+"""Adds orthogonal tensors, and averages parallel ones."""
 
 
 def parse_op(op: object, allowed: tuple[ReduceOp, ...] = tuple(ReduceOp)) -> ReduceOp:

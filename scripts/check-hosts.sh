@@ -1,43 +1,68 @@
 #!/usr/bin/env bash
-# Trains on two "hosts", with MPI and with Gloo: network namespaces, each with its own address,
-# host name and sshd. Run it as root.
+# Trains on two "hosts", started from a third: network namespaces, each with its own address and
+# host name. It tries horovodrun with MPI and with Gloo, and the MPIJob's command. Run it as root.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
-require ip ssh ssh-keygen unshare nsenter /usr/sbin/sshd
+require ip ssh ssh-keygen unshare /usr/sbin/sshd
+isolate "$@"
 
-if [[ ${1:-} != --inside ]]; then
-    set_up
-    # When this script ends, its namespaces end, and with them every process and mount in them.
-    exec unshare --net --mount --uts --pid --fork --kill-child --mount-proc "$0" --inside
-fi
-
-mount -t tmpfs none /run
-mkdir /run/sshd /run/keys /run/netns
-printf '127.0.0.1 localhost\n10.77.0.1 a\n10.77.0.2 b\n' >/run/keys/hosts
+mkdir -p /run/sshd /run/keys /run/netns /run/bin /run/etc/{upper,work}
+mount -t overlay none -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work /etc
+printf '127.0.0.1 localhost\n10.77.0.1 a\n10.77.0.2 b\n10.77.0.3 launcher\n' >/etc/hosts
 for key in host user; do ssh-keygen -q -t ed25519 -N "" -f "/run/keys/$key"; done
-echo "a,b,10.77.0.1,10.77.0.2 $(cat /run/keys/host.pub)" >/run/keys/known_hosts
-printf 'IdentityFile /run/keys/user\nUserKnownHostsFile /run/keys/known_hosts\n' >/run/keys/ssh_config
-mount --bind /run/keys/hosts /etc/hosts
-mount --bind /run/keys/ssh_config /etc/ssh/ssh_config
+echo "* $(cat /run/keys/host.pub)" >/run/keys/known_hosts
+echo 'UserKnownHostsFile /run/keys/known_hosts' >/etc/ssh/ssh_config
 
-ip netns add a
-ip netns add b
-ip link add eth0 netns a type veth peer eth0 netns b
+# This `python` notes on which host each rank runs.
+cat >/run/bin/python <<END
+#!/bin/sh
+echo "\${OMPI_COMM_WORLD_RANK:-\$HOROVOD_RANK} \$(hostname)" >>/run/ranks
+exec "$(command -v python)" "\$@"
+END
+chmod +x /run/bin/python
+yaml='import yaml
+job = yaml.safe_load(open("docker/mpijob.yaml"))["spec"]["mpiReplicaSpecs"]
+print(*job["Launcher"]["template"]["spec"]["containers"][0]["args"], sep="\n")'
+mapfile -t mpijob < <(python -c "$yaml")
+export PATH=/run/bin:$PATH
+
 # on HOST COMMAND...: each host has its own name and shared memory.
 on() {
     # shellcheck disable=SC2016
     ip netns exec "$1" unshare --uts sh -c 'hostname "$0" && mount -t tmpfs none /dev/shm && exec "$@"' "$@"
 }
-for host in a:1 b:2; do
-    ip -n "${host%:*}" address add "10.77.0.${host#*:}/24" dev eth0
-    ip -n "${host%:*}" link set eth0 up
-    ip -n "${host%:*}" link set lo up
-    on "${host%:*}" /usr/sbin/sshd -f /dev/null -h /run/keys/host -o PidFile=none -o StrictModes=no \
-        -o AuthorizedKeysFile=/run/keys/user.pub -o AuthenticationMethods=publickey -o "SetEnv=PATH=$PATH"
+ip link add switch up type bridge
+for host in a:1 b:2 launcher:3; do
+    name=${host%:*}
+    ip netns add "$name"
+    ip link add "to-$name" up master switch type veth peer eth0 netns "$name"
+    ip -n "$name" address add "10.77.0.${host#*:}/24" dev eth0
+    ip -n "$name" link set eth0 up
+    ip -n "$name" link set lo up
+    on "$name" /usr/sbin/sshd -f /dev/null -p 2222 -h /run/keys/host -o PidFile=none \
+        -o StrictModes=no -o AuthorizedKeysFile=/run/keys/user.pub \
+        -o AuthenticationMethods=publickey -o "SetEnv=PATH=$PATH"
 done
 
+# expect_hosts HOSTS COMMAND...: runs it on the launcher. HOSTS names each rank's host.
+expect_hosts() {
+    : >/run/ranks
+    on launcher timeout 300 "${@:2}"
+    found=$(sort --numeric-sort /run/ranks | cut -d' ' -f2 | xargs)
+    [[ $found == "$1" ]] || { echo "The ranks ran on $found, and not on $1." >&2 && exit 1; }
+}
+
 for way in "--mpi horovod" "--mpi mpi" "--gloo horovod"; do
-    echo "horovodrun ${way% *}, engine ${way#* }"
-    HVDTAPE_BACKEND=${way#* } on a timeout 300 horovodrun --disable-cache "${way% *}" -np 4 -H a:2,b:2 \
-        python -m tests.programs.two_hosts
+    echo "horovodrun ${way% *}, engine ${way#* }, with an SSH port and key of its own"
+    HVDTAPE_BACKEND=${way#* } expect_hosts "a a b b" horovodrun --disable-cache "${way% *}" \
+        -p 2222 -i /run/keys/user -np 4 -H a:2,b:2 python -m tests.programs.two_hosts
 done
+
+echo "The MPIJob's command, with the names, files and variables that its operator sets"
+printf 'Port 2222\nIdentityFile /run/keys/user\n' >>/etc/ssh/ssh_config
+printf '10.77.0.1 worker-0.job.default.svc\n10.77.0.2 worker-1.job.default.svc\n' >>/etc/hosts
+mkdir -p /etc/mpi
+printf 'worker-%d.job.default.svc slots=1\n' 0 1 >/etc/mpi/hostfile
+OMPI_MCA_orte_default_hostfile=/etc/mpi/hostfile OMPI_MCA_orte_keep_fqdn_hostnames=true \
+    expect_hosts "a b" "${mpijob[@]}" --epochs 2
+echo "All checks on several hosts passed."

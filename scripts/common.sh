@@ -12,6 +12,8 @@ export work
 # Open MPI refuses root, as in a container, and more ranks than cores, unless told otherwise.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+# Without NVIDIA's driver, TensorFlow logs its absence as an error, which only level 3 hides.
+[[ -e /dev/nvidiactl ]] || : "${TF_CPP_MIN_LOG_LEVEL:=3}"
 export TF_CPP_MIN_LOG_LEVEL=${TF_CPP_MIN_LOG_LEVEL:-2}
 
 # use_environment FOLDER PIP_ARGUMENTS...: makes and activates it, and installs into it.
@@ -39,4 +41,15 @@ require() {
             exit 1
         }
     done
+}
+
+# isolate ARGUMENTS...: sets up, and starts the calling script again in namespaces of its own. When
+# it ends they end, and with them every process and mount in them. It needs root.
+isolate() {
+    if [[ ${1:-} != --inside ]]; then
+        set_up
+        exec unshare --net --mount --uts --pid --fork --kill-child --mount-proc \
+            "$root/scripts/${0##*/}" --inside
+    fi
+    mount -t tmpfs none /run
 }

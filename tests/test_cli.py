@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from hvdtape._cli import bench, install_horovod, main
+from hvdtape._engines.launcher import find_launcher
 from tests import jobs
 
 
@@ -90,3 +91,18 @@ def test_bench_says_whether_compression_pays(fp16, verdict):
 def test_bench_needs_a_launcher(capsys):
     assert main(["bench"]) == 2
     assert "horovodrun -np 2 hvdtape bench" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"SLURM_STEP_NUM_TASKS": "1", "PMIX_RANK": "0"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "1", "PMI_SIZE": "1"}, None),
+        ({"SLURM_STEP_NUM_TASKS": "1", "OMPI_COMM_WORLD_SIZE": "2"}, ("mpirun", 2)),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, ("srun", 2)),
+    ],
+)
+def test_a_lone_slurm_task_has_no_launcher(monkeypatch, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert find_launcher() == expected

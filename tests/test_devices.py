@@ -58,3 +58,11 @@ def test_nccl_needs_a_gpu_for_each_rank(found, message):
     devices.require_own_gpus([None, None])
     with pytest.raises(RuntimeError, match=message):
         devices.require_own_gpus(found)
+
+
+@pytest.mark.parametrize("local_size", [2, 4])
+def test_slurm_hiding_the_neighbours_gpus_gets_a_warning(gpus, monkeypatch, caplog, local_size):
+    monkeypatch.setenv("SLURM_GPUS_PER_TASK", "2")
+    monkeypatch.setattr(logging.getLogger("hvdtape"), "propagate", True)
+    devices.pin_gpu(Topology(size=local_size, local_size=local_size), has_nccl=True)
+    assert ("--gpus-per-node" in caplog.text) == (local_size > len(gpus))

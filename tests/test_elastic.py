@@ -12,6 +12,7 @@ import time
 import psutil
 import pytest
 
+from tests import jobs
 from tests.elastic import BATCH, HOSTS, SAMPLES, Cluster
 from tests.models import assert_close
 
@@ -130,6 +131,25 @@ def test_an_error_in_the_users_code_ends_the_job(tmp_path):
     assert result.status != 0
     assert "a bug of the user's" in result.output
     assert not (tmp_path / "weights.npy").exists()
+
+
+@slow
+def test_the_run_in_the_docs(tmp_path):
+    page = (jobs.ROOT / "docs/elastic.md").read_text()
+    start, changes = re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S)
+    (tmp_path / "examples").symlink_to(jobs.ROOT / "examples")
+    job = jobs.Job(["bash", "-ec", start], cwd=tmp_path)
+    try:
+        for awaited, line in zip(("Epoch 2/", "rank 0 of 3"), changes.splitlines(), strict=True):
+            job.wait_for(awaited)
+            first = re.search(r"rank 0 of 2 is process (\d+)", job.output)[1]
+            assert jobs.Job(["bash", "-ec", line], cwd=tmp_path, PID=first).finish().status == 0
+        result = job.finish()
+    finally:
+        job.kill()
+    assert result.status == 0, result.output
+    assert "left: it got SIGKILL. Training goes on with 2 ranks" in result.output
+    assert float(re.search(r"test accuracy: ([\d.]+)", result.output)[1]) >= 96
 
 
 @slow

@@ -1,12 +1,14 @@
 """Holds the docs and the package's layout to what they say."""
 
 import ast
+import inspect
 import re
 
 import pytest
 
 import hvdtape as hvd
 from tests import jobs
+from tests.docstrings import PUBLIC
 
 PAGES = [*jobs.ROOT.glob("*.md"), *sorted(jobs.ROOT.glob("docs/*.md"))]
 SOURCES = sorted((jobs.ROOT / "hvdtape").rglob("*.py"))
@@ -14,14 +16,23 @@ SOURCES = sorted((jobs.ROOT / "hvdtape").rglob("*.py"))
 
 def test_the_examples_in_the_docs_run():
     pages = [page for page in PAGES if "```python" in page.read_text()]
-    output = jobs.succeed("mpi4py", 2, "tests/programs/doc_examples.py", *pages)
+    output = jobs.succeed("mpi4py", 2, "-m", "tests.programs.doc_examples", *pages)
     assert output.count("ran /") == 2 * len(pages) > 0
 
 
-def test_every_public_name_is_in_the_api_page():
-    page = (jobs.ROOT / "docs" / "api.md").read_text()
-    names = [*hvd.__all__, *hvd.callbacks.__all__]
-    assert [name for name in names if not re.search(rf"`{name}[`(]", page)] == []
+def test_every_public_name_is_in_the_reference():
+    listed = re.findall(r"^::: hvdtape\.(\w+)$", (jobs.ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(hvd.__all__)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_docstring_gives_the_arguments_the_result_and_an_example(name):
+    value = PUBLIC[name]
+    signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
+    arguments = set(signature.parameters) - {"self"} if name != "Compression" else set()
+    assert set(re.findall(r"^ +\**(\w+): ", value.__doc__, re.M)) >= arguments
+    assert signature.return_annotation in (None, signature.empty) or "Returns" in value.__doc__
+    assert ">>> " in value.__doc__
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -36,8 +36,8 @@ def test_results_come_in_the_order_of_the_ranks():
 
 
 @pytest.mark.slow
-def test_the_example_in_the_docs_reduces():
-    assert "3 passed" in jobs.succeed(None, 1, "-m", "doctest", "-v", "docs/clusters.md")
+def test_the_example_in_its_docstring_reduces():
+    jobs.succeed(None, 1, "-c", "from tests import docstrings; docstrings.run(['run'])")
 
 
 def test_an_exception_comes_back_with_its_traceback():

@@ -26,6 +26,11 @@ std::thread([] {
             horovod_global.initialization_failed = true;
           }
         });"""
+_FAIL_MESSAGES_UNDER_WAY = """\
+if (NonOwningPtr<UnboundBuffer> buf{rx_.ubuf}) buf->signalException(ex);
+  for (auto& op : tx_) {
+    if (NonOwningPtr<UnboundBuffer> buf{op.ubuf}) buf->signalException(ex);
+  }"""
 
 ADDED_FILES = {
     "horovod/runner/elastic/heartbeats.py": Path(__file__)
@@ -83,6 +88,19 @@ FIXES = (
         "horovod/common/operations.cc",
         "horovod_global.initialize_flag.clear();",
         "horovod_global.initialize_flag.clear(); horovod_global.initialization_failed = false;",
+    ),
+    # Without this, a worker that has noticed a loss keeps its connections open, and the workers
+    # that wait for it learn nothing until Gloo's timeout.
+    Fix(
+        "horovod/common/gloo/gloo_context.cc",
+        "global_ctx = global_context.ctx;",
+        "global_ctx = global_context.ctx; enabled_ = true;",
+    ),
+    # The same wait follows when a connection breaks in the middle of a message.
+    Fix(
+        "third_party/gloo/gloo/transport/tcp/pair.cc",
+        "// Loop through pending send operations.",
+        _FAIL_MESSAGES_UNDER_WAY,
     ),
     Fix(
         "horovod/runner/gloo_run.py",

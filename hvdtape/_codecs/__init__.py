@@ -15,7 +15,12 @@ CompressionLike: TypeAlias = Codec | Compressor | str | None
 
 
 class Compression:
-    """The wire formats. Their names work too, as in `compression="fp16"`."""
+    """The formats in which gradients travel. Their names work too, as in `compression="fp16"`.
+
+    Examples:
+        >>> float(hvd.allreduce(2.0**100, compression=hvd.Compression.fp16)) == 2.0**100
+        True
+    """
 
     none = UNCOMPRESSED
     """Sends gradients as they are. Half-precision ones are summed in float32."""
@@ -38,6 +43,14 @@ class Compression:
 
         Returns:
             What to pass as `compression` to the tape, the hook or `distribute`.
+
+        Examples:
+            >>> codec = hvd.Compression.powersgd(rank=1, start_step=0)
+            >>> w, before = tf.Variable(tf.zeros([100, 100])), hvd.stats().bytes_sent
+            >>> with hvd.DistributedGradientTape(compression=codec) as tape:
+            ...     loss = tf.reduce_sum(w)
+            >>> np.allclose(tape.gradient(loss, w), 1), hvd.stats().bytes_sent - before < 1000
+            (True, True)
         """
         return PowerSGD(whole_number("rank", rank), whole_number("start_step", start_step, least=0))
 

@@ -37,6 +37,16 @@ def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
     Returns:
         A function with the same arguments and result.
+
+    Examples:
+        >>> @hvd.elastic.run
+        ... def train(state):
+        ...     while state.step < 3:
+        ...         state.step += 1
+        ...         state.commit()
+        ...     return state.step
+        >>> train(hvd.elastic.ObjectState(step=0))
+        3
     """
 
     @functools.wraps(func)

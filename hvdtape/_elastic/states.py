@@ -39,6 +39,14 @@ class ObjectState:
     Args:
         bcast_object: Returns rank 0's object. It defaults to `hvd.broadcast_object`.
         get_rank: Horovod's; it changes nothing.
+        **kwargs: The attributes, and their first values.
+
+    Examples:
+        >>> state = hvd.elastic.ObjectState(epoch=1)
+        >>> state.epoch = 2
+        >>> state.restore()
+        >>> state.epoch
+        1
     """
 
     def __init__(
@@ -127,7 +135,19 @@ def take_over(state: ObjectState, handover: Handover) -> None:
 
 
 class TensorFlowState(ObjectState):
-    """An `ObjectState` that also holds variables. `session` belongs to TensorFlow 1."""
+    """An `ObjectState` that also holds variables.
+
+    Args:
+        variables: Keras or TensorFlow variables.
+        session: It belongs to TensorFlow 1, and must be None.
+        **kwargs: As for `ObjectState`.
+
+    Examples:
+        >>> w = tf.Variable(hvd.rank() + 5)
+        >>> hvd.elastic.TensorFlowState([w]).sync()
+        >>> int(w)
+        5
+    """
 
     def __init__(
         self, variables: Iterable[Variable] | None = None, session: None = None, **kwargs: Keyword
@@ -170,12 +190,25 @@ class TensorFlowState(ObjectState):
             if not self._is_settled:
                 drop_residuals(self.variables)
             world, root, own = handover.world, handover.holders[0], named_parts(self.variables)
-            load_parts(self.variables, broadcast_arrays(world, own, root, "the codec's state"))
+            load_parts(self.variables, broadcast_arrays(world, own, root, "the state of codecs"))
         super()._take_over(handover)
 
 
 class TensorFlowKerasState(TensorFlowState):
-    """An `ObjectState` that also holds a built model and its optimizer. `backend` is unused."""
+    """An `ObjectState` that also holds a model and its optimizer.
+
+    Args:
+        model: A built model.
+        optimizer: It defaults to the model's.
+        backend: Horovod's; it changes nothing.
+        **kwargs: As for `ObjectState`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        >>> hvd.elastic.TensorFlowKerasState(model, epoch=0).sync()
+        >>> hvd.assert_in_sync(model.weights)
+    """
 
     def __init__(
         self,
@@ -217,4 +250,17 @@ class TensorFlowKerasState(TensorFlowState):
 
 
 class KerasState(TensorFlowKerasState):
-    """`TensorFlowKerasState`, under the name that Horovod's Keras modules give it."""
+    """`TensorFlowKerasState`, under the name that Horovod's Keras modules give it.
+
+    Args:
+        model: A built model.
+        optimizer: It defaults to the model's.
+        backend: Horovod's; it changes nothing.
+        **kwargs: As for `ObjectState`.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        >>> hvd.elastic.KerasState(model, epoch=3).epoch
+        3
+    """

@@ -70,10 +70,10 @@ def start_horovod(
     horovod = load_horovod()
     yield_when_idle()
     # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
-    defaults = {
-        "HOROVOD_STALL_CHECK_DISABLE": "1",
-        _GLOO_TIMEOUT: str(silence_limit(timeout) if is_elastic() else int(min(timeout, 1e6)) + 60),
-    }
+    gloo_timeout = silence_limit(timeout) if is_elastic() else int(min(timeout, 1e6)) + 60
+    defaults = {_GLOO_TIMEOUT: str(gloo_timeout)}
+    if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
+        defaults["HOROVOD_STALL_CHECK_DISABLE"] = "1"
     if not (horovod.nccl_built() and tf.config.list_physical_devices("GPU")):
         # Horovod copies buckets that are ready together into one, which only a GPU gains by.
         defaults["HOROVOD_FUSION_THRESHOLD"] = "0"

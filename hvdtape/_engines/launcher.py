@@ -22,10 +22,16 @@ class Launcher(NamedTuple):
     """How many processes it started, if it says."""
 
 
+_LONE_TASKS = (Launcher("srun", 1), Launcher("mpiexec", 1))  # The second has --mpi=pmi2.
+
+
 def find_launcher() -> Launcher | None:
     for name, variable in _VARIABLES:
         if variable in os.environ:
-            return Launcher(name, int(os.environ[variable]))
+            found = Launcher(name, int(os.environ[variable]))
+            # `srun --pty bash` is how one gets a shell on a node, and needs no engine.
+            is_lone_task = found in _LONE_TASKS and "SLURM_STEP_NUM_TASKS" in os.environ
+            return None if is_lone_task else found
     return Launcher("a PMIx launcher", None) if "PMIX_RANK" in os.environ else None
 
 

@@ -69,7 +69,12 @@ def adopt(communicator: Communicator) -> None:
 
 
 def is_initialized() -> bool:
-    """Whether `init` has been called, and `shutdown` has not."""
+    """Returns whether `init` has been called, and `shutdown` has not.
+
+    Examples:
+        >>> hvd.is_initialized()
+        True
+    """
     return _job is not None
 
 
@@ -80,7 +85,19 @@ def job() -> Job:
 
 
 def stats() -> Stats:
-    """Returns this process's counters. Subtract two readings to measure a part of a run."""
+    """Reads this process's counters. Subtract two readings to measure a part of a run.
+
+    Returns:
+        A record of `reductions`, `collectives`, `bytes_sent` and `seconds_waiting`. A set of
+        gradients is one reduction, and `collectives` also counts hvdtape's own messages. Bytes are
+        payload, and a plain allreduce counts as a ring would send it.
+
+    Examples:
+        >>> before = hvd.stats()
+        >>> _ = hvd.allreduce(tf.ones([1000]))
+        >>> hvd.stats().bytes_sent - before.bytes_sent
+        4000
+    """
     totals = sum((counters.read() for counters in _counters), np.zeros(3, np.int64))
     reductions, bytes_sent, collectives = totals.tolist()
     waited = sum((counters.stopwatch.waited for counters in _counters), 0.0)

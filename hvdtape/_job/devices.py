@@ -14,6 +14,12 @@ from hvdtape._runtime.processes import ProcessCommunicator
 
 def pin_gpu(topology: Topology, has_nccl: bool) -> None:
     gpus = tf.config.list_physical_devices("GPU")
+    hides_neighbours = len(gpus) < topology.local_size and "SLURM_GPUS_PER_TASK" in os.environ
+    if has_nccl and gpus and hides_neighbours and topology.rank == 0:
+        logger.warning(
+            "Slurm's --gpus-per-task hides the other ranks' GPUs, which can keep NCCL from "
+            "peer-to-peer transfers. Use --gpus-per-node, and let hvd.init() choose."
+        )
     if topology.local_size == 1 or len(gpus) < 2 or tf.config.get_visible_devices("GPU") != gpus:
         return
     try:

@@ -64,6 +64,11 @@ def init(
             job. Only those processes call `init`.
         process_sets: The `ProcessSet`s to add, the same on every rank, or "dynamic" if
             `add_process_set` is to add them later.
+
+    Examples:
+        >>> hvd.init(timeout=600)
+        >>> hvd.size()
+        2
     """
     start(backend, timeout, comm, process_sets)
 
@@ -123,13 +128,21 @@ def rejoin(job: Job, meanwhile: Callable[[], None]) -> None:
     sets.global_process_set.ranks = list(range(job.topology.size))
     current.adopt(job.communicator)
     job.timeline.follow(job.communicator)
+    atexit.unregister(_leave)  # Horovod has registered its own handler once more.
+    atexit.register(_leave)
     _log.configure(job.topology.rank)
 
 
 def shutdown() -> None:
-    """Waits for every rank to get here, then stops the engine. Runs by itself at exit.
+    """Waits for every rank to get here, then stops the engine. It runs by itself at exit.
 
-    Like any collective, it waits at most for `init`'s timeout.
+    Like any collective, it waits at most for `init`'s timeout. Functions that were traced before
+    it raise afterwards, and distributed models are traced anew.
+
+    Examples:
+        >>> hvd.shutdown()
+        >>> hvd.is_initialized()
+        False
     """
     job = current.replace(None)
     if _disown not in _fork.undo_in_child:  # Never started, or started by this one's parent.

@@ -19,6 +19,13 @@ class ProcessSet:
 
     Args:
         ranks_or_comm: Their ranks, or, for `init`, an mpi4py communicator that holds them.
+
+    Examples:
+        >>> first = hvd.add_process_set(hvd.ProcessSet([0]))
+        >>> hvd.allgather_object(first.included())
+        [True, False]
+        >>> hvd.remove_process_set(first)
+        True
     """
 
     def __init__(self, ranks_or_comm: "Iterable[int] | MPI.Intracomm") -> None:
@@ -65,9 +72,22 @@ global_process_set.process_set_id = 0
 
 
 def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
-    """Adds a set, or a list of ranks, and returns the set. Every rank of the job calls it.
+    """Adds a process set to the job. Every rank calls it, member or not.
 
     With Horovod, `init` must have been given `process_sets`, if only `"dynamic"`.
+
+    Args:
+        process_set: A `ProcessSet`, or a list of ranks.
+
+    Returns:
+        The `ProcessSet`.
+
+    Examples:
+        >>> last = hvd.add_process_set([1])
+        >>> last.size()
+        1
+        >>> hvd.remove_process_set(last)
+        True
     """
     added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
     if added.ranks is None:
@@ -78,7 +98,19 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Removes a set, and returns whether it was there. Every rank of the job calls it."""
+    """Removes a process set. Every rank calls it, member or not.
+
+    Args:
+        process_set: What `add_process_set` returned, or `init` was given.
+
+    Returns:
+        Whether it was there.
+
+    Examples:
+        >>> first = hvd.add_process_set([0])
+        >>> hvd.remove_process_set(first), hvd.remove_process_set(first)
+        (True, False)
+    """
     job = current.job()
     if process_set not in job.sets:
         return False

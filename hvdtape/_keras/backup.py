@@ -11,6 +11,7 @@ import tensorflow as tf
 from hvdtape import _compat, _fork
 from hvdtape._codecs.state import load_parts, named_parts
 from hvdtape._collectives.tensors import broadcast_bytes
+from hvdtape._keras import callback_memory as memory
 from hvdtape._keras.arrays import pack, unpack
 from hvdtape._keras.backup_files import BackupFiles
 from hvdtape._keras.state import optimizers_of
@@ -33,6 +34,7 @@ class Backup(keras.callbacks.Callback):
         save_freq: int | str,
         first_epoch: int,
         restores: bool,
+        callbacks: memory.Callbacks,
     ) -> None:
         """`stock` is the user's callback, on the rank `keeper` alone."""
         super().__init__()
@@ -43,6 +45,7 @@ class Backup(keras.callbacks.Callback):
         self._save_freq = save_freq
         self._first_epoch = first_epoch
         self._restores = restores
+        self._callbacks = callbacks
         self._epoch = self._steps_since_saving = 0
         self._terminated = False
         self._unbuilt: list[keras.Optimizer] = []
@@ -75,6 +78,8 @@ class Backup(keras.callbacks.Callback):
             extra = broadcast_bytes(trainer.state.hosts, extra, self._keeper, "restore")
         self._extra = unpack(extra) if extra else {}
         self._extra_format = metadata.get("hvdtape_format")
+        memory.recall(self._callbacks, metadata.get("callbacks", {}))
+        memory.recall_best_weights(self._callbacks, self._extra)
         _compat.replace(self.model, "Model._initial_epoch", metadata["epoch"])
         current = trainer.current_pass(training=True)
         current.executions_to_skip = metadata["batch"] // self.model.steps_per_execution
@@ -204,4 +209,5 @@ class Backup(keras.callbacks.Callback):
     ) -> None:
         plain = {key: np.asarray(value, np.float64).tolist() for key, value in dict(logs).items()}
         metadata = {"epoch": epoch, "batch": batch, "logs": plain, **self._division()}
-        files.write(self.model, metadata, extra)
+        metadata["callbacks"] = memory.remember(self._callbacks)
+        files.write(self.model, metadata, extra | memory.best_weights(self._callbacks))

@@ -34,9 +34,18 @@ class _StandsForStock(type(_Stock)):  # type: ignore[misc]
 class SyncBatchNormalization(_Stock, metaclass=_StandsForStock):
     """Batch normalization whose statistics are those of all ranks' batches together.
 
-    It takes the arguments of `keras.layers.BatchNormalization`, and `process_set`. Unless you
-    subclass it, what you get is that very class with `synchronized=True`. `distribute` and
-    `load_model` give every such layer this behaviour.
+    Unless you subclass it, what you get is `keras.layers.BatchNormalization` itself, with
+    `synchronized=True`. `distribute` and `load_model` give every such layer this behaviour.
+
+    Args:
+        *args: Those of Keras's layer.
+        **kwargs: Those of Keras's layer, and `process_set`.
+
+    Examples:
+        >>> layer = hvd.SyncBatchNormalization(epsilon=0.0)
+        >>> normalized = layer(tf.constant([[4.0 * hvd.rank()]]), training=True)
+        >>> hvd.allgather_object(round(normalized.numpy().item()))
+        [-1, 1]
     """
 
     def __init__(self, *args: Keyword, **kwargs: Keyword) -> None:

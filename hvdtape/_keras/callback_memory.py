@@ -19,6 +19,7 @@ def remember(callbacks: Callbacks) -> dict[str, Json]:
     return {
         key: np.asarray(getattr(callback, name)).tolist()
         for key, callback, name in _attributes(callbacks)
+        if hasattr(callback, name)
     }
 
 

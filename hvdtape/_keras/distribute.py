@@ -42,6 +42,13 @@ def distribute(
 
     Returns:
         The same model.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> x = hvd.shard(np.arange(5.0)[:, None])
+        >>> history = hvd.distribute(model).fit(x, 2 * x, verbose=0)
+        >>> hvd.assert_in_sync(model.weights)
     """
     if not isinstance(model, keras.Model):
         raise TypeError(f"model={model!r} is no Keras 3 model. Pass a compiled keras.Model.")
@@ -108,7 +115,9 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
         is_outdated = elastic.resumes if elastic else bool(journal and journal.has_restarted)
         own = job.backup if keeper == trainer.rank else None
         save_freq = job.notes[keeper]["save_freq"]
-        backup = Backup(trainer, own, keeper, save_freq, first_epoch, restores=not is_outdated)
+        backup = Backup(
+            trainer, own, keeper, save_freq, first_epoch, not is_outdated, list(callbacks)
+        )
         if elastic and job.backup:
             elastic.write_backup = functools.partial(backup.write_alone, str(job.backup.backup_dir))
     decisions = [found for found in (backup, elastic) if found]

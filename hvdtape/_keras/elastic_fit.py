@@ -62,7 +62,9 @@ class ElasticFit(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: Nest = None) -> None:
         self._trainer.current_pass(training=True).resumption = self
-        if not self.resumes:
+        if not self.resumes:  # A backup may have told the callbacks something.
+            self.place = self.place._replace(callback_memory=memory.remember(self._callbacks))
+            self._best_weights = memory.best_weights(self._callbacks)
             return
         if self._entry and self._entry.snapshot:  # A scheduler is about to read the rates.
             self._entry.snapshot.restore(self._state, lambda name: name.startswith(RATE))
@@ -105,7 +107,7 @@ class ElasticFit(keras.callbacks.Callback):
                 entry.snapshot.restore(state, lambda name: name.startswith(SEED))
             for window in filter(None, (hook.window for hook in state.hooks)):
                 window.restart()  # The root's sums are all ranks' mean.
-        arrays = broadcast_arrays(state.processes, arrays, state.root, "the codec's state")
+        arrays = broadcast_arrays(state.processes, arrays, state.root, "the state of codecs")
         load_parts(state.model.weights, arrays)
         memory.recall_best_weights(self._callbacks, arrays)
         self._best_weights = memory.best_weights(self._callbacks)
@@ -131,7 +133,7 @@ class ElasticFit(keras.callbacks.Callback):
         self.place = self.place._replace(steps=self.place.steps + self.model.steps_per_execution)
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
-        ranks = self._trainer.exchange("callbacks' memory", memory.remember(self._callbacks))
+        ranks = self._trainer.exchange("the memory of callbacks", memory.remember(self._callbacks))
         self._best_weights = memory.best_weights(self._callbacks)
         plain = {key: np.asarray(value).tolist() for key, value in logs.items()}
         self._note(

@@ -31,6 +31,14 @@ class BroadcastGlobalVariablesCallback(JoinsRanks):
         root_rank: The rank whose state counts.
         device: Horovod's; it changes nothing.
         local_variables: Variables to leave as they are on each rank.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        >>> x = np.ones((4, 1))
+        >>> callback = hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+        >>> history = model.fit(x, x, callbacks=[callback], verbose=0)
+        >>> hvd.assert_in_sync(model.weights)
     """
 
     def __init__(
@@ -63,6 +71,15 @@ class MetricAverageCallback(JoinsRanks):
 
     Args:
         device: Horovod's; it changes nothing.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        >>> x = np.ones((4, 1))
+        >>> callback = hvd.callbacks.MetricAverageCallback()
+        >>> history = model.fit(x, x, callbacks=[callback], verbose=0)
+        >>> len(set(hvd.allgather_object(history.history["loss"][0])))
+        1
     """
 
     def __init__(self, device: str = "") -> None:
@@ -89,6 +106,15 @@ class LearningRateScheduleCallback(JoinsRanks):
             and `multiplier` gets a fractional epoch.
         momentum_correction: Whether to scale the momentum along with the rate.
         steps_per_epoch: Needed without `staircase`, if Keras does not know it.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        >>> x = np.ones((4, 1))
+        >>> callback = hvd.callbacks.LearningRateScheduleCallback(0.25, multiplier=0.5)
+        >>> history = model.fit(x, x, epochs=3, callbacks=[callback], verbose=0)
+        >>> history.history["lr"]
+        [0.25, 0.125, 0.0625]
     """
 
     def __init__(
@@ -155,8 +181,18 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
     Args:
         initial_lr: The rate to end at.
         warmup_epochs: How many epochs that takes.
-        momentum_correction: As for `LearningRateScheduleCallback`, like `steps_per_epoch`.
+        momentum_correction: Whether to scale the momentum along with the rate.
+        steps_per_epoch: Needed if Keras does not know it.
         verbose: Whether rank 0 says when the warm-up has ended.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        >>> x = np.ones((4, 1))
+        >>> callback = hvd.callbacks.LearningRateWarmupCallback(0.25, warmup_epochs=2)
+        >>> history = model.fit(x, x, epochs=2, callbacks=[callback], verbose=0)
+        >>> history.history["lr"]
+        [0.1875, 0.25]
     """
 
     def __init__(
@@ -185,7 +221,22 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
     """A `ModelCheckpoint` that keeps only the best model. Rank 0 writes it.
 
-    Give `filepath` here, or set the attribute before `fit` as with Horovod.
+    Args:
+        monitor: The log that says which is best.
+        verbose: As for `ModelCheckpoint`.
+        save_weights_only: As for `ModelCheckpoint`.
+        mode: As for `ModelCheckpoint`.
+        save_freq: As for `ModelCheckpoint`.
+        filepath: Give it here, or set the attribute before `fit`, as with Horovod.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)), "mse")
+        >>> x = np.ones((4, 1))
+        >>> callback = hvd.callbacks.BestModelCheckpoint("loss", filepath="best.keras")
+        >>> history = model.fit(x, x, callbacks=[callback], verbose=0)
+        >>> hvd.broadcast_object(tf.io.gfile.exists("best.keras"))
+        True
     """
 
     def __init__(

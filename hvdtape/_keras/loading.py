@@ -26,8 +26,21 @@ def load_model(
         filepath: What `keras.saving.load_model` takes.
         custom_optimizers: Optimizer classes that Keras does not know.
         custom_objects: Other classes and functions that it does not know, by name.
-        compression: As for `DistributedOptimizer`, like `hook_options`.
+        compression: As for `DistributedOptimizer`.
         legacy_opts: Horovod's switch for Keras 2's optimizers, which Keras 3 does not have.
+        **hook_options: The other options of `DistributedOptimizer`.
+
+    Returns:
+        The model.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile("sgd", "mse")
+        >>> if hvd.rank() == 0:
+        ...     model.save("model.keras")
+        >>> hvd.barrier()
+        >>> model = hvd.load_model("model.keras", compression="fp16")
+        >>> hvd.assert_in_sync(model.weights)
     """
     options = optimizer.hook_options(compression=compression, **hook_options)
     return load_hooked(filepath, custom_optimizers, custom_objects, legacy_opts, options)

@@ -33,6 +33,14 @@ def predict(
         data: This rank's part, from `shard`. It may be empty.
         process_set: As for `shard`. It defaults to the one that trains the model.
         **options: Those of `model.predict`. Only rank 0 shows progress.
+
+    Returns:
+        What `model.predict` would return for the whole data.
+
+    Examples:
+        >>> doubler = keras.Sequential([keras.layers.Rescaling(2)])
+        >>> print(hvd.predict(doubler, hvd.shard(np.arange(3.0)), verbose=0))
+        [0. 2. 4.]
     """
     process_set = process_set or process_set_of(model)
     processes = current.processes(model.distribute_strategy, process_set)
@@ -63,9 +71,22 @@ def predict(
 
 
 def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
-    """Returns the metric's result over all ranks' updates, and leaves the metric as it is.
+    """Computes a metric over all ranks' updates, and leaves the metric as it is.
 
     Every rank calls it, outside any `tf.function`.
+
+    Args:
+        metric: A Keras metric whose state is a sum, a maximum or a minimum over batches.
+        process_set: The ranks that take part, if not all do.
+
+    Returns:
+        What `metric.result()` would return in one process.
+
+    Examples:
+        >>> mean = keras.metrics.Mean()
+        >>> mean.update_state(hvd.shard([1.0, 2.0, 6.0]))
+        >>> float(hvd.metric_result(mean))
+        3.0
     """
     if not isinstance(metric, keras.Metric):
         raise TypeError(f"metric={metric!r} is no Keras metric. For a tensor, use hvd.allreduce.")

@@ -32,6 +32,13 @@ def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
             stands in a tuple or dict whose arrays all have the same number of rows. It is then a
             model's inputs or outputs, and each of its arrays is divided.
         process_set: The ranks among which it is divided, if not all.
+
+    Returns:
+        This rank's part, as the same kind of object.
+
+    Examples:
+        >>> hvd.allgather_object(hvd.shard([0, 1, 2, 3, 4]))
+        [[0, 2, 4], [1, 3]]
     """
     processes = current.processes(process_set=process_set)
     rank, size = (processes.rank, processes.size) if processes else (0, 1)
@@ -127,6 +134,13 @@ def unshard(tensor: Nest, *, process_set: Among = None) -> Nest:
     Args:
         tensor: This rank's rows, or a tuple or dict of such tensors. There may be none.
         process_set: As for `shard`.
+
+    Returns:
+        A tensor, or a tuple or dict of tensors like the one given.
+
+    Examples:
+        >>> print(hvd.unshard(hvd.shard(np.arange(5))).numpy())
+        [0 1 2 3 4]
     """
     processes = current.processes(process_set=process_set)
 
@@ -146,7 +160,19 @@ def unshard(tensor: Nest, *, process_set: Among = None) -> Nest:
 
 
 def lockstep(iterable: Iterable[Element], *, process_set: Among = None) -> Iterator[Element]:
-    """Yields the elements, and ends on every rank as soon as they end on one."""
+    """Ends a loop on every rank as soon as it ends on one, for a small message in each turn.
+
+    Args:
+        iterable: This rank's batches.
+        process_set: The ranks that take part, if not all do.
+
+    Returns:
+        An iterator over them.
+
+    Examples:
+        >>> list(hvd.lockstep(range(2 + hvd.rank())))
+        [0, 1]
+    """
     if tf.inside_function():
         raise RuntimeError("hvd.lockstep is a Python loop. Use it outside the tf.function.")
     hosts = current.hosts(process_set=process_set)

@@ -36,9 +36,15 @@ def alltoall(
         splits: How many rows go to each rank. By default, all get equally many.
         name: Lets the ranks notice that they have swapped two calls.
         process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The rows. With `splits`, a pair of those and of how many came from each rank, as int32.
+
+    Examples:
+        >>> received = hvd.alltoall(tf.constant([0, 1]) + 10 * hvd.rank())
+        >>> hvd.allgather_object(received.numpy().tolist())
+        [[0, 10], [1, 11]]
     """
     check_horovod_keywords("alltoall", horovod_keywords)
     rows = _with_rows("alltoall", tensor)
@@ -64,8 +70,17 @@ def alltoall(
 def reducescatter(tensor: TensorLike, **options: Keyword) -> tf.Tensor:
     """Reduces a tensor, and gives each rank its part of the rows, for half an allreduce's bytes.
 
-    If the rows do not divide evenly, the first ranks get one more. Takes the options of
-    `grouped_reducescatter`.
+    Args:
+        tensor: It has the same shape and dtype on every rank.
+        **options: Those of `grouped_reducescatter`.
+
+    Returns:
+        This rank's rows. If they do not divide evenly, the first ranks get one more.
+
+    Examples:
+        >>> part = hvd.reducescatter([1, 2, 3], op=hvd.Sum)
+        >>> hvd.allgather_object(part.numpy().tolist())
+        [[2, 4], [6]]
     """
     return grouped_reducescatter([tensor], **options)[0]
 
@@ -82,9 +97,24 @@ def grouped_reducescatter(
     process_set: Among = None,
     **horovod_keywords: object,
 ) -> list[tf.Tensor]:
-    """As `reducescatter` for each tensor, in one call.
+    """Does a `reducescatter` of each tensor, in one call.
 
-    The options are those of `grouped_allreduce`, but `op` is `Average` or `Sum`.
+    Args:
+        tensors: They have the same shapes and dtypes on every rank.
+        op: `Average` or `Sum`.
+        compression: The wire format of floats that are summed or averaged.
+        prescale_factor: Multiplies each tensor before the reduction.
+        postscale_factor: Multiplies each result.
+        name: Lets the ranks notice that they have swapped two calls.
+        process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Returns:
+        This rank's rows of each.
+
+    Examples:
+        >>> [len(part) for part in hvd.grouped_reducescatter([tf.ones([2]), tf.ones([6])])]
+        [1, 3]
     """
     check_horovod_keywords("reducescatter", horovod_keywords)
     parsed, codec = parse_op(op, (Sum, Average)), parse_compression(compression)

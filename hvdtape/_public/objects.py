@@ -27,7 +27,22 @@ def broadcast_object(
     process_set: Among = None,
     **horovod_keywords: object,
 ) -> Object:
-    """Returns the object of `root_rank`. In a `tf.function`, it runs once, during tracing."""
+    """Sends one rank's Python object to all. In a `tf.function`, it runs once, during tracing.
+
+    Args:
+        obj: Anything that pickle or cloudpickle takes. Only the root's is used.
+        root_rank: The rank whose value counts.
+        name: Horovod's; it changes nothing.
+        process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Returns:
+        The object of `root_rank`.
+
+    Examples:
+        >>> hvd.broadcast_object({"from": hvd.rank()}, root_rank=1)
+        {'from': 1}
+    """
     check_horovod_keywords("broadcast_object", horovod_keywords)
     hosts = current.hosts(process_set=process_set)
     root = current.place_of_root(root_rank, hosts, process_set)
@@ -41,7 +56,20 @@ def broadcast_object(
 def broadcast_object_fn(
     root_rank: int = 0, name: str | None = None, **options: Keyword
 ) -> Callable[[Object], Object]:
-    """Returns a function that calls `broadcast_object` with these arguments."""
+    """Fixes the arguments of `broadcast_object`.
+
+    Args:
+        root_rank: The rank whose value counts.
+        name: Horovod's; it changes nothing.
+        **options: The other options of `broadcast_object`.
+
+    Returns:
+        A function that takes the object.
+
+    Examples:
+        >>> hvd.broadcast_object_fn(root_rank=1)(hvd.rank())
+        1
+    """
     return functools.partial(broadcast_object, root_rank=root_rank, name=name, **options)
 
 
@@ -49,7 +77,21 @@ def broadcast_object_fn(
 def allgather_object(
     obj: Object, name: str | None = None, *, process_set: Among = None, **horovod_keywords: object
 ) -> list[Object]:
-    """Returns every rank's object, in rank order. In a `tf.function`, it runs during tracing."""
+    """Gives every rank all ranks' Python objects. In a `tf.function`, it runs during tracing.
+
+    Args:
+        obj: Anything that pickle or cloudpickle takes.
+        name: Horovod's; it changes nothing.
+        process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Returns:
+        The objects, in rank order.
+
+    Examples:
+        >>> hvd.allgather_object("ab"[hvd.rank()])
+        ['a', 'b']
+    """
     check_horovod_keywords("allgather_object", horovod_keywords)
     hosts = current.hosts(process_set=process_set)
     if hosts is None:

@@ -29,23 +29,36 @@ def DistributedOptimizer(
     scale_local_gradients: bool = False,
     **horovod_keywords: object,
 ) -> keras.Optimizer:
-    """Makes a Keras optimizer reduce its gradients before it clips or applies them.
+    """Hooks a Keras optimizer, so that it reduces its gradients before it clips or applies them.
 
-    Its `apply` and `apply_gradients` then take `skip_gradients_aggregation`, and it gains
-    `aggregate_gradients(grads_and_vars)` and `register_local_var(variable)`.
+    Its `apply` and `apply_gradients` then take `skip_gradients_aggregation` and `weight`. It
+    gains `aggregate_gradients(grads_and_vars)`, which only reduces, and
+    `register_local_var(variable)`, which keeps a variable's gradient on this rank.
 
     Args:
         optimizer: The outermost optimizer: a `LossScaleOptimizer`, if you use one.
-        compression: As for `DistributedGradientTape`, like `op`, `sparse_as_dense`,
-            `bucket_bytes`, `process_set` and `scale_local_gradients`.
+        compression: As for `DistributedGradientTape`.
+        op: As for the tape.
+        sparse_as_dense: As for the tape.
         backward_passes_per_step: How many calls are summed into one update.
         average_aggregated_gradients: Whether to divide that sum by the number of calls.
         skip_gradients_aggregation: Whether the gradients come reduced, unless a call says
             otherwise. Then nothing in the optimizer reduces them, under `tf.distribute` too.
+        bucket_bytes: As for the tape.
+        process_set: As for the tape.
+        scale_local_gradients: As for the tape.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The optimizer to use. Under a `mixed_float16` policy it is a `LossScaleOptimizer`
         around yours, which `compile()` would otherwise add outside the hook.
+
+    Examples:
+        >>> w = keras.Variable(0.0)
+        >>> optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+        >>> _ = optimizer.apply([tf.constant(hvd.rank() + 1.0)], [w])
+        >>> float(w)
+        -1.5
     """
     options = hook_options(
         compression=compression,
@@ -69,7 +82,25 @@ def PartialDistributedOptimizer(
     scale_local_gradients: bool = True,
     **options: Keyword,
 ) -> keras.Optimizer:
-    """A `DistributedOptimizer` for which the weights of `local_layers` are local variables."""
+    """Hooks an optimizer that leaves some layers' gradients on their own rank.
+
+    Args:
+        optimizer: As for `DistributedOptimizer`.
+        local_layers: Built layers, whose weights differ from rank to rank.
+        scale_local_gradients: Whether their gradients are divided by the number of ranks.
+        **options: The other options of `DistributedOptimizer`.
+
+    Returns:
+        The optimizer to use.
+
+    Examples:
+        >>> own = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        >>> own.build([None, 1])
+        >>> optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.SGD(1.0), local_layers=own)
+        >>> _ = optimizer.apply([tf.constant([[hvd.rank() + 1.0]])], own.weights)
+        >>> hvd.allgather_object(own.kernel.numpy().item())
+        [-0.5, -1.0]
+    """
     variables = weights_of(local_layers)
     hooked = DistributedOptimizer(optimizer, scale_local_gradients=scale_local_gradients, **options)
     for variable in variables:

@@ -25,10 +25,19 @@ _HALF_CODECS = {tf.float16: Compression.fp16, tf.bfloat16: Compression.bf16}
 
 @tf.autograph.experimental.do_not_convert
 def allreduce(tensor: Reducible, average: bool | None = None, **options: Keyword) -> Gradient:
-    """Reduces a tensor or `tf.IndexedSlices` over all ranks. Takes `grouped_allreduce`'s options.
+    """Reduces a tensor over all ranks. By default, it takes the average.
+
+    Args:
+        tensor: A tensor or `tf.IndexedSlices`, of the same shape and dtype on every rank.
+        average: The older way to choose between `Average` (True) and `Sum` (False).
+        **options: Those of `grouped_allreduce`.
 
     Returns:
         The same value on every rank, in the dtype of `tensor`.
+
+    Examples:
+        >>> float(hvd.allreduce(hvd.rank() + 1.0))
+        1.5
     """
     return grouped_allreduce([tensor], average, **options)[0]
 
@@ -58,6 +67,14 @@ def grouped_allreduce(
         postscale_factor: Multiplies each result.
         name: Lets the ranks notice that they have swapped two calls.
         process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Returns:
+        The results, which are the same on every rank.
+
+    Examples:
+        >>> [int(total) for total in hvd.grouped_allreduce([1, hvd.rank()], op=hvd.Sum)]
+        [2, 1]
     """
     check_horovod_keywords("allreduce", horovod_keywords)
     if op is not None and average is not None:
@@ -109,8 +126,17 @@ def join(*, process_set: Among = None) -> tf.Tensor:
     Averages still divide by all ranks, unless they are given a `weight`. This rank's weights fall
     behind, so broadcast them afterwards.
 
+    Args:
+        process_set: The ranks that take part, if not all do.
+
     Returns:
         The rank that joined last, as an int32 scalar.
+
+    Examples:
+        >>> if hvd.rank() == 1:
+        ...     assert hvd.allreduce(6.0) == 3
+        >>> int(hvd.join())
+        1
     """
     processes = current.processes_only("join", process_set)
     if processes is None:

@@ -23,8 +23,9 @@ class DistributedGradientTape(tf.GradientTape):
     Gradients of plain tensors belong to this rank's data and stay local, as do Jacobians.
 
     Args:
-        gradtape: A tape to wrap, as in Horovod. By default a new one is made, from
-            `persistent` and `watch_accessed_variables`.
+        gradtape: A tape to wrap, as in Horovod. By default a new one is made.
+        persistent: As for `tf.GradientTape`.
+        watch_accessed_variables: As for `tf.GradientTape`.
         compression: The wire format; see `Compression`.
         op: `Sum`, `Average` or `Adasum`. By default, gradients are averaged across processes and
             summed across a strategy's replicas, which is how Keras scales the loss.
@@ -33,6 +34,14 @@ class DistributedGradientTape(tf.GradientTape):
         process_set: The ranks that train together, if not all do.
         scale_local_gradients: Whether a local source's gradient is divided by the number of
             ranks. That suits a variable which all of them use, such as a part of a table.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Examples:
+        >>> w = tf.Variable(1.0)
+        >>> with hvd.DistributedGradientTape(compression="fp16") as tape:
+        ...     loss = w * (hvd.rank() + 1)
+        >>> float(tape.gradient(loss, w))
+        1.5
     """
 
     @tf.autograph.experimental.do_not_convert
@@ -86,10 +95,25 @@ class DistributedGradientTape(tf.GradientTape):
         weight: tf.types.experimental.TensorLike | None = None,
         use_generic_names: bool = False,
     ) -> Nest:
-        """As `tf.GradientTape.gradient`. Every rank must call it, with the same variables.
+        """Computes the gradients and reduces them. Every rank calls it, with the same variables.
 
-        `weight` is this rank's number of samples or tokens, by which the average is weighted.
-        `use_generic_names` is Horovod's, and changes nothing: variables never match by name.
+        Args:
+            target: As for `tf.GradientTape.gradient`.
+            sources: Variables or tensors, alone or in any nest of lists and dicts.
+            output_gradients: As for `tf.GradientTape.gradient`.
+            unconnected_gradients: As for `tf.GradientTape.gradient`.
+            weight: This rank's number of samples or tokens, by which the average is weighted.
+            use_generic_names: Horovod's; it changes nothing, since variables never match by name.
+
+        Returns:
+            The gradients, in the structure of `sources`.
+
+        Examples:
+            >>> w, (slope, samples) = tf.Variable(1.0), [(1, 3), (5, 1)][hvd.rank()]
+            >>> with hvd.DistributedGradientTape() as tape:
+            ...     loss = w * slope
+            >>> float(tape.gradient(loss, w, weight=samples))
+            2.0
         """
         flat, route = tf.nest.flatten(sources), self._route()
         local = [bool(self._local) and identity(source) in self._local for source in flat]
@@ -167,7 +191,25 @@ def PartialDistributedGradientTape(
     scale_local_gradients: bool = True,
     **options: Keyword,
 ) -> DistributedGradientTape:
-    """A `DistributedGradientTape` on which the weights of `local_layers` are local sources."""
+    """Makes a tape that leaves some layers' gradients on their own rank.
+
+    Args:
+        gradtape: As for `DistributedGradientTape`.
+        local_layers: Built layers, whose weights differ from rank to rank.
+        scale_local_gradients: Whether their gradients are divided by the number of ranks.
+        **options: The other options of `DistributedGradientTape`.
+
+    Returns:
+        A `DistributedGradientTape`.
+
+    Examples:
+        >>> own = keras.layers.Dense(1)
+        >>> own.build([None, 1])
+        >>> with hvd.PartialDistributedGradientTape(local_layers=own) as tape:
+        ...     loss = own.bias * (hvd.rank() + 1.0)
+        >>> hvd.allgather_object(tape.gradient(loss, own.bias).numpy().item())
+        [0.5, 1.0]
+    """
     tape = DistributedGradientTape(gradtape, scale_local_gradients=scale_local_gradients, **options)
     for variable in weights_of(local_layers):
         tape.register_local_source(variable)

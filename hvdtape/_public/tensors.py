@@ -21,7 +21,17 @@ from hvdtape._types import Gradient, Keyword
 def allgather(tensor: TensorLike, name: str | None = None, **options: Keyword) -> tf.Tensor:
     """Joins the ranks' tensors along the first axis, whose length may differ between them.
 
-    A scalar counts as a vector of one. Takes `grouped_allgather`'s options.
+    Args:
+        tensor: This rank's rows. A scalar counts as a vector of one.
+        name: Lets the ranks notice that they have swapped two calls.
+        **options: Those of `grouped_allgather`.
+
+    Returns:
+        All ranks' rows, in rank order.
+
+    Examples:
+        >>> print(hvd.allgather(tf.range(hvd.rank() + 1)).numpy())
+        [0 0 1]
     """
     return grouped_allgather([tensor], name, **options)[0]
 
@@ -34,7 +44,21 @@ def grouped_allgather(
     process_set: Among = None,
     **horovod_keywords: object,
 ) -> list[tf.Tensor]:
-    """As `allgather` for each tensor, in one call."""
+    """Does an `allgather` of each tensor, in one call.
+
+    Args:
+        tensors: This rank's rows of each.
+        name: Lets the ranks notice that they have swapped two calls.
+        process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Returns:
+        All ranks' rows of each.
+
+    Examples:
+        >>> [rows.numpy().tolist() for rows in hvd.grouped_allgather([hvd.rank(), 7])]
+        [[0, 1], [7, 7]]
+    """
     check_horovod_keywords("allgather", horovod_keywords)
     values = [t[None] if t.shape.rank == 0 else t for t in map(tf.convert_to_tensor, tensors)]
     route = current.route(process_set)
@@ -74,7 +98,22 @@ def broadcast(
     process_set: Among = None,
     **horovod_keywords: object,
 ) -> tf.Tensor:
-    """Returns the tensor of `root_rank`. Every rank passes one of the same shape and dtype."""
+    """Sends one rank's tensor to all.
+
+    Args:
+        tensor: Every rank passes one of the same shape and dtype.
+        root_rank: The rank whose value counts.
+        name: Lets the ranks notice that they have swapped two calls.
+        process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Returns:
+        The tensor of `root_rank`.
+
+    Examples:
+        >>> int(hvd.broadcast(hvd.rank(), root_rank=1))
+        1
+    """
     check_horovod_keywords("broadcast", horovod_keywords)
     tensor, route = tf.convert_to_tensor(tensor), current.route(process_set)
     root = current.place_of_root(root_rank, route.hops[-1] if route.hops else None, process_set)
@@ -97,7 +136,15 @@ def _broadcast(
 
 @tf.autograph.experimental.do_not_convert
 def barrier(*, process_set: Among = None, **horovod_keywords: object) -> None:
-    """Waits until every rank has called it."""
+    """Waits until every rank has called it.
+
+    Args:
+        process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Examples:
+        >>> hvd.barrier()
+    """
     check_horovod_keywords("barrier", horovod_keywords)
     for communicator in current.route(process_set).hops:
         communicator.run(Call("barrier"), lambda wire, _: [wire.allreduce(tf.ones([1]), Sum)], [])

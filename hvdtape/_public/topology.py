@@ -14,66 +14,141 @@ _NOT_INITIALIZED, _UNKNOWN_SET = -1, -3  # Horovod's codes.
 
 
 def backend() -> str:
-    """The engine between processes: "horovod", "mpi", or "single" without a launcher."""
+    """Returns the engine between processes: "horovod", "mpi", or "single" without a launcher.
+
+    Examples:
+        >>> hvd.backend()
+        'mpi'
+    """
     return current.job().backend
 
 
 def rank() -> int:
-    """This process's number, from 0 to `size() - 1`."""
+    """Returns this process's number, from 0 to `size() - 1`.
+
+    Examples:
+        >>> hvd.allgather_object(hvd.rank())
+        [0, 1]
+    """
     return current.job().topology.rank
 
 
 def size() -> int:
-    """The number of processes that the launcher started."""
+    """Returns the number of processes that the launcher started.
+
+    The replicas and workers of a `tf.distribute` strategy do not count.
+
+    Examples:
+        >>> hvd.size()
+        2
+    """
     return current.job().topology.size
 
 
 def local_rank() -> int:
-    """This process's number among those on its host."""
+    """Returns this process's number among those on its host.
+
+    Examples:
+        >>> hvd.allgather_object(hvd.local_rank())
+        [0, 1]
+    """
     return current.job().topology.local_rank
 
 
 def local_size() -> int:
-    """The number of processes on this host."""
+    """Returns the number of processes on this host.
+
+    Examples:
+        >>> hvd.local_size()
+        2
+    """
     return current.job().topology.local_size
 
 
 def cross_rank() -> int:
-    """This process's number among those with its `local_rank`; usually its host's number."""
+    """Returns this process's number among those with its `local_rank`; usually its host's.
+
+    Examples:
+        >>> hvd.allgather_object(hvd.cross_rank())
+        [0, 0]
+    """
     return current.job().topology.cross_rank
 
 
 def cross_size() -> int:
-    """The number of processes with this `local_rank`; usually the number of hosts."""
+    """Returns the number of processes with this `local_rank`; usually the number of hosts.
+
+    Examples:
+        >>> hvd.cross_size()
+        1
+    """
     return current.job().topology.cross_size
 
 
 def is_homogeneous() -> bool:
-    """Whether every host runs the same number of ranks."""
+    """Returns whether every host runs the same number of ranks.
+
+    Examples:
+        >>> hvd.is_homogeneous()
+        True
+    """
     return bool(current.job().topology.is_homogeneous)
 
 
 @tf.autograph.experimental.do_not_convert
 def rank_op(name: str | None = None) -> tf.Tensor:
-    """`rank()` as an int32 scalar. A graph reads it when it runs, and not when it is traced."""
+    """Returns `rank()` as an int32 scalar, which a graph reads when it runs.
+
+    Args:
+        name: The name of the operation in a graph.
+
+    Examples:
+        >>> print(hvd.allgather(hvd.rank_op()).numpy())
+        [0 1]
+    """
     return _at_run_time(rank, name)
 
 
 @tf.autograph.experimental.do_not_convert
 def local_rank_op(name: str | None = None) -> tf.Tensor:
-    """`local_rank()`, read at run time."""
+    """Returns `local_rank()` as an int32 scalar, which a graph reads when it runs.
+
+    Args:
+        name: The name of the operation in a graph.
+
+    Examples:
+        >>> print(hvd.allgather(hvd.local_rank_op()).numpy())
+        [0 1]
+    """
     return _at_run_time(local_rank, name)
 
 
 @tf.autograph.experimental.do_not_convert
 def local_size_op(name: str | None = None) -> tf.Tensor:
-    """`local_size()`, read at run time."""
+    """Returns `local_size()` as an int32 scalar, which a graph reads when it runs.
+
+    Args:
+        name: The name of the operation in a graph.
+
+    Examples:
+        >>> int(hvd.local_size_op())
+        2
+    """
     return _at_run_time(local_size, name)
 
 
 @tf.autograph.experimental.do_not_convert
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """The size of the job or of a process set, read at run time."""
+    """Returns the size of the job or of a process set, which a graph reads when it runs.
+
+    Args:
+        process_set_id: The set's `process_set_id`. The whole job has 0.
+        name: The name of the operation in a graph.
+
+    Examples:
+        >>> int(hvd.size_op())
+        2
+    """
 
     def read() -> int:
         if (ranks := _ranks_of(process_set_id)) is None:
@@ -85,7 +160,19 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
 
 @tf.autograph.experimental.do_not_convert
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """1 if the set holds this rank, else 0, read at run time. -1 before `init`; -3 for no set."""
+    """Says whether a process set holds this rank. A graph reads that when it runs.
+
+    Args:
+        process_set_id: The set's `process_set_id`. The whole job has 0.
+        name: The name of the operation in a graph.
+
+    Returns:
+        An int32 scalar: 1 or 0, or -1 before `init`, or -3 if there is no such set.
+
+    Examples:
+        >>> int(hvd.process_set_included_op())
+        1
+    """
 
     def read() -> int:
         if not current.is_initialized():

@@ -29,7 +29,19 @@ def broadcast_variables(
 
     Keras's random seed states are left out, so that dropout masks stay different. A
     `Normalization` layer takes up its new values.
-    `inplace` is Horovod's, and changes nothing.
+
+    Args:
+        variables: Keras or TensorFlow variables, in the same order on every rank.
+        root_rank: The rank whose value counts.
+        inplace: Horovod's; it changes nothing.
+        process_set: The ranks that take part, if not all do.
+        **horovod_keywords: Horovod's tuning arguments, which change nothing.
+
+    Examples:
+        >>> w = tf.Variable(hvd.rank() + 5)
+        >>> hvd.broadcast_variables([w])
+        >>> int(w)
+        5
     """
     check_horovod_keywords("broadcast_variables", horovod_keywords)
     chosen = _shared(variables)
@@ -47,7 +59,21 @@ def broadcast_(
     *,
     process_set: Among = None,
 ) -> list[tf.Tensor]:
-    """As `broadcast_variables`, but returns the variables' new values."""
+    """Does what `broadcast_variables` does, and returns the values.
+
+    Args:
+        variables: Keras or TensorFlow variables, in the same order on every rank.
+        root_rank: The rank whose value counts.
+        name: Horovod's; it changes nothing.
+        process_set: The ranks that take part, if not all do.
+
+    Returns:
+        The variables' new values.
+
+    Examples:
+        >>> int(hvd.broadcast_([tf.Variable(hvd.rank())], root_rank=1)[0])
+        1
+    """
     listed = list(variables)
     broadcast_variables(listed, root_rank, process_set=process_set)
     return [unwrap(variable).read_value() for variable in listed]
@@ -76,6 +102,15 @@ def assert_in_sync(variables: Iterable[Variable], *, process_set: Among = None) 
     """Raises on every rank, naming the variables whose bits differ between ranks or replicas.
 
     Only a checksum of each is sent. Keras's random seed states are left out.
+
+    Args:
+        variables: Keras or TensorFlow variables, in the same order on every rank.
+        process_set: The ranks that take part, if not all do.
+
+    Examples:
+        >>> w = keras.Variable(float(hvd.rank()))
+        >>> hvd.broadcast_variables([w])
+        >>> hvd.assert_in_sync([w])
     """
     chosen = _shared(variables)
     hosts = _hosts_of(chosen, process_set)

@@ -50,6 +50,13 @@ def run(
 
     Returns:
         The ranks' results, in their order.
+
+    Examples:
+        >>> def train(rate):
+        ...     hvd.init()
+        ...     return float(hvd.allreduce(rate * hvd.rank()))
+        >>> hvd.run(train, args=[4.0], num_proc=2)
+        [2.0, 2.0]
     """
     if not callable(fn):
         raise TypeError(f"fn={fn!r} cannot be called. Pass a function, and its arguments apart.")

@@ -24,6 +24,10 @@ def cond(
 
     Returns:
         The result of the branch that ran, or None if there is no `false_fn`.
+
+    Examples:
+        >>> float(hvd.cond(tf.constant(True), lambda: hvd.allreduce(3.0), lambda: 0.0))
+        3.0
     """
     branches = (true_fn, false_fn) if false_fn else (lambda: _discard(true_fn()), lambda: None)
     if isinstance(predicate, bool):

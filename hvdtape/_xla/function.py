@@ -17,10 +17,25 @@ def function(
     jit_compile: bool = False,
     **tf_function_options: Keyword,
 ) -> Callable[..., Nest]:
-    """As `tf.function`, but with `jit_compile=True`, XLA compiles all except the collectives.
+    """A `tf.function` in which XLA can compile everything except the collectives.
 
     The step is traced once and cut at its collectives, also inside conditionals and loops.
     Take gradients inside the function, not through it.
+
+    Args:
+        fn: The step.
+        jit_compile: Whether to use XLA. Without it, this is `tf.function`.
+        **tf_function_options: The other options of `tf.function`.
+
+    Returns:
+        The traced function or, without `fn`, a decorator.
+
+    Examples:
+        >>> @hvd.function(jit_compile=True)
+        ... def sum_of_squares(x):
+        ...     return hvd.allreduce(x * x, op=hvd.Sum)
+        >>> float(sum_of_squares(tf.constant(hvd.rank() + 1.0)))
+        5.0
     """
     if fn is None:
         return functools.partial(function, jit_compile=jit_compile, **tf_function_options)

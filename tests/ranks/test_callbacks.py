@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import (
+    KERAS,
     Scalar,
     assert_close,
     assert_same_weights,
@@ -87,6 +88,26 @@ def test_plateaus_lead_to_the_one_process_decision(everywhere):
     found = model.fit(*own, validation_data=own, callbacks=given, **options)
     assert len(expected.epoch) == 4
     assert_close(found.history["val_loss"], expected.history["val_loss"])
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.skipif(KERAS < (3, 11), reason="EarlyStopping resets its best value by itself")
+def test_a_backup_holds_what_the_callbacks_have_learnt(tmp_path):
+    def train(*more):
+        callbacks = [
+            stock.ReduceLROnPlateau("loss", patience=2, min_delta=10),
+            stock.EarlyStopping("loss", patience=3, min_delta=10, restore_best_weights=True),
+            stock.BackupAndRestore(str(tmp_path / "backup")),
+        ]
+        model = hvd.distribute(compiled(mlp()))
+        history = model.fit(*regression(2, RANK), epochs=9, callbacks=[*callbacks, *more], **QUIET)
+        return model, history.epoch[-1], float(model.optimizer.learning_rate)
+
+    with pytest.raises(Crash):
+        train(At(crash, epoch=2))
+    (model, *found), (reference, *expected) = train(), train()
+    assert found == expected
+    assert expected[0] == 3
     assert_same_weights(model, reference)
 
 
