@@ -138,7 +138,7 @@ def test_the_run_in_the_docs(tmp_path):
     page = (jobs.ROOT / "docs/elastic.md").read_text()
     start, changes = re.findall(r"^```sh\n(.*?)^```", page, re.M | re.S)
     (tmp_path / "examples").symlink_to(jobs.ROOT / "examples")
-    job = jobs.Job(["bash", "-ec", start], cwd=tmp_path)
+    job = jobs.Job(["bash", "-ec", f"{start.rstrip()} --epochs 150"], cwd=tmp_path)
     try:
         for awaited, line in zip(("Epoch 2/", "rank 0 of 3"), changes.splitlines(), strict=True):
             job.wait_for(awaited)
@@ -155,9 +155,11 @@ def test_the_run_in_the_docs(tmp_path):
 @slow
 def test_a_soak_of_30_kills_stops_and_joins(tmp_path):
     choices, faults = random.Random(0), []
+    signals = [signal.SIGKILL] * 5 + [signal.SIGSTOP, signal.SIGTERM] * 2
+    strikes = choices.sample(list(itertools.product(signals, [0, 1])), 18)
     with Cluster(tmp_path, HOSTS, "fit", silence=6, cooldown=True) as cluster:
         began, listed = 0, list(HOSTS)
-        while len(faults) < 30:
+        while strikes or len(faults) < 30:
             cluster.wait_for_steps(count=2, since=began)
             time.sleep(choices.uniform(0, 3))  # A host that is back may be joining by now.
             records = cluster.records()
@@ -168,8 +170,8 @@ def test_a_soak_of_30_kills_stops_and_joins(tmp_path):
                 listed.append(choices.choice([host for host in HOSTS if host not in listed]))
                 faults.append(("join", None))
             elif len(ranks) > 1:
-                rank = choices.randrange(len(ranks))
-                number = choices.choice([signal.SIGKILL] * 3 + [signal.SIGSTOP, signal.SIGTERM])
+                number, rank = strikes.pop() if strikes else (signal.SIGKILL, 1)
+                rank = rank and choices.randrange(1, len(ranks))
                 workers[ranks[rank]].send_signal(number)
                 faults.append((number.name, rank))
                 if choices.random() < 0.8:  # Otherwise it comes back after its cooldown.
@@ -179,7 +181,6 @@ def test_a_soak_of_30_kills_stops_and_joins(tmp_path):
             cluster.set_hosts(listed)
         cluster.wait_for_steps(len(listed), since=began)
         cluster.finish()
-    assert {kind for kind, _ in faults} == {"join", "SIGKILL", "SIGSTOP", "SIGTERM"}
-    assert {("SIGKILL", 0), ("SIGSTOP", 0)} <= set(faults)
+    assert {("join", None), ("SIGKILL", 0), ("SIGSTOP", 0), ("SIGTERM", 0)} <= set(faults)
     assert_replayed(cluster, most_undone=1)
     assert_whole_epochs(cluster)

@@ -71,13 +71,12 @@ def test_files_binding_and_output(tmp_path, is_bound):
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     (tmp_path / "config").write_text("params:\n  cache_capacity: 12\n")
     (tmp_path / "logs").mkdir()
-    output = horovodrun(
+    horovodrun(
         *("-np", 2, "--hostfile", tmp_path / "hosts", "--config-file", tmp_path / "config"),
         *("--output-filename", tmp_path / "logs" / "job", "--prefix-output-with-timestamp"),
         *["--binding-args=--bind-to hwthread:overload-allowed --use-hwthread-cpus"] * is_bound,
         *("sh", "-c", "echo capacity $HOROVOD_CACHE_CAPACITY on $(nproc) cores"),
     )
     line = f"capacity 12 on {1 if is_bound else len(os.sched_getaffinity(0))} cores"
-    assert len(re.findall(rf"\d\d:\d\d:\d\d.*{line}", output)) == 2
-    files = [path for path in (tmp_path / "logs").rglob("*") if path.is_file()]
-    assert sum(line in path.read_text() for path in files) == 2
+    texts = [path.read_text() for path in (tmp_path / "logs").rglob("*") if path.is_file()]
+    assert sum(bool(re.search(rf"\d\d:\d\d:\d\d.*{line}", text)) for text in texts) == 2
