@@ -92,6 +92,7 @@ def test_other_strategies_are_refused(kind, monkeypatch):
 
 
 def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere():
+    own = {"._compressor", "._exit", "._commits", "._save_for_change", "._take_over"}
     sources = {path: path.read_text() for path in (jobs.ROOT / "hvdtape").rglob("*.py")}
     for entry in _compat.TABLE:
         last = entry.rpartition(".")[2].removeprefix("train").removeprefix("test")
@@ -99,8 +100,8 @@ def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere()
     private = r"(?<!self)(?<!hvdtape)\._(?!_|replace\b|fields\b)[a-z]\w*"
     for path, text in sources.items():
         code = re.sub(r'^ *(from|import) .*|"hvdtape\..*"|"[A-Z]\w+\._\w+"', "", text, flags=re.M)
-        if path.name != "_compat.py":
-            assert set(re.findall(private, code)) <= {"._compressor", "._exit"}, path
+        if path.name not in ("_compat.py", "horovod_heartbeats.py"):  # That is part of Horovod.
+            assert set(re.findall(private, code)) <= own, path
 
 
 @pytest.mark.slow

@@ -25,14 +25,14 @@ def test_it_learns(name, engine):
     assert figure(jobs.succeed(engine, 2, f"examples/{name}.py"), "test accuracy") >= 96
 
 
-@pytest.mark.parametrize("alone", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_the_language_model_learns_the_same_in_fit_and_in_a_loop(alone):
+@pytest.mark.slow
+def test_the_language_model_learns_the_same_in_fit_and_in_a_loop():
     script = "examples/language_model.py"
     output = jobs.succeed("horovod-mpi", 2, script)
     loss = figure(output, "loss per token after fit")
     assert loss < 0.8 * figure(output, "loss per token at the start")
-    other = jobs.succeed(None, 1, script) if alone else output
-    assert figure(other, "loss per token after the loop") == pytest.approx(loss, rel=1e-3)
+    for other in (output, jobs.succeed(None, 1, script)):
+        assert figure(other, "loss per token after the loop") == pytest.approx(loss, rel=1e-3)
 
 
 @pytest.mark.slow

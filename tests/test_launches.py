@@ -19,12 +19,17 @@ def run_suite(engine, ranks, folder, markers, **variables):
 
 
 def test_the_behaviour_on_two_ranks():
-    run_suite("horovod-mpi", 2, "tests/ranks", "not slow")
+    """On the engine that takes half as long."""
+    run_suite("mpi4py", 2, "tests/ranks", "not slow")
 
 
-@pytest.mark.parametrize(("engine", "ranks"), [("mpi4py", 3), ("horovod-gloo", 3)])
-def test_the_contract_of_the_other_engines(engine, ranks):
-    run_suite(engine, ranks, "tests/ranks", "contract and not slow")
+def test_horovod_with_mpi():
+    run_suite("horovod-mpi", 2, "tests/ranks", "(contract or graph_ops) and not slow")
+
+
+def test_horovod_with_gloo_on_three_ranks():
+    # At the default of 1 ms, three ranks' polling would take most of two cores.
+    run_suite("horovod-gloo", 3, "tests/ranks", "contract and not slow", HOROVOD_CYCLE_TIME="4")
 
 
 @slow

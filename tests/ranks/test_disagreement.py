@@ -39,6 +39,7 @@ pytestmark = several_ranks
         ({}, {"backward_passes_per_step": 2}, "steps=1.*steps=2"),
     ],
 )
+@pytest.mark.graph_ops
 def test_a_difference_shows_both_sides_before_any_update(mode, usual, odd, message):
     options = dict(odd if LAST else usual)
     dtype = options.pop("dtype", "float32")
@@ -75,6 +76,7 @@ def test_ranks_that_diverge_after_500_good_steps():
     ],
     ids=str,
 )
+@pytest.mark.graph_ops
 def test_ranks_that_swap_two_steady_steps_change_nothing_and_can_go_on(compression):
     """Both steps have sent their buckets by the time that their headers differ."""
 
@@ -94,6 +96,7 @@ def test_ranks_that_swap_two_steady_steps_change_nothing_and_can_go_on(compressi
     assert_close([a.numpy()[0], b.numpy()[0]], [(0.5 - MEAN) / 2 - MEAN] * 2)
 
 
+@pytest.mark.graph_ops
 def test_one_rank_may_run_a_call_in_another_way():
     variables = [tf.Variable(tf.zeros([300])) for _ in range(3)]
 
@@ -120,6 +123,7 @@ def test_a_graph_of_many_updates_finds_no_drift_where_there_is_none():
     assert_close(variables[0].numpy(), -12 * MEAN)
 
 
+@pytest.mark.graph_ops
 def test_one_rank_may_retrace_alone():
     w = weight()
     step = tf.function(lambda x: gradient(hvd.DistributedGradientTape(), w, tf.reduce_mean(x)))

@@ -221,6 +221,7 @@ def test_the_broadcast_comes_before_the_first_step():
 
 @pytest.mark.parametrize("others", [2, 0])
 @pytest.mark.parametrize("known_length", [True, slow(False)])
+@pytest.mark.graph_ops
 def test_a_rank_that_runs_out_keeps_taking_part(others, known_length):
     data = batches(np.ones((3, 1), "float32"), np.ones((3, 1), "float32"), size=1)
     data = data.take(others if RANK else 3)

@@ -164,6 +164,7 @@ def test_a_window_reduces_once(xla_when_slow, own, options, factor):
     assert (updates_of(optimizer), hvd.stats().reductions - before) == (1, SIZE > 1)
 
 
+@pytest.mark.graph_ops
 def test_a_window_with_an_overflow_is_dropped_whole(mode):
     w = weight()
     optimizer = hvd.DistributedOptimizer(LossScale(sgd(gradient_accumulation_steps=2), 1024.0))

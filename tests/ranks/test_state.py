@@ -76,6 +76,7 @@ def impossible(x):
         impossible,
     ],
 )
+@pytest.mark.graph_ops
 def test_an_error_that_every_rank_catches_leaves_no_call_open(fail):
     step = tf.function(lambda x: hvd.grouped_allreduce([fail(x), tf.cast(x, tf.float64)]))
     with pytest.raises(tf.errors.InvalidArgumentError):

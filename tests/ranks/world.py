@@ -14,9 +14,6 @@ RANK, SIZE = hvd.rank(), hvd.size()
 OWN, MEAN, TOTAL = 2.0 * RANK + 1, float(SIZE), float(SIZE**2)
 LAST = RANK == SIZE - 1
 several_ranks = pytest.mark.skipif(SIZE == 1, reason="needs ranks that can differ")
-on_horovod = pytest.mark.skipif(
-    SIZE == 1 or hvd.backend() != "horovod", reason="only Horovod's collectives are graph ops"
-)
 DEVICE = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:1"
 # Each engine picks one of the two exchanges, so these name them.
 FP16_BY_ALLREDUCE = HalfPrecision("fp16_by_allreduce", tf.float16, by_allreduce=True)
@@ -26,6 +23,12 @@ FP16_BY_ALLTOALL = HalfPrecision("fp16_by_alltoall", tf.float16, by_allreduce=Fa
 def slow(*values, **options):
     """A costly variant of a test that the default suite runs in another form."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def on_horovod(test):
+    """Only Horovod's collectives are graph ops."""
+    skip = pytest.mark.skipif(SIZE == 1 or hvd.backend() != "horovod", reason="needs Horovod")
+    return pytest.mark.graph_ops(skip(test))
 
 
 def weight(value=0.0, **options):
