@@ -15,7 +15,7 @@ import hvdtape as hvd
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import task
 
-BATCH, EPOCHS, TESTS_PER_EPOCH = 64, 4, 8
+BATCH, EPOCHS, TESTS_PER_EPOCH = 256, 3, 8
 
 
 def network() -> keras.Model:
@@ -38,7 +38,7 @@ def train(folder: Path, seed: int, compression: str) -> list[tuple[float, float]
     (images, labels), (test_images, test_labels) = task.load(folder=folder)
     keras.utils.set_random_seed(seed)
     model, steps = network(), len(images) // BATCH
-    rate = keras.optimizers.schedules.CosineDecay(0.05, steps * EPOCHS)
+    rate = keras.optimizers.schedules.CosineDecay(0.1, steps * EPOCHS)
     optimizer, reduce = keras.optimizers.SGD(rate, momentum=0.9), list
     if compression == "Horovod fp16":
         import horovod.tensorflow as horovod
@@ -46,7 +46,7 @@ def train(folder: Path, seed: int, compression: str) -> list[tuple[float, float]
         def reduce(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
             return [horovod.allreduce(g, compression=horovod.Compression.fp16) for g in gradients]
     else:
-        codec = hvd.Compression.powersgd() if compression == "powersgd" else compression
+        codec = hvd.Compression.powersgd(4, 20) if compression == "powersgd" else compression
         optimizer = hvd.DistributedOptimizer(optimizer, compression=codec)
     cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 

@@ -53,7 +53,7 @@ LAUNCHES = {
     "gloo": Launch("gloo", *gradients("ResNet50", "none fp16", 5)),
     "workers": Launch("mpi", *gradients("ResNet50", "none", 3, peers="workers")),
     **on_both("link", *gradients("ResNet50", "none fp16 int8", 3, peers="fp16"), slow_link=True),
-    **on_both("powersgd", "powersgd", {"rounds": 3}, slow_link=True),
+    **on_both("powersgd", "powersgd", {"rounds": 5}, slow_link=True),
     **on_both("small", "small_tensors", {"rounds": 5}),
     **on_both("step", "training_step", {"rounds": 51}),
     **on_both("fit", "fit_and_loop", {"rounds": 9}),

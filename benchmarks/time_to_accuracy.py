@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-TWO_RANKS = [HERE / "slow-link.sh", "mpirun", "--oversubscribe", "--bind-to", "none", "-np", "2"]
+LINK = ["env", "LINK_MBIT=250", HERE / "slow-link.sh"]
+TWO_RANKS = [*LINK, "mpirun", "--oversubscribe", "--bind-to", "none", "-np", "2"]
 Curve = list[tuple[float, float]]
 
 
@@ -35,7 +36,7 @@ def plot(curves: dict[str, Curve], goal: float, path: Path) -> None:
     for (name, curve), color in zip(curves.items(), ("tab:blue", "gray"), strict=True):
         axes.plot(*zip(*curve, strict=True), color=color, label=name)
     axes.axhline(goal, color="black", linestyle=":", label="One process, less half a point")
-    axes.set(xlabel="seconds of training on 2 ranks at 1 Gbit/s", ylabel="test accuracy, %")
+    axes.set(xlabel="seconds of training on 2 ranks at 250 Mbit/s", ylabel="test accuracy, %")
     axes.set_xlim(left=0)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)

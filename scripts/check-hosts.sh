@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Trains on two "hosts", started from a third: network namespaces, each with its own address and
-# host name. It tries horovodrun with MPI and with Gloo, and the MPIJob's command. Run it as root.
+# host name. It tries horovodrun with MPI and with Gloo, the MPIJob's command, and an elastic job
+# that loses a link. Run it as root.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 require ip ssh ssh-keygen unshare /usr/sbin/sshd
@@ -65,4 +66,18 @@ mkdir -p /etc/mpi
 printf 'worker-%d.job.default.svc slots=1\n' 0 1 >/etc/mpi/hostfile
 OMPI_MCA_orte_default_hostfile=/etc/mpi/hostfile OMPI_MCA_orte_keep_fqdn_hostnames=true \
     expect_hosts "a b" "${mpijob[@]}" --epochs 2
+
+echo "An elastic job, whose rank 0 is cut off"
+printf '#!/bin/sh\necho a:1\necho b:1\n' >/run/bin/discover
+chmod +x /run/bin/discover
+touch /run/elastic.log
+on launcher timeout 300 horovodrun --disable-cache -np 2 --min-np 1 --gloo-timeout-seconds 10 \
+    --host-discovery-script discover python examples/elastic_fit.py --epochs 40 &>/run/elastic.log &
+timeout 200 sh -c 'until grep --quiet "Epoch 3/" /run/elastic.log; do sleep 0.1; done' || true
+first=$(grep --only-matching --perl-regexp 'rank 0 of 2 is process \K\d+' /run/elastic.log)
+ip link set "to-$(ip netns identify "$first")" down
+wait $! || { cat /run/elastic.log && exit 1; }
+grep "left: it stopped answering. Training goes on with 1 ranks" /run/elastic.log
+grep "test accuracy" /run/elastic.log
+[[ ! -e /proc/$first ]]
 echo "All checks on several hosts passed."

@@ -22,9 +22,6 @@ from hvdtape._runtime.weights import weigh
 from hvdtape._runtime.wire import Wire
 from hvdtape._types import Variable
 
-_Tensors = Sequence[tf.Tensor]
-_Parts = Sequence[Mapping[str, tf.Variable]]
-
 
 class PowerSGD(Uncompressed):
     """What it does not take, such as a sparse gradient, travels uncompressed."""
@@ -88,110 +85,105 @@ def matrix_shape(shape: tuple[int | None, ...]) -> tuple[int, int]:
 def _reduce(
     states: Mapping[int, CodecState], wire: Wire, gradients: Gradients
 ) -> dict[int, tf.Tensor]:
-    """Two messages: every P with the tensors that would not shrink, and then every Q."""
-    dense = gradients.dense
+    """Two messages: every P with the tensors that would not shrink, and then every Q.
+
+    M is never stored, but formed anew in each stage. A stage is compiled for each shape, because
+    one program for the whole model takes the compiler half a minute and hundreds of megabytes.
+    """
+    compiled = functools.partial(wire.compiled, also_eagerly=True)
+    factor = gradients.weight.factor if gradients.weight else tf.constant(1.0)
     # Factors of one shape lie side by side, to be made orthonormal together.
     large = sorted(states, key=lambda place: states[place].parts[RESIDUAL].shape[0])
-    small = [place for place in dense if place not in states]
-    parts = [states[place].parts for place in large]
-    iteration = states[large[0]].traces.get(tuple(map(id, parts)), lambda: _Iteration(parts))
-    matrices, plain = ([dense[place] for place in places] for places in (large, small))
-    own = _Own(matrices, gradients.weight and gradients.weight.factor)
-    with wire.sending_early():
-        first = iteration.first(own, plain, gradients.others, gradients.tally)
-        first = wire.allreduce(first, Sum, gradients.divisor)
-        factors, second = iteration.second(own, first, gradients.tally is not None)
-        second = wire.allreduce(second, Sum, gradients.divisor)
-    likes = tuple((tuple(tensor.shape), tensor.dtype.name) for tensor in plain)
-    results = iteration.finish(own, factors, first, wire.confirm(second), likes)
-    return dict(zip([*large, *small], results, strict=True))
-
-
-class _Own(NamedTuple):
-    matrices: _Tensors
-    factor: tf.Tensor | None
-
-
-class _Factors(NamedTuple):
-    left: _Tensors
-    own_right: _Tensors
-    tally: tf.Tensor
-    """The mean of the weights that the user gave, or 1. Gradients over it have the residual's
-    unit."""
-
-
-class _Iteration:
-    """The three stages around the two messages, each a compiled program, also in eager mode.
-
-    M is never stored: both products are taken of the gradient and the residual apart.
-    """
-
-    def __init__(self, parts: _Parts) -> None:
-        compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
-        self.first = compiled(functools.partial(_first, parts))
-        self.second = compiled(functools.partial(_second, parts))
-        self.finish = compiled(functools.partial(_finish, parts))
-
-
-def _first(
-    parts: _Parts, own: _Own, plain: _Tensors, others: _Tensors, tally: tf.Tensor | None
-) -> tf.Tensor:
-    lefts = []
-    for part, matrix in zip(parts, _matrices(parts, own), strict=True):
-        product = functools.partial(tf.matmul, part["basis"], transpose_b=True)
-        # This step's tally is not known yet. The last one's gives as good a direction.
-        unsent = product(part[RESIDUAL]) * (part[RESCALE] * part["tally"])
-        lefts.append(weigh(product(matrix), own.factor) + unsent)
-    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in others])
-    rest = [*plain, tf.where(finite, 0.0, math.nan), 1.0 if tally is None else tally]
-    return tf.concat([_join(lefts), weigh(_join(rest), own.factor)], 0)
-
-
-def _second(
-    parts: _Parts, own: _Own, first: tf.Tensor, has_tally: bool
-) -> tuple[_Factors, tf.Tensor]:
-    tally = first[-1] if has_tally else tf.constant(1.0)
-    shapes = [(part["basis"].shape[0], part[RESIDUAL].shape[0]) for part in parts]
+    plain = {place: tensor for place, tensor in gradients.dense.items() if place not in states}
+    matrices = [_Matrix.read(gradients.dense[place], states[place]) for place in large]
+    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(other)) for other in gradients.others])
+    own_tally = 1.0 if gradients.tally is None else gradients.tally
+    rest = weigh(_join([*plain.values(), tf.where(finite, 0.0, math.nan), own_tally]), factor)
+    shapes = [(matrix.basis.shape[0], matrix.shape[0]) for matrix in matrices]
     groups = [(len(list(same)), *shape) for shape, same in itertools.groupby(shapes)]
-    lefts = [left for group in _cut(first, groups) for left in tf.unstack(orthonormal(group))]
-    rights = [
-        weigh(left @ matrix, _unit(own, tally)) + (left @ part[RESIDUAL]) * part[RESCALE]
-        for part, matrix, left in zip(parts, _matrices(parts, own), lefts, strict=True)
-    ]
-    return _Factors(lefts, rights, tally), _join(rights)
+
+    with wire.sending_early():
+        first = _join([*(compiled(_left)(factor, *matrix) for matrix in matrices), rest])
+        first = wire.allreduce(first, Sum, gradients.divisor)
+        # The mean of the weights that the user gave. Gradients over it have the residual's unit.
+        tally = tf.constant(1.0) if gradients.tally is None else first[-1]
+        unit = tf.math.divide_no_nan(factor, tally)
+        pieces = _cut(first, [*groups, *(tensor.shape for tensor in plain.values())])
+        stacks = map(compiled(orthonormal), pieces[: len(groups)])
+        lefts = [left for stack in stacks for left in tf.unstack(stack)]
+        own_rights = [
+            compiled(_right)(unit, left, *matrix)
+            for left, matrix in zip(lefts, matrices, strict=True)
+        ]
+        second = wire.allreduce(_join(own_rights), Sum, gradients.divisor)
+    second = wire.confirm(second)
+
+    # A step that is skipped for an overflow, or that has no samples, leaves the state as it was.
+    counts = tf.reduce_all(tf.math.is_finite(tf.concat([first, second], 0))) & (tally > 0)
+    rights = _cut(second, [matrix.basis.shape for matrix in matrices])
+    results = dict(zip(plain, pieces[len(groups) :], strict=True))
+    for place, matrix, *factors in zip(large, matrices, lefts, own_rights, rights, strict=True):
+        results[place], updates = compiled(_finish)(counts, unit, tally, *factors, *matrix)
+        for name, value in updates.items():
+            states[place].parts[name].assign(value, read_value=False)
+    return {place: tf.cast(total, gradients.dense[place].dtype) for place, total in results.items()}
+
+
+class _Matrix(NamedTuple):
+    """A gradient, and the state that the last step left for it."""
+
+    gradient: tf.Tensor
+    residual: tf.Tensor
+    """The variable's handle, through which XLA updates it in place."""
+    rescale: tf.Tensor
+    basis: tf.Tensor
+    tally: tf.Tensor
+
+    @classmethod
+    def read(cls, gradient: tf.Tensor, state: CodecState) -> "_Matrix":
+        small = (state.parts[name].read_value() for name in cls._fields[2:])
+        return cls(gradient, tf.convert_to_tensor(state.parts[RESIDUAL].handle), *small)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return matrix_shape(tuple(self.gradient.shape))
+
+    def unsent(self) -> tf.Tensor:
+        value = tf.raw_ops.ReadVariableOp(resource=self.residual, dtype=tf.float32)
+        return tf.ensure_shape(value, self.shape)
+
+    def whole(self, weight: tf.Tensor, residual_weight: tf.Tensor | float = 1.0) -> tf.Tensor:
+        own = tf.reshape(tf.cast(self.gradient, tf.float32), self.shape)
+        return weigh(own, weight) + self.unsent() * (self.rescale * residual_weight)
+
+
+def _left(factor: tf.Tensor, *fields: tf.Tensor) -> tf.Tensor:
+    matrix = _Matrix(*fields)
+    # This step's tally is not known yet. The last one's gives as good a direction.
+    return tf.matmul(matrix.basis, matrix.whole(factor, matrix.tally), transpose_b=True)
+
+
+def _right(unit: tf.Tensor, left: tf.Tensor, *fields: tf.Tensor) -> tf.Tensor:
+    return left @ _Matrix(*fields).whole(unit)
 
 
 def _finish(
-    parts: _Parts,
-    own: _Own,
-    factors: _Factors,
-    first: tf.Tensor,
-    second: tf.Tensor,
-    plain: Sequence[tuple[tuple[int, ...], str]],
-) -> list[tf.Tensor]:
-    # A step that is skipped for an overflow, or that has no samples, leaves the state as it was.
-    counts = tf.reduce_all(tf.math.is_finite(tf.concat([first, second], 0))) & (factors.tally > 0)
-    rights = _cut(second, [part["basis"].shape for part in parts])
-    results = []
-    for part, gradient, matrix, left, own_right, right in zip(
-        parts, own.matrices, _matrices(parts, own), *factors[:2], rights, strict=True
-    ):
-        total = _product(left, right * factors.tally)
-        results.append(tf.cast(tf.reshape(total, gradient.shape), gradient.dtype))
-        whole = weigh(matrix, _unit(own, factors.tally)) + part[RESIDUAL] * part[RESCALE]
-        basis = _normalize(right)
-        is_zero = tf.reduce_all(basis == 0, axis=1, keepdims=True)  # It could never recover.
-        updates = {
-            RESIDUAL: whole - _product(left, own_right),
-            RESCALE: 1.0,
-            "basis": tf.where(is_zero, part["basis"], basis),
-            "tally": factors.tally,
-        }
-        for name, value in updates.items():
-            part[name].assign(tf.where(counts, value, part[name]), read_value=False)
-    start = sum(left.shape.num_elements() for left in factors.left)
-    totals = _cut(first[start:], [shape for shape, _ in plain])
-    return results + [tf.cast(t, dtype) for t, (_, dtype) in zip(totals, plain, strict=True)]
+    counts: tf.Tensor,
+    unit: tf.Tensor,
+    tally: tf.Tensor,
+    left: tf.Tensor,
+    own_right: tf.Tensor,
+    right: tf.Tensor,
+    *fields: tf.Tensor,
+) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    """Updates the residual. Returns the result, and the rest of the next state."""
+    matrix, basis = _Matrix(*fields), _normalize(right)
+    is_zero = tf.reduce_all(basis == 0, axis=1, keepdims=True)  # It could never recover.
+    residual = tf.where(counts, matrix.whole(unit) - _product(left, own_right), matrix.unsent())
+    tf.raw_ops.AssignVariableOp(resource=matrix.residual, value=residual)
+    updates = {RESCALE: 1.0, "basis": tf.where(is_zero, matrix.basis, basis), "tally": tally}
+    kept = {name: tf.where(counts, value, getattr(matrix, name)) for name, value in updates.items()}
+    return tf.reshape(_product(left, right * tally), matrix.gradient.shape), kept
 
 
 def orthonormal(stack: tf.Tensor) -> tf.Tensor:
@@ -223,15 +215,6 @@ def _product(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """With no matmul, whose algorithm each GPU would choose for itself, and so round its way."""
     pairs = zip(tf.unstack(left), tf.unstack(right), strict=True)
     return functools.reduce(tf.add, (column[:, None] * row for column, row in pairs))
-
-
-def _unit(own: _Own, tally: tf.Tensor) -> tf.Tensor:
-    return tf.math.divide_no_nan(1.0 if own.factor is None else own.factor, tally)
-
-
-def _matrices(parts: _Parts, own: _Own) -> list[tf.Tensor]:
-    pairs = zip(parts, own.matrices, strict=True)
-    return [tf.reshape(tf.cast(m, tf.float32), part[RESIDUAL].shape) for part, m in pairs]
 
 
 def _join(tensors: Sequence[tf.types.experimental.TensorLike]) -> tf.Tensor:

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._placement import HOST
-from hvdtape._traces import Traces
 from hvdtape._types import Variable
 from hvdtape._variables import local_copies
 
@@ -29,7 +28,6 @@ class CodecState:
             name: _compat.plain_variable(value, HOST if isinstance(value, int) else device)
             for name, value in values.items()
         }
-        self.traces = Traces(capacity=8)
 
     def load(self, values: Values) -> None:
         """Leaves out what has another shape now, as after a change of the codec's options."""

@@ -135,13 +135,13 @@ class Wire:
         return tf.cast(calls, tf.uint32) * self.size + tf.cast(rank, tf.uint32)
 
     def compiled(
-        self, stage: Callable[..., tf.Tensor], *constants: Hashable
+        self, stage: Callable[..., tf.Tensor], *constants: Hashable, also_eagerly: bool = False
     ) -> Callable[..., tf.Tensor]:
         """`stage`, with its first arguments given. In a graph, XLA compiles it."""
 
         def call(*tensors: tf.Tensor) -> tf.Tensor:
             known = all(tensor.shape.is_fully_defined() for tensor in tensors)
-            if tf.executing_eagerly() or will_be_split() or not known:
+            if (tf.executing_eagerly() and not also_eagerly) or will_be_split() or not known:
                 return stage(*constants, *tensors)
             specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
 

@@ -110,7 +110,17 @@ def test_a_step_takes_one_round_and_never_stops_on_the_host(xla, compression):
 
 
 @on_horovod
-def test_so_does_a_step_of_fit():
+@pytest.mark.parametrize("xla", [False, True])
+def test_powersgd_sends_twice_and_the_host_reads_nothing(xla):
+    codec = hvd.Compression.powersgd(rank=1, start_step=0)
+    _, graph = custom_step(hvd.function(jit_compile=xla), compression=codec)
+    assert [node.device[-5:] for node in graph.of("HorovodAllreduce")] == [DEVICE] * 2
+    assert not graph.of("HorovodAlltoall", "EagerPyFunc", "PyFunc", "Switch")
+    assert graph.crossing[DEVICE] == []
+
+
+@on_horovod
+def test_a_step_of_fit_takes_one_round_too():
     with tf.device(DEVICE):
         model = hvd.distribute(compiled(stack(), jit_compile=True), bucket_bytes=64)
         data = hvd.shard(regression(2 * SIZE))
