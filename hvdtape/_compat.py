@@ -113,8 +113,8 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 def _unsupported(name: str) -> RuntimeError:
     return RuntimeError(
         f"hvdtape needs `{name}`, which TensorFlow {tf.__version__} with Keras "
-        f"{keras.__version__} does not have. Install the versions that docs/install.md lists "
-        "as tested, or upgrade hvdtape."
+        f"{keras.__version__} does not have. Install the versions that docs/tested.md lists, "
+        "or upgrade hvdtape."
     )
 
 
