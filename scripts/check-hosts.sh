@@ -26,6 +26,7 @@ job = yaml.safe_load(open("docker/mpijob.yaml"))["spec"]["mpiReplicaSpecs"]
 print(*job["Launcher"]["template"]["spec"]["containers"][0]["args"], sep="\n")'
 mapfile -t mpijob < <(python -c "$yaml")
 export PATH=/run/bin:$PATH
+set_path=PATH=$PATH # Set after the login shell's own files, which may put another Python first.
 
 # on HOST COMMAND...: each host has its own name and shared memory.
 on() {
@@ -42,7 +43,8 @@ for host in a:1 b:2 launcher:3; do
     ip -n "$name" link set lo up
     on "$name" /usr/sbin/sshd -f /dev/null -p 2222 -h /run/keys/host -o PidFile=none \
         -o StrictModes=no -o AuthorizedKeysFile=/run/keys/user.pub \
-        -o AuthenticationMethods=publickey -o "SetEnv=PATH=$PATH"
+        -o AuthenticationMethods=publickey \
+        -o "ForceCommand=env ${set_path@Q} sh -c \"\$SSH_ORIGINAL_COMMAND\""
 done
 
 # expect_hosts HOSTS COMMAND...: runs it on the launcher. HOSTS names each rank's host.
