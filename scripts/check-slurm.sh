@@ -55,7 +55,7 @@ await() {
 }
 submit() {
     sbatch --parsable --nodes 1 --ntasks-per-node 2 --output "$1.out" \
-        "$root/docker/slurm.sbatch" --epochs 80 --save "$1.keras"
+        "$root/docker/slurm.sbatch" --epochs 60 --save "$1.keras"
 }
 has() { [[ $(scontrol show job "$job") == *"$1"* ]]; }
 has_reached() { grep --quiet --no-messages "^Epoch $1/" broken.out; }
@@ -74,7 +74,7 @@ scancel --signal TERM "$job"
 await has Restarts=1
 
 echo "A more urgent job pre-empts it."
-await has_reached 35
+await has_reached 25
 sbatch --quiet --partition urgent --ntasks 2 --output /dev/null --wrap true
 await has Restarts=2
 await has JobState=COMPLETED

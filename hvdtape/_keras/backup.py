@@ -125,7 +125,7 @@ class Backup(keras.callbacks.Callback):
         return self._terminated
 
     def decide(self, proposals: list[bool], leader: int | None, position: int) -> None:
-        self._finish_restoring()
+        self._finish_restoring(is_in_epoch=position > 0)
         due = self._save_freq != "epoch" and self._steps_since_saving >= int(self._save_freq)
         if due or any(proposals):
             self._trainer.state.average_moving_statistics()
@@ -168,19 +168,27 @@ class Backup(keras.callbacks.Callback):
         own = {f"rank{rank}.{i}": variable for i, variable in enumerate(state.per_rank(slots))}
         return own | {f"window.{i}": v for i, v in enumerate(state.window_variables())}
 
+    def _metric_variables(self) -> dict[str, Variable]:
+        """Without them, callbacks would judge a resumed epoch by its last batches alone."""
+        if self.model.distribute_strategy.num_replicas_in_sync > 1:
+            return {}
+        variables = self.model.metrics_variables
+        return {f"rank{self._trainer.rank}.metric.{i}": v for i, v in enumerate(variables)}
+
     def _load_weights(self) -> None:
         self._unbuilt = [o for o in optimizers_of(self.model) if not o.built]
         if self._stock:
             self._stock.set_model(self.model)
             self._stock.on_train_begin()
 
-    def _finish_restoring(self) -> None:
+    def _finish_restoring(self, is_in_epoch: bool) -> None:
         """Restores the variables that exist only once the first step has been traced."""
         if any(optimizer.built for optimizer in self._unbuilt):
             self._load_weights()
             self._trainer.state.broadcast(training=True)
         self._unbuilt = []
         variables = self._extra_variables(self._extra_format) if self._extra else {}
+        variables |= self._metric_variables() if self._extra and is_in_epoch else {}
         for name, variable in variables.items():
             if name in self._extra:
                 assign_locally(variable, tf.cast(self._extra[name], variable.dtype))
@@ -200,7 +208,8 @@ class Backup(keras.callbacks.Callback):
             self._write(self._files, epoch, batch, extra, logs)
 
     def _extra_arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
-        variables = self._extra_variables() | named_parts(self.model.weights)
+        variables = self._extra_variables() | self._metric_variables()
+        variables |= named_parts(self.model.weights)
         chosen = {name: v for name, v in variables.items() if name.startswith(prefix)}
         return {name: local_copies(variable)[0].numpy() for name, variable in chosen.items()}
 

@@ -265,6 +265,18 @@ def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):
     assert_same_weights(train(id, backup), train(id))
 
 
+def test_a_resumed_epoch_logs_all_of_its_batches(tmp_path):
+    def train(*more):
+        model = hvd.distribute(compiled(mlp(), metrics=["mae"]))
+        callbacks = [stock.BackupAndRestore(str(tmp_path / "backup"), save_freq=2), *more]
+        return model.fit(*regression(8, RANK), epochs=2, callbacks=callbacks, **QUIET).history
+
+    with pytest.raises(Crash):
+        train(At(crash, 0, 2))
+    gc.collect()
+    assert_close(train(), train())
+
+
 @pytest.mark.parametrize("jit_compile", [False, slow(True)])
 def test_a_horovod_script_equals_one_process(tmp_path, jit_compile):
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), name="x", groups=2)
