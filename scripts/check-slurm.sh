@@ -7,7 +7,7 @@ source "$(dirname "$0")/common.sh"
 require ip unshare munged slurmctld slurmd sbatch
 isolate "$@"
 
-mkdir -p /run/munge /run/slurm/{state,spool} /run/work
+mkdir -p /run/munge /run/slurm/{state,spool,tmp} /run/work
 hostname node
 printf '127.0.0.1 localhost\n10.77.0.1 node\n' >/run/slurm/hosts
 mount --bind /run/slurm/hosts /etc/hosts
@@ -22,6 +22,7 @@ ClusterName=check
 SlurmctldHost=node
 StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/spool
+TmpFS=/run/slurm/tmp
 SlurmctldLogFile=/run/slurm/controller.log
 SlurmdLogFile=/run/slurm/node.log
 SlurmdParameters=config_overrides

@@ -114,7 +114,9 @@ def test_a_cut_link_ends_the_job(engine):
 @pytest.mark.slow
 @every_engine
 def test_more_than_2_gib(engine):
-    assert "all right" in jobs.succeed(engine, 2, "tests/programs/large.py", deadline=600)
+    # With oneDNN, TensorFlow never returns memory, so the program's cases would add up.
+    options = {"deadline": 600, "TF_ENABLE_ONEDNN_OPTS": "0"}
+    assert "all right" in jobs.succeed(engine, 2, "tests/programs/large.py", **options)
 
 
 @pytest.fixture(scope="module")

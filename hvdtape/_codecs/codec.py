@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from hvdtape._engines.protocol import MAX_COUNTED_BYTES
 from hvdtape._ops import ReduceOp, Sum
 from hvdtape._runtime.weights import Weight
 from hvdtape._runtime.wire import Wire, reducible
@@ -23,6 +24,8 @@ class Layout(NamedTuple):
     """Each tensor starts at a multiple of this many values."""
     whole: bool = False
     """Whether each tensor needs a bucket to itself, and in one piece."""
+    max_bytes: int = MAX_COUNTED_BYTES
+    """A larger tensor is cut into pieces."""
 
 
 class Payload(NamedTuple):

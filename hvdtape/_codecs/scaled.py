@@ -16,6 +16,7 @@ from hvdtape._runtime.wire import Wire
 
 BLOCK = 256
 """How many values have one scale."""
+_MAX_PIECE_BYTES = 256 << 20  # Eagerly, encoding takes several times a piece's memory.
 
 
 class ScaledCodec(Codec):
@@ -32,7 +33,7 @@ class ScaledCodec(Codec):
         return tf.constant(0, tf.uint32)
 
     def layout(self, dtype: tf.DType) -> Layout | None:
-        return Layout(tf.float32, BLOCK) if dtype.is_floating else None
+        return Layout(tf.float32, BLOCK, max_bytes=_MAX_PIECE_BYTES) if dtype.is_floating else None
 
     def reduce(self, wire: Wire, payload: Payload) -> Transfer:
         seed, members = self.seed(wire, payload.number), wire.size

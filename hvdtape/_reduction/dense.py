@@ -50,7 +50,8 @@ def reduce_dense(
         Item(t.shape.num_elements(), f.layout.dtype.size, f, f.layout.alignment, f.layout.whole)
         for t, f in zip(tensors, families, strict=True)
     ]
-    buckets = plan_buckets(items, bucket_bytes)
+    max_bytes = min((f.layout.max_bytes for f in families), default=bucket_bytes)
+    buckets = plan_buckets(items, bucket_bytes, max_bytes)
     waves = plan_waves([bucket.size_bytes for bucket in buckets], bucket_bytes)
     with wire.sending_early():
         transfers: dict[int, Transfer] = {}
