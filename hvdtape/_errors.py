@@ -1,7 +1,5 @@
 """Errors that are both Python's usual kind and the kind that Horovod scripts catch."""
 
-import numbers
-
 import tensorflow as tf
 
 _HOROVOD_STYLE = "hvdtape_horovod_style"
@@ -17,12 +15,6 @@ class BadArgumentError(tf.errors.InvalidArgumentError, ValueError):
 
 def bad_argument(message: str) -> BadArgumentError:
     return BadArgumentError(None, None, message)
-
-
-def whole_number(name: str, value: object, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name}={value!r} cannot be used. Pass a whole number, {least} or more.")
-    return int(value)
 
 
 def use_horovod_style() -> None:

@@ -9,7 +9,7 @@ from hvdtape._codecs.compressor import Compressor, CompressorCodec
 from hvdtape._codecs.half import HalfPrecision
 from hvdtape._codecs.int8 import Int8
 from hvdtape._codecs.powersgd import PowerSGD
-from hvdtape._errors import whole_number
+from hvdtape._numbers import whole_number
 
 CompressionLike: TypeAlias = Codec | Compressor | str | None
 

@@ -6,8 +6,8 @@ import keras
 
 from hvdtape import _compat
 from hvdtape._codecs import Compression, CompressionLike
-from hvdtape._errors import whole_number
 from hvdtape._job import current
+from hvdtape._numbers import whole_number
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._training.hook import Hook, HookOptions, hook_of

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._codecs.codec import Codec
-from hvdtape._errors import whole_number
+from hvdtape._numbers import whole_number
 from hvdtape._ops import Adasum, Average, ReduceOp, Sum, parse_op
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 import cloudpickle
 
 from hvdtape._engines.launcher import find_launcher
+from hvdtape._numbers import whole_number
 
 Result = TypeVar("Result")
 _SECONDS_TO_END = 10
@@ -60,8 +61,7 @@ def run(
     """
     if not callable(fn):
         raise TypeError(f"fn={fn!r} cannot be called. Pass a function, and its arguments apart.")
-    if isinstance(num_proc, bool) or not isinstance(num_proc, int) or num_proc < 1:
-        raise ValueError(f"num_proc={num_proc!r} cannot be used. Pass a whole number, 1 or more.")
+    num_proc = whole_number("num_proc", num_proc)
     if (outer := find_launcher()) and outer.name != "srun":
         raise RuntimeError(f"{outer.name} started this process. Call the function directly.")
     with tempfile.TemporaryDirectory(prefix="hvdtape-") as name:
