@@ -1,4 +1,4 @@
-"""Seeded property tests of the codecs and of the bucket plan."""
+"""Seeded property tests of the codecs, the bucket plan and the names of ops."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ from hypothesis.extra.numpy import arrays
 from hvdtape import Compression
 from hvdtape._reduction.packing import pack, unpack
 from hvdtape._reduction.plan import Item, plan_buckets, plan_waves
+from hvdtape._runtime.calls import Call
 from tests.models import assert_close
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -93,3 +94,10 @@ def test_waves_are_few_and_keep_the_order_of_the_buckets(sizes, bucket_bytes):
 def test_assert_close_can_fail(found, expected):
     with pytest.raises(AssertionError):
         assert_close(found, expected)
+
+
+@quick
+@given(st.text())
+def test_any_name_of_a_call_can_name_an_op(name):
+    with tf.Graph().as_default(), tf.name_scope(f"hvdtape_{Call(name).slug}"):
+        assert tf.constant(0).op.name.count("/") == 1

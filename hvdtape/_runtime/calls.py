@@ -81,7 +81,8 @@ class Call:
 
     @property
     def slug(self) -> str:
-        return self.name.replace(" ", "_")
+        """The name, in the characters that TensorFlow allows for an op."""
+        return re.sub(r"\W", "_", self.name, flags=re.ASCII)
 
     @property
     def key(self) -> str:
