@@ -67,6 +67,8 @@ Move: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
 class Codec(abc.ABC):
     """Any state lives in the object, because a tape is made anew for each step."""
 
+    keeps_state = False
+
     def __init__(self, name: str) -> None:
         self.name = name
 

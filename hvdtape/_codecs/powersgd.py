@@ -26,6 +26,8 @@ from hvdtape._types import Variable
 class PowerSGD(Uncompressed):
     """What it does not take, such as a sparse gradient, travels uncompressed."""
 
+    keeps_state = True
+
     def __init__(self, rank: int, start_step: int) -> None:
         super().__init__(f"powersgd(rank={rank}, start_step={start_step})")
         self._rank, self._start_step = rank, start_step

@@ -117,6 +117,9 @@ class Reduction:
         call = Call(self.name, options.settings(), tensors, self.kinds, self.labels, recipe=recipe)
         return dataclasses.replace(call, arrangement=arranged).named(options.given_name)
 
+    def with_codec(self, codec: Codec) -> "Reduction":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, codec=codec))
+
     def specs(self) -> list[tf.TensorSpec]:
         pairs = zip(self.slots, self.kinds, strict=True)
         specs = [spec for slot, kind in pairs for spec in slot.specs(kind)]
@@ -250,7 +253,7 @@ def _reduce_over(
         is_needed = weight.is_needed if weight and not tf.executing_eagerly() else None
 
         def reduce(codec: Codec, joint: Joint | None) -> Tensors:
-            chosen = dataclasses.replace(exact, options=dataclasses.replace(options, codec=codec))
+            chosen = exact if codec is options.codec else exact.with_codec(codec)
             call = communicator.traces.get(chosen, chosen.call)
             if not joint:  # A graph that is kept, or a rank that has joined, would lack its state.
                 communicator.codecs[repr(codec)] = codec
@@ -258,8 +261,10 @@ def _reduce_over(
             signature = None if joint else chosen
             return communicator.run(call, body, flat, is_reduction=is_last, signature=signature)
 
-        places = communicator.traces.get((exact, "compressible"), exact.compressible)
-        trained = {place: variables[place] for place in places} if allows_state else None
+        trained = None
+        if allows_state and options.codec.keeps_state:
+            places = communicator.traces.get((exact, "compressible"), exact.compressible)
+            trained = {place: variables[place] for place in places}
         return options.codec.with_state(trained, reduce)
 
     def run_as_shaped(flat: Tensors) -> Tensors:
