@@ -14,6 +14,7 @@ from hvdtape._collectives.tensors import broadcast_bytes
 from hvdtape._keras import callback_memory as memory
 from hvdtape._keras.arrays import pack, unpack
 from hvdtape._keras.backup_files import BackupFiles
+from hvdtape._keras.logs import to_json
 from hvdtape._keras.state import optimizers_of
 from hvdtape._keras.trainer import Trainer
 from hvdtape._log import logger
@@ -57,7 +58,7 @@ class Backup(keras.callbacks.Callback):
 
     def write_alone(self, folder: str, epoch: int, batch: int) -> str:
         """For when the other ranks are gone, and with them their seeds and local variables."""
-        self._write(BackupFiles(folder), epoch, batch, self._extra_arrays(), logs={})
+        self._write(BackupFiles(folder), epoch, batch, self._extra_arrays(batch), logs={})
         return folder
 
     def on_train_begin(self, logs: Nest = None) -> None:
@@ -199,7 +200,7 @@ class Backup(keras.callbacks.Callback):
         self._steps_since_saving = 0
         hosts = self._trainer.state.hosts
         settle_residuals(hosts, self.model.weights)
-        extra = self._extra_arrays("" if self._files else "rank")
+        extra = self._extra_arrays(batch, "" if self._files else "rank")
         if hosts:
             for message in hosts.exchange(Call("backup"), pack({} if self._files else extra)):
                 extra |= unpack(message)
@@ -207,8 +208,8 @@ class Backup(keras.callbacks.Callback):
             logs = self._trainer.current_pass(training=True).logs
             self._write(self._files, epoch, batch, extra, logs)
 
-    def _extra_arrays(self, prefix: str = "") -> dict[str, np.ndarray]:
-        variables = self._extra_variables() | self._metric_variables()
+    def _extra_arrays(self, batch: int, prefix: str = "") -> dict[str, np.ndarray]:
+        variables = self._extra_variables() | (self._metric_variables() if batch else {})
         variables |= named_parts(self.model.weights)
         chosen = {name: v for name, v in variables.items() if name.startswith(prefix)}
         return {name: local_copies(variable)[0].numpy() for name, variable in chosen.items()}
@@ -216,7 +217,6 @@ class Backup(keras.callbacks.Callback):
     def _write(
         self, files: BackupFiles, epoch: int, batch: int, extra: dict[str, np.ndarray], logs: Nest
     ) -> None:
-        plain = {key: np.asarray(value, np.float64).tolist() for key, value in dict(logs).items()}
-        metadata = {"epoch": epoch, "batch": batch, "logs": plain, **self._division()}
+        metadata = {"epoch": epoch, "batch": batch, "logs": to_json(logs), **self._division()}
         metadata["callbacks"] = memory.remember(self._callbacks)
         files.write(self.model, metadata, extra | memory.best_weights(self._callbacks))

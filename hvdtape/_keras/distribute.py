@@ -14,7 +14,7 @@ from hvdtape._keras.backup import Backup
 from hvdtape._keras.batch_norm import synchronize_layers
 from hvdtape._keras.elastic_fit import ElasticFit
 from hvdtape._keras.job_callbacks import JobCallbacks
-from hvdtape._keras.journal import active_journal
+from hvdtape._keras.journal import Journal, active_journal
 from hvdtape._keras.logs import parse_method
 from hvdtape._keras.trainer import Scope, Trainer, attach
 from hvdtape._public import optimizer
@@ -109,17 +109,7 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
         elastic = ElasticFit(trainer, journal, list(callbacks), first_epoch, has_fixed_steps)
         if elastic.place.is_finished:
             return elastic.skip()
-    backup = None
-    if keeper is not None:
-        # After a change of workers, what they hold is newer than any backup.
-        is_outdated = elastic.resumes if elastic else bool(journal and journal.has_restarted)
-        own = job.backup if keeper == trainer.rank else None
-        save_freq = job.notes[keeper]["save_freq"]
-        backup = Backup(
-            trainer, own, keeper, save_freq, first_epoch, not is_outdated, list(callbacks)
-        )
-        if elastic and job.backup:
-            elastic.write_backup = functools.partial(backup.write_alone, str(job.backup.backup_dir))
+    backup = None if keeper is None else _make_backup(trainer, job, keeper, journal, elastic)
     decisions = [found for found in (backup, elastic) if found]
     callbacks += [_Agreement(trainer), *decisions]
     arguments |= {"callbacks": callbacks, "initial_epoch": first_epoch}
@@ -149,6 +139,23 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
     # A callback on one rank may have restored weights, or a backup may have left no epoch to run.
     trainer.state.broadcast(training=False)
     return elastic.end(history) if elastic else history
+
+
+def _make_backup(
+    trainer: Trainer,
+    job: JobCallbacks,
+    keeper: int,
+    journal: Journal | None,
+    elastic: ElasticFit | None,
+) -> Backup:
+    # After a change of workers, what they hold is newer than any backup.
+    is_outdated = elastic.resumes if elastic else bool(journal and journal.has_restarted)
+    own = job.backup if keeper == trainer.rank else None
+    save_freq, first_epoch = job.notes[keeper]["save_freq"], job.notes[keeper]["initial_epoch"]
+    backup = Backup(trainer, own, keeper, save_freq, first_epoch, not is_outdated, job.callbacks())
+    if elastic and job.backup:
+        elastic.write_backup = functools.partial(backup.write_alone, str(job.backup.backup_dir))
+    return backup
 
 
 def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:

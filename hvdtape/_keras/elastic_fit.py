@@ -12,6 +12,7 @@ from hvdtape._job.changes import HostsUpdatedInterrupt
 from hvdtape._keras import callback_memory as memory
 from hvdtape._keras.arrays import broadcast_arrays
 from hvdtape._keras.journal import Entry, Journal, Place
+from hvdtape._keras.logs import to_json
 from hvdtape._keras.snapshot import RATE, SEED, Camera
 from hvdtape._keras.trainer import Trainer
 from hvdtape._training.settle import settle_residuals
@@ -135,14 +136,13 @@ class ElasticFit(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         ranks = self._trainer.exchange("the memory of callbacks", memory.remember(self._callbacks))
         self._best_weights = memory.best_weights(self._callbacks)
-        plain = {key: np.asarray(value).tolist() for key, value in logs.items()}
         self._note(
             epoch=epoch + 1,
             position=0,
             is_in_epoch=False,
             is_settled=False,
             is_stopped=bool(self.model.stop_training),
-            history=[*self.place.history, (epoch, plain)],
+            history=[*self.place.history, (epoch, to_json(logs))],
             callback_memory={key: value for own in reversed(ranks) for key, value in own.items()},
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._job import current
+from hvdtape._keras.logs import to_json
 from hvdtape._keras.rates import scale_momentum
 from hvdtape._keras.trainer import attach
 from hvdtape._public import topology
@@ -86,7 +87,7 @@ class MetricAverageCallback(JoinsRanks):
         super().__init__()
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
-        own = {name: np.asarray(value).tolist() for name, value in logs.items()}
+        own = to_json(logs)
         ranks = self._trainer.exchange("MetricAverageCallback", own)
         for name in own:
             values = [found[name] for found in ranks if name in found]

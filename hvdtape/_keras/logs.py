@@ -12,7 +12,7 @@ from hvdtape._keras.metrics import MetricSources, metric_logs, metric_variables
 from hvdtape._runtime.calls import Call, without_numbers
 from hvdtape._runtime.communicator import Communicator
 from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._types import Nest
+from hvdtape._types import Json, Nest
 from hvdtape._variables import local_copies
 
 METHODS = ("auto", "sum", "mean", "first", "concat")
@@ -25,6 +25,10 @@ def parse_method(method: object) -> str:
             f"{', '.join(map(repr, METHODS))}."
         )
     return str(method)
+
+
+def to_json(logs: Nest) -> dict[str, Json]:
+    return {key: np.asarray(value).tolist() for key, value in dict(logs).items()}
 
 
 def combine(
