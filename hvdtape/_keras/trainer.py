@@ -126,10 +126,13 @@ class Trainer:
         epochs = self._data[True].epoch()
         if epochs is None or epochs.steps_per_epoch:  # Such an epoch goes on where the last ended.
             return
+        # Keras counts the step that finds such data's end, so each of its epochs ends by running
+        # out. An epoch that ends otherwise makes one more iterator, and so one more shuffle.
+        runs_out = epochs.num_batches is None
         for _ in range(count):
             with epochs.catch_stop_iteration():
                 for *_, iterator in epochs.enumerate_epoch():
-                    if epochs.num_batches is None and not self._passes[True].fetch(iterator):
+                    if runs_out and (epochs.num_batches or not self._passes[True].fetch(iterator)):
                         raise StopIteration
 
     def hook_optimizers(self) -> None:
