@@ -56,6 +56,7 @@ nav:
   - docs/pitfalls.md
   - docs/troubleshooting.md
   - docs/api.md
+  - docs/api-horovod.md
   - docs/tested.md
   - Internals: docs/internals.md
   - CONTRIBUTING.md

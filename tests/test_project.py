@@ -8,7 +8,7 @@ import pytest
 
 import hvdtape as hvd
 from tests import jobs
-from tests.docstrings import PUBLIC
+from tests.docstrings import HOROVOD, PUBLIC
 
 PAGES = [*jobs.ROOT.glob("*.md"), *sorted(jobs.ROOT.glob("docs/*.md"))]
 SOURCES = sorted((jobs.ROOT / "hvdtape").rglob("*.py"))
@@ -20,17 +20,27 @@ def test_the_examples_in_the_docs_run():
     assert output.count("ran /") == 2 * len(pages) > 0
 
 
-def test_every_public_name_is_in_the_reference():
-    listed = re.findall(r"^::: hvdtape\.(\w+)$", (jobs.ROOT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted(hvd.__all__)
+@pytest.mark.parametrize(("page", "names"), [("api", hvd.__all__), ("api-horovod", list(HOROVOD))])
+def test_every_public_name_is_in_the_reference(page, names):
+    listed = re.findall(r"^::: hvdtape\.(.+)$", (jobs.ROOT / f"docs/{page}.md").read_text(), re.M)
+    assert sorted(listed) == sorted(names)
 
 
-@pytest.mark.parametrize("name", PUBLIC)
+def described_arguments(value):
+    return set(re.findall(r"^ +\**(\w+): ", value.__doc__, re.M))
+
+
+@pytest.mark.parametrize("name", PUBLIC | HOROVOD)
 def test_a_docstring_gives_the_arguments_the_result_and_an_example(name):
-    value = PUBLIC[name]
+    value = (PUBLIC | HOROVOD)[name]
+    described = described_arguments(value)
+    if name in HOROVOD:  # It points to a top-level name, and adds what that one lacks.
+        described = set(re.findall(r"`(\w+)`", value.__doc__))
+        for other in re.findall(r"`hvdtape\.(.+?)`", value.__doc__):
+            described |= described_arguments(PUBLIC[other])
     signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
-    arguments = set(signature.parameters) - {"self"} if name != "Compression" else set()
-    assert set(re.findall(r"^ +\**(\w+): ", value.__doc__, re.M)) >= arguments
+    if getattr(value, "__init__", None) is not object.__init__:
+        assert described >= set(signature.parameters) - {"self"}
     assert signature.return_annotation in (None, signature.empty) or "Returns" in value.__doc__
     assert ">>> " in value.__doc__
 

@@ -1,4 +1,4 @@
-"""The collectives of `horovod.tensorflow`. The top-level names describe the arguments."""
+"""The collectives of `horovod.tensorflow`."""
 
 import functools
 import pickle
@@ -29,7 +29,16 @@ from hvdtape._types import Gradient, Variable
 
 
 def init(comm: lifecycle.Comm = None, process_sets: lifecycle.ProcessSets = None) -> None:
-    """Joins the job. HVDTAPE_BACKEND and HVDTAPE_TIMEOUT choose the engine and the deadline."""
+    """Joins the job that a launcher started.
+
+    It takes the arguments of `hvdtape.init`. HVDTAPE_BACKEND and HVDTAPE_TIMEOUT stand in for its
+    `backend` and `timeout`.
+
+    Examples:
+        >>> hvd.init()
+        >>> hvd.size()
+        2
+    """
     lifecycle.init(comm=comm, process_sets=process_sets)
 
 
@@ -47,7 +56,18 @@ def allreduce(
     process_set: Among = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Gradient:
-    """Integers can be scaled, and are rounded towards zero."""
+    """Reduces `tensor` over all ranks. Integers can be scaled, and are rounded towards zero.
+
+    It takes the arguments of `hvdtape.grouped_allreduce`, and ignores `device_dense`,
+    `device_sparse` and `ignore_name_scope`.
+
+    Returns:
+        The same value on every rank.
+
+    Examples:
+        >>> int(hvd.allreduce(-1 - hvd.rank()))
+        -1
+    """
     factors = prescale_factor, postscale_factor
     return grouped_allreduce(
         [tensor], average, "", "", compression, op, *factors, process_set, name=name
@@ -68,7 +88,18 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Gradient]:
-    """As `allreduce` for each tensor."""
+    """Does an `allreduce` of each tensor, in one call.
+
+    It takes the arguments of `hvdtape.grouped_allreduce`, and ignores `device_dense`,
+    `device_sparse` and `ignore_name_scope`.
+
+    Returns:
+        The results, which are the same on every rank.
+
+    Examples:
+        >>> [int(total) for total in hvd.grouped_allreduce([1, hvd.rank()], op=hvd.Sum)]
+        [2, 1]
+    """
     if op is not None and average is not None:
         raise ValueError("`op` and `average` say the same thing. Pass only `op`.")
     chosen = parse_op(op) if op is not None else Sum if average is False else Average
@@ -90,7 +121,19 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
-    """Its gradient is that of the top-level name times the number of ranks."""
+    """Reduces `tensor`, and gives each rank its part of the rows.
+
+    It takes the arguments of `hvdtape.grouped_reducescatter`, and ignores `device_dense` and
+    `ignore_name_scope`. Its gradient is that function's times the number of ranks.
+
+    Returns:
+        This rank's rows.
+
+    Examples:
+        >>> part = hvd.reducescatter([1.0, 2.0 * hvd.rank()])
+        >>> print(hvd.allgather(part).numpy())
+        [1. 1.]
+    """
     factors = prescale_factor, postscale_factor
     return _reducescatter([tensor], compression, op, process_set, *factors, name)[0]
 
@@ -105,7 +148,17 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[tf.Tensor]:
-    """As `reducescatter` for each tensor."""
+    """Does a `reducescatter` of each tensor, in one call.
+
+    It takes the arguments of `hvdtape.grouped_reducescatter`, and ignores `device_dense`.
+
+    Returns:
+        This rank's rows of each result.
+
+    Examples:
+        >>> [len(part) for part in hvd.grouped_reducescatter([tf.ones(2), tf.ones(4)])]
+        [1, 2]
+    """
     return _reducescatter(tensors, compression, op, process_set, prescale_factor, postscale_factor)
 
 
@@ -152,7 +205,18 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: Among = global_process_set,
 ) -> tf.Tensor:
-    """Its gradient is the average over the ranks, not the sum."""
+    """Joins the ranks' tensors along the first axis.
+
+    It takes the arguments of `hvdtape.grouped_allgather` for one `tensor`, and ignores
+    `ignore_name_scope`. Its gradient is the average over the ranks, not the sum.
+
+    Returns:
+        The rows of all ranks, in their order.
+
+    Examples:
+        >>> print(hvd.allgather([hvd.rank()]).numpy())
+        [0 1]
+    """
     return grouped_allgather([tensor], name, process_set=process_set)[0]
 
 
@@ -163,7 +227,17 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: Among = global_process_set,
 ) -> list[tf.Tensor]:
-    """As `allgather` for each tensor."""
+    """Does an `allgather` of each tensor, in one call.
+
+    It takes the arguments of `hvdtape.grouped_allgather`, and ignores `ignore_name_scope`.
+
+    Returns:
+        The rows of all ranks, for each tensor.
+
+    Examples:
+        >>> [len(rows) for rows in hvd.grouped_allgather([tf.ones(1), tf.ones(hvd.rank())])]
+        [2, 1]
+    """
     values = [with_gradient_times(tensor, 1 / member_count(process_set)) for tensor in tensors]
     return moves.grouped_allgather(values, name, process_set=process_set)
 
@@ -176,7 +250,18 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: Among = global_process_set,
 ) -> tf.Tensor:
-    """Its gradient is the average over the ranks, not the sum."""
+    """Sends one rank's tensor to all.
+
+    It takes the arguments of `hvdtape.broadcast`, and ignores `ignore_name_scope`. Its gradient is
+    the average over the ranks, not the sum.
+
+    Returns:
+        The tensor of `root_rank`.
+
+    Examples:
+        >>> int(hvd.broadcast(hvd.rank(), root_rank=1))
+        1
+    """
     value = with_gradient_times(tensor, 1 / member_count(process_set))
     return moves.broadcast(value, root_rank, name, process_set=process_set)
 
@@ -189,7 +274,18 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: Among = global_process_set,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
-    """Sends each rank some of the rows."""
+    """Sends each rank some of the tensor's rows.
+
+    It takes the arguments of `hvdtape.alltoall`, and ignores `ignore_name_scope`.
+
+    Returns:
+        The rows received. With `splits`, a pair of those and of how many came from each rank.
+
+    Examples:
+        >>> rows, counts = hvd.alltoall(tf.fill([2], hvd.rank()), splits=[1, 1])
+        >>> print(rows.numpy(), counts.numpy())
+        [0 1] [1 1]
+    """
     return exchanges.alltoall(tensor, splits, name, process_set=process_set)
 
 
@@ -200,7 +296,17 @@ def broadcast_(
     name: str | None = None,
     process_set: Among = global_process_set,
 ) -> list[tf.Tensor]:
-    """Assigns the values of `root_rank`, and returns them."""
+    """Does what `broadcast_variables` does, and returns the values.
+
+    It takes the arguments of `hvdtape.broadcast_`.
+
+    Returns:
+        The variables' new values.
+
+    Examples:
+        >>> int(hvd.broadcast_([tf.Variable(hvd.rank())], 0)[0])
+        0
+    """
     return assignments.broadcast_(variables, root_rank, process_set=process_set)
 
 
@@ -211,13 +317,32 @@ def broadcast_variables(
     process_set: Among = global_process_set,
     inplace: bool = False,
 ) -> None:
-    """Assigns the values of `root_rank`."""
+    """Assigns the values of `root_rank` to every rank's variables.
+
+    It takes the arguments of `hvdtape.broadcast_variables`.
+
+    Examples:
+        >>> w = tf.Variable(hvd.rank())
+        >>> hvd.broadcast_variables([w], root_rank=1)
+        >>> int(w)
+        1
+    """
     assignments.broadcast_variables(variables, root_rank, process_set=process_set)
 
 
 @horovod_style
 def join() -> tf.Tensor:
-    """Waits for every rank to call it, and returns the last that did."""
+    """Says that this rank's data has ended, and waits until every rank has said so.
+
+    Returns:
+        The last rank that joined.
+
+    Examples:
+        >>> if hvd.rank() == 1:
+        ...     assert hvd.allreduce(3.0, op=hvd.Sum) == 3
+        >>> int(hvd.join())
+        1
+    """
     return reductions.join()
 
 
@@ -229,7 +354,18 @@ def broadcast_object(
     name: str | None = None,
     process_set: Among = global_process_set,
 ) -> Object:
-    """Returns the object of `root_rank`."""
+    """Sends anything that cloudpickle takes from one rank to all.
+
+    It takes the arguments of `hvdtape.broadcast_object`, and ignores `name`. `session` belongs to
+    TensorFlow 1, and must be left out.
+
+    Returns:
+        The object of `root_rank`.
+
+    Examples:
+        >>> hvd.broadcast_object(lambda x, offset=hvd.rank(): x + offset, root_rank=1)(2)
+        3
+    """
     refuse_session(session)
     data = cloudpickle.dumps(obj) if current.job().topology.rank == root_rank else b""
     return pickle.loads(objects.broadcast_object(data, root_rank, process_set=process_set))
@@ -241,7 +377,18 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: Among = global_process_set,
 ) -> Callable[[Object], Object]:
-    """Returns a function that calls `broadcast_object` with these arguments."""
+    """Prepares a `broadcast_object`.
+
+    It takes the arguments of `hvdtape.broadcast_object`, and ignores `name`. `session` belongs
+    to TensorFlow 1, and must be left out.
+
+    Returns:
+        A function that takes the object, and broadcasts it.
+
+    Examples:
+        >>> hvd.broadcast_object_fn(root_rank=1)(hvd.rank())
+        1
+    """
     refuse_session(session)
     return functools.partial(broadcast_object, root_rank=root_rank, process_set=process_set)
 
@@ -253,7 +400,18 @@ def allgather_object(
     name: str | None = None,
     process_set: Among = global_process_set,
 ) -> list[Object]:
-    """Returns every rank's object."""
+    """Gathers anything that cloudpickle takes from every rank.
+
+    It takes the arguments of `hvdtape.allgather_object`, and ignores `name`. `session` belongs to
+    TensorFlow 1, and must be left out.
+
+    Returns:
+        The ranks' objects, in their order.
+
+    Examples:
+        >>> hvd.allgather_object({"rank": hvd.rank()})
+        [{'rank': 0}, {'rank': 1}]
+    """
     refuse_session(session)
     pickled = objects.allgather_object(cloudpickle.dumps(obj), process_set=process_set)
     return list(map(pickle.loads, pickled))

@@ -6,7 +6,15 @@ from hvdtape import _codecs
 
 
 class Compressor:
-    """What a compression of one's own derives from."""
+    """The base of a compression of your own, which overrides both methods.
+
+    Examples:
+        >>> class Halved(hvd.compression.Compressor):
+        ...     compress = staticmethod(lambda tensor: (tensor / 2, None))
+        ...     decompress = staticmethod(lambda tensor, ctx: tensor * 2)
+        >>> float(hvd.allreduce(float(hvd.rank()), compression=Halved))
+        0.5
+    """
 
     @staticmethod
     def compress(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.DType | None]:
@@ -15,14 +23,19 @@ class Compressor:
 
     @staticmethod
     def decompress(tensor: tf.Tensor, ctx: tf.DType | None) -> tf.Tensor:
+        """Returns the reduced tensor in its first form."""
         return tensor
 
 
 class NoneCompressor(Compressor):
+    """`Compression.none`."""
+
     codec = _codecs.Compression.none
 
 
 class FP16Compressor(Compressor):
+    """`Compression.fp16`."""
+
     codec = _codecs.Compression.fp16
 
     @staticmethod
@@ -38,5 +51,12 @@ class FP16Compressor(Compressor):
 
 
 class Compression:
+    """Holds `none` and `fp16`. In a collective, `fp16` is scaled, so that it cannot overflow.
+
+    Examples:
+        >>> float(hvd.allreduce(2.0**100, compression=hvd.Compression.fp16)) == 2.0**100
+        True
+    """
+
     none = NoneCompressor
     fp16 = FP16Compressor

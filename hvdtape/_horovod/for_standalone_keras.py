@@ -21,14 +21,36 @@ def DistributedOptimizer(
     num_groups: int = 0,
     groups: object = None,
 ) -> keras.Optimizer:
-    """Hooks a Keras optimizer, and returns the one to use."""
+    """Hooks a Keras optimizer, so that it reduces its gradients.
+
+    It takes the arguments of `hvdtape.DistributedOptimizer`, and ignores `name`, `device_dense`,
+    `device_sparse`, `gradient_predivide_factor`, `num_groups` and `groups`.
+
+    Returns:
+        The optimizer to use.
+
+    Examples:
+        >>> w, optimizer = keras.Variable(0.0), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+        >>> _ = optimizer.apply([tf.constant(float(hvd.rank()))], [w])
+        >>> float(w)
+        -0.5
+    """
     return for_keras.DistributedOptimizer(
         optimizer, compression=compression, sparse_as_dense=sparse_as_dense, op=op
     )
 
 
 class BestModelCheckpoint(horovod_callbacks.BestModelCheckpoint):
-    """Keeps only the best model. Set `filepath` before `fit`."""
+    """Keeps only the best model. Set its `filepath` before `fit`.
+
+    It takes the arguments of `hvdtape.callbacks.BestModelCheckpoint`.
+
+    Examples:
+        >>> callback = hvd.callbacks.BestModelCheckpoint("loss")
+        >>> callback.filepath = "best.keras"
+        >>> callback.save_best_only
+        True
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The tape and the optimizer of `horovod.tensorflow`. The top-level names describe them."""
+"""The tape and the optimizer of `horovod.tensorflow`."""
 
 import dataclasses
 
@@ -68,7 +68,22 @@ def DistributedGradientTape(
     process_set: Among = global_process_set,
     scale_local_gradients: bool = True,
 ) -> tape.DistributedGradientTape:
-    """Wraps a tape, so that its gradients are reduced."""
+    """Wraps a tape, so that its gradients are reduced, those of plain tensors too.
+
+    It takes the arguments of `hvdtape.DistributedGradientTape`, and ignores `device_dense`,
+    `device_sparse`, `gradient_predivide_factor`, `num_groups` and `groups`.
+
+    Returns:
+        The tape to use.
+
+    Examples:
+        >>> x = tf.constant(1.0)
+        >>> with tf.GradientTape() as tape:
+        ...     tape.watch(x)
+        ...     loss = x * hvd.rank()
+        >>> float(hvd.DistributedGradientTape(tape).gradient(loss, x))
+        0.5
+    """
     return _Tape(
         gradtape,
         compression=compression,
@@ -94,7 +109,22 @@ def PartialDistributedGradientTape(
     local_layers: Layers = None,
     scale_local_gradients: bool = True,
 ) -> tape.DistributedGradientTape:
-    """As `DistributedGradientTape`, but the weights of `local_layers` are local sources."""
+    """Wraps a tape, and leaves the gradients of `local_layers` on their own rank.
+
+    It takes the arguments of `hvdtape.DistributedGradientTape`, and ignores `device_dense`,
+    `device_sparse`, `gradient_predivide_factor`, `num_groups` and `groups`.
+
+    Returns:
+        The tape to use.
+
+    Examples:
+        >>> own = keras.layers.Dense(1)
+        >>> own.build([None, 1])
+        >>> with hvd.PartialDistributedGradientTape(tf.GradientTape(), local_layers=own) as tape:
+        ...     loss = own.bias * 2.0 * hvd.rank()
+        >>> print(hvd.allgather(tape.gradient(loss, own.bias)).numpy())
+        [0. 1.]
+    """
     made = DistributedGradientTape(
         gradtape,
         compression=compression,
@@ -125,7 +155,21 @@ def DistributedOptimizer(
     process_set: Among = global_process_set,
     scale_local_gradients: bool = True,
 ) -> keras.Optimizer:
-    """Hooks a Keras optimizer, and returns the one to use."""
+    """Hooks a Keras optimizer, so that it reduces its gradients.
+
+    It takes the arguments of `hvdtape.DistributedOptimizer`, and ignores `name`, `use_locking`,
+    `device_dense`, `device_sparse`, `gradient_predivide_factor`, `num_groups` and `groups`.
+
+    Returns:
+        The optimizer to use.
+
+    Examples:
+        >>> w, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0)
+        >>> optimizer = hvd.DistributedOptimizer(optimizer, op=hvd.Sum)
+        >>> _ = optimizer.apply_gradients([(tf.constant(hvd.rank() + 1.0), w)])
+        >>> float(w)
+        -3.0
+    """
     options = options_of(
         compression=compression,
         sparse_as_dense=sparse_as_dense,

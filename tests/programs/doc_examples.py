@@ -29,6 +29,6 @@ for page in sys.argv[1:]:  # A page's blocks share their names.
 
 is_first = hvd.rank() == 0
 docstrings.run([name for name in docstrings.PUBLIC if name not in ("run", "shutdown")])
-docstrings.run(["shutdown"])
+docstrings.run([*docstrings.HOROVOD, "shutdown"])
 if is_first:
     shutil.rmtree(folder)
