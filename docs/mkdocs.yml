@@ -43,6 +43,7 @@ plugins:
 nav:
   - Overview: README.md
   - docs/install.md
+  - docs/terms.md
   - Tutorial: docs/tutorial.md
   - docs/custom-loops.md
   - docs/fit.md
