@@ -80,7 +80,6 @@ TABLE = {
     "Model._distribute_reduction_method": Use.OPTIONAL,
     "Model._get_metrics_result_or_logs": Use.REPLACED,
     "Model._initial_epoch": Use.REPLACED,
-    "Model._loss_tracker": Use.OPTIONAL,
     "Model._maybe_symbolic_build": Use.OPTIONAL,
     "Model._symbolic_build": Use.READ,
     "Model.evaluate": Use.REPLACED,

@@ -105,8 +105,7 @@ class JointLoss:
         def wrap() -> None:
             term = functools.partial(_Term, self._compiled_term, stack)
             stack.enter_context(_compat.wrapping_losses(compile_loss, term))
-            total = _compat.get(self._model, "Model._loss_tracker") if self._has_vector else None
-            for tracker in filter(None, [*getattr(compile_loss, "metrics", ()), total]):
+            for tracker in getattr(compile_loss, "metrics", ()):
                 update = functools.partial(self._track, tracker.update_state)
                 stack.enter_context(_compat.replacing(tracker, "Metric.update_state", update))
 
@@ -215,8 +214,7 @@ class JointLoss:
     @tf.autograph.experimental.do_not_convert
     def _track(self, update: Callable[..., None], values: tf.Tensor, sample_weight: Nest) -> None:
         """Keras weighs an output's loss by the batch size only if the trace knows that."""
-        rows = tf.cast(self._rows, tf.float32)
-        update(values, sample_weight=rows * self._inverse_part() if values.shape.rank else rows)
+        update(values, sample_weight=tf.cast(self._rows, tf.float32))
 
 
 class _Term:

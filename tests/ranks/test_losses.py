@@ -1,10 +1,12 @@
 """Whatever a Keras loss divides by, `fit` and `evaluate` give what one process gives."""
 
+import os
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import hvdtape as hvd
@@ -48,7 +50,7 @@ def both_ways(data, size=2):
     return batches(*hvd.shard(data), size=size), batches(*data, size=size * SIZE)
 
 
-@pytest.mark.parametrize("reduction", ["sum", slow("none")])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_a_loss_that_is_a_sum(reduction):
     def make(seed, **options):
         return compiled(mlp(seed), sgd(), loss=MSE(reduction=reduction), **options)
@@ -211,7 +213,8 @@ def test_any_model_equals_one_process(problem):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"run_eagerly": True}, {}, {"jit_compile": True}], ids=str)
-@drawn(30)
+@seed(os.environ["TEST_ENGINE"])  # So that no two launches of the matrix draw the same problems.
+@drawn(10)
 @given(problems)
 def test_many_models_equal_one_process(options, problem):
     check_problem(problem, **options)
