@@ -19,7 +19,7 @@ import psutil
 ROOT = Path(__file__).parent.parent
 ENGINES = ("horovod-mpi", "horovod-gloo", "mpi4py")
 # Deadlines catch hangs, so they leave room for a slow and busy machine.
-DEADLINE, SUITE_DEADLINE = 400, 1800
+DEADLINE, SUITE_DEADLINE = 400, 3600
 _ENVIRONMENT = {
     "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

@@ -118,3 +118,12 @@ def test_a_horovod_built_for_another_tensorflow(monkeypatch):
         hvd.init("horovod")
     monkeypatch.undo()
     hvd.init()
+
+
+@pytest.mark.parametrize("compile_step", [tf.function, hvd.function])
+def test_a_lone_rank_compiles_an_alltoall(compile_step):
+    step = compile_step(lambda splits: hvd.alltoall(tf.range(2), splits)[0], jit_compile=True)
+    assert step(tf.constant([2])).numpy().tolist() == [0, 1]
+    if compile_step is hvd.function:  # XLA drops assertions.
+        with pytest.raises(tf.errors.InvalidArgumentError, match="do not fit on these ranks"):
+            step(tf.constant([3]))

@@ -8,7 +8,7 @@ from hvdtape._codecs.codec import Codec
 from hvdtape._collectives.tensors import any_rows_of, describe, describe_rows
 from hvdtape._errors import bad_argument
 from hvdtape._ops import Average, ReduceOp
-from hvdtape._placement import HOST, outside_xla
+from hvdtape._placement import HOST, outside_xla, outside_xla_if_split
 from hvdtape._reduction.parts import scatter
 from hvdtape._runtime.calls import Call
 from hvdtape._runtime.communicator import Communicator, Tensors
@@ -26,8 +26,10 @@ def alltoall(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the rows received, and how many of them came from each member."""
     if communicator is None:
-        outgoing, is_bad = _outgoing(tensor, splits, 1)
-        with tf.control_dependencies(_require_good_splits(is_bad[None], [0])):
+        with outside_xla_if_split():
+            outgoing, is_bad = _outgoing(tensor, splits, 1)
+            checks = _require_good_splits(is_bad[None], [0])
+        with tf.control_dependencies(checks):
             return tf.identity(tensor), outgoing
 
     def send(wire: Wire, inputs: Tensors) -> Tensors:
@@ -71,12 +73,16 @@ def _outgoing(
 
 
 def _require_good_splits(is_bad: tf.Tensor, members: Sequence[int]) -> list[tf.Operation]:
-    names = tf.boolean_mask(tf.constant(list(map(str, members))), is_bad > 0)
-    listed = tf.strings.reduce_join(names, separator=", ")
-    message = tf.strings.join([_BAD_SPLITS[0], listed, _BAD_SPLITS[1]])
+    if len(members) == 1:  # A lone rank's step may be compiled whole, and XLA has no string ops.
+        message = tf.constant(str(members[0]).join(_BAD_SPLITS))
+    else:
+        names = tf.boolean_mask(tf.constant(list(map(str, members))), is_bad > 0)
+        listed = tf.strings.reduce_join(names, separator=", ")
+        message = tf.strings.join([_BAD_SPLITS[0], listed, _BAD_SPLITS[1]])
+    all_fit = tf.reduce_all(is_bad == 0)
     if not tf.executing_eagerly():
-        return [tf.raw_ops.Assert(condition=listed == "", data=[message])]
-    if listed != "":
+        return [tf.raw_ops.Assert(condition=all_fit, data=[message])]
+    if not all_fit:
         raise bad_argument(message.numpy().decode())
     return []
 
