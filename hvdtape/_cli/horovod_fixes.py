@@ -78,6 +78,9 @@ FIXES = (
         "pointer const data_;\n  const size_type count_;",
         "pointer data_;\n  size_type count_;",
     ),
+    # This compares one float16's value with another's bits. Assignment is skipped if they match,
+    # so a sum would silently lose terms.
+    Fix("third_party/gloo/gloo/types.h", "return !(*this == rhs.x);", "return x != rhs.x;"),
     # A worker that is lost while the others meet would make all of them abort.
     Fix(
         "horovod/common/operations.cc",

@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import numpy as np
 import psutil
@@ -173,20 +174,30 @@ def test_gradients_keep_their_dtype(mode, dtype):
         assert_close(result, MEAN)
 
 
+class Half:
+    @staticmethod
+    def compress(tensor):
+        return tf.cast(tensor, tf.float16), tensor.dtype
+
+    @staticmethod
+    def decompress(tensor, dtype):
+        return tf.cast(tensor, dtype)
+
+
 def test_a_horovod_style_compressor(mode):
-    class Half:
-        @staticmethod
-        def compress(tensor):
-            return tf.cast(tensor, tf.float16), tensor.dtype
-
-        @staticmethod
-        def decompress(tensor, dtype):
-            return tf.cast(tensor, dtype)
-
     w = weight()
     assert_close(
         mode(lambda: gradient(hvd.DistributedGradientTape(compression=Half), w, OWN))(), MEAN
     )
+
+
+@pytest.mark.contract
+@several_ranks
+def test_a_float16_sum_that_equals_the_bits_of_a_term():
+    """Stock Gloo drops the addition whose result is 15360 if the first term is 1, or 0x3C00."""
+    pairs = itertools.permutations(range(SIZE), 2)
+    own = [(RANK == small) + 15360.0 * (RANK == large) for small, large in pairs] * SIZE
+    assert_close(hvd.allreduce(own, op=hvd.Sum, compression=Half), [15360] * len(own))
 
 
 @pytest.mark.parametrize(("compression", "width"), [("none", 4), ("fp16", 2), ("int8", 1)])
