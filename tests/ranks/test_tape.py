@@ -196,7 +196,7 @@ def test_a_horovod_style_compressor(mode):
 def test_a_float16_sum_that_equals_the_bits_of_a_term():
     """Stock Gloo drops the addition whose result is 15360 if the first term is 1, or 0x3C00."""
     pairs = itertools.permutations(range(SIZE), 2)
-    own = [(RANK == small) + 15360.0 * (RANK == large) for small, large in pairs] * SIZE
+    own = [(small == RANK) + 15360.0 * (large == RANK) for small, large in pairs] * SIZE
     assert_close(hvd.allreduce(own, op=hvd.Sum, compression=Half), [15360] * len(own))
 
 
