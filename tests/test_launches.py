@@ -13,6 +13,8 @@ slow = pytest.mark.slow
 
 def run_suite(engine, ranks, folder, markers, **variables):
     variables |= {"TEST_ENGINE": engine or "single", "TEST_RANKS": str(ranks)}
+    if ranks > 2:  # At the default of 1 ms, Horovod's polling would take most of two cores.
+        variables["HOROVOD_CYCLE_TIME"] = "4"
     arguments = [*PYTEST, folder, "-m", markers]
     output = jobs.succeed(engine, ranks, *arguments, deadline=SUITE_DEADLINE, **variables)
     assert output.count(" passed") == ranks
@@ -28,8 +30,7 @@ def test_horovod_with_mpi():
 
 
 def test_horovod_with_gloo_on_three_ranks():
-    # At the default of 1 ms, three ranks' polling would take most of two cores.
-    run_suite("horovod-gloo", 3, "tests/ranks", "contract and not slow", HOROVOD_CYCLE_TIME="4")
+    run_suite("horovod-gloo", 3, "tests/ranks", "contract and not slow")
 
 
 @slow
