@@ -160,6 +160,6 @@ def test_reductions_show_in_the_log_the_profiler_and_the_timeline(tmp_path):
     output = jobs.succeed("horovod-mpi", 2, "tests/programs/observed.py", tmp_path, **variables)
     assert output.count("[hvdtape 1] DEBUG: gradients") == 20
     assert "hvdtape_gradients" in timeline.read_text()
-    # Only a message that Horovod's cache does not know is negotiated with the coordinator.
-    assert 0 < timeline.read_text().count('"NEGOTIATE_ALL') <= 3
+    # The coordinator marks a rank's arrival only for a message that its cache does not know.
+    assert 0 < timeline.read_text().count('"ph": "X", "name": "1"') <= 3
     assert b"hvdtape_gradients" in next(tmp_path.glob("rank0/**/*.xplane.pb")).read_bytes()
