@@ -99,6 +99,12 @@ def test_a_loop_goes_on_from_its_commit_and_a_hung_rank_is_left_behind(tmp_path)
     assert_replayed(cluster, most_undone=1)
 
 
+def files_of_callbacks(folder):
+    return {
+        path: path.stat().st_mtime_ns for path in (folder / "log.csv", *folder.glob("backup/*"))
+    }
+
+
 @slow
 def test_a_stopped_rank_is_left_behind_and_the_job_waits_below_its_minimum(tmp_path):
     with Cluster(tmp_path, [A, B], "fit", "--accumulation", 3, least=2, silence=8) as cluster:
@@ -106,11 +112,13 @@ def test_a_stopped_rank_is_left_behind_and_the_job_waits_below_its_minimum(tmp_p
         stopped = cluster.workers()[first]
         stopped.suspend()
         cluster.job.wait_for("so it waits for more")
-        records = len(cluster.records())
+        records, written = len(cluster.records()), files_of_callbacks(tmp_path)
         with contextlib.suppress(psutil.NoSuchProcess):
             stopped.resume()
             stopped.wait(20)
-        assert len(cluster.records()) == records
+        assert files_of_callbacks(tmp_path) == written
+        # A graph that is under way runs on until Python can handle the signal.
+        assert len(cluster.records()) - records <= 1
         backup = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
         began = time.time()
         cluster.set_hosts(HOSTS)

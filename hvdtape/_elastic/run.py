@@ -94,7 +94,7 @@ class _Run:
         with contextlib.ExitStack() as stack:
             stack.callback(active_journal.reset, active_journal.set(self._journal))
             stack.enter_context(_fork.handling(signal.SIGTERM, self._changes.on_sigterm))
-            # A worker that was stopped must not get as far as writing a file.
+            # A worker that was stopped must not get as far as a callback that writes a file.
             check = self._membership.require_place
             stack.enter_context(_fork.handling(signal.SIGCONT, lambda *_: check()))
             while True:
