@@ -35,7 +35,7 @@ def sgd(**options):
 
 def assert_like_one_process(make, parts, wholes, logs=True, rtol=1e-5, **options):
     # In a graph, Keras does not weight an output's logs by the batch size. A lone rank is Keras.
-    stock = options if SIZE == 1 else {"run_eagerly": True}
+    stock = options if SIZE == 1 and logs else {"run_eagerly": True}
     model, reference = hvd.distribute(make(RANK, **options)), make(0, **stock)
     found, expected = model.fit(parts, **QUIET).history, reference.fit(wholes, **QUIET).history
     assert_same_weights(model, reference, rtol)
