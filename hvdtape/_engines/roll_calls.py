@@ -11,6 +11,10 @@ from hvdtape._engines.rendezvous import request
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+# Open MPI makes a group's communicator with ordinary messages of tag 0 on its parent. If notes
+# could match those, each would take the other's messages.
+_NOTE_TAG = 1
+
 
 def split(world: "MPI.Intracomm", ranks: Sequence[int]) -> "MPI.Intracomm | None":
     """Only those among `ranks` take part, and they get a communicator in that order."""
@@ -41,14 +45,15 @@ class MpiRollCall:
     def post(self, position: int) -> None:
         note = np.array([self._communicator.rank, position], np.int64)
         self._sends = [send for send in self._sends if not send.Test()]
-        self._sends += [self._communicator.Isend(note, r) for r in range(self._communicator.size)]
+        for rank in range(self._communicator.size):
+            self._sends.append(self._communicator.Isend(note, rank, _NOTE_TAG))
 
     def read(self) -> dict[int, int]:
         note = np.empty(2, np.int64)
         # One probe may only move a message along, so a single miss does not mean there is none.
         for _ in range(100 * self._communicator.size):
-            if self._communicator.Iprobe():
-                self._communicator.Recv(note)
+            if self._communicator.Iprobe(tag=_NOTE_TAG):
+                self._communicator.Recv(note, tag=_NOTE_TAG)
                 self._positions[int(note[0])] = int(note[1])
         return dict(self._positions)
 

@@ -1,5 +1,8 @@
 """The even ranks are one set, and the odd ranks another."""
 
+import os
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +10,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 import hvdtape.tensorflow as horovod
+from hvdtape._engines.roll_calls import MpiRollCall
 from tests.models import assert_close, assert_same_weights, batches, compiled, mlp, regression
 from tests.ranks.world import LAST, OWN, RANK, SIZE, gradient, mismatch, several_ranks, slow, weight
 
@@ -119,3 +123,19 @@ def test_a_graph_that_was_traced_before_a_set_changed(halves):
     assert hvd.remove_process_set(pair)
     with pytest.raises(tf.errors.OpError, match=r"was removed|not part of this job"):
         step()
+
+
+@pytest.mark.skipif(os.environ["TEST_ENGINE"] == "horovod-gloo", reason="needs MPI")
+def test_a_roll_call_and_the_making_of_a_set_keep_their_messages_apart():
+    roll_call, everyone = MpiRollCall.open(None), list(range(SIZE))
+    if RANK == 0:  # The watchdog reads while the others are already making the set.
+        time.sleep(0.3)
+        assert roll_call.read() == {}
+    assert roll_call.subset(everyone)
+
+    hvd.barrier()
+    roll_call.post(10 + RANK)  # These notes lie unread while the next set is made.
+    hvd.barrier()
+    assert roll_call.subset(everyone)
+    hvd.barrier()
+    assert roll_call.read() == {rank: 10 + rank for rank in everyone}
