@@ -1,6 +1,5 @@
 """The even ranks are one set, and the odd ranks another."""
 
-import os
 import time
 
 import keras
@@ -125,7 +124,7 @@ def test_a_graph_that_was_traced_before_a_set_changed(halves):
         step()
 
 
-@pytest.mark.skipif(os.environ["TEST_ENGINE"] == "horovod-gloo", reason="needs MPI")
+@pytest.mark.skipif(not hvd.mpi_enabled(), reason="the second communicator needs MPI")
 def test_a_roll_call_and_the_making_of_a_set_keep_their_messages_apart():
     roll_call, everyone = MpiRollCall.open(None), list(range(SIZE))
     if RANK == 0:  # The watchdog reads while the others are already making the set.
