@@ -69,6 +69,17 @@ def test_fit_goes_on_when_a_worker_joins_and_rank_0_is_killed(tmp_path):
 
 
 @slow
+def test_ranks_that_make_no_step_keep_the_place_in_the_epoch(tmp_path):
+    """Three ranks reach sample 18. Two round that down to 16, but one is lost before a step."""
+    with Cluster(tmp_path, HOSTS, "fit", "--last-rank-dies-in-step", 3) as cluster:
+        resumed = cluster.wait_for_steps(1)[0]
+        cluster.finish()
+    assert {record["size"] for record in cluster.records() if record["step"] == 3} == {1, 2, 3}
+    assert (resumed["step"], resumed["samples"]) == (3, [18, 19])
+    assert_replayed(cluster, most_undone=0)
+
+
+@slow
 @pytest.mark.parametrize("way", ["two fits", "loop", "callbacks"])
 def test_announced_changes_lose_nothing_even_within_a_window(tmp_path, way):
     with Cluster(tmp_path, HOSTS, way, "--accumulation", 5, "--powersgd") as cluster:

@@ -42,7 +42,7 @@ class ElasticFit(keras.callbacks.Callback):
         self._entry = journal.entries.get(self._number) if self.resumes else None
         self._best_weights: dict[str, np.ndarray] = {}
         self._camera: Camera | None = None
-        self._executions = 0
+        self._executions = self._combined_batch = 0
         if self.resumes:
             self._state.root = journal.root
             memory.keep_logs(callbacks)
@@ -83,12 +83,10 @@ class ElasticFit(keras.callbacks.Callback):
 
     def executions_done(self, first_batch: int) -> int | None:
         """Rounds down, so that no sample is passed over."""
-        place, combined = self.place, sum(self._trainer.exchange("the first batch", first_batch))
-        position = place.position
-        if combined and not self._has_fixed_steps:
-            position = position * place.combined_batch // combined
-        self.place = place._replace(position=position, combined_batch=combined)
-        return position if self.resumes else None
+        self._combined_batch = sum(self._trainer.exchange("the first batch", first_batch))
+        if self._combined_batch and not self._has_fixed_steps:
+            self.place = self.place._replace(position=self.place.samples // self._combined_batch)
+        return self.place.position if self.resumes else None
 
     def restore(self) -> None:
         """Makes the root's variables those of its snapshot, before they are broadcast."""
@@ -125,7 +123,13 @@ class ElasticFit(keras.callbacks.Callback):
         window = next((hook.window for hook in self._state.hooks), None)
         is_first = self._executions == 0
         if any(proposals) or is_first or window is None or window.is_empty():
-            self._note(position=position, is_in_epoch=True, is_settled=any(proposals) or is_first)
+            self._note(
+                position=position,
+                # Ranks that make no step must not hand on the place as they rounded it.
+                samples=max(self.place.samples, position * self._combined_batch),
+                is_in_epoch=True,
+                is_settled=any(proposals) or is_first,
+            )
         if any(proposals):
             raise HostsUpdatedInterrupt(proposals)
         self._executions += 1
@@ -139,6 +143,7 @@ class ElasticFit(keras.callbacks.Callback):
         self._note(
             epoch=epoch + 1,
             position=0,
+            samples=0,
             is_in_epoch=False,
             is_settled=False,
             is_stopped=bool(self.model.stop_training),

@@ -26,8 +26,8 @@ class Place(NamedTuple):
     steps: int = 0
     position: int = 0
     """The executions that are done in this epoch."""
-    combined_batch: int = 0
-    """The samples of all ranks' first batches."""
+    samples: int = 0
+    """The same place in samples of all ranks, divided by `steps_per_execution`."""
     ranks: int = 0
     is_in_epoch: bool = False
     """Whether the callbacks have begun the epoch."""

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -18,6 +19,7 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("way", choices=["fit", "two fits", "loop", "callbacks"])
 parser.add_argument("--accumulation", type=int)
 parser.add_argument("--powersgd", action="store_true")
+parser.add_argument("--last-rank-dies-in-step", type=int)
 arguments = parser.parse_args()
 folder = arguments.folder
 hvd.init()
@@ -32,6 +34,8 @@ def record(step, samples):
         print(json.dumps(facts | {"host": host}), file=file)
     if (folder / f"raise on {host}").exists():
         raise ValueError("a bug of the user's")
+    if step == arguments.last_rank_dies_in_step and 0 < hvd.rank() == hvd.size() - 1:
+        signal.raise_signal(signal.SIGKILL)
     time.sleep(1000 if (folder / f"hang on {host}").exists() else 0.05)
     return samples
 
