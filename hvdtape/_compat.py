@@ -308,7 +308,12 @@ def optimizer_strategy(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    return list(get(optimizer, "Optimizer._trainable_variables"))
+    """The variables that the optimizer was built for."""
+    variables = list(get(optimizer, "Optimizer._trainable_variables"))
+    is_wrapper = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if is_wrapper and optimizer.built and not variables:  # In Keras 3.5 it keeps no list.
+        return optimized_variables(optimizer.inner_optimizer)
+    return variables
 
 
 def optimizer_attributes(optimizer: keras.Optimizer) -> list[object]:

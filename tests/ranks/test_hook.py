@@ -128,6 +128,13 @@ def test_an_overflow_in_a_local_variable_is_skipped_by_all(mode):
     assert (w.numpy(), local.numpy(), optimizer.dynamic_scale.numpy()) == (0, 0, 512)
 
 
+def test_a_loss_scale_optimizer_knows_the_variables_that_it_was_built_for():
+    w, optimizer = weight(), hvd.DistributedOptimizer(LossScale(sgd()))
+    optimizer.build([w])
+    applier(tf.function, optimizer, None)(OWN)
+    assert_close(w.numpy(), -MEAN)
+
+
 def test_the_loss_scale_never_reaches_zero():
     w, optimizer = weight(), hvd.DistributedOptimizer(LossScale(sgd()))
     apply = applier(tf.function, optimizer, [w])

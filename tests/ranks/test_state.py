@@ -13,6 +13,8 @@ import hvdtape as hvd
 from hvdtape._codecs.codec import Uncompressed
 from hvdtape._engines.mpi import MpiEngine
 from hvdtape._job import current
+from hvdtape._keras.snapshot import Camera
+from hvdtape._keras.state import ModelState
 from hvdtape._public.optimizer import hook_options
 from hvdtape._runtime.communicator import Route
 from hvdtape._runtime.processes import ProcessCommunicator
@@ -58,6 +60,19 @@ def test_a_codec_may_keep_state(any_mode):
     memory, codec, w = [tf.Variable([0.0])], Delayed("delayed"), weight()
     step = any_mode(lambda k: gradient(hvd.DistributedGradientTape(compression=codec), w, k * OWN))
     assert_close([step(tf.constant(k)) for k in (1.0, 2.0, 3.0)], [0, MEAN, 2 * MEAN])
+
+
+def test_a_snapshot_gives_a_new_model_its_loss_scale_and_momentum():
+    def made(seed):
+        momentum = keras.optimizers.SGD(0.1, momentum=0.9)
+        return compiled(mlp(seed), keras.optimizers.LossScaleOptimizer(momentum, 256.0))
+
+    trained, new = made(0), made(1)
+    trained.train_on_batch(*regression(8))
+    Camera(ModelState(trained, Route())).take().restore(ModelState(new, Route()))
+    assert new.optimizer.built
+    for found, expected in zip(new.optimizer.variables, trained.optimizer.variables, strict=True):
+        assert_close(found.numpy(), expected.numpy())
 
 
 def checked(x):
