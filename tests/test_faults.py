@@ -22,7 +22,9 @@ def engines(usual):
 
 def assert_ended(result, within, *messages):
     assert result.status != 0, result.output
-    assert result.ended - float(re.search(r"fault at ([\d.]+)", result.output)[1]) < within
+    fault = re.search(r"fault at ([\d.]+)", result.output)
+    assert fault, f"The job ended before its fault:\n{result.output}"
+    assert result.ended - float(fault[1]) < within, result.output
     assert "finished with" not in result.output
     for message in messages:
         assert re.search(message, result.output), result.output
