@@ -10,6 +10,8 @@ from types import FrameType
 
 undo_in_child: list[Callable[[], object]] = []
 """Whoever changes the process, by a handler or a hook, lists here how to take that back."""
+_handled: list[int] = []
+_forking = threading.local()
 
 
 @contextlib.contextmanager
@@ -17,6 +19,8 @@ def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> I
     """Handles a signal, but not in a child: a data loader ends its workers by SIGTERM."""
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
+            _handled.append(number)
+            stack.callback(_handled.remove, number)
             restore = functools.partial(signal.signal, number, signal.signal(number, handler))
             stack.callback(restore)
             undo_in_child.append(restore)
@@ -24,9 +28,21 @@ def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> I
         yield
 
 
+def _hold_signals() -> None:
+    """One that reached the child before its handler was restored would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _handled)
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
 def _undo_all() -> None:
     while undo_in_child:
         undo_in_child.pop()()
+    _release_signals()
 
 
-os.register_at_fork(after_in_child=_undo_all)
+os.register_at_fork(
+    before=_hold_signals, after_in_parent=_release_signals, after_in_child=_undo_all
+)

@@ -65,6 +65,10 @@ def test_forks_a_second_init_and_a_rank_that_never_shuts_down(engine):
     )
 
 
+def test_a_sigterm_that_reaches_a_child_as_it_is_forked_ends_it():
+    jobs.succeed(None, 1, "tests/programs/signal_at_fork.py")
+
+
 @pytest.mark.parametrize("engine", engines(usual="horovod-mpi"))
 def test_a_stall_is_named_and_ends_the_job(engine):
     assert_ended(
