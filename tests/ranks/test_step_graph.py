@@ -30,10 +30,12 @@ class Running:
         finally:
             functions = context.export_run_metadata().function_graphs
             context.disable_run_metadata()
-        (step,) = [
-            function.partition_graphs
+        # An eager op of another thread ends a record, so the partitions may be in several.
+        step = [
+            graph
             for function in functions
-            if any("hvdtape_gradients" in n.name for g in function.partition_graphs for n in g.node)
+            for graph in function.partition_graphs
+            if any("hvdtape_gradients" in node.name for node in graph.node)
         ]
         self.nodes = {node.name: node for graph in step for node in graph.node}
         self.inputs = {
