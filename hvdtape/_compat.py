@@ -36,15 +36,16 @@ TABLE = {
     "keras.src.backend.Variable": Use.IMPORTED,
     "keras.src.losses.loss.apply_mask": Use.IMPORTED,
     "tensorflow.core.function.polymorphism.function_cache.FunctionCache": Use.IMPORTED,
+    "tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def": Use.IMPORTED,
     "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
     "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
     "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
         Use.IMPORTED
     ),
-    "tensorflow.python.framework.config.is_op_determinism_enabled": Use.IMPORTED,
     "tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext": Use.IMPORTED,
     "tensorflow.python.ops.control_flow_util_v2.get_func_graph": Use.IMPORTED,
     "tensorflow.python.ops.handle_data_util.copy_handle_data": Use.IMPORTED,
+    "tensorflow.python.ops.handle_data_util.get_resource_handle_data": Use.IMPORTED,
     "tensorflow.python.ops.resource_variable_ops.ResourceVariable": Use.IMPORTED,
     "tensorflow.python.saved_model.save_context.save_context": Use.IMPORTED,
     "CollectiveLauncher._get_ordering_token": Use.READ,
@@ -173,10 +174,6 @@ def stop_recording() -> contextlib.AbstractContextManager[None]:
     return _load("tensorflow.python.eager.record.stop_recording")()
 
 
-def ops_are_deterministic() -> bool:
-    return bool(_load("tensorflow.python.framework.config.is_op_determinism_enabled")())
-
-
 def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
     _load("tensorflow.python.ops.handle_data_util.copy_handle_data")(source, target)
 
@@ -251,6 +248,22 @@ def keep_in_graph(op: tf.Operation) -> None:
 def tracing_for_xla() -> bool:
     in_xla = _load("tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext")
     return tf.inside_function() and in_xla(tf.compat.v1.get_default_graph())
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec:
+    find = _load("tensorflow.python.ops.handle_data_util.get_resource_handle_data")
+    (found,) = find(handle).shape_and_type
+    return tf.TensorSpec(found.shape, found.dtype)
+
+
+def redirect_call(
+    call: tf.Operation, original: tf.types.experimental.ConcreteFunction, definition: "FunctionDef"
+) -> None:
+    """Has a call of `original` run another function with the same signature."""
+    make = _load("tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def")
+    get(call.graph, "Graph._add_function_recursive")(make(definition, original.function_type))
+    name = tf.compat.v1.NameAttrList(name=definition.signature.name)
+    get(call, "Operation._set_attr")("f", tf.compat.v1.AttrValue(func=name))
 
 
 def called_functions(node: tf.compat.v1.NodeDef) -> list[str]:

@@ -4,7 +4,8 @@ The marks are parts of the ops' names, by which `hvd.function` cuts a step into 
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -12,6 +13,9 @@ from hvdtape import _compat
 
 HOST, GPU = "/device:CPU:0", "/device:GPU:0"
 _UNCOMPILED, _CUT, _SPLITTABLE = "hvdtape_uncompiled", "hvdtape_cut", "hvdtape_splittable"
+Prologue = Callable[[], tf.Tensor]
+"""Adds ops to the current graph, and returns what the step must wait for."""
+_prologues: weakref.WeakValueDictionary[int, Prologue] = weakref.WeakValueDictionary()
 
 
 @contextlib.contextmanager
@@ -77,6 +81,21 @@ def is_cut(op_name: str) -> bool:
 def allow_splitting() -> None:
     """Declares that the graph being traced will be split, not compiled whole."""
     tf.compat.v1.add_to_collection(_SPLITTABLE, True)  # Nested graphs inherit collections.
+
+
+def runs_on_host() -> bool:
+    """Whether XLA would run the ops being traced where hvdtape's own variables are."""
+    return not tf.config.get_visible_devices("GPU") and current_device().endswith("CPU:0")
+
+
+def run_before_programs(variable: tf.Variable, prologue: Prologue) -> None:
+    """Has `hvd.function` add these ops in front of each step that uses the variable, so that the
+    step itself stays one program. The caller keeps `prologue` alive."""
+    _prologues[id(variable.handle)] = prologue
+
+
+def prologues_of(captured: Sequence[tf.Tensor]) -> list[Prologue]:
+    return [found for handle in captured if (found := _prologues.get(id(handle)))]
 
 
 def will_be_split() -> bool:

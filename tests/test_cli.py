@@ -41,12 +41,22 @@ def test_install_finds_the_compilers_error_among_its_warnings(tmp_path):
 
 def test_doctor_alone(capsys):
     assert main(["doctor"]) == 0
-    assert re.search(r"built with Gloo, MPI.*No problem found", capsys.readouterr().out, re.S)
+    assert re.search(
+        r"kernels, with.* calls from XLA.*built with Gloo, MPI.*No problem found",
+        capsys.readouterr().out,
+        re.S,
+    )
 
 
 @pytest.mark.slow
-def test_doctor_checks_a_job():
-    output = jobs.succeed("horovod-mpi", 2, "-m", "hvdtape", "doctor")
+@pytest.mark.parametrize(
+    ("setting", "path"), [("1", "shared memory alone"), ("0", "because HVDTAPE_SHARED_MEMORY is 0")]
+)
+def test_doctor_checks_a_job(setting, path):
+    output = jobs.succeed(
+        "horovod-mpi", 2, "-m", "hvdtape", "doctor", HVDTAPE_SHARED_MEMORY=setting
+    )
+    assert path in output
     assert "2 ranks on 1 hosts, engine horovod" in output
     assert output.count("every collective is right") == 1
 

@@ -107,6 +107,7 @@ def test_a_cut_link_ends_the_job(engine):
         [*private_network, *jobs.launcher(engine, 2), sys.executable, FAULTY, "none"],
         HVDTAPE_BACKEND="mpi" if engine == "mpi4py" else "horovod",
         HVDTAPE_TIMEOUT="8",
+        HVDTAPE_SHARED_MEMORY="0",
         OMPI_MCA_btl="tcp,self",
         OMPI_MCA_btl_tcp_if_include="lo",
     )

@@ -8,6 +8,7 @@ from tests.jobs import SUITE_DEADLINE
 # Without -s, pytest would swallow what the watchdog says of a hang.
 PYTEST = ["-m", "pytest", "-xsq", "--color=no", "-p", "no:cacheprovider", "-W", "ignore"]
 EVERYTHING = "slow or not slow"
+NO_SHARING = {"HVDTAPE_SHARED_MEMORY": "0"}
 slow = pytest.mark.slow
 
 
@@ -21,35 +22,39 @@ def run_suite(engine, ranks, folder, markers, **variables):
 
 
 def test_the_behaviour_on_two_ranks():
-    """On the engine that takes half as long."""
+    """Through shared memory."""
     run_suite("mpi4py", 2, "tests/ranks", "not slow")
 
 
-def test_horovod_with_mpi():
-    run_suite("horovod-mpi", 2, "tests/ranks", "(contract or graph_ops) and not slow")
+def test_horovod_with_mpi_and_no_shared_memory():
+    """The path that GPUs take."""
+    run_suite("horovod-mpi", 2, "tests/ranks", "(contract or graph_ops) and not slow", **NO_SHARING)
 
 
-def test_horovod_with_gloo_on_three_ranks():
-    run_suite("horovod-gloo", 3, "tests/ranks", "contract and not slow")
-
-
-@slow
-@pytest.mark.parametrize("engine", jobs.ENGINES)
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_the_full_matrix(engine, ranks):
-    run_suite(engine, ranks, "tests/ranks", EVERYTHING)
+@pytest.mark.parametrize("engine", ["horovod-gloo", "mpi4py"])
+def test_three_ranks_on_two_hosts(engine):
+    run_suite(engine, 3, "tests/ranks", "contract and not slow", TEST_HOSTS="aba")
 
 
 @slow
 @pytest.mark.parametrize("engine", jobs.ENGINES)
-def test_eight_ranks(engine):
-    run_suite(engine, 8, "tests/ranks", "many_ranks")
+@pytest.mark.parametrize("hosts", ["aa", "ab", "aba"])
+def test_the_full_matrix(engine, hosts):
+    run_suite(engine, len(hosts), "tests/ranks", EVERYTHING, TEST_HOSTS=hosts)
 
 
 @slow
 @pytest.mark.parametrize("engine", jobs.ENGINES)
-def test_two_sets_of_two_ranks(engine):
-    run_suite(engine, 4, "tests/ranks", "process_sets")
+@pytest.mark.parametrize("hosts", ["aaaaaaaa", "aaabbbcc", "abcdefgh"])
+def test_eight_ranks(engine, hosts):
+    run_suite(engine, 8, "tests/ranks", "many_ranks", TEST_HOSTS=hosts)
+
+
+@slow
+@pytest.mark.parametrize("engine", jobs.ENGINES)
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
+def test_two_sets_of_two_ranks(engine, hosts):
+    run_suite(engine, 4, "tests/ranks", "process_sets", TEST_HOSTS=hosts)
 
 
 @slow

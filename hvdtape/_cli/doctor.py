@@ -71,7 +71,13 @@ def _check_installation(report: _Report) -> None:
     import tensorflow as tf
 
     from hvdtape._engines.horovod import load_horovod
+    from hvdtape._native import library
 
+    try:
+        calls = "with" if library.load().has_custom_calls else "without"
+        report.fact("native core", f"{library.best_instructions()} kernels, {calls} calls from XLA")
+    except (OSError, RuntimeError, tf.errors.OpError) as error:
+        report.problem(f"The native library does not load: {error}")
     built: list[str] = []
     if horovod_is_installed():
         try:
@@ -125,7 +131,8 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
                 f"Wrong values on {device} from {', '.join(wrong)}. Do not train here. Try the "
                 "other engine with --backend, and run: hvdtape install-horovod --force"
             )
-    processes = current.processes()
+    if processes := current.processes():
+        report.fact("path", processes.locality.describe())
     # A Horovod version ends in a digest of how it was built, which may differ harmlessly.
     own: Json = [
         {name: version.split("+")[0] for name, version in versions.items()},

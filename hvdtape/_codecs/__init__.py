@@ -24,11 +24,11 @@ class Compression:
 
     none = UNCOMPRESSED
     """Sends gradients as they are. Half-precision ones are summed in float32."""
-    fp16 = HalfPrecision("fp16", tf.float16)
+    fp16 = HalfPrecision("fp16", tf.float16, "fp16")
     """Half the bytes, with an error below 1e-3 at any magnitude."""
-    bf16 = HalfPrecision("bf16", tf.bfloat16)
+    bf16 = HalfPrecision("bf16", tf.bfloat16, "bf16")
     """Half the bytes, with an error below 8e-3."""
-    int8 = Int8("int8")
+    int8 = Int8("int8", "int8")
     """A quarter of the bytes, with rounding noise whose mean is zero."""
 
     @staticmethod

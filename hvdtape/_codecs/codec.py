@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import tensorflow as tf
 
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES
+from hvdtape._native.ops import Encoding
 from hvdtape._ops import ReduceOp, Sum
 from hvdtape._runtime.weights import Weight
 from hvdtape._runtime.wire import Wire, reducible
@@ -69,8 +70,10 @@ class Codec(abc.ABC):
 
     keeps_state = False
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, encoding: Encoding | None = None) -> None:
+        """With an `encoding`, the native library does its work for tensors in host memory."""
         self.name = name
+        self.encoding = encoding
 
     def __repr__(self) -> str:
         """The same on every rank."""
@@ -117,4 +120,4 @@ class Uncompressed(Codec):
         return send(rows)
 
 
-UNCOMPRESSED = Uncompressed("none")
+UNCOMPRESSED = Uncompressed("none", "exact")

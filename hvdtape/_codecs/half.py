@@ -5,6 +5,7 @@ from tensorflow import bitwise
 
 from hvdtape._codecs.codec import Payload, Transfer
 from hvdtape._codecs.scaled import ScaledCodec, blocks, peak_bits, unpad, weighted
+from hvdtape._native.ops import Encoding
 from hvdtape._ops import Max, Sum
 from hvdtape._runtime.wire import Wire
 
@@ -16,9 +17,15 @@ _PEAK_EXPONENT = 14  # A peak lands in [2**14, 2**15), so it cannot round up to 
 class HalfPrecision(ScaledCodec):
     """An encoded row holds a 16-bit float per value, then the exponent of its scale."""
 
-    def __init__(self, name: str, dtype: tf.DType, by_allreduce: bool | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        dtype: tf.DType,
+        encoding: Encoding | None = None,
+        by_allreduce: bool | None = None,
+    ) -> None:
         """By default the engine says which exchange is faster on it."""
-        super().__init__(name)
+        super().__init__(name, encoding)
         self._by_allreduce = by_allreduce
         self._dtype = dtype
 

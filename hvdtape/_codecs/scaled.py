@@ -3,6 +3,8 @@
 Each member gets one part of every member's encoded bucket, sums it in float32, encodes the sum
 and sends it to all. So values are rounded twice, however many members there are; the bytes per
 member are those of a ring; and all decode the same bits.
+
+These ops serve GPUs, strategies and sparse rows. The native library makes the same rows.
 """
 
 import abc
@@ -11,11 +13,10 @@ import functools
 import tensorflow as tf
 
 from hvdtape._codecs.codec import Codec, Layout, Move, Payload, Transfer
+from hvdtape._native.ops import BLOCK
 from hvdtape._runtime.weights import weigh
 from hvdtape._runtime.wire import Wire
 
-BLOCK = 256
-"""How many values have one scale."""
 _MAX_PIECE_BYTES = 256 << 20  # Eagerly, encoding takes several times a piece's memory.
 
 

@@ -1,5 +1,6 @@
 """Makes the members' variables equal, and checks that they are."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -14,18 +15,41 @@ from hvdtape._runtime.wire import Wire
 from hvdtape._types import Variable
 from hvdtape._variables import assign_locally, label, local_copies, unwrap
 
+_COPIED_BYTES = 32 << 20
+
 
 def assign_from(communicator: Communicator, variables: Sequence[Variable], root: int) -> None:
+    """A few variables at a time, so that no second copy of a model's state exists. Each call
+    describes them all, so ranks that disagree raise before any has changed."""
+
     def send(wire: Wire, tensors: Tensors) -> Tensors:
         items = [Item(t.shape.num_elements(), t.dtype.size, t.dtype) for t in tensors]
         buckets = plan_buckets(items, DEFAULT_BUCKET_BYTES)
         vectors = [wire.broadcast(pack(b, tensors, b.family), root) for b in buckets]
         return unpack(buckets, vectors, tensors)
 
-    call = _call("broadcast_variables", variables, *root_setting(communicator, root))
-    values = communicator.run(call, send, [local_copies(v)[0].read_value() for v in variables])
-    for variable, value in zip(variables, values, strict=True):
-        assign_locally(variable, value)
+    def assign(call: Call, group: Sequence[Variable]) -> None:
+        values = communicator.run(call, send, [local_copies(v)[0].read_value() for v in group])
+        for variable, value in zip(group, values, strict=True):
+            assign_locally(variable, value)
+
+    whole = _call("broadcast_variables", variables, *root_setting(communicator, root))
+    for number, group in enumerate(_in_groups(variables)):
+        part = (("part", str(number)),) * bool(number)
+        assign(dataclasses.replace(whole, settings=whole.settings + part), group)
+
+
+def _in_groups(variables: Sequence[Variable]) -> list[list[Variable]]:
+    groups: list[list[Variable]] = [[]]
+    filled = 0
+    for variable in variables:
+        size = (unwrap(variable).shape.num_elements() or 0) * unwrap(variable).dtype.size
+        if filled + size > _COPIED_BYTES and filled:
+            groups.append([])
+            filled = 0
+        groups[-1].append(variable)
+        filled += size
+    return groups
 
 
 def require_equal(communicator: Communicator | None, variables: Sequence[Variable]) -> None:

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 _GLOO_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 _LONGEST_SILENCE_SECONDS = 60
-_LOST_CONNECTION = r"Horovod has (been shut down|not been init)|/gloo/|nccl\w+ failed|NCCL async"
+_LOST_CONNECTION = (
+    r"Horovod has (been shut down|not been init)|/gloo/|nccl\w+ failed|NCCL async"
+    r"|(has left|is silent in) the shared memory"
+)
 
 
 def load_horovod() -> ModuleType:

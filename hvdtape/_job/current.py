@@ -4,7 +4,6 @@ import dataclasses
 import numbers
 import weakref
 
-import numpy as np
 import tensorflow as tf
 
 from hvdtape._engines import strategy as strategies
@@ -13,8 +12,8 @@ from hvdtape._engines.protocol import ProcessEngine, Topology
 from hvdtape._errors import NotInitializedError, bad_argument
 from hvdtape._job.membership import Membership
 from hvdtape._job.timeline import Timeline
+from hvdtape._native.ledger import Ledger
 from hvdtape._runtime.communicator import Communicator, ReplicaCommunicator, Route
-from hvdtape._runtime.counters import Counters, Stats
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._types import Ranks
 
@@ -45,12 +44,26 @@ class Job:
 
     def calls_beside(self, own: ProcessCommunicator) -> int:
         found = filter(None, [self.communicator, *self.sets.values()])
-        return sum(int(other.counters.read()[2]) for other in found if other is not own)
+        return sum(other.ledger.read().calls_ended for other in found if other is not own)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """What this process has sent since it started."""
+
+    reductions: int
+    """Completed reductions. A set of gradients counts once, however many buckets it fills."""
+    bytes_sent: int
+    """Payload that left this rank. A plain allreduce is counted as a ring sends it."""
+    collectives: int
+    """Completed collectives of every kind, hvdtape's own control messages included."""
+    seconds_waiting: float = 0.0
+    """Time on the host, from when a collective had all its inputs until it ended."""
 
 
 _job: Job | None = None
 _strategies: weakref.WeakKeyDictionary[tf.distribute.Strategy, Route] = weakref.WeakKeyDictionary()
-_counters: list[Counters] = []
+_ledgers: list[Ledger] = []
 """Those of closed communicators too."""
 
 
@@ -65,7 +78,7 @@ def replace(job: Job | None) -> Job | None:
 
 def adopt(communicator: Communicator) -> None:
     """Has `stats` count its calls."""
-    _counters.append(communicator.counters)
+    _ledgers.append(communicator.ledger)
 
 
 def is_initialized() -> bool:
@@ -98,10 +111,13 @@ def stats() -> Stats:
         >>> hvd.stats().bytes_sent - before.bytes_sent
         4000
     """
-    totals = sum((counters.read() for counters in _counters), np.zeros(3, np.int64))
-    reductions, bytes_sent, collectives = totals.tolist()
-    waited = sum((counters.stopwatch.waited for counters in _counters), 0.0)
-    return Stats(reductions, bytes_sent, collectives, waited)
+    totals = [ledger.read() for ledger in _ledgers]
+    return Stats(
+        sum(found.reductions for found in totals),
+        sum(found.bytes_sent for found in totals),
+        sum(found.calls_ended for found in totals),
+        sum((found.seconds_waited for found in totals), 0.0),
+    )
 
 
 def processes(

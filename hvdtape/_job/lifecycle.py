@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 import tensorflow as tf
 
 from hvdtape import _fork, _log
-from hvdtape._engines.horovod import start_horovod
+from hvdtape._engines.horovod import silence_limit, start_horovod
 from hvdtape._engines.launcher import (
     GLOO,
     Launcher,
@@ -29,6 +29,7 @@ from hvdtape._job import process_sets as sets
 from hvdtape._job.current import Job
 from hvdtape._job.membership import Membership
 from hvdtape._runtime.calls import MismatchError
+from hvdtape._runtime.locality import obstacle_in_environment
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._runtime.watchdog import end_job
 
@@ -83,6 +84,7 @@ def start(
     """With `communicate_alone`, even a lone rank sends through its engine, to measure that."""
     backend, timeout = _choose_backend(backend), _choose_timeout(timeout)
     first_sets = _choose_sets(process_sets)
+    obstacle_in_environment()  # A bad setting raises before the job starts.
     if current.is_initialized():
         if missing := [found for found in first_sets if found not in current.job().sets]:
             raise ValueError(f"hvd.init has run without {missing}. Use hvd.add_process_set.")
@@ -114,8 +116,9 @@ def start(
 def _connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:
     job.engine, job.topology = engine, engine.topology
     if engine.size > 1 or communicates_alone:
+        silence = silence_limit(job.timeout) if job.membership else 0
         job.communicator = ProcessCommunicator(
-            engine, job.timeout, devices.check_gpus, job.calls_beside
+            engine, job.timeout, devices.check_gpus, job.calls_beside, silence
         )
 
 

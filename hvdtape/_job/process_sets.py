@@ -167,5 +167,6 @@ def _add(process_set: ProcessSet) -> None:
     process_set.process_set_id = next(n for n in itertools.count(1) if n not in taken)
     job.sets[process_set] = communicator
     if communicator:
+        communicator.connect()  # Its members are all here now, and may not be at its first call.
         current.adopt(communicator)
         job.timeline.follow(communicator)

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hvdtape._native.ledger import Span
 from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._runtime.stopwatch import Span
 from hvdtape._types import Json
 
 
@@ -37,7 +37,7 @@ class Timeline:
     def follow(self, communicator: ProcessCommunicator) -> None:
         if self._path:
             self._followed.append(communicator)
-            communicator.counters.stopwatch.start_recording()
+            communicator.ledger.start_recording()
 
     def stop(self, world: ProcessCommunicator | None) -> None:
         path, followed = self._path, self._followed
@@ -49,7 +49,7 @@ class Timeline:
         for track, communicator in enumerate(followed):
             name = "all ranks" if communicator is world else f"set {list(communicator.members)}"
             own.append(_label("thread_name", name, pid=rank, tid=track))
-            for span in communicator.counters.stopwatch.stop_recording():
+            for span in communicator.ledger.stop_recording():
                 own += self._events(span, pid=rank, tid=track)
         ranks = world.exchange_json("stop_timeline", own) if world else [own]
         if rank == 0:

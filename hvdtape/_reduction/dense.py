@@ -1,5 +1,6 @@
-"""Reduces dense tensors in buckets, as a pipeline."""
+"""Reduces dense tensors: on one host in place, and otherwise in buckets, as a pipeline."""
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,8 +8,10 @@ import tensorflow as tf
 
 from hvdtape._codecs import Compression
 from hvdtape._codecs.codec import Codec, Layout, Payload, Transfer
+from hvdtape._native.ops import Reduction
 from hvdtape._ops import ReduceOp, Sum
-from hvdtape._reduction.packing import pack, unpack
+from hvdtape._reduction.between_hosts import is_worthwhile, reduce_between_hosts
+from hvdtape._reduction.packing import cast, pack, unpack
 from hvdtape._reduction.plan import Bucket, Item, plan_buckets, plan_waves
 from hvdtape._runtime.weights import Weight
 from hvdtape._runtime.wire import Wire
@@ -18,6 +21,17 @@ class _Family(NamedTuple):
     codec: Codec
     layout: Layout
     op: ReduceOp
+
+    def reduction(self, wire: Wire, divisor: int, number: int) -> Reduction | None:
+        """For the native library, if it can do the codec's work."""
+        if not (self.codec.encoding and wire.locality.in_host_memory):
+            return None
+        salt = number * wire.size + int(wire.engine.rank)
+        divisor = divisor if self.op is Sum else 1
+        return Reduction(self.codec.encoding, self.layout.dtype, self.op, divisor, salt)
+
+    def factor(self, weight: Weight | None) -> tf.Tensor | None:
+        return weight.factor if weight and self.op is Sum else None
 
 
 def reduce_dense(
@@ -32,6 +46,8 @@ def reduce_dense(
 ) -> list[tf.Tensor]:
     """Reduces each tensor by its op. Only sums are weighted, compressed and divided."""
     families = list(map(_family, codecs, (tensor.dtype for tensor in tensors), ops))
+    if wire.locality.is_one_host and all(family.codec.encoding for family in families):
+        return _reduce_in_place(wire, tensors, families, divisor, weight)
 
     def alone(index: int, tensor: tf.Tensor, family: _Family) -> tf.Tensor:
         vector = tf.cast(tf.reshape(tensor, [-1]), family.layout.dtype)
@@ -42,6 +58,9 @@ def reduce_dense(
     def transfer(index: int, bucket: Bucket[_Family]) -> Transfer:
         family, shape = bucket.family, tensors[bucket.pieces[0].tensor].shape
         vector = pack(bucket, tensors, family.layout.dtype)
+        native = family.reduction(wire, divisor, index)
+        if native and is_worthwhile(wire, native, vector):
+            return reduce_between_hosts(wire, native, vector, family.factor(weight))
         return family.codec.reduce(wire, Payload(vector, shape, index, family.op, weight, divisor))
 
     if not all(tensor.shape.is_fully_defined() for tensor in tensors):  # No plan can hold these.
@@ -74,6 +93,27 @@ def reduce_dense(
             advance(previous)
         totals = [vectors[i] if i in vectors else _finish(t) for i, t in transfers.items()]
     return unpack(buckets, [wire.confirm(total) for total in totals], tensors)
+
+
+def _reduce_in_place(
+    wire: Wire,
+    tensors: Sequence[tf.Tensor],
+    families: Sequence[_Family],
+    divisor: int,
+    weight: Weight | None,
+) -> list[tf.Tensor]:
+    places = collections.defaultdict(list)
+    for place, family in enumerate(families):
+        places[family].append(place)
+    totals = list(tensors)
+    for number, (family, found) in enumerate(places.items()):
+        reduction = family.reduction(wire, divisor, number)
+        assert reduction
+        own = [cast(tensors[place], reduction.dtype) for place in found]
+        reduced = wire.reduce_in_place(own, reduction, family.factor(weight))
+        for place, total in zip(found, reduced, strict=True):
+            totals[place] = cast(total, tensors[place].dtype)
+    return totals
 
 
 def _family(codec: Codec, dtype: tf.DType, op: ReduceOp) -> _Family:

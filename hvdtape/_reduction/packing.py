@@ -16,7 +16,7 @@ def pack(bucket: Bucket, tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Te
         part = _reshape(tensors[piece.tensor], [-1])
         if piece.size != part.shape[0]:
             part = part[piece.start : piece.start + piece.size]
-        parts.append(_cast(part, dtype))
+        parts.append(cast(part, dtype))
         if piece.padding:
             parts.append(zeros[piece.padding])
     return parts[0] if len(parts) == 1 else tf.concat(parts, 0)
@@ -38,7 +38,7 @@ def unpack(
     tensors = list(like)
     for index, found in pieces.items():
         whole = found[0] if len(found) == 1 else tf.concat(found, 0)
-        tensors[index] = _cast(_reshape(whole, like[index].shape), like[index].dtype)
+        tensors[index] = cast(_reshape(whole, like[index].shape), like[index].dtype)
     return tensors
 
 
@@ -46,5 +46,5 @@ def _reshape(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
     return tensor if tensor.shape.rank == len(shape) == 1 else tf.reshape(tensor, shape)
 
 
-def _cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+def cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from hvdtape._codecs import Compression
 from hvdtape._codecs.codec import Codec, Move
-from hvdtape._codecs.scaled import BLOCK
+from hvdtape._native.ops import BLOCK
 from hvdtape._reduction.plan import MAX_MESSAGE_BYTES
 from hvdtape._runtime.wire import Wire
 

@@ -44,7 +44,8 @@ def reduce_gradients(
     weighing: Weighing,
 ) -> list[Gradient]:
     """Returns the gradients reduced over all replicas and ranks."""
-    values = [_normalize(gradient, options.sparse_as_dense) for gradient in gradients]
+    as_dense = sends_dense(route, options)
+    values = [_normalize(gradient, as_dense) for gradient in gradients]
     if not values or not (route.hops or weighing.tally is not None):
         return values
     if route.hops:
@@ -68,6 +69,12 @@ def reduce_gradients(
     if _compat.a_tape_is_recording():
         return with_adjoint(lambda: reduce(values), values, adjoint)
     return reduce(values)
+
+
+def sends_dense(route: Route, options: Options) -> bool:
+    """Whether sparse gradients are made dense first. Under XLA their results would be anyway."""
+    is_one_program = options.codec.encoding and route.hosts and route.hosts.compiles_calls()
+    return options.sparse_as_dense or bool(is_one_program)
 
 
 def reduce_tensors(

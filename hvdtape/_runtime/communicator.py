@@ -10,10 +10,12 @@ import tensorflow as tf
 from hvdtape import _compat
 from hvdtape._engines.protocol import Engine
 from hvdtape._engines.strategy import once_per_process
+from hvdtape._native.ledger import Ledger
 from hvdtape._ops import Average, ReduceOp, Sum
+from hvdtape._placement import on_host
 from hvdtape._runtime.calls import Call
-from hvdtape._runtime.counters import Counters
 from hvdtape._runtime.headers import gather_bytes
+from hvdtape._runtime.locality import Locality
 from hvdtape._runtime.transports import Transport
 from hvdtape._runtime.weights import SampleWeights, Weight
 from hvdtape._runtime.wire import Wire
@@ -42,7 +44,8 @@ class Communicator:
         self.size = engine.size
         self.members: Sequence[int] = range(self.size)
         """Each member's rank in the job."""
-        self.counters = Counters()
+        self.ledger = Ledger()
+        self.locality = Locality()
         self.sample_weights = SampleWeights()
         self.traces = Traces(capacity=512)
         self.codecs: dict[str, object] = {}
@@ -81,6 +84,10 @@ class Communicator:
         """Runs `function`, whose call depends on shapes that a trace may not know."""
         return function(inputs)
 
+    def compiles_calls(self) -> bool:
+        """Whether a dense reduction that is traced now can be a part of its XLA program."""
+        return False
+
     def watch(self, variables: Sequence[Variable]) -> None:
         """Learns which variables the next reduction trains."""
 
@@ -96,11 +103,18 @@ class Communicator:
             yield
 
     def _wire(self, transport: Transport, prefix: str) -> Wire:
-        return Wire(self.engine, transport, prefix, self.traces, self.counters)
+        return Wire(transport, prefix, self.traces, self.ledger, self.locality)
 
     def _count(self, wire: Wire, is_reduction: bool) -> None:
+        def count(bytes_sent: int | tf.Tensor) -> None:
+            if tf.executing_eagerly():
+                self.ledger.count_call(is_reduction, bytes_sent)
+                return
+            with on_host():
+                self.ledger.end_call(0, 0, is_reduction, bytes_sent)
+
         with tf.control_dependencies(wire.received):
-            once_per_process(self.counters.count_call, is_reduction, wire.bytes_sent)
+            once_per_process(count, wire.bytes_sent)
 
 
 class ReplicaCommunicator(Communicator):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._log import logger
-from hvdtape._placement import on_host
+from hvdtape._placement import Prologue, on_host, run_before_programs
 from hvdtape._runtime.calls import Call
 from hvdtape._runtime.host import HostVariable
 from hvdtape._traces import Traced, trace
@@ -29,6 +29,8 @@ class _Ranks(Protocol):
 
     def exchange(self, call: Call, note: bytes) -> list[bytes]: ...
 
+    def compiles_calls(self) -> bool: ...
+
     def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor: ...
 
 
@@ -37,6 +39,8 @@ class _Trained:
 
     def __init__(self) -> None:
         self.steps = HostVariable(np.array(0, np.int64))
+        self.due_after = HostVariable(np.array(_FIRST, np.int64))
+        self.prologue: Prologue | None = None
         self.sketch: Traced | None = None
         self.checks = 0
         self.differed = False
@@ -65,14 +69,21 @@ class DriftCheck:
         compare = functools.partial(self._compare, trained, variables)
         if tf.executing_eagerly():
             trained.steps.write((steps := trained.steps.read()) + 1)
-            if steps % _INTERVAL == _FIRST:
+            if steps >= trained.due_after.read():
                 compare()
+            return
+        if self._ranks.compiles_calls():
+            with on_host():
+                trained.steps.in_graph.assign_add(1, read_value=False)
+            references = [weakref.ref(variable) for variable in variables]
+            trained.prologue = functools.partial(self._compare_if_due, key, references)
+            run_before_programs(trained.steps.in_graph, trained.prologue)
             return
         graph = tf.compat.v1.get_default_graph()
         handles = [graph.capture(local_copies(variable)[0].handle) for variable in variables]
         writes = [op for h in handles for op in h.consumers() if _compat.writes(op, h)]
         with on_host(), tf.control_dependencies(writes):
-            due = trained.steps.in_graph.assign_add(1) % _INTERVAL == _FIRST + 1
+            due = trained.steps.in_graph.assign_add(1) > trained.due_after.in_graph
             compared = self._ranks.between_calls(due, compare)
         if graph in self._graphs or not reduces:  # An update to come may wait for no later call.
             with tf.control_dependencies([compared]):
@@ -84,6 +95,7 @@ class DriftCheck:
         """For when the ranks have taken different numbers of steps."""
         for trained in list(self._trained.values()):
             trained.steps.write(np.array(0, np.int64))
+            trained.due_after.write(np.array(_FIRST, np.int64))
             trained.differed = False
 
     def count_reduced_by_hand(self, values: int) -> None:
@@ -100,7 +112,17 @@ class DriftCheck:
     def _place(self) -> object:
         return self if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
+    def _compare_if_due(
+        self, key: tuple[int, int], references: Sequence[Callable[[], Variable]]
+    ) -> tf.Tensor:
+        trained, variables = self._trained[key], [reference() for reference in references]
+        with on_host():
+            due = trained.steps.in_graph >= trained.due_after.in_graph
+        return self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
+
     def _compare(self, trained: _Trained, variables: Sequence[Variable]) -> None:
+        updates = max(int(trained.due_after.read()), int(trained.steps.read()) - 1)
+        trained.due_after.write(np.array(updates + _INTERVAL, np.int64))
         trained.checks += 1
         if trained.checks == 2:  # Tracing pays only in a longer run.
             trained.sketch = trace(lambda: _sketch(variables), [])
@@ -115,7 +137,7 @@ class DriftCheck:
         if not found or not (differed or self._ranks.rank == 0):
             return
         problem = (
-            f"After {int(trained.steps.read()) - 1} updates these variables differ between ranks: "
+            f"After {updates} updates these variables differ between ranks: "
             f"{', '.join(found)}. Call hvd.broadcast_variables on the model's and the optimizer's "
             "variables, and change the learning rate on all ranks alike. A variable that is meant "
             "to differ needs register_local_source or register_local_var."

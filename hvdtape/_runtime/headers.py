@@ -2,62 +2,62 @@
 
 A header has one key and one shape for every call. So ranks that disagree still meet, and Horovod
 answers from its cache. Its int64 words are the call's digest, the three of its arrangement,
-whether its messages have keys of their own, the microseconds that the rank has waited so far in
-Python and in graphs, a note's serial number and length, and the note if it fits.
+whether its messages have keys of their own, the microseconds that the rank has waited so far, a
+note's serial number and length, and the note if it fits. The ledger makes those of graphs.
 """
 
 import json
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._engines.protocol import Engine, ProcessEngine
+from hvdtape._engines.protocol import Engine
+from hvdtape._errors import is_horovod_style
+from hvdtape._log import logger
+from hvdtape._native import library, ops
+from hvdtape._native.group import Group
+from hvdtape._native.ledger import HEADER_WORDS, Ledger, ranks_disagree
 from hvdtape._placement import HOST, on_host
 from hvdtape._runtime import pieces
 from hvdtape._runtime.calls import JOIN, Call, find_mismatch
-from hvdtape._runtime.host import HostVariable
 from hvdtape._runtime.messages import EarlyMessage
-from hvdtape._runtime.stopwatch import Stopwatch
 
-_OWN_KEYS, _WAITED_IN_PYTHON, _WAITED_IN_GRAPHS, _SERIAL, _LENGTH, _NOTE = range(4, 10)
-_WORDS = 22
-# What a word counts if it differs from rank 0's. Two points are a mismatch; see `Arrangement`.
-_POINTS = np.array([4, -2, 1, 1] + [0] * (_WORDS - 4), np.int64)
-_NOTE_BYTES = 8 * (_WORDS - _NOTE)
+_OWN_KEYS, _WAITED, _SERIAL, _LENGTH, _NOTE = range(4, 9)
+_NOTE_BYTES = 8 * (HEADER_WORDS - _NOTE)
 
 
 class Headers:
-    def __init__(self, engine: ProcessEngine, stopwatch: Stopwatch) -> None:
-        self._engine = engine
-        self._stopwatch = stopwatch
+    def __init__(self, engine: Engine, members: Sequence[int], ledger: Ledger) -> None:
+        self.engine = engine
+        """What carries the headers, and the messages too."""
+        self.members = members
+        self._ledger = ledger
         self._attached = _words(b"")
-        self._attached_in_graph = HostVariable(self._attached)
-        self._last = np.zeros((engine.size, _WORDS), np.int64)
-        self._last_in_graph = HostVariable(self._last)
+        library.reviewers[ledger.number] = self
 
     def attach(self, note: bytes) -> None:
         """Has the next calls carry a short note, which saves it a round of its own."""
         assert len(note) <= _NOTE_BYTES
         self._attached = _words(note, serial=self._attached[_SERIAL] + 1)
-        self._attached_in_graph.write(self._attached)
+        self._ledger.attach(self._attached[_SERIAL:])
 
     def attached_notes(self) -> list[bytes] | None:
         """Every rank's note, if a call has carried this rank's since `attach`."""
-        for read in (lambda: self._last, self._last_in_graph.read):
-            if (headers := read())[self._engine.rank, _SERIAL] == self._attached[_SERIAL]:
-                return _notes(headers)
-        return None
+        headers = self._ledger.last_headers(self.engine.size)
+        has_it = headers[self.engine.rank, _SERIAL] == self._attached[_SERIAL]
+        return _notes(headers) if has_it else None
 
     def seconds_waited(self) -> np.ndarray:
         """By each rank, up to the last call."""
-        latest = np.maximum(self._last, self._last_in_graph.read())
-        return np.asarray(latest[:, _WAITED_IN_PYTHON] + latest[:, _WAITED_IN_GRAPHS]) / 1e6
+        return np.asarray(self._ledger.last_headers(self.engine.size)[:, _WAITED] / 1e6)
 
     def agree(self, call: Call, own_keys: bool, eager: bool) -> bool:
         """Raises unless all ranks make `call`. Returns whether any uses the call's own keys."""
-        self._last, _ = self._gather(call, self._attached, own_keys, eager)
-        return bool(self._last[:, _OWN_KEYS].any())
+        headers, _ = self._gather(call, self._attached, own_keys, eager)
+        self._ledger.keep_headers(headers)
+        return bool(headers[:, _OWN_KEYS].any())
 
     def exchange(self, call: Call, note: bytes) -> list[bytes]:
         """Raises unless all ranks make `call`. Returns their notes, of any length."""
@@ -69,55 +69,62 @@ class Headers:
         self._all_notes(headers, b"")
         return call, bool(headers[:, _OWN_KEYS].any())
 
-    def differ_in_graph(self, call: Call, gate: tf.Tensor) -> tf.Tensor:
-        """Adds the ops that gather the headers. Returns whether the ranks disagree."""
+    def differ_in_graph(self, call: Call, token: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Adds the ops that gather the headers. Returns whether ranks disagree, and a ticket."""
         with on_host():
-            with tf.control_dependencies([gate]):
-                header = self._attached_in_graph.in_graph + _start(call, own_keys=True)[None]
-                place = np.eye(_WORDS)[_WAITED_IN_GRAPHS] * 1e6
-                header += tf.cast(self._stopwatch.waited_in_graphs.in_graph * place, tf.int64)
-            headers = tf.ensure_shape(self._send(header), self._last.shape)
-            self._last_in_graph.in_graph.assign(headers, read_value=False)
-            points = tf.where(headers == headers[:1], np.int64(0), _POINTS)
-            return tf.reduce_max(tf.reduce_sum(points, axis=1)) >= 2
+            token, ticket, header = self._ledger.begin(token, call.name, _identity(call, True))
+            return self._ledger.compare(token, self._send(tf.reshape(header, [1, -1]))), ticket
+
+    def agree_in_graph(self, call: Call, group: Group, token: tf.Tensor) -> list[tf.Tensor]:
+        """On one host, a single op does that and calls `review`. Returns a token and a ticket."""
+        code = tf.errors.FAILED_PRECONDITION if is_horovod_style() else tf.errors.UNKNOWN
+        settings = self._ledger.wait_settings(call.name, _identity(call, True))
+        settings += [group.number, logger.isEnabledFor(logging.DEBUG), code]
+        settings += ops.as_words(json.dumps(call.to_json()))
+        return ops.run("Agree", token, settings, (), [ops.TICKET])
+
+    def review(self, call: bytes, ranks_disagree: bool) -> None:
+        own = Call.from_json(json.loads(call))
+        if ranks_disagree:
+            self.resolve(own, (), eager=False)
+        log_call(own)
 
     def resolve(self, call: Call, early: Sequence[EarlyMessage], eager: bool) -> Call:
         """Every rank runs this if the headers differ. Returns the call that goes on although
         some ranks have joined, or raises and leaves no message under way."""
         own = json.dumps([call.to_json(), early, eager]).encode()
-        notes, lists, eagers = zip(*map(json.loads, gather_bytes(self._engine, own)), strict=True)
-        calls = dict(zip(self._engine.members, map(Call.from_json, notes), strict=True))
+        notes, lists, eagers = zip(*map(json.loads, gather_bytes(self.engine, own)), strict=True)
+        calls = dict(zip(self.members, map(Call.from_json, notes), strict=True))
         if (error := find_mismatch(calls, all(eagers))) is None:
             return next(found for found in calls.values() if found != JOIN)
         sent = {entry.message.key for entry in early}
         for entry in (EarlyMessage.from_json(fields) for found in lists for fields in found):
             if entry.message.key not in sent:
                 sent.add(entry.message.key)
-                entry.answer(self._engine)
+                entry.answer(self.engine)
         if any(lists):  # An error cancels its step, so none raises until all have answered.
-            gather_bytes(self._engine, b"")
+            gather_bytes(self.engine, b"")
         raise error
 
     def _gather(
         self, call: Call, words: np.ndarray, own_keys: bool, eager: bool
     ) -> tuple[np.ndarray, Call]:
-        header = words + _start(call, own_keys)
-        header[_WAITED_IN_PYTHON] = self._stopwatch.waited_in_python * 1e6
+        header = words.copy()
+        header[:_SERIAL] = *_identity(call, own_keys), self._ledger.read().seconds_waited * 1e6
         with tf.device(HOST):
             headers = np.asarray(self._send(tf.constant(header[None])).numpy())
-        differ = ((headers != headers[0]) @ _POINTS).max() >= 2
-        return headers, self.resolve(call, (), eager) if differ else call
+        return headers, self.resolve(call, (), eager) if ranks_disagree(headers) else call
 
     def _all_notes(self, headers: np.ndarray, own: bytes) -> list[bytes]:
         if (lengths := headers[:, _LENGTH]).max() <= _NOTE_BYTES:
             return _notes(headers)
         with tf.device(HOST):
             data, counts = tf.constant(np.frombuffer(own, np.uint8)), tf.constant(lengths)
-            joined = pieces.allgather(self._engine, data, "hvdtape_notes", counts).numpy()
+            joined = pieces.allgather(self.engine, data, "hvdtape_notes", counts).numpy()
         return [note.tobytes() for note in np.split(joined, np.cumsum(lengths)[:-1])]
 
     def _send(self, header: tf.Tensor) -> tf.Tensor:
-        return self._engine.allgather(header, "hvdtape_header")
+        return self.engine.allgather(header, "hvdtape_header")
 
 
 def gather_bytes(engine: Engine, own: bytes) -> list[bytes]:
@@ -133,14 +140,16 @@ def gather_bytes(engine: Engine, own: bytes) -> list[bytes]:
     return found
 
 
-def _start(call: Call, own_keys: bool) -> np.ndarray:
-    words = np.zeros(_WORDS, np.int64)
-    words[: _OWN_KEYS + 1] = call.digest, *call.arrangement, own_keys
-    return words
+def log_call(call: Call) -> None:
+    logger.debug("%s of %d tensors %s", call.name, len(call.tensors), call.settings)
+
+
+def _identity(call: Call, own_keys: bool) -> list[int]:
+    return [call.digest, *call.arrangement, own_keys]
 
 
 def _words(note: bytes, serial: int = 0) -> np.ndarray:
-    words = np.zeros(_WORDS, np.int64)
+    words = np.zeros(HEADER_WORDS, np.int64)
     words[_SERIAL:_NOTE] = serial, len(note)
     words[_NOTE:] = np.frombuffer(note[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0"), np.int64)
     return words

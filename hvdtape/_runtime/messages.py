@@ -1,11 +1,13 @@
 """One collective of an engine, as a value that can be sent to another rank."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
 from hvdtape._engines.protocol import Engine
 from hvdtape._ops import ReduceOp, Sum
+from hvdtape._placement import HOST
 from hvdtape._runtime import pieces
 from hvdtape._types import Json
 
@@ -19,6 +21,8 @@ class Message(NamedTuple):
     divisor: int = 1
     root: int = 0
     on_host: bool = False
+    splits: Sequence[int] = ()
+    """The lengths of the parts of an alltoall, if a trace knows them and they are not equal."""
 
     def send(self, engine: Engine, tensor: tf.Tensor, *counts: tf.Tensor) -> tf.Tensor:
         """The collectives that end in "v" take the counts of rows that `pieces` needs."""
@@ -28,7 +32,9 @@ class Message(NamedTuple):
             case "allgather":
                 return engine.allgather(tensor, self.key)
             case "alltoall":
-                return engine.alltoall(tensor, self.key)
+                with tf.device(HOST):
+                    splits = tf.constant(self.splits, tf.int64) if self.splits else None
+                return engine.alltoall(tensor, self.key, splits)
             case "broadcast":
                 return engine.broadcast(tensor, self.key, self.root)
             case "allgatherv":

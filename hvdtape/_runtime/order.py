@@ -37,6 +37,14 @@ class Order:
         with on_host(), tf.control_dependencies(after):
             self._closed.in_graph.assign_add(0, read_value=False)
 
+    def token(self) -> tf.Tensor:
+        """As `enter`, for native ops: they are stateful, and know when they are closed."""
+        return self._closed.in_graph.read_value()
+
+    def pass_on(self, token: tf.Tensor) -> None:
+        """As `leave`, after the op that gave this token."""
+        self._closed.in_graph.assign_add(token, read_value=False)
+
     def forget_traces(self) -> None:
         """Has every `tf.function` that holds a call traced again at its next use."""
         if self._closed.is_in_graph:

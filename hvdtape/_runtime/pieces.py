@@ -50,12 +50,14 @@ def _in_pieces(
     send: Callable[[slice | None], tf.Tensor],
 ) -> tf.Tensor:
     """`send` moves this part, or all, of the values that go from each member to each other."""
-    assert engine.max_bytes
-    step = engine.max_bytes // engine.size // like.dtype.size
-    shape, width = tf.shape(like, tf.int64), _width(like)
+    shape = tf.shape(like, tf.int64)
+    with tf.device(HOST):
+        result_shape = tf.concat([tf.reduce_sum(incoming, keepdims=True), shape[1:]], 0)
+    if not engine.max_bytes:
+        return tf.reshape(send(None), result_shape)
+    step, width = engine.max_bytes // engine.size // like.dtype.size, _width(like)
     with tf.device(HOST):
         lengths, rounds = incoming * width, tf.cast(-(-longest * width // step), tf.int32)
-        result_shape = tf.concat([tf.reduce_sum(incoming, keepdims=True), shape[1:]], 0)
         fits = rounds <= 1
 
     def send_one(index: tf.Tensor, found: tf.TensorArray) -> tuple[tf.Tensor, tf.TensorArray]:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
@@ -11,23 +12,26 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._engines.protocol import ProcessEngine
+from hvdtape._engines.shared_memory import SharedMemoryEngine
 from hvdtape._engines.strategy import once_per_process
-from hvdtape._placement import on_host, refuse_v1_graph
+from hvdtape._native import library
+from hvdtape._placement import refuse_v1_graph, runs_on_host, will_be_split
 from hvdtape._runtime.background import Background
 from hvdtape._runtime.calls import JOIN, SHUTDOWN, Arrangement, Call, MismatchError
 from hvdtape._runtime.communicator import Body, Communicator, Result, Signature, Tensors
 from hvdtape._runtime.drift import DriftCheck
 from hvdtape._runtime.finite import FiniteCheck
-from hvdtape._runtime.headers import Headers
+from hvdtape._runtime.headers import Headers, log_call
+from hvdtape._runtime.locality import find_locality
 from hvdtape._runtime.order import CLOSED, Order
-from hvdtape._runtime.progress import Progress
 from hvdtape._runtime.stragglers import StragglerCheck
 from hvdtape._runtime.transports import (
     Checks,
+    GraphTransport,
     KeyedTransport,
     PythonTransport,
+    SharedMemoryTransport,
     Transport,
-    log_call,
 )
 from hvdtape._runtime.watchdog import Watchdog
 from hvdtape._runtime.wire import Wire
@@ -42,27 +46,31 @@ class ProcessCommunicator(Communicator):
         self,
         engine: ProcessEngine,
         timeout: float,
-        before_first_call: Callable[["ProcessCommunicator"], None] | None = None,
+        before_first_call: Callable[["ProcessCommunicator"], None] = lambda _: None,
         calls_beside: Callable[["ProcessCommunicator"], int] = lambda _: 0,
+        silence_limit: float = 0,
     ) -> None:
-        """`calls_beside` counts the calls of this process's other communicators."""
+        """`calls_beside` counts the calls of this process's other communicators. Unless
+        `silence_limit` is 0, a rank of this host that is stopped for so long counts as lost."""
         super().__init__(engine)
         self.rank, self.members = engine.rank, engine.members
-        self.headers = Headers(engine, self.counters.stopwatch)
+        self.headers = Headers(engine, self.members, self.ledger)
         self.background = Background()
         self.finite_check = FiniteCheck()
         self.drift_check = DriftCheck(self)
         self._named_calls = Arrangement()
         self._order = Order()
-        self._progress = Progress(self.counters.stopwatch)
-        self._checks = Checks(engine, self.headers, self._order, self._progress, self.background)
+        self._checks = Checks(self.headers, self._order, self.ledger, self.background)
         self._eager_graphs = Traces(capacity=64)
         self._before_first_call = before_first_call
+        self._silence_limit = silence_limit
+        self._is_connected = False
         self._refusal: str | None = None
-        stragglers = StragglerCheck(self.headers, self.counters, self.members)
-        polls = [self.finite_check.poll, stragglers.poll] if self.rank == 0 else []
+        polls = [self._follow_sigint_handler]
+        if self.rank == 0:
+            polls += [self.finite_check.poll, StragglerCheck(self.headers, self.ledger).poll]
         self._watchdog = Watchdog(
-            engine, self._progress, timeout, polls, lambda: calls_beside(self)
+            engine, self.ledger, timeout, polls, lambda: calls_beside(self), self._end_calls
         )
 
     def run(
@@ -75,7 +83,7 @@ class ProcessCommunicator(Communicator):
         signature: Signature | None = None,
     ) -> Tensors:
         def run(first: Tensors) -> Tensors:
-            self._prepare()
+            self.connect()
             arranged = call
             if call.given_name is not None:
                 self._named_calls = self._named_calls.then(call.given_name)
@@ -88,11 +96,11 @@ class ProcessCommunicator(Communicator):
         return self.as_member(run, inputs)
 
     def exchange(self, call: Call, note: bytes) -> list[bytes]:
-        self._prepare()
-        with self._progress.waiting(call.name):
+        self.connect()
+        with self.ledger.waiting(call.name):
             notes = self.headers.exchange(call, note)
         log_call(call)
-        self.counters.count_call()
+        self.ledger.count_call()
         return notes
 
     def as_member(self, function: Callable[..., Result], *args: Nest) -> Result:
@@ -104,7 +112,7 @@ class ProcessCommunicator(Communicator):
         """A header holds a digest of the shapes, so such a call runs eagerly in each step."""
 
         def add_to_graph(first: Tensors) -> Tensors:
-            self._prepare()
+            self.connect()
             with _compat.stop_recording(), tf.control_dependencies([self._order.enter()]):
                 dtypes = [spec.dtype for spec in results]
                 found = self.background.run(lambda *known: function(list(known)), first, dtypes)
@@ -115,10 +123,16 @@ class ProcessCommunicator(Communicator):
 
         return function(inputs) if tf.executing_eagerly() else self.as_member(add_to_graph, inputs)
 
+    def compiles_calls(self) -> bool:
+        if not (will_be_split() and runs_on_host()):
+            return False
+        self.connect()
+        return self.locality.is_one_host and library.load().has_custom_calls
+
     def watch(self, variables: Sequence[Variable]) -> None:
         if self.rank == 0:
             self.finite_check.watch(variables)
-        self._prepare()
+        self.connect()
         with _compat.stop_recording():
             self.as_member(functools.partial(self.drift_check.count_step, variables))
 
@@ -140,15 +154,15 @@ class ProcessCommunicator(Communicator):
 
     def join(self, stand_in: Callable[[Call, Wire], None]) -> int:
         """Has `stand_in` make the others' calls until all have joined. Returns the last to."""
-        self._prepare()
+        self.connect()
         for missed in itertools.count():  # noqa: B007
-            with self._progress.waiting(JOIN.name), self._scope(JOIN):
+            with self.ledger.waiting(JOIN.name), self._scope(JOIN):
                 call, own_keys = self.headers.follow()
                 if call == JOIN:
                     break
                 if call.recipe:
                     prefix = call.key if own_keys else call.slug
-                    stand_in(call, self._wire(Transport(self.engine), prefix))
+                    stand_in(call, self._wire(Transport(self.headers.engine), prefix))
         self._named_calls = Arrangement()
         self.drift_check.restart()
         counts = self.exchange_json("the end of join", missed)
@@ -161,7 +175,7 @@ class ProcessCommunicator(Communicator):
         self.finite_check.look_everywhere()
         self.exchange(SHUTDOWN, b"")
         self._drop_traces()
-        with self._progress.waiting(SHUTDOWN.name, begins=False):
+        with self.ledger.waiting(SHUTDOWN.name, begins=False):
             self.engine.shutdown()
         self._watchdog.stop()
 
@@ -184,30 +198,52 @@ class ProcessCommunicator(Communicator):
     def _drop_traces(self) -> None:
         self.refuse_calls(CLOSED)
         self._order.close()
+        if self.locality.group:
+            self.locality.group.close()
         self._eager_graphs.clear()
         super().close()
 
     def refuse_calls(self, reason: str) -> None:
         self._refusal = reason
 
-    def _prepare(self) -> None:
+    def connect(self) -> None:
+        """Collective the first time. That is not at the start, because it needs tensors, and after
+        the first of those a user can no longer set up the GPUs."""
         if self._refusal:
             raise RuntimeError(self._refusal)
         refuse_v1_graph()
-        if check := self._before_first_call:
-            self._before_first_call = None
-            with tf.init_scope():
-                check(self)
+        if self._is_connected:
+            return
+        self._is_connected = True
+        with tf.init_scope():
+            self._before_first_call(self)
+            self.locality = find_locality(self.engine, self.exchange_json, self._silence_limit)
+        if self.locality.is_one_host and self.locality.group:
+            self.headers.engine = SharedMemoryEngine(self.locality.group, self.ledger.number)
+
+    def _follow_sigint_handler(self) -> None:
+        """A script with a handler of its own wants to finish the step."""
+        if self.locality.group:
+            raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            self.locality.group.set_interruptible(raises)
+
+    def _end_calls(self) -> None:
+        """For the watchdog. Those under way raise, as they would if a rank were lost."""
+        if self.locality.group:
+            self.locality.group.leave()
+        self.engine.shutdown()
 
     def _add_to_graph(self, call: Call, body: Body, inputs: Tensors, is_reduction: bool) -> Tensors:
-        kind = KeyedTransport if self.engine.has_graph_ops else PythonTransport
-        transport = kind(self._checks, call)
+        transport: GraphTransport
+        if self.locality.is_one_host and (group := self.locality.group):
+            transport = SharedMemoryTransport(self._checks, call, inputs, group)
+        elif self.engine.has_graph_ops:
+            transport = KeyedTransport(self._checks, call, inputs, self.engine.has_nccl)
+        else:
+            transport = PythonTransport(self._checks, call, inputs)
         wire = self._wire(transport, call.key)
         results = body(wire, inputs)
-        ended = transport.end(inputs, wire.received)
-        with on_host(), tf.control_dependencies([ended]):
-            self.counters.count_call(is_reduction, wire.bytes_sent)
-        self._order.leave([ended])
+        transport.end(wire.received, is_reduction, wire.bytes_sent)
         return results
 
     def _run_eagerly(
@@ -219,12 +255,13 @@ class ProcessCommunicator(Communicator):
         signature: Signature | None,
     ) -> Tensors:
         def send(prefix: str, *tensors: tf.Tensor) -> Sequence[tf.Tensor | int]:
-            wire = self._wire(Transport(self.engine, self.engine.has_graph_ops), prefix)
+            has_graph_ops = self.engine.has_graph_ops or self.locality.is_one_host
+            wire = self._wire(Transport(self.headers.engine, has_graph_ops), prefix)
             return [*body(wire, list(tensors)), wire.bytes_sent]
 
         graph = signature and self._graph_if_recurring(signature, functools.partial(send, call.key))
         with (
-            self._progress.waiting(call.name),
+            self.ledger.waiting(call.name),
             tf.profiler.experimental.Trace(f"hvdtape_{call.slug}"),
         ):
             try:
@@ -237,7 +274,7 @@ class ProcessCommunicator(Communicator):
             else:  # Each new key costs Horovod a graph, so a call that may not recur shares keys.
                 *results, bytes_sent = send(call.key if own_keys else call.slug, *inputs)
         log_call(call)
-        self.counters.count_call(is_reduction, bytes_sent)
+        self.ledger.count_call(is_reduction, bytes_sent)
         return results
 
     def _graph_if_recurring(

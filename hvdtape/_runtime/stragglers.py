@@ -2,12 +2,11 @@
 
 import statistics
 import time
-from collections.abc import Sequence
 
 import numpy as np
 
 from hvdtape._log import logger
-from hvdtape._runtime.counters import Counters
+from hvdtape._native.ledger import Ledger
 from hvdtape._runtime.headers import Headers
 
 _POLLS_PER_WINDOW, _CALLS_PER_WINDOW, _WINDOWS = 5, 2, 3
@@ -15,17 +14,17 @@ _PART_OF_TIME = 0.2
 
 
 class StragglerCheck:
-    def __init__(self, headers: Headers, counters: Counters, members: Sequence[int]) -> None:
-        self._headers, self._counters, self._members = headers, counters, members
+    def __init__(self, headers: Headers, ledger: Ledger) -> None:
+        self._headers, self._ledger, self._members = headers, ledger, headers.members
         self._polls = self._calls = 0
-        self._waits, self._since = np.zeros(len(members)), time.monotonic()
-        self._late_windows = np.zeros(len(members), int)
+        self._waits, self._since = np.zeros(len(self._members)), time.monotonic()
+        self._late_windows = np.zeros(len(self._members), int)
         self._named: set[int] = set()
 
     def poll(self) -> None:
-        """For the watchdog's thread. The headers have brought every rank's waiting time."""
+        """For the watchdog. The headers have brought every rank's waiting time."""
         self._polls += 1
-        calls = int(self._counters.read()[2])
+        calls = self._ledger.read().calls_ended
         if self._polls < _POLLS_PER_WINDOW or calls < self._calls + _CALLS_PER_WINDOW:
             return
         waits, now = self._headers.seconds_waited(), time.monotonic()

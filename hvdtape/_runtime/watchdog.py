@@ -6,12 +6,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from hvdtape._engines.protocol import ProcessEngine
 from hvdtape._log import logger
+from hvdtape._native.ledger import Ledger
 from hvdtape._runtime.calls import SHUTDOWN
-from hvdtape._runtime.progress import Position, Progress
 
 _WARN_AFTER_SECONDS = 60.0
 # A launcher kills every rank once one has failed. This lets the others finish their reports.
@@ -19,6 +19,12 @@ _GRACE_SECONDS = 2.0
 _ABORT_SECONDS = 5.0
 _ABANDONED = 2**62
 """The position of a rank that waits for the others to start again."""
+
+
+class Position(NamedTuple):
+    begun: int = 0
+    waiting_in: str | None = None
+
 
 _Action = Callable[[Position, float], bool]
 """Gets the seconds for which nothing has moved, and returns whether it is done."""
@@ -40,17 +46,20 @@ class Watchdog:
     def __init__(
         self,
         engine: ProcessEngine,
-        progress: Progress,
+        ledger: Ledger,
         timeout: float,
         polls: Sequence[Callable[[], None]],
         calls_elsewhere: Callable[[], int],
+        end_calls: Callable[[], None],
     ) -> None:
-        """`polls` are more checks to run about once a second, away from the training step."""
+        """`polls` are more checks to run about once a second, away from the training step. They
+        get a thread of their own, because a stuck XLA program locks the variables they read."""
         self.leave: Callable[[str], NoReturn] | None = None
         """Ends this rank alone. While it is set, a stall fails the collectives and not the job."""
         self._engine = engine
         self._rank = engine.topology.rank
-        self._progress = progress
+        self._ledger = ledger
+        self._end_calls = end_calls
         self._timeout = timeout
         self._polls = list(polls)
         self._calls_elsewhere = calls_elsewhere
@@ -58,12 +67,18 @@ class Watchdog:
         self._signs_of_life: dict[int, int] = {}
         self._warn_after = min(_WARN_AFTER_SECONDS, timeout / 2)
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="hvdtape-watchdog", daemon=True)
-        self._thread.start()
+        self._tick = min(1.0, self._warn_after / 10)
+        self._threads = [
+            threading.Thread(target=self._watch, name="hvdtape-watchdog", daemon=True),
+            threading.Thread(target=self._poll, name="hvdtape-checks", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
-        self._thread.join()
+        for thread in self._threads:
+            thread.join()
 
     def abandon(self) -> None:
         self.stop()
@@ -73,9 +88,9 @@ class Watchdog:
     def _watch(self) -> None:
         last, since = Position(), time.monotonic()
         actions = self._plan(last)
-        while not self._stopped.wait(min(1.0, self._warn_after / 10)):
-            self._run_polls()
-            now = self._progress.read()
+        while not self._stopped.wait(self._tick):
+            totals = self._ledger.read()
+            now = Position(totals.calls_begun, totals.waiting_in)
             if now != last:
                 self._calls_seen = self._calls_elsewhere()
             elapsed = time.monotonic() - since
@@ -85,13 +100,14 @@ class Watchdog:
             elif is_due and actions[0][1](now, elapsed):
                 del actions[0]
 
-    def _run_polls(self) -> None:
-        for poll in list(self._polls):
-            try:
-                poll()
-            except Exception:  # The watch for stalls must go on.
-                logger.exception("A background check failed, and will not run again.")
-                self._polls.remove(poll)
+    def _poll(self) -> None:
+        while not self._stopped.wait(self._tick):
+            for poll in list(self._polls):
+                try:
+                    poll()
+                except Exception:
+                    logger.exception("A background check failed, and will not run again.")
+                    self._polls.remove(poll)
 
     def _is_work_elsewhere(self, now: Position, elapsed: float, is_due: bool) -> bool:
         """It is no stall if a missing rank is getting on in another process set. That rank says
@@ -139,7 +155,7 @@ class Watchdog:
         situation = self._describe(now, elapsed, self._present(now))
         if self.leave:
             logger.warning("%s It starts again with the ranks that answer.", situation)
-            self._engine.shutdown()
+            self._end_calls()
             return True
         logger.error("Ending the job: %s If that wait is expected, raise `timeout`.", situation)
         self._print_stacks()

@@ -8,13 +8,15 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import tensorflow as tf
 
-from hvdtape._engines.protocol import Engine
+from hvdtape._engines.shared_memory import SharedMemoryEngine
+from hvdtape._native import ops
+from hvdtape._native.ledger import Ledger
 from hvdtape._ops import ReduceOp, Sum
-from hvdtape._placement import HOST, cut_after, outside_xla, will_be_split
-from hvdtape._runtime.counters import Counters
+from hvdtape._placement import HOST, cut_after, on_host, outside_xla, will_be_split
 from hvdtape._runtime.host import branch
+from hvdtape._runtime.locality import Locality
 from hvdtape._runtime.messages import Collective, Message
-from hvdtape._runtime.transports import Transport
+from hvdtape._runtime.transports import HostCollective, Transport
 from hvdtape._runtime.weights import Weight, weigh
 from hvdtape._traces import Traced, Traces, trace
 
@@ -34,16 +36,19 @@ def reducible(dtype: tf.DType) -> tf.DType:
 
 class Wire:
     def __init__(
-        self, engine: Engine, transport: Transport, prefix: str, traces: Traces, counters: Counters
+        self, transport: Transport, prefix: str, traces: Traces, ledger: Ledger, locality: Locality
     ) -> None:
-        self.engine = engine
-        self.size = engine.size
+        self.engine = transport.engine
+        self.size = self.engine.size
+        self.ledger = ledger
+        self.locality = locality
+        self.gate = transport.gate
         self.received: list[tf.Tensor] = []
         self.confirm = transport.confirm
         self._transport = transport
         self._keys = (f"hvdtape_{prefix}_{index}" for index in itertools.count())
         self._traces = traces
-        self._counters = counters
+        self._calls_before: tf.Tensor | None = None
         self._early = False
         self._before_cut = 0
         self._fixed_bytes = 0
@@ -75,6 +80,29 @@ class Wire:
         message = Message("allreduce", f"{next(self._keys)}_{op.value}", op, divisor)
         total = self._send(message, [sent], 2 * (self.size - 1) / self.size, sent.shape)
         return tf.cast(total, tensor.dtype)
+
+    def reduce_in_place(
+        self, tensors: Sequence[tf.Tensor], reduction: ops.Reduction, factor: tf.Tensor | None
+    ) -> list[tf.Tensor]:
+        """On one host. It takes any number of tensors, and packs none."""
+        assert isinstance(self.engine, SharedMemoryEngine)
+        for tensor in tensors:
+            self.count_as_ring(tensor, reduction)
+        reduce = functools.partial(self.engine.reduce_in_place, reduction, factor, tensors)
+        return self.among_host(reduce, tensors[0])
+
+    def among_host(self, collective: HostCollective, first_input: tf.Tensor) -> list[tf.Tensor]:
+        results = self._transport.among_host(collective, first_input)
+        self.received += results[:1]
+        return results
+
+    def send_parts(self, vector: tf.Tensor, lengths: Sequence[int], incoming: int) -> tf.Tensor:
+        """An alltoall whose lengths a trace knows. It is left to the caller to count."""
+        message = Message("alltoall", f"{next(self._keys)}_parts", splits=tuple(lengths))
+        return self._send(message, [vector], 0, tf.TensorShape([incoming]))
+
+    def count_as_ring(self, tensor: tf.Tensor, reduction: ops.Reduction) -> None:
+        self._count(tensor, 2 * (self.size - 1) / self.size, reduction.encoded_bytes)
 
     def allgather(
         self, tensor: tf.Tensor, rows: int | None = None, most_rows: int | None = None
@@ -131,7 +159,10 @@ class Wire:
 
     def call_number(self) -> tf.Tensor:
         """A uint32 that differs between members, and from one call to the next."""
-        calls, rank = self._counters.calls(), self.engine.rank
+        if self._calls_before is None:
+            with on_host():
+                self._calls_before = self.ledger.calls_ended()
+        calls, rank = self._calls_before, self.engine.rank
         return tf.cast(calls, tf.uint32) * self.size + tf.cast(rank, tf.uint32)
 
     def compiled(
@@ -194,19 +225,21 @@ class Wire:
     ) -> tf.Tensor:
         """`copies` is how many times the first input's bytes leave this member."""
         with outside_xla():
-            self._count(inputs[0], copies * inputs[0].dtype.size)
+            self._count(inputs[0], copies, lambda values: values * inputs[0].dtype.size)
             result = self._transport.send(message, inputs, self._early)
         result.set_shape(shape)
         self.received.append(result)
         return result
 
-    def _count(self, tensor: tf.Tensor, bytes_per_element: float) -> None:
+    def _count(
+        self, tensor: tf.Tensor, copies: float, bytes_of: Callable[[tf.Tensor], tf.Tensor]
+    ) -> None:
         if tensor.shape.is_fully_defined():
-            self._fixed_bytes += round(tensor.shape.num_elements() * bytes_per_element)
+            self._fixed_bytes += round(bytes_of(tensor.shape.num_elements()) * copies)
             return
         elements = tf.size(tensor, tf.int64)  # Its result is in host memory.
         with tf.device(HOST):
-            scaled = tf.cast(elements, tf.float64) * bytes_per_element
+            scaled = tf.cast(bytes_of(elements), tf.float64) * copies
             self._varying_bytes.append(tf.cast(scaled, tf.int64))
 
 

@@ -17,6 +17,7 @@ from hvdtape._errors import use_horovod_style
 from hvdtape._ops import Sum
 from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
+from hvdtape._reduction.reducer import sends_dense
 from hvdtape._runtime.communicator import Route
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._training.accumulate import Window, keras_steps
@@ -230,7 +231,7 @@ class Hook:
             pairs = zip(totals, window.variables, strict=True)
             update(*_unzip((g, v) for g, v in pairs if g is not None or identity(v) in given))
 
-        sparse = any(pending) and bool(route.hops) and not reduce.options.sparse_as_dense
+        sparse = any(pending) and bool(route.hops) and not sends_dense(route, reduce.options)
         window.end_step(end_window, sparse)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape._placement import allow_splitting
+from hvdtape._placement import allow_splitting, prologues_of
 from hvdtape._types import Keyword, Nest
+from hvdtape._xla.one_program import as_one_program
 from hvdtape._xla.replay import replay
 from hvdtape._xla.schedule import holds_uncompiled
 
@@ -19,7 +20,8 @@ def function(
 ) -> Callable[..., Nest]:
     """A `tf.function` in which XLA can compile everything except the collectives.
 
-    The step is traced once and cut at its collectives, also inside conditionals and loops.
+    The step is traced once and cut at its collectives, also inside conditionals and loops. On the
+    CPUs of one host, plain reductions need no cut, and so most steps are one program.
     Take gradients inside the function, not through it.
 
     Args:
@@ -53,11 +55,14 @@ def function(
             return fn(*args, **kwargs)
 
         whole = tf.function(step, jit_compile=True, autograph=autograph).get_concrete_function()
-        if not any(map(holds_uncompiled, whole.graph.get_operations())):
-            return whole()
-        # The copied ops still refer to Python functions and resources that the original owns.
-        tf.compat.v1.add_to_collection("hvdtape_originals", whole)
-        results = iter(replay(whole.graph, whole.captured_inputs))
+        with tf.control_dependencies([add() for add in prologues_of(whole.captured_inputs)]):
+            if not (uncompiled := list(filter(holds_uncompiled, whole.graph.get_operations()))):
+                return whole()
+            if program := as_one_program(whole, uncompiled):
+                return program.call()
+            # The copied ops still refer to Python functions and resources that the original owns.
+            tf.compat.v1.add_to_collection("hvdtape_originals", whole)
+            results = iter(replay(whole.graph, whole.captured_inputs))
         return tf.nest.map_structure(
             lambda value: None if value is None else next(results),
             whole.structured_outputs,

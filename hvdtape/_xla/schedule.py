@@ -13,6 +13,7 @@ from hvdtape._xla.waves import assign_waves
 
 _FORWARDING = ("Identity", "IdentityN", "NoOp")
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
+_takes_functions: dict[str, bool] = {}
 
 
 @dataclasses.dataclass
@@ -25,7 +26,9 @@ class Stage:
 
 def holds_uncompiled(op: tf.Operation) -> bool:
     """Whether the op, or any op in a function that it calls, must stay outside XLA."""
-    names = _compat.called_functions(op.node_def)
+    if op.type not in _takes_functions:  # Fetching every op's node would take as long as tracing.
+        _takes_functions[op.type] = any("func" in attribute.type for attribute in op.op_def.attr)
+    names = _compat.called_functions(op.node_def) if _takes_functions[op.type] else []
     return is_outside_xla(op.name) or _any_uncompiled(op.graph, names)
 
 

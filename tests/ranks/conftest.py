@@ -14,6 +14,8 @@ import hvdtape as hvd
 
 hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)), process_sets="dynamic")
 assert hvd.size() == int(os.environ["TEST_RANKS"])
+if hosts := os.environ.get("TEST_HOSTS"):  # A letter for each rank.
+    os.environ["HOROVOD_HOSTNAME"] = hosts[hvd.rank()]
 # Without a GPU, a second CPU device shows what would pass between the host and a device.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

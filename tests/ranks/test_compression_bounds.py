@@ -5,10 +5,20 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import hvdtape as hvd
-from tests.ranks.world import FP16_BY_ALLREDUCE, FP16_BY_ALLTOALL, LAST, RANK, SIZE
+from tests.ranks.world import (
+    FP16_BY_ALLREDUCE,
+    FP16_BY_ALLTOALL,
+    INT8_IN_TENSORFLOW,
+    LAST,
+    RANK,
+    SIZE,
+    several_ranks,
+)
 
 pytestmark = pytest.mark.many_ranks
-BOUNDS = {FP16_BY_ALLTOALL: 1e-3, FP16_BY_ALLREDUCE: 1e-3, "bf16": 8e-3, "int8": 4e-2}
+FP16 = ["fp16", FP16_BY_ALLTOALL, FP16_BY_ALLREDUCE]
+INT8 = ["int8", INT8_IN_TENSORFLOW]
+BOUNDS = {**dict.fromkeys(FP16, 1e-3), "bf16": 8e-3, **dict.fromkeys(INT8, 4e-2)}
 
 
 def same_bits_everywhere(tensors):
@@ -38,7 +48,7 @@ def test_the_error_is_bounded_whatever_shares_the_bucket(compression):
     assert_bounded(results, inputs, BOUNDS[compression])
 
 
-@pytest.mark.parametrize("compression", [FP16_BY_ALLTOALL, FP16_BY_ALLREDUCE], ids=str)
+@pytest.mark.parametrize("compression", FP16, ids=str)
 def test_ranks_whose_gradients_agree_neither_overflow_nor_leave_the_bound(compression):
     """The partial sums are as large as they can be, and so are their roundings."""
 
@@ -95,9 +105,20 @@ def test_inf_and_nan_reach_every_rank_and_no_other_tensor(compression):
     assert same_bits_everywhere(results[:2])
 
 
-def test_int8_is_unbiased():
+@pytest.mark.parametrize("compression", INT8, ids=str)
+def test_int8_is_unbiased(compression):
     values = tf.constant([1.0, *[0.0031] * 255])  # Less than half a step: rounding would lose it.
-    step = tf.function(lambda: hvd.allreduce(values, compression="int8"))
+    step = tf.function(lambda: hvd.allreduce(values, compression=compression))
     mean = np.mean([step() for _ in range(200)], axis=0)
     assert mean[1:].mean() == pytest.approx(0.0031, rel=0.03)
     assert np.abs(mean[1:] - 0.0031).max() < 0.002
+
+
+@several_ranks
+@pytest.mark.graph_ops
+@pytest.mark.parametrize("compression", INT8, ids=str)
+def test_the_noise_of_int8_is_new_in_every_call(compression, any_mode):
+    values = np.random.default_rng(0).standard_normal(4096, np.float32)
+    step = any_mode(lambda own: hvd.allreduce(own, compression=compression))
+    errors = np.array([step(tf.constant(values)) for _ in range(100)]) - values
+    assert np.linalg.norm(errors.mean(axis=0)) < np.linalg.norm(errors, axis=1).mean() / 8

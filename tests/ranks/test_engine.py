@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtape._job import current
 from hvdtape._ops import Max, Min, Product, Sum
 from tests.models import assert_close
-from tests.ranks.world import OWN, RANK, SIZE, TOTAL, several_ranks
+from tests.ranks.world import OWN, RANK, SIZE, TOTAL, communicator, several_ranks
 
 pytestmark = [pytest.mark.contract, several_ranks]
 MOVED = ["uint8", "int64", "float16", "float32", "float64"]
@@ -15,7 +14,7 @@ MOVED = ["uint8", "int64", "float16", "float32", "float64"]
 
 @pytest.fixture
 def engine():
-    return current.job().engine
+    return communicator().headers.engine
 
 
 def any_bits(rank, rows, dtype):

@@ -19,6 +19,7 @@ from tests.ranks.world import (
     TOTAL,
     gradient,
     mismatch,
+    over_an_engine,
     several_ranks,
     sgd,
     slow,
@@ -93,6 +94,7 @@ def test_rows_that_do_not_divide_or_differ():
 
 @several_ranks
 @pytest.mark.contract
+@over_an_engine
 def test_what_an_engine_could_not_count_travels_in_pieces(mode, monkeypatch):
     engine, sizes = current.job().engine, []
     monkeypatch.setattr(engine, "max_bytes", 16 * SIZE)  # Four floats from each rank.

@@ -15,7 +15,18 @@ from tests.models import (
     regression,
     with_step,
 )
-from tests.ranks.world import LAST, OWN, RANK, SIZE, mismatch, several_ranks, sgd, slow, updates_of
+from tests.ranks.world import (
+    FP16_BY_ALLTOALL,
+    LAST,
+    OWN,
+    RANK,
+    SIZE,
+    mismatch,
+    several_ranks,
+    sgd,
+    slow,
+    updates_of,
+)
 
 QUIET = {"verbose": 0, "shuffle": False}
 
@@ -130,10 +141,11 @@ def compiled_by_xla(run):
 
 
 @several_ranks
+@pytest.mark.graph_ops
 def test_hvd_function_compiles_all_but_the_collectives():
     model, optimizer = (
         mlp(),
-        hvd.DistributedOptimizer(sgd(gradient_accumulation_steps=2), compression="fp16"),
+        hvd.DistributedOptimizer(sgd(gradient_accumulation_steps=2), compression=FP16_BY_ALLTOALL),
     )
 
     @hvd.function(jit_compile=True)
@@ -147,7 +159,7 @@ def test_hvd_function_compiles_all_but_the_collectives():
     forward_backward_codec_update = {"Tanh", "TanhGrad", "RightShift", "AssignSubVariableOp"}
     assert forward_backward_codec_update <= inside
     assert not {"Tanh", "TanhGrad", "MatMul", "Abs", "AssignSubVariableOp"} & outside
-    assert {"EagerPyFunc", "HorovodAlltoall", "HorovodAllreduce"} & outside
+    assert {"EagerPyFunc", "HorovodAlltoall", "HvdtapeAlltoall"} & outside
 
 
 class SpotsXla(keras.layers.Layer):

@@ -1,7 +1,6 @@
 """State has an owner, and nothing outlives the call or the model that it belongs to."""
 
 import gc
-import time
 import weakref
 
 import keras
@@ -40,7 +39,7 @@ def test_two_communicators_work_side_by_side():
     second_step = tf.function(lambda: second_optimizer.apply([own], [b]))
     before = hvd.stats().reductions
     first_step(), second_step(), second_step()
-    assert (hvd.stats().reductions - before, second.counters.read()[0]) == (1, 2)
+    assert (hvd.stats().reductions - before, second.ledger.read().reductions) == (1, 2)
     second.close()
     with pytest.raises(tf.errors.OpError, match=r"before hvd\.shutdown"):
         second_step()
@@ -96,10 +95,7 @@ def test_an_error_that_every_rank_catches_leaves_no_call_open(fail):
     step = tf.function(lambda x: hvd.grouped_allreduce([fail(x), tf.cast(x, tf.float64)]))
     with pytest.raises(tf.errors.InvalidArgumentError):
         step(tf.constant([OWN]))
-    progress = current.job().communicator._progress
-    deadline = time.monotonic() + 60
-    while progress.read().waiting_in or progress.read().waiting_in:  # It looks on a second read.
-        assert time.monotonic() < deadline
+    assert current.job().communicator.ledger.read().waiting_in is None
     assert_close(tf.function(hvd.allreduce)(tf.constant(OWN)), MEAN)
 
 

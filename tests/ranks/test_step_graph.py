@@ -9,7 +9,7 @@ from tensorflow.python.eager import context
 
 import hvdtape as hvd
 from tests.models import assert_same_weights, compiled, dense, regression
-from tests.ranks.world import DEVICE, FP16_BY_ALLREDUCE, SIZE, on_horovod, several_ranks
+from tests.ranks.world import DEVICE, FP16_BY_ALLREDUCE, SIZE, on_horovod, over_an_engine
 
 HOST = "CPU:0"
 LAYERS = 4
@@ -98,7 +98,7 @@ def assert_one_round_and_no_stop(graph):
     # All that the host gives the device is an axis, which a kernel reads in host memory.
     ours = [dtype for source, dtype in graph.crossing[HOST] if "hvdtape_" in source.name]
     assert set(ours) == {tf.int32.as_datatype_enum}
-    state = graph.of("AssignAddVariableOp", "AssignVariableOp", "MutexLock", "If")
+    state = graph.of("AssignAddVariableOp", "AssignVariableOp", "HvdtapeBegin", "If")
     assert {node.name for node in state if "hvdtape_uncompiled" in node.name} <= on_host
 
 
@@ -130,7 +130,7 @@ def test_a_step_of_fit_takes_one_round_too():
     assert_one_round_and_no_stop(graph)
 
 
-@several_ranks
+@over_an_engine
 @pytest.mark.contract
 def test_under_xla_buckets_leave_while_the_backward_pass_goes_on():
     model, graph = custom_step(hvd.function(jit_compile=True))
@@ -149,11 +149,12 @@ def test_under_xla_buckets_leave_while_the_backward_pass_goes_on():
 def test_under_xla_a_call_ends_only_after_its_messages():
     """Otherwise the watchdog would not see a rank that is stuck in one."""
     _, graph = custom_step(hvd.function(jit_compile=True))
-    (end,) = graph.of("ConsumeMutexLock")
+    (end,) = graph.of("HvdtapeEnd")
     assert {node.name for node in graph.of("HorovodAllreduce")} <= graph.before(end)
 
 
-@several_ranks
+@over_an_engine
+@pytest.mark.graph_ops
 def test_programs_pass_each_other_neither_weights_nor_shapes():
     model = stack()
 

@@ -9,6 +9,10 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._codecs.half import HalfPrecision
+from hvdtape._codecs.int8 import Int8
+from hvdtape._job import current
+from hvdtape._native import library
+from hvdtape._runtime.locality import Locality
 
 RANK, SIZE = hvd.rank(), hvd.size()
 OWN, MEAN, TOTAL = 2.0 * RANK + 1, float(SIZE), float(SIZE**2)
@@ -18,6 +22,24 @@ DEVICE = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:1"
 # Each engine picks one of the two exchanges, so these name them.
 FP16_BY_ALLREDUCE = HalfPrecision("fp16_by_allreduce", tf.float16, by_allreduce=True)
 FP16_BY_ALLTOALL = HalfPrecision("fp16_by_alltoall", tf.float16, by_allreduce=False)
+INT8_IN_TENSORFLOW = Int8("int8_in_tensorflow")  # As on a GPU.
+
+
+def communicator():
+    """The whole job's, once it has found out where its ranks are."""
+    hvd.barrier()
+    return current.job().communicator
+
+
+LOCALITY = communicator().locality if SIZE > 1 else Locality()
+on_one_host = pytest.mark.skipif(not LOCALITY.is_one_host, reason="needs shared memory")
+as_one_program = pytest.mark.skipif(
+    not (LOCALITY.is_one_host and library.load().has_custom_calls),
+    reason="needs shared memory, and a TensorFlow whose custom calls are known",
+)
+over_an_engine = pytest.mark.skipif(
+    SIZE == 1 or bool(LOCALITY.hosts), reason="needs several ranks that share no memory"
+)
 
 
 def slow(*values, **options):
@@ -28,7 +50,7 @@ def slow(*values, **options):
 def on_horovod(test):
     """Only Horovod's collectives are graph ops."""
     skip = pytest.mark.skipif(SIZE == 1 or hvd.backend() != "horovod", reason="needs Horovod")
-    return pytest.mark.graph_ops(skip(test))
+    return pytest.mark.graph_ops(skip(over_an_engine(test)))
 
 
 def weight(value=0.0, **options):

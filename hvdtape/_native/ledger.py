@@ -1,0 +1,131 @@
+"""A communicator's counts, waits and last headers. Python, graphs and XLA all write the same one,
+and reading it runs no op, so nothing can hold up the watchdog."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._native import ops
+from hvdtape._native.library import load
+
+HEADER_WORDS = 22
+
+
+class Totals(NamedTuple):
+    reductions: int
+    bytes_sent: int
+    calls_ended: int
+    calls_begun: int
+    seconds_waited: float
+    waiting_in: str | None
+
+
+class Span(NamedTuple):
+    """A call, in seconds since the epoch. Until `waiting`, the step still computed its inputs."""
+
+    name: str
+    began: float
+    waiting: float
+    ended: float
+
+
+class Ledger:
+    """The native one lives as long as the process, because any graph may still count in it."""
+
+    def __init__(self) -> None:
+        self._native = load().functions
+        self.number = int(self._native.hvdtape_ledger_open())
+        self._names: list[str] = []
+
+    def read(self) -> Totals:
+        words = (ctypes.c_int64 * 6)()
+        self._native.hvdtape_read_totals(self.number, words)
+        reductions, bytes_sent, ended, begun, waited, name = words
+        waiting_in = self._names[name] if name >= 0 else None
+        return Totals(reductions, bytes_sent, ended, begun, waited / 1e9, waiting_in)
+
+    @contextlib.contextmanager
+    def waiting(self, name: str, begins: bool = True) -> Iterator[None]:
+        """Brackets a call in Python or, unless it `begins`, one more of its messages."""
+        ticket = self._native.hvdtape_begin_wait(self.number, self._index(name), begins)
+        try:
+            yield
+        finally:
+            self._native.hvdtape_end_wait(self.number, ticket)
+
+    def count_call(self, is_reduction: bool = False, bytes_sent: int | tf.Tensor = 0) -> None:
+        self._native.hvdtape_count_call(self.number, is_reduction, int(bytes_sent))
+
+    def start_recording(self) -> None:
+        self._native.hvdtape_set_recording(self.number, True)
+
+    def stop_recording(self) -> list[Span]:
+        self._native.hvdtape_set_recording(self.number, False)
+        spans, rows = [], np.empty((4096, 4), np.int64)
+        while count := self._native.hvdtape_take_spans(self.number, rows.ctypes.data, len(rows)):
+            for name, *times in rows[:count].tolist():
+                spans.append(Span(self._names[name], *(moment / 1e9 for moment in times)))
+        return spans
+
+    def attach(self, note: np.ndarray) -> None:
+        """These words end the headers of the next calls in graphs."""
+        self._native.hvdtape_attach(self.number, note.ctypes.data)
+
+    def keep_headers(self, headers: np.ndarray) -> None:
+        self._native.hvdtape_keep_headers(self.number, headers.ctypes.data, len(headers))
+
+    def last_headers(self, ranks: int) -> np.ndarray:
+        headers = np.zeros((ranks, HEADER_WORDS), np.int64)
+        self._native.hvdtape_last_headers(self.number, headers.ctypes.data, ranks)
+        return headers
+
+    # The rest adds ops to a graph. Each method takes a token to wait for, and returns the next.
+
+    def wait_settings(self, name: str, identity: Sequence[int] | None) -> list[int]:
+        """With no `identity`, which starts a header, the wait is part of a call under way."""
+        return [self.number, self._index(name), identity is not None, *(identity or [0] * 5)]
+
+    def begin(
+        self, token: tf.Tensor, name: str, identity: Sequence[int] | None = None
+    ) -> list[tf.Tensor]:
+        """Also returns a ticket and the header. However the step ends, that ends the wait."""
+        results = [ops.TICKET, tf.TensorSpec([HEADER_WORDS], tf.int64)]
+        return ops.run("Begin", token, self.wait_settings(name, identity), (), results)
+
+    def mark_inputs_ready(self, token: tf.Tensor, ticket: tf.Tensor) -> tf.Tensor:
+        return ops.run("Mark", token, [self.number], [ticket])[0]
+
+    def compare(self, token: tf.Tensor, headers: tf.Tensor) -> tf.Tensor:
+        """Keeps the headers, and returns whether the ranks disagree."""
+        return ops.run("Compare", token, [self.number], [headers], [tf.TensorSpec([], tf.bool)])[1]
+
+    def end_wait(self, token: tf.Tensor, ticket: tf.Tensor) -> tf.Tensor:
+        return ops.run("End", token, [self.number, False, False], [ticket])[0]
+
+    def end_call(
+        self,
+        token: tf.Tensor | int,
+        ticket: tf.Tensor | int,
+        is_reduction: bool,
+        bytes_sent: int | tf.Tensor,
+    ) -> tf.Tensor:
+        """A ticket of 0 is none."""
+        inputs = [tf.convert_to_tensor(value, tf.int64) for value in (ticket, bytes_sent)]
+        return ops.run("End", token, [self.number, True, is_reduction], inputs)[0]
+
+    def calls_ended(self) -> tf.Tensor:
+        """At the time that the op runs."""
+        return ops.run("Calls", 0, [self.number], (), [tf.TensorSpec([], tf.int64)])[1]
+
+    def _index(self, name: str) -> int:
+        if name not in self._names:
+            self._names.append(name)
+        return self._names.index(name)
+
+
+def ranks_disagree(headers: np.ndarray) -> bool:
+    return bool(load().functions.hvdtape_ranks_disagree(headers.ctypes.data, len(headers)))

@@ -1,0 +1,69 @@
+"""Runs the ops of `src/ops.cc`, which says what each takes and gives."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._native.library import load
+from hvdtape._ops import Max, Min, Product, ReduceOp, Sum
+
+BLOCK = 256
+"""How many values have one scale."""
+Encoding = Literal["exact", "fp16", "bf16", "int8"]
+FORMATS = ("float32", "float64", "int32", "int64", "fp16", "bf16", "int8")
+OPERATIONS = (Sum, Min, Max, Product)
+TOKEN, TICKET = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.int64)
+
+
+def run(
+    op: str,
+    token: tf.Tensor | int,
+    settings: Sequence[int],
+    inputs: Sequence[tf.Tensor] = (),
+    results: Sequence[tf.TensorSpec] = (),
+) -> list[tf.Tensor]:
+    """Returns a token, and then the results."""
+    arguments = [tf.convert_to_tensor(token), tf.constant(np.asarray(settings, np.int64)), *inputs]
+    specs = [TOKEN, *results]
+    add_op = getattr(load().ops, f"hvdtape_{op.lower()}")
+    found = add_op(arguments, [spec.dtype for spec in specs])
+    if not tf.executing_eagerly():
+        for tensor, spec in zip(found, specs, strict=True):
+            tensor.set_shape(spec.shape)
+    return list(found)
+
+
+class Reduction(NamedTuple):
+    """What is computed, apart from where."""
+
+    encoding: Encoding
+    dtype: tf.DType
+    op: ReduceOp = Sum
+    divisor: int = 1
+    salt: int = 0
+    """Tells apart the rounding noise of ranks, and of the messages of one call."""
+
+    @property
+    def format(self) -> int:
+        return FORMATS.index(self.dtype.name if self.encoding == "exact" else self.encoding)
+
+    @property
+    def row_bytes(self) -> int:
+        return int(load().functions.hvdtape_row_bytes(self.format))
+
+    def encoded_bytes(self, values: int | tf.Tensor) -> int | tf.Tensor:
+        if self.encoding == "exact":
+            return values * self.dtype.size
+        return (values + BLOCK - 1) // BLOCK * self.row_bytes
+
+    def settings(self, ledger: int, group: int, rows_per_shard: int = 0) -> list[int]:
+        operation = OPERATIONS.index(self.op)
+        return [ledger, group, self.format, operation, self.divisor, self.salt, rows_per_shard]
+
+
+def as_words(text: str) -> list[int]:
+    """Padded with spaces."""
+    data = text.encode()
+    return list(np.frombuffer(data + b" " * (-len(data) % 8), np.int64))

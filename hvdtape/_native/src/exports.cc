@@ -1,0 +1,122 @@
+// What Python calls through ctypes. `_native/library.py` has the same signatures.
+#include <cstdio>
+
+#include "group.h"
+#include "ops.h"
+#include "registry.h"
+
+using namespace hvdtape;  // NOLINT(google-build-using-namespace)
+using std::int64_t;
+using std::size_t;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+bool hvdtape_start(Review review) {
+  set_review(review);
+  return register_custom_calls();
+}
+
+int64_t hvdtape_best_instructions() { return static_cast<int64_t>(best_instructions()); }
+
+size_t hvdtape_row_bytes(int64_t format) {
+  return kernels_for(static_cast<Format>(format), Operation::kSum).row_bytes;
+}
+
+int64_t hvdtape_ledger_open() {
+  return Registry<Ledger>::instance().add(std::make_shared<Ledger>());
+}
+
+int64_t hvdtape_begin_wait(int64_t ledger, int64_t name, bool begins_call) {
+  return find<Ledger>(ledger)->begin_wait(name, begins_call);
+}
+
+void hvdtape_end_wait(int64_t ledger, int64_t ticket) { find<Ledger>(ledger)->end_wait(ticket); }
+
+void hvdtape_count_call(int64_t ledger, bool is_reduction, int64_t bytes_sent) {
+  find<Ledger>(ledger)->count_call(is_reduction, bytes_sent);
+}
+
+void hvdtape_read_totals(int64_t ledger, Ledger::Totals* totals) {
+  *totals = find<Ledger>(ledger)->totals();
+}
+
+void hvdtape_set_recording(int64_t ledger, bool is_recording) {
+  find<Ledger>(ledger)->set_recording(is_recording);
+}
+
+size_t hvdtape_take_spans(int64_t ledger, Ledger::Span* spans, size_t capacity) {
+  return find<Ledger>(ledger)->take_spans({spans, capacity});
+}
+
+void hvdtape_attach(int64_t ledger, const Header::Note* note) {
+  find<Ledger>(ledger)->attach(*note);
+}
+
+void hvdtape_keep_headers(int64_t ledger, const Header* headers, size_t ranks) {
+  find<Ledger>(ledger)->keep_headers({headers, ranks});
+}
+
+void hvdtape_last_headers(int64_t ledger, Header* headers, size_t ranks) {
+  find<Ledger>(ledger)->last_headers({headers, ranks});
+}
+
+bool hvdtape_ranks_disagree(const Header* headers, size_t ranks) {
+  return ranks_disagree({headers, ranks});
+}
+
+int hvdtape_create_segment() { return Segment::create_file(); }
+
+// Takes over the descriptor. After an error it returns zero, and has written why.
+int64_t hvdtape_group_open(int descriptor, size_t rank, const int64_t* members, size_t size,
+                           double silence_limit, char* error, size_t capacity) {
+  int64_t number = 0;
+  guarded(
+      [&] {
+        number = Registry<Group>::instance().add(std::make_shared<Group>(
+            std::make_shared<Segment>(descriptor, size), rank,
+            std::vector<int64_t>(members, members + size), Group::Seconds(silence_limit)));
+      },
+      [&](Code /*code*/, const char* message) {
+        static_cast<void>(std::snprintf(error, capacity, "%s", message));
+      });
+  return number;
+}
+
+// These three do nothing to a group that is closed.
+void hvdtape_group_set_interruptible(int64_t group, bool interruptible) {
+  if (const auto found = Registry<Group>::instance().look_up(group)) {
+    found->set_interruptible(interruptible);
+  }
+}
+
+void hvdtape_group_leave(int64_t group, const char* reason) {
+  if (const auto found = Registry<Group>::instance().look_up(group)) {
+    found->leave(Error(Code::kUnknown, reason));
+  }
+}
+
+void hvdtape_group_close(int64_t group) { Registry<Group>::instance().remove(group); }
+
+// For the tests: what `ranks` ranks make of one block each, with the given instructions. `rows`
+// gets each rank's row and then that of the result.
+void hvdtape_reduce_block(int64_t instructions, int64_t format, int64_t operation,
+                          const std::byte* values, size_t ranks, float factor, int64_t divisor,
+                          std::uint32_t seed, std::byte* rows, std::byte* result) {
+  const Kernels kernels =
+      kernels_for(static_cast<Format>(format), static_cast<Operation>(operation),
+                  static_cast<Instructions>(instructions));
+  Block weighted;
+  Block total;
+  for (size_t rank = 0; rank < ranks; ++rank, rows += kernels.row_bytes) {
+    kernels.weigh(values + (rank * kBlock * kernels.value_bytes), factor, weighted.bytes);
+    kernels.encode(weighted.bytes, noise_of_row(seed, rank), rows);
+    (rank == 0 ? kernels.decode : kernels.combine)(rows, total.bytes);
+  }
+  kernels.divide(total.bytes, divisor);
+  kernels.encode(total.bytes, noise_of_row(seed, ranks), rows);
+  kernels.decode(rows, result);
+}
+
+}  // extern "C"
+#pragma GCC visibility pop

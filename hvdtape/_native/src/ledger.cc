@@ -1,0 +1,97 @@
+#include "ledger.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace hvdtape {
+namespace {
+
+std::int64_t now() {
+  const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(since_epoch).count();
+}
+
+}  // namespace
+
+// The digests differ, or the arrangements contradict each other as `Arrangement` defines it.
+bool ranks_disagree(std::span<const Header> headers) {
+  const Header::Identity& first = headers.front().identity;
+  return std::ranges::any_of(headers, [&first](const Header& header) {
+    const auto same = [&](std::size_t word) { return header.identity[word] == first[word]; };
+    return !same(0) || (same(1) && !same(2) && !same(3));
+  });
+}
+
+std::int64_t Ledger::begin_wait(std::int64_t name, bool begins_call) {
+  const std::scoped_lock lock(mutex_);
+  const std::int64_t began = now();
+  totals_.calls_begun += begins_call ? 1 : 0;
+  waits_[++tickets_] = {.name = name, .began = began, .waiting = began, .ended = 0};
+  return tickets_;
+}
+
+void Ledger::mark_inputs_ready(std::int64_t ticket) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = waits_.find(ticket); found != waits_.end()) found->second.waiting = now();
+}
+
+void Ledger::end_wait(std::int64_t ticket) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = waits_.extract(ticket)) {
+    Span& span = found.mapped();
+    span.ended = now();
+    totals_.nanoseconds_waited += span.ended - span.waiting;
+    if (is_recording_) spans_.push_back(span);
+  }
+}
+
+void Ledger::count_call(bool is_reduction, std::int64_t bytes_sent) {
+  const std::scoped_lock lock(mutex_);
+  totals_.reductions += is_reduction ? 1 : 0;
+  totals_.bytes_sent += bytes_sent;
+  ++totals_.calls_ended;
+}
+
+Ledger::Totals Ledger::totals() {
+  const std::scoped_lock lock(mutex_);
+  totals_.waiting_in = waits_.empty() ? -1 : waits_.rbegin()->second.name;
+  return totals_;
+}
+
+void Ledger::set_recording(bool is_recording) {
+  const std::scoped_lock lock(mutex_);
+  is_recording_ = is_recording;
+}
+
+std::size_t Ledger::take_spans(std::span<Span> taken) {
+  const std::scoped_lock lock(mutex_);
+  const auto count = static_cast<std::ptrdiff_t>(std::min(taken.size(), spans_.size()));
+  std::copy_n(spans_.begin(), count, taken.begin());
+  spans_.erase(spans_.begin(), spans_.begin() + count);
+  return count;
+}
+
+void Ledger::attach(const Header::Note& note) {
+  const std::scoped_lock lock(mutex_);
+  note_ = note;
+}
+
+Header Ledger::header(const Header::Identity& identity) {
+  const std::scoped_lock lock(mutex_);
+  return {.identity = identity,
+          .microseconds_waited = totals_.nanoseconds_waited / 1000,
+          .note = note_};
+}
+
+void Ledger::keep_headers(std::span<const Header> headers) {
+  const std::scoped_lock lock(mutex_);
+  last_headers_.assign(headers.begin(), headers.end());
+}
+
+void Ledger::last_headers(std::span<Header> headers) {
+  const std::scoped_lock lock(mutex_);
+  std::copy_n(last_headers_.begin(), std::min(headers.size(), last_headers_.size()),
+              headers.begin());
+}
+
+}  // namespace hvdtape

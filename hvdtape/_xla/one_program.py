@@ -1,0 +1,102 @@
+"""Compiles a step whole, collectives and all, if those are reductions in shared memory.
+
+XLA orders ops by their data alone, and uses a variable's memory for anything once it has read the
+value. So a program that failed in a collective would leave garbage in variables. To prevent that,
+the last collective gets as inputs the old values of all that the step writes. A step that fails
+then changes nothing.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import tensorflow as tf
+
+from hvdtape import _compat
+from hvdtape._native import library
+from hvdtape._placement import is_outside_xla, runs_on_host
+from hvdtape._traces import Traced
+from hvdtape._types import Nest
+from hvdtape._xla.custom_calls import ELEMENT_TYPES, Value, make_custom_call
+
+if TYPE_CHECKING:
+    from tensorflow.core.framework.function_pb2 import FunctionDef
+
+_AGREE, _ALLREDUCE, _END = _NATIVE = ("HvdtapeAgree", "HvdtapeAllreduce", "HvdtapeEnd")
+_BOOKKEEPING = ("Const", "Identity", "Placeholder", "ReadVariableOp", "AssignAddVariableOp")
+_FIRST_TENSOR = 3  # Among an allreduce's inputs.
+# XLA must copy what is written before the last collective. Beyond this, cutting the step is better.
+_MOST_COPIED_BYTES = 4 << 20
+
+
+class _Written(NamedTuple):
+    argument: int
+    spec: tf.TensorSpec
+    writers: list[tf.Operation]
+
+
+class OneProgram(NamedTuple):
+    whole: Traced
+    native: list[tf.Operation]
+    written: list[_Written]
+
+    def call(self) -> Nest:
+        """Adds it to the current graph."""
+        with _compat.stop_recording():
+            results = self.whole()
+        operations = tf.compat.v1.get_default_graph().get_operations()
+        call = next(op for op in reversed(operations) if op.type == "StatefulPartitionedCall")
+        _compat.redirect_call(call, self.whole, self._definition())
+        return results
+
+    def _definition(self) -> "FunctionDef":
+        definition = type(self.whole.function_def)()
+        definition.CopyFrom(self.whole.function_def)
+        definition.signature.name += "_in_one_program"
+        nodes = {node.name: node for node in definition.node_def}
+        old_values = {}
+        for argument, spec, writers in self.written:
+            handle = definition.signature.input_arg[argument].name
+            read = definition.node_def.add(name=f"hvdtape_old_{handle}", op="ReadVariableOp")
+            read.input.append(handle)
+            read.attr["dtype"].type = spec.dtype.as_datatype_enum
+            old_values[f"{read.name}:value:0"] = spec
+            for writer in writers:
+                nodes[writer.name].input.append(f"^{read.name}")
+        last = [op for op in self.native if op.type != _END][-1]
+        for index, op in enumerate(self.native):
+            more: dict[str, Value] = dict(old_values) if op is last else {}
+            if index:  # Each takes the token of the one before, whatever its process set.
+                nodes[op.name].input[0] = f"{self.native[index - 1].name}:output:0"
+            if op.type == _AGREE and (following := self.native[index + 1]).type == _ALLREDUCE:
+                # The wait is not to begin before a backward pass ends, with its first gradient.
+                more[nodes[following.name].input[_FIRST_TENSOR]] = following.inputs[_FIRST_TENSOR]
+            make_custom_call(nodes[op.name], op, more)
+        return definition
+
+
+def as_one_program(whole: Traced, uncompiled: Sequence[tf.Operation]) -> OneProgram | None:
+    """`uncompiled` are the ops of `whole` that are, or hold, any that was meant to stay outside."""
+    native = [op for op in uncompiled if op.type in _NATIVE]
+    is_plain = all(
+        is_outside_xla(op.name) and op.type in _NATIVE + _BOOKKEEPING for op in uncompiled
+    )
+    if not (native and is_plain and library.load().has_custom_calls and runs_on_host()):
+        return None
+    written = _written(whole.graph)
+    values = [*(t for op in native for t in op.inputs), *(found.spec for found in written)]
+    if not all(v.shape.is_fully_defined() and v.dtype in ELEMENT_TYPES for v in values):
+        return None
+    operations = whole.graph.get_operations()
+    earlier = set(operations[: operations.index(native[-1])])
+    copied = [found.spec for found in written if not earlier.isdisjoint(found.writers)]
+    copied_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in copied)
+    return OneProgram(whole, native, written) if copied_bytes <= _MOST_COPIED_BYTES else None
+
+
+def _written(graph: tf.Graph) -> list[_Written]:
+    handles = [(i, tensor) for i, tensor in enumerate(graph.inputs) if tensor.dtype == tf.resource]
+    return [
+        _Written(argument, _compat.variable_spec(handle), writers)
+        for argument, handle in handles
+        if (writers := [op for op in handle.consumers() if _compat.writes(op, handle)])
+    ]
