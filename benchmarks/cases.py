@@ -17,17 +17,12 @@ import numpy as np
 import psutil
 import tensorflow as tf
 import workloads
-from turns import Samples, Step, check, in_turns, turn_of
+from turns import ALONE, Samples, Step, check, in_turns, turn_of
 
 import hvdtape as hvd
 from hvdtape._cli.bench_step import steady_codecs
 from hvdtape._engines.launcher import GLOO, find_launcher
 from hvdtape._engines.mpi import yield_when_idle
-from hvdtape._job import current
-from hvdtape._public.optimizer import hook_options
-from hvdtape._runtime.communicator import Communicator, Route
-from hvdtape._runtime.transports import Transport
-from hvdtape._training.hook import Hook
 
 TOLERANCE = {"none": 1e-5, "fp16": 2e-3, "int8": 3e-2}
 WRAPPERS = {"XLA": hvd.function(jit_compile=True), "no XLA": tf.function}
@@ -55,7 +50,7 @@ def join_workers() -> tf.distribute.Strategy:
 
 
 class Gradients:
-    """A tape whose backward pass costs nothing, and gives each rank other values."""
+    """A tape whose backward pass only fills a new buffer for each gradient, as a real one does."""
 
     def __init__(self, shapes: list[workloads.Shape], of_rank_one: bool = False) -> None:
         draw = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
@@ -63,14 +58,15 @@ class Gradients:
             base = [functools.reduce(np.multiply.outer, map(draw, shape)) for shape in shapes]
         else:
             base = list(map(draw, shapes))
-        self.expected = [values * (hvd.size() + 1) / 2 for values in base]
+        self.expected = [-values * (hvd.size() + 1) / 2 for values in base]
         self.local = [tf.constant(values * (hvd.rank() + 1)) for values in base]
         self.variables = [tf.Variable(tf.zeros(shape)) for shape in shapes]
 
     def through(self, make_tape: Callable[[], tf.GradientTape], local: list[Any]) -> list[Any]:
         with make_tape() as tape:
             outputs = [variable.value() for variable in self.variables]
-        return tape.gradient(outputs, self.variables, output_gradients=local)
+        fresh = [tf.negative(tensor) for tensor in local]
+        return tape.gradient(outputs, self.variables, output_gradients=fresh)
 
     def ours(self, **options: Any) -> Callable[[list[Any]], list[Any]]:
         return functools.partial(self.through, lambda: hvd.DistributedGradientTape(**options))
@@ -100,8 +96,22 @@ def gradients(model: str, compressions: str, rounds: int, peers: str = "none fp1
 
         functions["MultiWorkerMirroredStrategy"] = work.theirs(lambda t: strategy.run(mean, (t,)))
     steps = {name: work.checked(name, f) for name, f in functions.items()}
-    steps["the call alone"] = functools.partial(tf.function(work.theirs(list)), work.local)
-    return in_turns(steps, rounds)
+    steps[ALONE] = functools.partial(tf.function(work.theirs(list)), work.local)
+    calls = 1 if "LINK_MBIT" in os.environ else 3
+    return in_turns(steps | memory_copy(work.local), rounds, calls)
+
+
+def bytes_between_hosts(compression: str) -> Samples:
+    """Two hosts, whose engine has a loopback interface to itself. That counts all that it sends."""
+    os.environ["HOROVOD_HOSTNAME"] = str(hvd.rank() * 2 // hvd.size())
+    work = Gradients(workloads.gradient_shapes("ResNet50"))
+    step = work.checked(f"hvdtape, {compression}", work.ours(compression=compression))
+    hvd.barrier()
+    before = psutil.net_io_counters().bytes_sent
+    for _ in range(5):
+        step()
+    hvd.barrier()
+    return {"MB": [(psutil.net_io_counters().bytes_sent - before) / 5e6]}
 
 
 def powersgd(rounds: int) -> Samples:
@@ -119,12 +129,11 @@ def powersgd(rounds: int) -> Samples:
 
 
 def small_tensors(rounds: int) -> Samples:
-    """400 tensors, eagerly: the reduction alone, and with the tape that makes the gradients."""
+    """400 tensors, eagerly."""
     work, peers = Gradients([(256,)] * 400), horovod_peers(("none",))
-    functions = {"hvdtape, none": hvd.grouped_allreduce, **peers, "hvdtape, with tape": work.ours()}
-    functions["Horovod per tensor, with tape"] = work.theirs(peers["Horovod per tensor, none"])
+    work.expected = [-values for values in work.expected]
+    functions = {"hvdtape, none": hvd.grouped_allreduce, **peers}
     steps = {name: work.checked(name, f, eager=True) for name, f in functions.items()}
-    steps["the tape alone"] = functools.partial(work.through, tf.GradientTape, work.local)
     return in_turns(steps, rounds)
 
 
@@ -193,19 +202,8 @@ class Training:
         return functools.partial(wrap(train), x)
 
 
-class Unchecked(Communicator):
-    """Has no header, order, counters or watchdog, to measure those. Users have no such switch."""
-
-    def run(self, call, body, inputs, **_):
-        with self._scope(call):
-            transport = Transport(self.engine, self.engine.has_graph_ops)
-            return body(self._wire(transport, f"unchecked_{call.key}"), inputs)
-
-
 def training_step(rounds: int) -> Samples:
     work, optimizers = Training(workloads.narrow_model, 32), {}
-    unchecked = Route(hosts=Unchecked(current.job().engine))
-    unchecked.hosts.sample_weights.read = lambda op: None
 
     def step(name: str, hook: Callable = id, **options: Any) -> Step:
         optimizers[name] = keras.optimizers.Adam()
@@ -215,15 +213,10 @@ def training_step(rounds: int) -> Samples:
             made()
         return made
 
-    hooks = {
-        "hvdtape": hvd.DistributedOptimizer,
-        "unchecked": lambda optimizer: Hook(optimizer, hook_options(), lambda: unchecked),
-    }
     step("one process", everyone=True)
     steps = {
-        f"{kind}, {how}": step(f"{kind}, {how}", hook, wrap=wrap)
+        f"hvdtape, {how}": step(f"hvdtape, {how}", hvd.DistributedOptimizer, wrap=wrap)
         for how, wrap in WRAPPERS.items()
-        for kind, hook in hooks.items()
     }
     steps |= {name: step(name, reduce=peer) for name, peer in horovod_peers(("none",)).items()}
     for name in steps:  # After one step, Adam's first moments are a tenth of the gradients.
@@ -231,8 +224,47 @@ def training_step(rounds: int) -> Samples:
             [v.numpy() for v in optimizers[key].variables[2::2]] for key in (name, "one process")
         )
         check(name, *moments, 1e-3)
-    steps["no communication, XLA"] = step("no communication", wrap=WRAPPERS["XLA"])
+    steps |= {f"{ALONE}, {how}": step(ALONE, wrap=wrap) for how, wrap in WRAPPERS.items()}
     return in_turns(steps, rounds, calls=8)
+
+
+def real_step(model: str, rounds: int) -> Samples:
+    """A whole step with SGD and no XLA. All contenders train one model, at a rate of zero."""
+    network, x = workloads.REAL_MODELS[model](np.random.default_rng(hvd.rank()))
+    variables = network.trainable_variables
+
+    def step(name: str, make_tape: Callable = tf.GradientTape, reduce: Callable = list) -> Step:
+        optimizer = keras.optimizers.SGD(0.0)
+
+        @tf.function(autograph=False)
+        def train(x: tf.Tensor) -> tf.Tensor:
+            with make_tape() as tape:
+                loss = tf.reduce_mean(network(x) ** 2)
+            found = reduce(tape.gradient(loss, variables))
+            optimizer.apply(found, variables)
+            return found[-2] + 0
+
+        with turn_of(name):
+            results[name] = train(x)
+        return functools.partial(train, x)
+
+    results, names = {}, ("none", "fp16")
+    steps = {ALONE: step(ALONE)}
+    for name in names:
+        tape = functools.partial(hvd.DistributedGradientTape, compression=name)
+        steps[f"hvdtape, {name}"] = step(f"hvdtape, {name}", tape)
+    steps |= {name: step(name, reduce=peer) for name, peer in horovod_peers(names).items()}
+    mean = np.mean(hvd.allgather_object(results.pop(ALONE).numpy()), axis=0)
+    for name, found in results.items():
+        if not name.startswith("Horovod") or name.endswith("none"):  # Its bare cast underflows.
+            check(name, [found], [mean], 2e-3)
+    return in_turns(steps | memory_copy(variables), rounds, calls=2)
+
+
+def memory_copy(tensors: list[Any]) -> dict[str, Step]:
+    """The limit on one host: each rank reads as many bytes, and writes them elsewhere."""
+    source = np.ones(sum(np.prod(tensor.shape, dtype=int) for tensor in tensors), np.float32)
+    return {"a memory copy": functools.partial(np.copyto, np.ones_like(source), source)}
 
 
 def fit_and_loop(rounds: int) -> Samples:
@@ -331,6 +363,32 @@ def memory(compression: str, steps: int) -> Any:
     }
 
 
+def fit_memory(distributed: bool, layers: int, jit_compile: bool) -> Samples:
+    """The whole process's peak, with Adam."""
+    model, x = workloads.wide_model(layers), np.ones((4 * 30, 1024), np.float32)
+    model.compile("adam", "mse", jit_compile=jit_compile)
+    if distributed:
+        hvd.distribute(model, compression="fp16")
+    model.fit(x, x, batch_size=4, verbose=0)
+    return {"peak MB": [max(hvd.allgather_object(peak_megabytes()))]}
+
+
+def short_fit(variables: int, rounds: int) -> Samples:
+    """Milliseconds for a new model's 20 steps under XLA, tracing and compiling included."""
+    x, times = np.ones((32 * 20, 64), np.float32), collections.defaultdict(list)
+    for count in [4, *[variables] * rounds]:
+        for name, prepare in (("stock", lambda model: model), ("hvdtape", hvd.distribute)):
+            model = workloads.narrow_model(count // 4)
+            model.compile("adam", "mse", jit_compile=True)
+            gc.collect()
+            hvd.barrier()
+            began = time.perf_counter()
+            prepare(model).fit(x, x, batch_size=32, verbose=0)
+            elapsed = max(hvd.allgather_object((time.perf_counter() - began) * 1e3))
+            times[name] += [elapsed] * (count == variables)
+    return times
+
+
 def scaling(tensors: int, size: int, rounds: int) -> Any:
     before = psutil.Process().memory_info().rss / 1e6
     work = Gradients([(size,)] * tensors)
@@ -378,7 +436,8 @@ def mirrored(rounds: int) -> Any:
 
 CASES = (
     *(gradients, powersgd, small_tensors, buckets, sparse, scaling, memory, many_models),
-    *(training_step, fit_and_loop, overlap, fit_alone, mirrored),
+    *(training_step, real_step, fit_and_loop, overlap, fit_alone, mirrored),
+    *(bytes_between_hosts, fit_memory, short_fit),
 )
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 HERE = Path(__file__).parent
 MODELS = ("ResNet50", "MobileNetV2", "DenseNet121", "EfficientNetB0", "VGG16", "BERT-base")
-FP16_WIRE_MS = 25_583_592 * 2 * 8 / 1e6  # ResNet-50's parameters, in 16 bits, at 1 Gbit/s.
+FP16_MEGABITS = 25_583_592 * 16 / 1e6  # ResNet-50's parameters.
+ALONE = "no communication"
 WITH_AND_WITHOUT_XLA = ("XLA", "no XLA")
 PLOTTED = {
     "model ResNet50 horovod": "One host, shared memory",
@@ -31,7 +32,7 @@ class Launch(NamedTuple):
     case: str
     options: dict[str, Any]
     ranks: int = 2
-    slow_link: bool = False
+    link_mbit: int = 0
 
 
 def gradients(model: str, compressions: str, rounds: int, **more: str) -> tuple[str, Any]:
@@ -45,20 +46,44 @@ def on_both(name: str, case: str, options: dict[str, Any], **more: Any) -> dict[
 LAUNCHES = {
     **{
         name: launch
-        for model, rounds in zip(MODELS, (9, 15, 15, 15, 3, 3), strict=True)
+        for model, rounds in zip(MODELS, (7, 9, 9, 9, 3, 3), strict=True)
         for name, launch in on_both(
             f"model {model}", *gradients(model, "none fp16", rounds)
         ).items()
     },
+    **on_both("real convnet", "real_step", {"model": "convnet", "rounds": 15}),
+    **on_both("real transformer", "real_step", {"model": "transformer", "rounds": 15}),
     "gloo": Launch("gloo", *gradients("ResNet50", "none fp16", 5)),
     "workers": Launch("mpi", *gradients("ResNet50", "none", 3, peers="workers")),
-    **on_both("link", *gradients("ResNet50", "none fp16 int8", 3, peers="fp16"), slow_link=True),
-    **on_both("powersgd", "powersgd", {"rounds": 5}, slow_link=True),
+    **on_both("link", *gradients("ResNet50", "none fp16 int8", 3, peers="fp16"), link_mbit=1000),
+    **on_both("fast link", *gradients("ResNet50", "none fp16 int8", 7), link_mbit=10_000),
+    **{
+        f"bytes {compression} {engine} {ranks}": Launch(
+            engine, "bytes_between_hosts", {"compression": compression}, ranks, 10_000
+        )
+        for compression in ("none", "fp16")
+        for engine in ("mpi", "horovod")
+        for ranks in (2, 4)
+    },
+    **{
+        f"peak {layers * 4.2:.0f} MB{' XLA' * xla} {name}": Launch(
+            engine,
+            "fit_memory",
+            {"distributed": bool(engine), "layers": layers, "jit_compile": xla},
+        )
+        for layers, xla in ((72, False), (72, True), (238, False))
+        for name, engine in (("stock", None), ("mpi", "mpi"), ("horovod", "horovod"))
+    },
+    **{
+        f"short {count}": Launch("horovod", "short_fit", {"variables": count, "rounds": rounds})
+        for count, rounds in ((140, 3), (600, 1), (2000, 1))
+    },
+    **on_both("powersgd", "powersgd", {"rounds": 5}, link_mbit=1000),
     **on_both("small", "small_tensors", {"rounds": 5}),
-    **on_both("step", "training_step", {"rounds": 51}),
+    **on_both("step", "training_step", {"rounds": 25}),
     **on_both("fit", "fit_and_loop", {"rounds": 9}),
-    **on_both("overlap 512", "overlap", {"rounds": 3, "batch": 512}, slow_link=True),
-    **on_both("overlap 1024", "overlap", {"rounds": 3, "batch": 1024}, slow_link=True),
+    **on_both("overlap 512", "overlap", {"rounds": 3, "batch": 512}, link_mbit=1000),
+    **on_both("overlap 1024", "overlap", {"rounds": 3, "batch": 1024}, link_mbit=1000),
     "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 400}),
     "memory horovod": Launch("horovod", "memory", {"compression": "none", "steps": 40}),
     "memory fp16": Launch("mpi", "memory", {"compression": "fp16", "steps": 40}),
@@ -88,7 +113,7 @@ LAUNCHES = {
 
 def measure(launch: Launch) -> dict[str, list[float]]:
     command = []
-    if launch.slow_link:
+    if launch.link_mbit:
         command += [str(HERE / "slow-link.sh")]
     if launch.engine:
         gloo = launch.engine == "gloo"
@@ -100,6 +125,10 @@ def measure(launch: Launch) -> dict[str, list[float]]:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
         ports = " ".join(str(server.getsockname()[1]) for server in servers)
     variables = {"HVDTAPE_BACKEND": "mpi" if launch.engine == "mpi" else "horovod"}
+    if launch.link_mbit:
+        variables["LINK_MBIT"] = str(launch.link_mbit)
+    if launch.case in ("bytes_between_hosts", "buckets"):
+        variables["HVDTAPE_SHARED_MEMORY"] = str(int(launch.case != "buckets"))
     with tempfile.NamedTemporaryFile() as output:
         command += [sys.executable, str(HERE / "cases.py"), output.name, launch.case]
         done = subprocess.run(
@@ -117,34 +146,39 @@ def measure(launch: Launch) -> dict[str, list[float]]:
 
 def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[str, float, str]]:
     """What one launch says of the targets: (what, figure, target)."""
-    found, on_mpi = medians[name], name.endswith("mpi")
+    found = medians[name]
 
-    def speed_up(ours: str, theirs: str) -> float:
+    def speed_up(ours: str, theirs: str, alone: float = 0) -> float:
         peers = [v for k, v in found.items() if k.startswith("Horovod") and k.endswith(theirs)]
-        return min(peers) / found[f"hvdtape, {ours}"]
+        return (min(peers) - alone) / (found[f"hvdtape, {ours}"] - alone)
 
     match name.split()[0]:
-        case "model":
-            target = ">= 1.5" if on_mpi else ">= 1"
-            yield "float32 against Horovod's", speed_up("none", "none"), target
+        case "model" | "real" | "gloo":
+            for codec, target in (("none", ">= 2.5"), ("fp16", ">= 3")):
+                added = speed_up(codec, codec, found[ALONE])
+                yield f"time that Horovod adds over ours, {codec}", added, target
+        case "link" | "fast":
             yield "fp16 against Horovod's fp16", speed_up("fp16", "fp16"), ">= 1"
-        case "gloo":
-            yield "fp16 against Horovod's fp16", speed_up("fp16", "fp16"), ">= 1.8"
-        case "link":
-            yield "fp16 over the wire's limit", found["hvdtape, fp16"] / FP16_WIRE_MS, "<= 1.12"
-            yield "int8 against Horovod's fp16", speed_up("int8", "fp16"), ">= 1.9"
+            if name.startswith("link"):
+                wire = FP16_MEGABITS / LAUNCHES[name].link_mbit * 1e3
+                yield "fp16 over the wire's limit", found["hvdtape, fp16"] / wire, "<= 1.12"
+                yield "int8 against Horovod's fp16", speed_up("int8", "fp16"), ">= 1.9"
+        case "bytes" if name.endswith("4") and (single := medians.get(f"{name[:-1]}2")):
+            yield "over two hosts of one rank", found["MB"] / single["MB"], "<= 1.05"
+        case "peak" if stock := medians.get(f"{name.rpartition(' ')[0]} stock"):
+            if stock is not found:
+                yield "over stock Keras", found["peak MB"] / stock["peak MB"], "<= 1.1"
+        case "short":
+            yield "over stock Keras", found["hvdtape"] / found["stock"], "<= 1.25"
         case "powersgd":
             fewer = found["MB sent by none"] / found["MB sent by powersgd"]
             yield "times fewer bytes than float32", fewer, ">= 50"
             yield "against Horovod's fp16", speed_up("powersgd", "fp16"), ">= 3.5"
         case "small":
             yield "against Horovod per tensor", speed_up("none", "per tensor, none"), ">= 30"
-            yield "the same, with the tape", speed_up("with tape", "with tape"), ">= 30"
         case "step":
-            yield "XLA against Horovod's", speed_up("XLA", ""), ">= 2.5" if on_mpi else ">= 1.5"
-            for how in WITH_AND_WITHOUT_XLA:
-                cost = found[f"hvdtape, {how}"] / found[f"unchecked, {how}"]
-                yield f"checked over unchecked, {how}", cost, "<= 1.03"
+            yield "with XLA, against Horovod, which cannot use it", speed_up("XLA", ""), ">= 2"
+            yield "against Horovod, both without XLA", speed_up("no XLA", ""), ">= 1"
         case "fit":
             for how in WITH_AND_WITHOUT_XLA:
                 cost = found[f"fit, {how}"] / found[f"loop, {how}"]

@@ -10,7 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._engines.horovod import IDLE_CYCLE_MILLISECONDS
+from hvdtape._runtime.locality import expects_shared_memory_alone
 
+ALONE = "no communication"
 Step = Callable[[], object]
 Samples = dict[str, list[float]]
 
@@ -19,21 +22,27 @@ Samples = dict[str, list[float]]
 def turn_of(contender: str) -> Iterator[None]:
     """Horovod's own contenders get a Horovod with its own defaults.
 
-    Its thread polls even when idle, so beside the MPI engine it runs only in their turns.
+    Its thread polls even when idle, so it runs only in the turns of those that have started it.
     """
-    if not contender.startswith("Horovod"):
+    is_theirs = contender.startswith("Horovod")
+    is_ours = hvd.backend() == "horovod"
+    if not is_theirs and not (is_ours and contender.startswith(ALONE)):
         yield
         return
     import horovod.tensorflow as horovod
 
-    is_ours = hvd.backend() == "horovod"
     if is_ours:
         horovod.shutdown()
-    horovod.init()
+    if is_theirs:
+        horovod.init()
     yield
-    horovod.shutdown()
+    if is_theirs:
+        horovod.shutdown()
     if is_ours:
-        with mock.patch.dict(os.environ, HOROVOD_FUSION_THRESHOLD="0"):
+        ours = {"HOROVOD_FUSION_THRESHOLD": "0"}
+        if expects_shared_memory_alone():
+            ours["HOROVOD_CYCLE_TIME"] = IDLE_CYCLE_MILLISECONDS
+        with mock.patch.dict(os.environ, ours):
             horovod.init()
 
 
@@ -44,13 +53,23 @@ def in_turns(steps: dict[str, Step], rounds: int, calls: int = 1) -> Samples:
         for name, step in steps.items():
             with turn_of(name):
                 step(), step()
-                hvd.barrier()
+                _barrier()
                 began = time.perf_counter()
                 for _ in range(calls):
                     step()
                 elapsed = (time.perf_counter() - began) / calls * 1e3
             times[name].append(max(hvd.allgather_object(elapsed)))
     return times
+
+
+def _barrier() -> None:
+    """Not through Horovod where that can be avoided, since it may be stopped."""
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.Barrier()
+    else:
+        hvd.barrier()
 
 
 def check(name: str, found: Sequence, expected: Sequence, tolerance: float) -> None:

@@ -16,6 +16,8 @@ def run_suite(engine, ranks, folder, markers, **variables):
     variables |= {"TEST_ENGINE": engine or "single", "TEST_RANKS": str(ranks)}
     if ranks > 2:  # At the default of 1 ms, Horovod's polling would take most of two cores.
         variables["HOROVOD_CYCLE_TIME"] = "4"
+    elif "b" in variables.get("TEST_HOSTS", ""):  # The launcher knows of one host only.
+        variables["HOROVOD_CYCLE_TIME"] = "1"
     arguments = [*PYTEST, folder, "-m", markers]
     output = jobs.succeed(engine, ranks, *arguments, deadline=SUITE_DEADLINE, **variables)
     assert output.count(" passed") == ranks

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import os
 import statistics
 import sys
 import time
@@ -51,6 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
         # If Horovod started MPI it would also end it, and MPI cannot start twice.
         from mpi4py import MPI  # noqa: F401
     seconds, model = {}, arguments.step
+    if model:  # Horovod's own allreduce is a contender, so it keeps its default.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
     for backend in backends:
         lifecycle.start(backend, None, communicate_alone=True)
         rank, size = hvd.rank(), hvd.size()

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _GLOO_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 _LONGEST_SILENCE_SECONDS = 60
+IDLE_CYCLE_MILLISECONDS = "20"
 _LOST_CONNECTION = (
     r"Horovod has (been shut down|not been init)|/gloo/|nccl\w+ failed|NCCL async"
     r"|(has left|is silent in) the shared memory"
@@ -68,8 +69,9 @@ def stop_horovod() -> None:
 
 
 def start_horovod(
-    timeout: float, comm: "MPI.Intracomm | None", has_subsets: bool
+    timeout: float, comm: "MPI.Intracomm | None", has_subsets: bool, stays_idle: bool = False
 ) -> "HorovodEngine":
+    """`stays_idle` says that shared memory is expected to carry all but the first messages."""
     horovod = load_horovod()
     yield_when_idle()
     # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
@@ -80,6 +82,8 @@ def start_horovod(
     if not (horovod.nccl_built() and tf.config.list_physical_devices("GPU")):
         # Horovod copies buckets that are ready together into one, which only a GPU gains by.
         defaults["HOROVOD_FUSION_THRESHOLD"] = "0"
+    if stays_idle:  # Its thread meets the other ranks' in every cycle, which costs the step time.
+        defaults["HOROVOD_CYCLE_TIME"] = IDLE_CYCLE_MILLISECONDS
     if has_subsets:  # Added later, so that the ranks can first compare them.
         defaults["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
     with _environment_defaults(defaults):

@@ -35,6 +35,18 @@ def find_launcher() -> Launcher | None:
     return Launcher("a PMIx launcher", None) if "PMIX_RANK" in os.environ else None
 
 
+def is_on_one_host() -> bool:
+    """Whether the launcher says so."""
+    pairs = (
+        ("HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
+        ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    )
+    for size, local_size in pairs:
+        if size in os.environ:
+            return os.environ[size] == os.environ.get(local_size) != "1"
+    return False
+
+
 def is_elastic() -> bool:
     return os.environ.get("HOROVOD_ELASTIC") == "1"
 

@@ -29,7 +29,7 @@ from hvdtape._job import process_sets as sets
 from hvdtape._job.current import Job
 from hvdtape._job.membership import Membership
 from hvdtape._runtime.calls import MismatchError
-from hvdtape._runtime.locality import obstacle_in_environment
+from hvdtape._runtime.locality import expects_shared_memory_alone, obstacle_in_environment
 from hvdtape._runtime.processes import ProcessCommunicator
 from hvdtape._runtime.watchdog import end_job
 
@@ -270,8 +270,11 @@ def _start_engine(
             f"backend='mpi' cannot reach the ranks that `{GLOO}` started. Launch with "
             "`horovodrun --mpi` or `mpirun`, or use backend='horovod'."
         )
-    on_horovod = backend == "horovod"
-    engine = start_horovod(timeout, world, has_sets) if on_horovod else MpiEngine(world)
+    engine: ProcessEngine
+    if backend == "horovod":
+        engine = start_horovod(timeout, world, has_sets, expects_shared_memory_alone())
+    else:
+        engine = MpiEngine(world)
     if world is None and not is_elastic() and launcher.size not in (None, engine.size):
         raise RuntimeError(
             f"{launcher.name} started {launcher.size} processes, but the {backend} engine sees "

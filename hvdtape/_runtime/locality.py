@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from hvdtape._engines.launcher import is_elastic, is_on_one_host
 from hvdtape._engines.protocol import ProcessEngine
 from hvdtape._log import logger
 from hvdtape._native.group import Address, Group
@@ -60,6 +61,12 @@ def obstacle_in_environment() -> str:
     if not setting and os.environ.get("HOROVOD_TIMELINE"):
         return "HOROVOD_TIMELINE is set, and shows only what Horovod carries"
     return f"{SETTING} is 0" if setting == "0" else ""
+
+
+def expects_shared_memory_alone() -> bool:
+    """A guess, for before the ranks can talk."""
+    may_change = is_elastic() or tf.config.list_physical_devices("GPU")
+    return is_on_one_host() and not (may_change or obstacle_in_environment())
 
 
 def find_locality(engine: ProcessEngine, exchange: _Exchange, silence_limit: float) -> Locality:

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "prefetch.h"
 
 namespace hvdtape {
 
@@ -34,6 +35,7 @@ class Blocks {
   // Valid until the next use. What lies beyond a tensor's end, or beyond all, reads as zeros.
   const void* read(std::size_t block) {
     const Operand part = find(block);
+    prefetch_to_read(part.input, part.bytes);
     if (part.bytes == block_bytes_) return part.input;
     std::fill(std::copy_n(part.input, part.bytes, partial_.bytes), partial_.bytes + block_bytes_,
               std::byte{});
@@ -42,6 +44,7 @@ class Blocks {
 
   void write(std::size_t block, const Kernels& kernels, const std::byte* row) {
     const Operand part = find(block);
+    prefetch_to_read(row, kernels.row_bytes);
     const bool is_whole = part.bytes == block_bytes_;
     kernels.decode(row, is_whole ? part.result : partial_.bytes);
     if (!is_whole) std::copy_n(partial_.bytes, part.bytes, part.result);

@@ -39,6 +39,18 @@ void wake_sleepers(Flags& flags) {
   if (flags.sleepers > 0) syscall(SYS_futex, &flags.rounds_posted, FUTEX_WAKE, INT_MAX);
 }
 
+// Two ranks that take turns on one core look to the scheduler like one busy thread, so it leaves
+// them there while other cores are idle.
+void move_to_another_processor(std::size_t ranks) {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  if (static_cast<std::size_t>(CPU_COUNT(&allowed)) < ranks) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(sched_getcpu(), &others);
+  sched_setaffinity(0, sizeof others, &others);
+  sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
 void sleep_briefly(Flags& flags, std::uint32_t rounds) {
   ++flags.sleepers;
   syscall(SYS_futex, &flags.rounds_posted, FUTEX_WAIT, rounds - 1, &kLookForFaultsEvery);
@@ -72,6 +84,8 @@ void Group::leave(const Error& error) {
 
 void Group::wait_for(std::size_t peer, std::uint32_t rounds) {
   const Flags& flags = segment_->flags(peer);
+  if (has_posted(flags, rounds)) return;
+  if (flags.last_processor == sched_getcpu() && peer < rank_) move_to_another_processor(size());
   for (int spin = 0; spin < kSpins; ++spin) {
     if (has_posted(flags, rounds)) return;
     relax();
@@ -154,6 +168,7 @@ std::byte* Rounds::outbox() const { return segment_.box(group_.rank_, group_.rou
 
 void Rounds::post() {
   Flags& flags = segment_.flags(group_.rank_);
+  flags.last_processor.store(sched_getcpu(), std::memory_order_relaxed);
   flags.signatures[group_.rounds_posted_ % kBoxesPerRank] = signature_;
   flags.rounds_posted = static_cast<std::uint32_t>(++group_.rounds_posted_);
   wake_sleepers(flags);

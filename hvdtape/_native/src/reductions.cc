@@ -19,6 +19,7 @@ class Terms {
 
   void encode(size_t block, std::byte* row) {
     const void* values = arithmetic_.factor == 1 ? blocks_.read(block) : own(block);
+    prefetch_to_write(row, kernels_.row_bytes);
     kernels_.encode(values, noise_of_row(arithmetic_.seed, block), row);
   }
 
@@ -26,7 +27,9 @@ class Terms {
   void* total(size_t block, const Group& group, const Rounds& rounds, size_t offset) {
     void* values = own(block);
     for (size_t peer = 0; peer < group.size(); ++peer) {
-      if (peer != group.rank()) kernels_.combine(rounds.inbox(peer) + offset, values);
+      if (peer == group.rank()) continue;
+      prefetch_to_read(rounds.inbox(peer) + offset, kernels_.row_bytes);
+      kernels_.combine(rounds.inbox(peer) + offset, values);
     }
     return values;
   }
@@ -46,6 +49,7 @@ class Terms {
 void encode_result(const Arithmetic& arithmetic, const Kernels& kernels, void* total, size_t block,
                    std::byte* row) {
   if (arithmetic.divisor != 1) kernels.divide(total, arithmetic.divisor);
+  prefetch_to_write(row, kernels.row_bytes);
   kernels.encode(total, noise_of_row(~arithmetic.seed, block), row);
 }
 
@@ -93,13 +97,14 @@ void allreduce(Group& group, const Arithmetic& arithmetic, std::vector<Operand> 
   // By the values' size and not the rows', since those too must stay in the cache.
   const size_t part_rows =
       std::min(slot / (kBlock * kernels.value_bytes), divided_up(blocks.count(), size));
+  const size_t stride = divided_up(kernels.row_bytes, kCacheLine) * kCacheLine;
   const size_t chunks = divided_up(blocks.count(), part_rows * size);
 
   // Calls `visit(block, its offset in a slot)` for one rank's part of a chunk.
   const auto each = [&](size_t chunk, size_t rank, auto visit) {
     const size_t first = ((chunk * size) + rank) * part_rows;
     for (size_t block = first; block < std::min(first + part_rows, blocks.count()); ++block) {
-      visit(block, (block - first) * kernels.row_bytes);
+      visit(block, (block - first) * stride);
     }
   };
   const auto send_terms = [&](size_t chunk, size_t peer) {
@@ -173,8 +178,10 @@ void sum_parts(const Arithmetic& arithmetic, size_t rows, std::span<const std::b
   Block total;
   for (size_t row = 0; row < rows; ++row) {
     const size_t offset = row * kernels.row_bytes;
+    prefetch_to_read(&parts[offset], kernels.row_bytes);
     kernels.decode(&parts[offset], total.bytes);
     for (size_t at = offset + part_bytes; at < parts.size(); at += part_bytes) {
+      prefetch_to_read(&parts[at], kernels.row_bytes);
       kernels.combine(&parts[at], total.bytes);
     }
     encode_result(arithmetic, kernels, total.bytes, row, &result[offset]);

@@ -17,6 +17,7 @@ struct alignas(128) Flags {
   std::atomic<std::uint32_t> sleepers;
   std::atomic<std::uint32_t> has_left;
   std::atomic<std::uint32_t> heartbeats;
+  std::atomic<int> last_processor;
   std::uint64_t signatures[kBoxesPerRank];
 };
 
