@@ -374,18 +374,22 @@ def fit_memory(distributed: bool, layers: int, jit_compile: bool) -> Samples:
 
 
 def short_fit(variables: int, rounds: int) -> Samples:
-    """Milliseconds for a new model's 20 steps under XLA, tracing and compiling included."""
-    x, times = np.ones((32 * 20, 64), np.float32), collections.defaultdict(list)
+    """Milliseconds for a new model's 20 steps under XLA, tracing and compiling included.
+
+    Stock Keras's time ends at `on_train_end`, after which it can sleep in its iterator's end.
+    """
+    x, times, ends = np.ones((32 * 20, 64), np.float32), collections.defaultdict(list), []
+    noting = keras.callbacks.LambdaCallback(on_train_end=lambda _: ends.append(time.perf_counter()))
     for count in [4, *[variables] * rounds]:
         for name, prepare in (("stock", lambda model: model), ("hvdtape", hvd.distribute)):
             model = workloads.narrow_model(count // 4)
-            model.compile("adam", "mse", jit_compile=True)
+            model.compile("adam", "mse", metrics=["mae"], jit_compile=True)
             gc.collect()
             hvd.barrier()
             began = time.perf_counter()
-            prepare(model).fit(x, x, batch_size=32, verbose=0)
-            elapsed = max(hvd.allgather_object((time.perf_counter() - began) * 1e3))
-            times[name] += [elapsed] * (count == variables)
+            prepare(model).fit(x, x, batch_size=32, verbose=0, callbacks=[noting])
+            elapsed = (ends[-1] if name == "stock" else time.perf_counter()) - began
+            times[name] += [max(hvd.allgather_object(elapsed)) * 1e3] * (count == variables)
     return times
 
 

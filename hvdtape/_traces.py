@@ -30,6 +30,16 @@ class Traces:
         self._entries.clear()
 
 
+def with_stack_room(work: Callable[[], _Value]) -> _Value:
+    """CPython keeps frames in chunks of 16 KB, and maps and unmaps one for each call that crosses
+    into the next. A trace whose inner loop lies on such a border takes twice as long. This frame
+    is so large that its chunk has room for all of a trace's."""
+    return work()
+
+
+with_stack_room.__code__ = with_stack_room.__code__.replace(co_stacksize=1 << 16)
+
+
 def trace(
     function: Callable[..., object], specs: Sequence[tf.TensorSpec], jit_compile: bool = False
 ) -> Traced:

@@ -13,6 +13,7 @@ from hvdtape import _compat
 from hvdtape._engines.strategy import worker_count
 from hvdtape._job import current
 from hvdtape._keras.batch_norm import synchronize_layers
+from hvdtape._keras.iterators import Iterators
 from hvdtape._keras.logs import parse_method
 from hvdtape._keras.passes import JointDecision, Pass, PassOptions
 from hvdtape._keras.rates import Rates
@@ -86,6 +87,7 @@ class Trainer:
         self.scope = Scope()
         self._passes: dict[bool, Pass] = {}
         self._data = {training: _Data() for training in (False, True)}
+        self._iterators = Iterators()
         self._stock_logs = _compat.replace(model, "Model._get_metrics_result_or_logs", self._finish)
         _compat.replace(model, "Model.make_train_function", self._make_train_function)
         _compat.replace(model, "Model.make_test_function", self._make_test_function)
@@ -151,10 +153,11 @@ class Trainer:
             yield
         finally:
             self.scope = previous
-            # A pass that ends early leaves its tf.data iterator in a cycle. Freeing one can take
-            # as long as it has lived, up to a minute, so it must not wait for a collection.
+            # A pass that ends early leaves its iterator in a cycle, for any thread to collect.
             if epoch := self._data[not scope.in_evaluate].epoch():
                 _compat.replace(epoch, "EpochIterator._epoch_iterator", None)
+            if not (previous.in_fit or previous.in_evaluate):
+                self._iterators.free_all()
 
     def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
         """Under a strategy Keras builds from the mean of the replicas' first batches, which fails
@@ -210,6 +213,8 @@ class Trainer:
     def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:
         if not self._is_joint(training):
             return stock(iterator)
+        if self.scope.in_fit or self.scope.in_evaluate:
+            self._iterators.hold(iterator, training)
         return self._passes[training].execute(iterator, self._options(training))
 
     def _finish(self, logs: Nest) -> Nest:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hvdtape._placement import allow_splitting, prologues_of
+from hvdtape._traces import with_stack_room
 from hvdtape._types import Keyword, Nest
 from hvdtape._xla.one_program import as_one_program
 from hvdtape._xla.replay import replay
@@ -54,7 +55,8 @@ def function(
             allow_splitting()
             return fn(*args, **kwargs)
 
-        whole = tf.function(step, jit_compile=True, autograph=autograph).get_concrete_function()
+        compiled = tf.function(step, jit_compile=True, autograph=autograph)
+        whole = with_stack_room(compiled.get_concrete_function)
         with tf.control_dependencies([add() for add in prologues_of(whole.captured_inputs)]):
             if not (uncompiled := list(filter(holds_uncompiled, whole.graph.get_operations()))):
                 return whole()

@@ -1,6 +1,7 @@
 """State has an owner, and nothing outlives the call or the model that it belongs to."""
 
 import gc
+import threading
 import weakref
 
 import keras
@@ -118,6 +119,12 @@ def test_eager_calls_with_ever_new_shapes_keep_no_graphs(compression):
     assert graphs_after(range(1001, 1021)) <= before
 
 
+def join_iterator_threads():
+    for thread in threading.enumerate():
+        if thread.name == "hvdtape-iterator":
+            thread.join(90)
+
+
 def test_a_pass_that_ends_early_leaves_no_iterator_to_the_collector():
     """Collecting an old one has held a rank up for 40 s."""
 
@@ -132,9 +139,29 @@ def test_a_pass_that_ends_early_leaves_no_iterator_to_the_collector():
         before = iterators()
         model.fit(unknown_length, verbose=0, shuffle=False)
         model.evaluate(unknown_length, verbose=0)
+        join_iterator_threads()
         assert iterators() == before
     finally:
         gc.enable()
+
+
+def test_fit_does_not_wait_for_an_iterator_that_is_slow_to_end():
+    has_returned, waits = threading.Event(), []
+
+    def endless():
+        try:
+            while True:
+                yield regression(2)
+        finally:
+            waits.append(has_returned.wait(30))
+
+    specs = tuple(tf.TensorSpec(part.shape, part.dtype) for part in regression(2))
+    data = tf.data.Dataset.from_generator(endless, output_signature=specs)
+    model = hvd.distribute(compiled(mlp(), run_eagerly=True))
+    model.fit(data, steps_per_epoch=2, verbose=0, shuffle=False)
+    has_returned.set()
+    join_iterator_threads()
+    assert waits == [True]
 
 
 @pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
