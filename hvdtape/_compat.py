@@ -59,6 +59,8 @@ TABLE = {
     "Graph._add_function_recursive": Use.READ,
     "Graph._create_op_internal": Use.READ,
     "Graph._get_function": Use.READ,
+    "Operation._add_control_input": Use.READ,
+    "Operation._control_outputs": Use.READ,
     "Operation._set_attr": Use.READ,
     "StrategyExtended._cross_device_ops": Use.READ,
     "Tensor._keras_mask": Use.OPTIONAL,
@@ -238,6 +240,15 @@ def next_collective(strategy: tf.distribute.Strategy, device_index: int) -> dict
         "instance_key": get(launcher, "CollectiveLauncher._next_instance_key")(),
         "ordering_token": [get(launcher, "CollectiveLauncher._get_ordering_token")()],
     }
+
+
+def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
+    get(op, "Operation._add_control_input")(earlier)
+
+
+def count_dependents(tensor: tf.Tensor) -> int:
+    """The ops that read it, and those that only wait for it."""
+    return len(tensor.consumers()) + len(get(tensor.op, "Operation._control_outputs"))
 
 
 def keep_in_graph(op: tf.Operation) -> None:

@@ -1,5 +1,8 @@
 """Errors that are both Python's usual kind and the kind that Horovod scripts catch."""
 
+import contextlib
+from collections.abc import Iterator
+
 import tensorflow as tf
 
 _HOROVOD_STYLE = "hvdtape_horovod_style"
@@ -15,6 +18,17 @@ class BadArgumentError(tf.errors.InvalidArgumentError, ValueError):
 
 def bad_argument(message: str) -> BadArgumentError:
     return BadArgumentError(None, None, message)
+
+
+@contextlib.contextmanager
+def raising_interrupts() -> Iterator[None]:
+    """A native wait that takes Ctrl-C can only fail its op."""
+    try:
+        yield
+    except tf.errors.CancelledError as error:
+        if "Ctrl-C has ended a wait" in error.message:
+            raise KeyboardInterrupt from None
+        raise
 
 
 def use_horovod_style() -> None:

@@ -34,8 +34,17 @@ def build(accumulation, seed=0, kind=keras.Model):
 
 class Cluster:
     def __init__(
-        self, folder, hosts, *arguments, least=1, timeout=120, silence=None, cooldown=False
+        self,
+        folder,
+        hosts,
+        *arguments,
+        least=1,
+        timeout=120,
+        silence=None,
+        cooldown=False,
+        shared=(),
     ):
+        """The hosts in `shared` act as one, and share memory."""
         self.folder = folder
         self.set_hosts(hosts)
         script = folder / "discover.sh"
@@ -48,6 +57,7 @@ class Cluster:
         self.job = jobs.Job(
             ["horovodrun", *options, "--host-discovery-script", script, *program],
             HVDTAPE_TIMEOUT=str(timeout),
+            TEST_SHARED_HOSTS=" ".join(shared),
         )
 
     def __enter__(self):

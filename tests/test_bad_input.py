@@ -127,3 +127,9 @@ def test_a_lone_rank_compiles_an_alltoall(compile_step):
     if compile_step is hvd.function:  # XLA drops assertions.
         with pytest.raises(tf.errors.InvalidArgumentError, match="do not fit on these ranks"):
             step(tf.constant([3]))
+
+
+def test_a_bad_setting_for_shared_memory(monkeypatch):
+    monkeypatch.setenv("HVDTAPE_SHARED_MEMORY", "off")
+    with pytest.raises(ValueError, match="HVDTAPE_SHARED_MEMORY='off' is unknown"):
+        hvd.init()

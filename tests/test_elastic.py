@@ -52,7 +52,7 @@ def assert_whole_epochs(cluster):
 
 
 def test_fit_goes_on_when_a_worker_joins_and_rank_0_is_killed(tmp_path):
-    with Cluster(tmp_path, [A, B], "fit") as cluster:
+    with Cluster(tmp_path, [A, B], "fit", shared=[A, B]) as cluster:
         first = cluster.wait_for_steps(2)[0]["host"]
         change_hosts(cluster, HOSTS)
         cluster.wait_for_steps(2, since=strike(cluster, first))
@@ -107,6 +107,21 @@ def test_a_loop_goes_on_from_its_commit_and_a_hung_rank_is_left_behind(tmp_path)
         output = cluster.finish()
     assert "This worker leaves the job: it has kept the others waiting" in output
     assert re.search(r"Training goes on with 1 ranks from commit \d+", output)
+    assert_replayed(cluster, most_undone=1)
+
+
+@slow
+@pytest.mark.parametrize("way", [["fit"], ["loop", "--xla"]], ids=["fit", "xla"])
+def test_a_killed_and_a_stopped_rank_end_the_wait_in_shared_memory(tmp_path, way):
+    with Cluster(tmp_path, HOSTS, *way, silence=8, shared=HOSTS) as cluster:
+        cluster.wait_for_steps(3)
+        cluster.wait_for_steps(2, since=strike(cluster, A))
+        stopped = strike(cluster, C, signal.SIGSTOP)
+        # Long before the timeout of 120 s.
+        assert cluster.wait_for_steps(1, since=stopped)[0]["time"] < stopped + 90
+        with contextlib.suppress(KeyError, psutil.NoSuchProcess):
+            strike(cluster, C)
+        cluster.finish()
     assert_replayed(cluster, most_undone=1)
 
 

@@ -4,6 +4,7 @@ import itertools
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,16 +70,45 @@ def test_a_sigterm_that_reaches_a_child_as_it_is_forked_ends_it():
     jobs.succeed(None, 1, "tests/programs/signal_at_fork.py")
 
 
+@pytest.mark.parametrize("sharing", ["0", pytest.param("1", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("engine", engines(usual="horovod-mpi"))
-def test_a_stall_is_named_and_ends_the_job(engine):
+def test_a_stall_is_named_and_ends_the_job(engine, sharing):
     assert_ended(
-        jobs.run(engine, 2, FAULTY, "600", HVDTAPE_TIMEOUT="5"),
+        jobs.run(engine, 2, FAULTY, "600", HVDTAPE_TIMEOUT="5", HVDTAPE_SHARED_MEMORY=sharing),
         30,
         r"WARNING: Rank 0 has waited \d+ s in gradients. Missing ranks: 1\.",
         "ERROR: Ending the job",
         "Python stacks of rank 0",
         "in stall_here",
     )
+
+
+@pytest.mark.parametrize(
+    "how", ["xla", *(pytest.param(h, marks=pytest.mark.slow) for h in ("graph", "eager"))]
+)
+def test_a_waiting_rank_sleeps_and_takes_ctrl_c(how):
+    result = jobs.run("mpi4py", 2, "tests/programs/waiting.py", how)
+    assert_ended(result, 30, "A collective was interrupted, so this rank can join no other")
+
+
+@pytest.mark.slow
+def test_a_stall_inside_xla_is_named_and_ends_the_job():
+    result = jobs.run("mpi4py", 2, FAULTY, "600", "xla", HVDTAPE_TIMEOUT="8")
+    assert_ended(result, 30, r"Rank 0 has waited \d+ s in gradients. Missing ranks: 1\.")
+
+
+@pytest.mark.slow
+def test_a_stopped_rank_is_named_and_nothing_is_left_after_a_kill():
+    before = set(Path("/dev/shm").iterdir())
+    job = jobs.start("horovod-gloo", 2, FAULTY, "none", HVDTAPE_TIMEOUT="20")
+    job.wait_for("fault at")
+    ranks = [p for p in job.processes() if "python" in p.name() and "HOROVOD_RANK" in p.environ()]
+    assert all(any("memfd:hvdtape" in m.path for m in rank.memory_maps()) for rank in ranks)
+    next(rank for rank in ranks if rank.environ()["HOROVOD_RANK"] == "1").suspend()
+    job.wait_for("Missing ranks: 1.")
+    job.kill()
+    job.finish()
+    assert (len(ranks), set(Path("/dev/shm").iterdir()) - before) == (2, set())
 
 
 @pytest.mark.slow

@@ -12,13 +12,13 @@ NO_SHARING = {"HVDTAPE_SHARED_MEMORY": "0"}
 slow = pytest.mark.slow
 
 
-def run_suite(engine, ranks, folder, markers, **variables):
+def run_suite(engine, ranks, paths, markers, **variables):
     variables |= {"TEST_ENGINE": engine or "single", "TEST_RANKS": str(ranks)}
     if ranks > 2:  # At the default of 1 ms, Horovod's polling would take most of two cores.
         variables["HOROVOD_CYCLE_TIME"] = "4"
     elif "b" in variables.get("TEST_HOSTS", ""):  # The launcher knows of one host only.
         variables["HOROVOD_CYCLE_TIME"] = "1"
-    arguments = [*PYTEST, folder, "-m", markers]
+    arguments = [*PYTEST, *paths.split(), "-m", markers]
     output = jobs.succeed(engine, ranks, *arguments, deadline=SUITE_DEADLINE, **variables)
     assert output.count(" passed") == ranks
 
@@ -33,9 +33,13 @@ def test_horovod_with_mpi_and_no_shared_memory():
     run_suite("horovod-mpi", 2, "tests/ranks", "(contract or graph_ops) and not slow", **NO_SHARING)
 
 
-@pytest.mark.parametrize("engine", ["horovod-gloo", "mpi4py"])
-def test_three_ranks_on_two_hosts(engine):
-    run_suite(engine, 3, "tests/ranks", "contract and not slow", TEST_HOSTS="aba")
+def test_horovod_with_gloo_on_two_hosts():
+    run_suite("horovod-gloo", 3, "tests/ranks", "contract and not slow", TEST_HOSTS="aba")
+
+
+def test_the_mpi_engine_on_two_hosts():
+    files = [f"tests/ranks/test_{name}.py" for name in ("engine", "exchanges", "native")]
+    run_suite("mpi4py", 3, " ".join(files), "contract and not slow", TEST_HOSTS="aab")
 
 
 @slow

@@ -62,4 +62,4 @@ class SharedMemoryEngine:
 
     def _exchange(self, op: str, tensor: tf.Tensor, *lengths: tf.Tensor) -> tf.Tensor:
         vector = tf.TensorSpec([None], tensor.dtype)
-        return ops.run(op, 0, [self._group], [tensor, *lengths], [vector])[1]
+        return ops.run(op, 0, [self._ledger, self._group], [tensor, *lengths], [vector])[1]

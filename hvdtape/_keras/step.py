@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvdtape import _compat
 from hvdtape._engines.strategy import distribute_values, replica_count
+from hvdtape._errors import raising_interrupts
 from hvdtape._keras.added_losses import find_added_sums
 from hvdtape._keras.batches import Batch, sample_count, zeros_like
 from hvdtape._keras.layer_variables import aggregating
@@ -105,7 +106,7 @@ class Step:
         def weigh_again() -> None:
             self._weights.set(self._factors(counts, rank_counts))
 
-        with self._weights.during_step(self._factors(counts, rank_counts)):
+        with self._weights.during_step(self._factors(counts, rank_counts)), raising_interrupts():
             eager = self._model.run_eagerly
             logs = self._on_replicas(batch, weigh_again) if eager else self._function(batch)
         if eager and self._loss.learn_duty():

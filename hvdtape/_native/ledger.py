@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._errors import raising_interrupts
 from hvdtape._native import ops
 from hvdtape._native.library import load
 
@@ -53,7 +54,8 @@ class Ledger:
         """Brackets a call in Python or, unless it `begins`, one more of its messages."""
         ticket = self._native.hvdtape_begin_wait(self.number, self._index(name), begins)
         try:
-            yield
+            with raising_interrupts():
+                yield
         finally:
             self._native.hvdtape_end_wait(self.number, ticket)
 

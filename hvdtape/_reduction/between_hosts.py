@@ -42,7 +42,7 @@ def reduce_between_hosts(
             ops.run, settings=settings + couriers, inputs=inputs, results=[result]
         )
         if group:
-            return wire.among_host(functools.partial(run, op), vector)[0]
+            return wire.among_host(functools.partial(run, op), [vector])[0]
         with on_host():
             return run(op_alone, wire.gate)[1]
 

@@ -1,6 +1,6 @@
 """Reduces dense tensors: on one host in place, and otherwise in buckets, as a pipeline."""
 
-import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,10 +11,14 @@ from hvdtape._codecs.codec import Codec, Layout, Payload, Transfer
 from hvdtape._native.ops import Reduction
 from hvdtape._ops import ReduceOp, Sum
 from hvdtape._reduction.between_hosts import is_worthwhile, reduce_between_hosts
+from hvdtape._reduction.pacing import defer, deferrable_ops
 from hvdtape._reduction.packing import cast, pack, unpack
 from hvdtape._reduction.plan import Bucket, Item, plan_buckets, plan_waves
 from hvdtape._runtime.weights import Weight
 from hvdtape._runtime.wire import Wire
+
+_LEAST_WAVE_BYTES = 16 << 20
+_MOST_WAVES, _WAVES_AHEAD = 32, 2
 
 
 class _Family(NamedTuple):
@@ -102,17 +106,25 @@ def _reduce_in_place(
     divisor: int,
     weight: Weight | None,
 ) -> list[tf.Tensor]:
-    places = collections.defaultdict(list)
-    for place, family in enumerate(families):
-        places[family].append(place)
-    totals = list(tensors)
-    for number, (family, found) in enumerate(places.items()):
-        reduction = family.reduction(wire, divisor, number)
-        assert reduction
-        own = [cast(tensors[place], reduction.dtype) for place in found]
-        reduced = wire.reduce_in_place(own, reduction, family.factor(weight))
-        for place, total in zip(found, reduced, strict=True):
-            totals[place] = cast(total, tensors[place].dtype)
+    """In waves, last tensors first, so that a step can apply and free those before it has all."""
+    sizes = [(t.shape.num_elements() or 0) * t.dtype.size for t in reversed(tensors)]
+    totals, numbers = list(tensors), itertools.count()
+    backwards = plan_waves(sizes, _LEAST_WAVE_BYTES, _MOST_WAVES)
+    waves = [sorted(len(tensors) - 1 - back for back in wave) for wave in backwards]
+    producers = deferrable_ops(tensors) if len(waves) > _WAVES_AHEAD else []
+    for index, places in enumerate(waves):
+        if index >= _WAVES_AHEAD:
+            earlier = totals[waves[index - _WAVES_AHEAD][0]]
+            defer([producers[place] for place in places], until=earlier)
+        ready = [tensors[place] for place in places]
+        for family in dict.fromkeys(families[place] for place in places):
+            reduction = family.reduction(wire, divisor, next(numbers))
+            assert reduction
+            chosen = [place for place in places if families[place] == family]
+            own = [cast(tensors[place], reduction.dtype) for place in chosen]
+            reduced = wire.reduce_in_place(own, reduction, family.factor(weight), ready)
+            for place, total in zip(chosen, reduced, strict=True):
+                totals[place] = cast(total, tensors[place].dtype)
     return totals
 
 

@@ -80,9 +80,9 @@ def plan_buckets(
     return buckets
 
 
-def plan_waves(sizes: Sequence[int], bucket_bytes: int) -> list[list[int]]:
+def plan_waves(sizes: Sequence[int], least_bytes: int, most: int = _MAX_WAVES) -> list[list[int]]:
     """Groups buckets of these sizes, in order, into a few waves of about equal size."""
-    goal = max(sum(sizes) / _MAX_WAVES, bucket_bytes)
+    goal = max(sum(sizes) / most, least_bytes)
     waves: list[list[int]] = []
     filled = goal
     for index, size in enumerate(sizes):

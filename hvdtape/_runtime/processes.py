@@ -218,6 +218,7 @@ class ProcessCommunicator(Communicator):
         with tf.init_scope():
             self._before_first_call(self)
             self.locality = find_locality(self.engine, self.exchange_json, self._silence_limit)
+        self._follow_sigint_handler()
         if self.locality.is_one_host and self.locality.group:
             self.headers.engine = SharedMemoryEngine(self.locality.group, self.ledger.number)
 

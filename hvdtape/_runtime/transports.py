@@ -42,8 +42,9 @@ class Transport:
         direct = self._has_graph_ops or tf.executing_eagerly()
         return send(*inputs) if direct else _in_python(send, inputs, message.key)
 
-    def among_host(self, collective: HostCollective, first_input: tf.Tensor) -> list[tf.Tensor]:
-        """Runs it in its turn, once the ranks have agreed, and returns all but the token."""
+    def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Runs it in its turn, and returns all but the token. If the header has yet to leave, that
+        waits until the `ready` tensors exist."""
         with tf.device(HOST):
             return collective(0)[1:]
 
@@ -79,39 +80,44 @@ class GraphTransport(Transport, abc.ABC):
 
 
 class SharedMemoryTransport(GraphTransport):
-    """For ranks that are all on one host. Each op takes the token of the one before.
-
-    The cores that compute also reduce, so nothing is gained by starting before all inputs exist.
-    """
+    """For ranks that are all on one host. Each op takes the token of the one before."""
 
     def __init__(
         self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor], group: Group
     ) -> None:
         super().__init__(checks, call, inputs)
-        with on_host(), tf.control_dependencies(self._inputs):
-            agreed = checks.headers.agree_in_graph(call, group, checks.order.token())
-        self._token, self._ticket = agreed
+        self._group = group
+        self._token: tf.Tensor | None = None
 
     def send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
-        with tf.control_dependencies([self._token]):
+        with tf.control_dependencies([token := self._turn(self._inputs)]):
             result = message.send(self.engine, *inputs)
         with on_host(), tf.control_dependencies([result]):
-            self._token = tf.identity(self._token)
+            self._token = tf.identity(token)
         return result
 
-    def among_host(self, collective: HostCollective, first_input: tf.Tensor) -> list[tf.Tensor]:
+    def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         with on_host():
-            self._token, *results = collective(self._token)
+            self._token, *results = collective(self._turn(ready))
         return results
 
     def end(
         self, received: Sequence[tf.Tensor], is_reduction: bool, bytes_sent: int | tf.Tensor
     ) -> None:
+        token, ledger = self._turn(self._inputs), self._checks.ledger
         with on_host():
-            ended = self._checks.ledger.end_call(
-                self._token, self._ticket, is_reduction, bytes_sent
+            self._checks.order.pass_on(
+                ledger.end_call(token, self._ticket, is_reduction, bytes_sent)
             )
-            self._checks.order.pass_on(ended)
+
+    def _turn(self, ready: Sequence[tf.Tensor]) -> tf.Tensor:
+        """A step that fails before it has those tensors sends no header."""
+        if self._token is None:
+            headers, order = self._checks.headers, self._checks.order
+            with on_host(), tf.control_dependencies(ready):
+                agreed = headers.agree_in_graph(self._call, self._group, order.token())
+            self._token, self._ticket = agreed
+        return self._token
 
 
 class PythonTransport(GraphTransport):
@@ -125,9 +131,9 @@ class PythonTransport(GraphTransport):
     def send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
         return self._add(functools.partial(message.send, self.engine), inputs, message.key)
 
-    def among_host(self, collective: HostCollective, first_input: tf.Tensor) -> list[tf.Tensor]:
+    def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         ledger = self._checks.ledger
-        with on_host(), tf.control_dependencies([first_input]):
+        with on_host(), tf.control_dependencies(ready):
             with tf.control_dependencies([self._last_sent()]):
                 token, ticket, _ = ledger.begin(self.gate, self._call.name)
             token, *results = collective(token)
@@ -195,8 +201,8 @@ class KeyedTransport(GraphTransport):
             gated = tf.squeeze(tf.expand_dims(tensor, gate), [0])
             return message.send(self.engine, gated, *counts)
 
-    def among_host(self, collective: HostCollective, first_input: tf.Tensor) -> list[tf.Tensor]:
-        self._first_input = self._first_input or [first_input]
+    def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        self._first_input = self._first_input or list(ready)
         token = self._agreement() if self._host_token is None else self._host_token
         with on_host():
             self._host_token, *results = collective(token)

@@ -82,17 +82,21 @@ class Wire:
         return tf.cast(total, tensor.dtype)
 
     def reduce_in_place(
-        self, tensors: Sequence[tf.Tensor], reduction: ops.Reduction, factor: tf.Tensor | None
+        self,
+        tensors: Sequence[tf.Tensor],
+        reduction: ops.Reduction,
+        factor: tf.Tensor | None,
+        ready: Sequence[tf.Tensor],
     ) -> list[tf.Tensor]:
         """On one host. It takes any number of tensors, and packs none."""
         assert isinstance(self.engine, SharedMemoryEngine)
         for tensor in tensors:
             self.count_as_ring(tensor, reduction)
         reduce = functools.partial(self.engine.reduce_in_place, reduction, factor, tensors)
-        return self.among_host(reduce, tensors[0])
+        return self.among_host(reduce, ready)
 
-    def among_host(self, collective: HostCollective, first_input: tf.Tensor) -> list[tf.Tensor]:
-        results = self._transport.among_host(collective, first_input)
+    def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        results = self._transport.among_host(collective, ready)
         self.received += results[:1]
         return results
 

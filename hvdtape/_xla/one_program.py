@@ -2,8 +2,8 @@
 
 XLA orders ops by their data alone, and uses a variable's memory for anything once it has read the
 value. So a program that failed in a collective would leave garbage in variables. To prevent that,
-the last collective gets as inputs the old values of all that the step writes. A step that fails
-then changes nothing.
+the last call gets as inputs the old values of all that the step writes. A step that fails there
+or earlier then changes nothing.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import tensorflow as tf
 
 from hvdtape import _compat
+from hvdtape._engines.launcher import is_elastic
 from hvdtape._native import library
 from hvdtape._placement import is_outside_xla, runs_on_host
 from hvdtape._traces import Traced
@@ -62,9 +63,9 @@ class OneProgram(NamedTuple):
             old_values[f"{read.name}:value:0"] = spec
             for writer in writers:
                 nodes[writer.name].input.append(f"^{read.name}")
-        last = [op for op in self.native if op.type != _END][-1]
+        holder = self._holder()
         for index, op in enumerate(self.native):
-            more: dict[str, Value] = dict(old_values) if op is last else {}
+            more: dict[str, Value] = dict(old_values) if op is holder else {}
             if index:  # Each takes the token of the one before, whatever its process set.
                 nodes[op.name].input[0] = f"{self.native[index - 1].name}:output:0"
             if op.type == _AGREE and (following := self.native[index + 1]).type == _ALLREDUCE:
@@ -72,6 +73,13 @@ class OneProgram(NamedTuple):
                 more[nodes[following.name].input[_FIRST_TENSOR]] = following.inputs[_FIRST_TENSOR]
             make_custom_call(nodes[op.name], op, more)
         return definition
+
+    def _holder(self) -> tf.Operation:
+        """The last call's first reduction, so that updates can free gradients during the others.
+        Only a lost rank can fail those, which an elastic job alone survives."""
+        start = max(index for index, op in enumerate(self.native) if op.type == _AGREE)
+        agree, *reductions, _ = self.native[start:]
+        return reductions[-1 if is_elastic() else 0] if reductions else agree
 
 
 def as_one_program(whole: Traced, uncompiled: Sequence[tf.Operation]) -> OneProgram | None:

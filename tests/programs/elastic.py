@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._runtime import locality
 from tests.elastic import BATCH, build, data, flat
 
 parser = argparse.ArgumentParser()
@@ -20,8 +21,11 @@ parser.add_argument("way", choices=["fit", "two fits", "loop", "callbacks"])
 parser.add_argument("--accumulation", type=int)
 parser.add_argument("--powersgd", action="store_true")
 parser.add_argument("--last-rank-dies-in-step", type=int)
+parser.add_argument("--xla", action="store_true")
 arguments = parser.parse_args()
 folder = arguments.folder
+if os.environ["HOROVOD_HOSTNAME"] in os.environ["TEST_SHARED_HOSTS"].split():
+    locality._host = lambda: "shared"
 hvd.init()
 attempt = epoch = 0
 
@@ -107,12 +111,17 @@ def step(x, y):
         matrix.assign_sub(tape.gradient(loss, matrix))
 
 
+compiled_step = hvd.function(lambda x, y: keras.Model.train_step(model, (x, y)), jit_compile=True)
+
+
 @hvd.elastic.run
 def loop(state):
     x, y = begin()
     while not any(hvd.allgather_object((folder / "stop").exists())):
         rows = np.arange(state.steps * BATCH, (state.steps + 1) * BATCH) % len(x)
-        step(x[rows], y[rows])
+        if arguments.xla:
+            record(state.steps, x[rows, 0])
+        (compiled_step if arguments.xla else step)(x[rows], y[rows])
         state.steps += 1
         state.commit()
     hvd.assert_in_sync([matrix, *model.variables])

@@ -14,7 +14,7 @@ fault = sys.argv[1]
 hvd.init()
 w = keras.Variable([0.0] * 4)
 optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
-step = tf.function(lambda: optimizer.apply([tf.ones([4])], [w]))
+step = hvd.function(lambda: optimizer.apply([tf.ones([4])], [w]), jit_compile="xla" in sys.argv)
 
 
 def stall_here(seconds):

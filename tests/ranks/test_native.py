@@ -1,5 +1,6 @@
 """The native core: on one host, between hosts, and inside XLA."""
 
+import functools
 import os
 import stat
 from pathlib import Path
@@ -151,6 +152,29 @@ def test_a_set_that_is_removed_gives_its_segment_back():
     assert len(segments()) == before + (SIZE > 2 and RANK < 2)
     hvd.remove_process_set(pair)
     assert len(segments()) == before
+
+
+@on_one_host
+@pytest.mark.parametrize(
+    "wrap", [tf.function, hvd.function(jit_compile=True)], ids=["graph", "xla"]
+)
+def test_waves_give_the_mean_and_hold_back_only_what_nothing_else_needs(wrap, monkeypatch):
+    monkeypatch.setattr("hvdtape._reduction.dense._LEAST_WAVE_BYTES", 1)
+    variables = [tf.Variable(tf.eye(8)) for _ in range(5)]
+
+    def gradients(own, reduce):
+        with tf.GradientTape() as tape:
+            loss = functools.reduce(tf.matmul, variables, own)
+        first, second, *rest = tape.gradient(loss, variables)
+        with tf.control_dependencies([second]):  # The first wave needs it.
+            return reduce([first, second, *rest[:-1], tf.identity(rest[-1])])
+
+    step = wrap(functools.partial(gradients, reduce=hvd.grouped_allreduce))
+    assert_close(step(tf.fill([1, 8], OWN)), gradients(tf.fill([1, 8], MEAN), list))
+    if wrap is tf.function:
+        operations = step.get_concrete_function(tf.ones([1, 8])).graph.get_operations()
+        waiting = [op for op in operations if op.type == "MatMul" and op.control_inputs]
+        assert [op.control_inputs[0].type for op in waiting] == ["HvdtapeAllreduce"] * 2
 
 
 def programs_and_the_rest(function, *arguments):

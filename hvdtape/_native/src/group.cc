@@ -99,32 +99,39 @@ void Group::wait_for(std::size_t peer, std::uint32_t rounds) {
 void Group::sleep_until_posted(std::size_t peer, std::uint32_t rounds) {
   Flags& flags = segment_->flags(peer);
   const InterruptWatch interrupts;
-  auto uninterrupted = Clock::now();
   std::uint32_t heartbeats = flags.heartbeats;
   Seconds silence = 0s;
+  Seconds since_interrupt = 0s;
   for (auto before = Clock::now();;) {
     sleep_briefly(flags, rounds);
     if (has_posted(flags, rounds)) return;
-    // Any member that is gone without having posted dooms the round, not only the awaited one.
-    for (std::size_t other = peer; other < size(); ++other) {
-      const Flags& others = segment_->flags(other);
-      const bool is_gone = others.has_left != 0 || !segment_->is_claimed(other);
-      if (other != rank_ && is_gone && !has_posted(others, rounds)) {
-        fail(Code::kUnknown, name_of(other) + " has left the shared memory of its host.");
-      }
+    // A long gap means that this rank was stopped itself, and says nothing of the peer.
+    const Seconds elapsed = std::min<Seconds>(Clock::now() - before, 1s);
+    before = Clock::now();
+    if (!interruptible_) InterruptWatch::pass_on();
+    if (InterruptWatch::holds_one()) {
+      if ((since_interrupt += elapsed) < kGraceAfterInterrupt) continue;
+      InterruptWatch::drop();
+      leave(Error(Code::kAborted, "A collective was interrupted, so this rank can join no other."));
+      throw Error(Code::kCancelled, "Ctrl-C has ended a wait for other ranks.");
     }
     throw_if_left();
-    const auto now = Clock::now();
-    // A long gap means that this rank was stopped itself, and says nothing of the peer.
-    silence = flags.heartbeats == heartbeats ? silence + std::min<Seconds>(now - before, 1s) : 0s;
+    fail_if_one_is_gone(rounds);
+    silence = flags.heartbeats == heartbeats ? silence + elapsed : 0s;
     heartbeats = flags.heartbeats;
-    before = now;
     if (silence_limit_ > 0s && silence > silence_limit_) {
       fail(Code::kUnknown, name_of(peer) + " is silent in the shared memory of its host.");
     }
-    if (!interrupts.has_seen_one()) uninterrupted = now;
-    if (interruptible_ && now - uninterrupted > kGraceAfterInterrupt) {
-      fail(Code::kCancelled, "A collective was interrupted, so this rank can join no other.");
+  }
+}
+
+// Any peer that is gone without having posted dooms the round, not only the one awaited.
+void Group::fail_if_one_is_gone(std::uint32_t rounds) {
+  for (std::size_t peer = 0; peer < size(); ++peer) {
+    const Flags& flags = segment_->flags(peer);
+    if (has_posted(flags, rounds) || (flags.has_left == 0 && segment_->is_claimed(peer))) continue;
+    if (!has_posted(flags, rounds)) {  // It may have posted and left since the first look.
+      fail(Code::kUnknown, name_of(peer) + " has left the shared memory of its host.");
     }
   }
 }

@@ -44,6 +44,7 @@ class Group {
 
   void wait_for(std::size_t peer, std::uint32_t rounds);
   void sleep_until_posted(std::size_t peer, std::uint32_t rounds);
+  void fail_if_one_is_gone(std::uint32_t rounds);
   void throw_if_left();
   [[noreturn]] void fail(Code code, const std::string& message);
   [[nodiscard]] std::string name_of(std::size_t peer) const;

@@ -2,7 +2,7 @@
 
 namespace hvdtape {
 
-// Notices SIGINT for as long as it lives, and passes it on to the handler that was there.
+// Holds back SIGINT for as long as it lives, and then passes it on to the handler that was there.
 // Python acts on a signal only between two bytecodes, and so never during a step.
 class InterruptWatch {
  public:
@@ -11,10 +11,10 @@ class InterruptWatch {
   InterruptWatch(const InterruptWatch&) = delete;
   InterruptWatch& operator=(const InterruptWatch&) = delete;
 
-  [[nodiscard]] bool has_seen_one() const;
-
- private:
-  int seen_before_;
+  [[nodiscard]] static bool holds_one();
+  static void pass_on();
+  // TensorFlow garbles an error that it raises while Python has a signal to act on.
+  static void drop();
 };
 
 }  // namespace hvdtape

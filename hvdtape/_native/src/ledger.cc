@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace hvdtape {
 namespace {
@@ -9,6 +10,13 @@ namespace {
 std::int64_t now() {
   const auto since_epoch = std::chrono::system_clock::now().time_since_epoch();
   return std::chrono::duration_cast<std::chrono::nanoseconds>(since_epoch).count();
+}
+
+// While a wait is open, `ended` says since when it is paused.
+bool skip_pause(Ledger::Span& wait, std::int64_t until) {
+  if (wait.ended == 0) return false;
+  wait.waiting += until - std::exchange(wait.ended, 0);
+  return true;
 }
 
 }  // namespace
@@ -35,11 +43,23 @@ void Ledger::mark_inputs_ready(std::int64_t ticket) {
   if (const auto found = waits_.find(ticket); found != waits_.end()) found->second.waiting = now();
 }
 
+void Ledger::pause() {
+  const std::scoped_lock lock(mutex_);
+  if (!waits_.empty()) waits_.rbegin()->second.ended = now();
+}
+
+bool Ledger::resume() {
+  const std::scoped_lock lock(mutex_);
+  return !waits_.empty() && skip_pause(waits_.rbegin()->second, now());
+}
+
 void Ledger::end_wait(std::int64_t ticket) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = waits_.extract(ticket)) {
     Span& span = found.mapped();
-    span.ended = now();
+    const std::int64_t ended = now();
+    skip_pause(span, ended);
+    span.ended = ended;
     totals_.nanoseconds_waited += span.ended - span.waiting;
     if (is_recording_) spans_.push_back(span);
   }
@@ -54,7 +74,8 @@ void Ledger::count_call(bool is_reduction, std::int64_t bytes_sent) {
 
 Ledger::Totals Ledger::totals() {
   const std::scoped_lock lock(mutex_);
-  totals_.waiting_in = waits_.empty() ? -1 : waits_.rbegin()->second.name;
+  const bool is_waiting = !waits_.empty() && waits_.rbegin()->second.ended == 0;
+  totals_.waiting_in = is_waiting ? waits_.rbegin()->second.name : -1;
   return totals_;
 }
 

@@ -27,7 +27,7 @@ class Ledger {
  public:
   struct Totals {
     std::int64_t reductions, bytes_sent, calls_ended, calls_begun, nanoseconds_waited;
-    // The name of the latest wait that is under way, or -1.
+    // The name of the latest wait, or -1 if there is none or it is paused.
     std::int64_t waiting_in;
   };
 
@@ -39,6 +39,10 @@ class Ledger {
   // Returns a ticket, which is never zero.
   std::int64_t begin_wait(std::int64_t name, bool begins_call);
   void mark_inputs_ready(std::int64_t ticket);
+  // Between these, the latest wait is open but its step computes, and so the time does not count.
+  // `resume` returns whether it was paused.
+  void pause();
+  bool resume();
   // Ignores a ticket that is not open.
   void end_wait(std::int64_t ticket);
   void count_call(bool is_reduction, std::int64_t bytes_sent);

@@ -103,11 +103,24 @@ void agree(Frame& frame) {
     ledger->keep_headers(headers);
     const bool disagree = ranks_disagree(headers);
     if (disagree || settings.is_logged != 0) review(frame, settings, disagree);
+    ledger->pause();
     frame.ticket_result(1, ledger, ticket);
   } catch (...) {
     ledger->end_wait(ticket);
     throw;
   }
+}
+
+// Runs a collective of a call that `agree` may have begun.
+template <class Collective>
+void as_part_of_wait(int64_t ledger_number, Collective collective) {
+  const auto ledger = find<Ledger>(ledger_number);
+  const bool was_paused = ledger->resume();
+  const auto pause_again = [was_paused](Ledger* waiting) {
+    if (was_paused) waiting->pause();
+  };
+  const std::unique_ptr<Ledger, decltype(pause_again)> also_after_errors(ledger.get(), pause_again);
+  collective();
 }
 
 struct Ending {
@@ -167,8 +180,9 @@ void reduce_on_host(Frame& frame) {
   for (size_t index = 1; index < frame.result_count(); ++index) {
     operands.push_back(frame.in_place(index + 2, index));
   }
-  allreduce(*find<Group>(reduction.group), reduction.arithmetic(read<float>(frame, 2)),
-            std::move(operands));
+  as_part_of_wait(reduction.ledger, [&] {
+    allreduce(*find<Group>(reduction.group), reduction.arithmetic(read<float>(frame, 2)), operands);
+  });
 }
 
 // Inputs: the factor, and a tensor. Result: the cargo.
@@ -200,19 +214,29 @@ void unload_cargo(Frame& frame) {
          frame.in_place(3, 1));
 }
 
+struct Exchange {
+  int64_t ledger, group;
+};
+
 Allocate into_result(Frame& frame) {
   return [&frame](size_t bytes) { return frame.result(1, bytes).data(); };
 }
 
 // Input: a tensor. Result: all ranks' values, as a vector.
 void gather_on_host(Frame& frame) {
-  allgather(*find<Group>(start<int64_t>(frame)), frame.input(2), into_result(frame));
+  const auto exchange = start<Exchange>(frame);
+  as_part_of_wait(exchange.ledger, [&] {
+    allgather(*find<Group>(exchange.group), frame.input(2), into_result(frame));
+  });
 }
 
 // Inputs: a tensor, and the bytes of it that go to each rank. Result: the values that come.
 void swap_on_host(Frame& frame) {
-  alltoall(*find<Group>(start<int64_t>(frame)), frame.input(2), view<size_t>(frame.input(3)),
-           into_result(frame));
+  const auto exchange = start<Exchange>(frame);
+  as_part_of_wait(exchange.ledger, [&] {
+    alltoall(*find<Group>(exchange.group), frame.input(2), view<size_t>(frame.input(3)),
+             into_result(frame));
+  });
 }
 
 constexpr Op kOps[] = {

@@ -41,7 +41,7 @@ class CustomCallFrame final : public Frame {
     return {.input = values.data(), .result = result(to, 0).data(), .bytes = values.size()};
   }
 
-  // No other op of a program can fail, and after an error in one of ours the group is of no use.
+  // Nothing ends the wait after an error, but it is then paused.
   void ticket_result(size_t index, const std::shared_ptr<Ledger>& /*ledger*/,
                      std::int64_t ticket) override {
     std::memcpy(scalar_result(index), &ticket, sizeof ticket);
