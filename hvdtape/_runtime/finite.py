@@ -58,6 +58,7 @@ def _is_finite(variable: tf.Variable) -> bool:
         return True
     try:
         with tf.device(variable.device):
-            return bool(tf.reduce_all(tf.math.is_finite(variable)))
+            # Given the variable itself, an op would hold the GIL while XLA has that locked.
+            return bool(tf.reduce_all(tf.math.is_finite(variable.read_value())))
     except tf.errors.FailedPreconditionError:  # A trace has made it, and has yet to fill it.
         return True

@@ -3,6 +3,8 @@
 import functools
 import os
 import stat
+import threading
+import time
 from pathlib import Path
 
 import keras
@@ -232,3 +234,20 @@ def test_a_mismatch_under_xla_leaves_the_weights_alone_although_decay_needs_no_g
         step(tf.constant(OWN))
     assert communicator().ledger.read().waiting_in is None
     assert_close([v.numpy() for v in state], before, 0)
+
+
+@as_one_program
+def test_python_goes_on_while_a_check_waits_for_a_variable_that_xla_holds(shared_folder):
+    w, optimizer = weight(), hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+    step = hvd.function(lambda: optimizer.apply([tf.constant(OWN)], [w]), jit_compile=True)
+    step()
+    check, sign = communicator().finite_check, shared_folder / "sign of life"
+    if RANK == 0:
+        threading.Timer(0.2, check.look_everywhere).start()
+        threading.Timer(0.6, sign.touch).start()
+    deadline = time.monotonic() + 60
+    while RANK and not sign.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    has_seen_it = RANK == 0 or sign.exists()
+    step()
+    assert all(hvd.allgather_object(has_seen_it))
