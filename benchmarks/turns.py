@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._engines.horovod import IDLE_CYCLE_MILLISECONDS
+from hvdtape._engines.horovod import tuning
 from hvdtape._runtime.locality import expects_shared_memory_alone
 
 ALONE = "no communication"
@@ -20,7 +20,8 @@ Samples = dict[str, list[float]]
 
 @contextlib.contextmanager
 def turn_of(contender: str) -> Iterator[None]:
-    """Horovod's own contenders get a Horovod with its own defaults.
+    """Horovod's own contenders get a Horovod with its own cycle time. Beside the MPI engine it
+    has its own fusion too, which it cannot get back once hvdtape has started it.
 
     Its thread polls even when idle, so it runs only in the turns of those that have started it.
     """
@@ -34,15 +35,13 @@ def turn_of(contender: str) -> Iterator[None]:
     if is_ours:
         horovod.shutdown()
     if is_theirs:
-        horovod.init()
+        with mock.patch.dict(os.environ, tuning(False, False) if is_ours else {}):
+            horovod.init()
     yield
     if is_theirs:
         horovod.shutdown()
     if is_ours:
-        ours = {"HOROVOD_FUSION_THRESHOLD": "0"}
-        if expects_shared_memory_alone():
-            ours["HOROVOD_CYCLE_TIME"] = IDLE_CYCLE_MILLISECONDS
-        with mock.patch.dict(os.environ, ours):
+        with mock.patch.dict(os.environ, tuning(expects_shared_memory_alone(), False)):
             horovod.init()
 
 

@@ -54,9 +54,16 @@ def test_a_rank_that_fails_ends_the_job(engine, fault):
     assert_ended(result, 30, MESSAGES[fault])
 
 
-@pytest.mark.parametrize("engine", engines(usual="mpi4py")[::2])
-def test_forks_a_second_init_and_a_rank_that_never_shuts_down(engine):
-    result = jobs.run(engine, 2, "-m", "tests.programs.lifecycle")
+@pytest.mark.parametrize(
+    ("engine", "variables"),
+    [
+        ("mpi4py", {}),
+        pytest.param("horovod-mpi", {}, marks=pytest.mark.slow),
+        pytest.param("horovod-mpi", {"HOROVOD_FUSION_THRESHOLD": "1000"}, marks=pytest.mark.slow),
+    ],
+)
+def test_forks_a_second_init_and_a_rank_that_never_shuts_down(engine, variables):
+    result = jobs.run(engine, 2, "-m", "tests.programs.lifecycle", **variables)
     assert_ended(
         result,
         30,

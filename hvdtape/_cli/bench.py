@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import hvdtape as hvd
     from hvdtape._job import lifecycle
+    from hvdtape._runtime.locality import expects_shared_memory_alone
 
     backends = ["horovod"] * horovod_is_installed() + ["mpi"] * (launcher.name != GLOO)
     if arguments.backend or arguments.step:  # A step is timed on the engine that a job would use.
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         # If Horovod started MPI it would also end it, and MPI cannot start twice.
         from mpi4py import MPI  # noqa: F401
     seconds, model = {}, arguments.step
-    if model:  # Horovod's own allreduce is a contender, so it keeps its default.
+    if model and expects_shared_memory_alone():  # Horovod's own allreduce is a contender.
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
     for backend in backends:
         lifecycle.start(backend, None, communicate_alone=True)

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 
 _GLOO_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 _LONGEST_SILENCE_SECONDS = 60
-IDLE_CYCLE_MILLISECONDS = "20"
+_CYCLE, _FUSION = "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"
+_fixed: set[str] = set()
+"""Those of these two that Horovod has been given. It keeps them for as long as the process."""
 _LOST_CONNECTION = (
     r"Horovod has (been shut down|not been init)|/gloo/|nccl\w+ failed|NCCL async"
     r"|(has left|is silent in) the shared memory"
@@ -68,6 +70,17 @@ def stop_horovod() -> None:
     load_horovod().shutdown()
 
 
+def tuning(stays_idle: bool, uses_nccl: bool) -> dict[str, str]:
+    """At most one setting, because Horovod crashes when it starts again after it has had both."""
+    _fixed.update(name for name in (_CYCLE, _FUSION) if name in os.environ)
+    if not _fixed and not uses_nccl:
+        _fixed.add(_CYCLE if stays_idle else _FUSION)
+    # In every cycle its thread meets the other ranks', which takes time from the step. And it
+    # copies buckets that are ready together into one, which only a GPU gains by.
+    values = {_CYCLE: "20" if stays_idle else "1", _FUSION: "0"}
+    return {name: values[name] for name in _fixed}
+
+
 def start_horovod(
     timeout: float, comm: "MPI.Intracomm | None", has_subsets: bool, stays_idle: bool = False
 ) -> "HorovodEngine":
@@ -79,11 +92,8 @@ def start_horovod(
     defaults = {_GLOO_TIMEOUT: str(gloo_timeout)}
     if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
         defaults["HOROVOD_STALL_CHECK_DISABLE"] = "1"
-    if not (horovod.nccl_built() and tf.config.list_physical_devices("GPU")):
-        # Horovod copies buckets that are ready together into one, which only a GPU gains by.
-        defaults["HOROVOD_FUSION_THRESHOLD"] = "0"
-    if stays_idle:  # Its thread meets the other ranks' in every cycle, which costs the step time.
-        defaults["HOROVOD_CYCLE_TIME"] = IDLE_CYCLE_MILLISECONDS
+    uses_nccl = horovod.nccl_built() and tf.config.list_physical_devices("GPU")
+    defaults |= tuning(stays_idle, bool(uses_nccl))
     if has_subsets:  # Added later, so that the ranks can first compare them.
         defaults["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
     with _environment_defaults(defaults):

@@ -236,8 +236,8 @@ class ProcessCommunicator(Communicator):
 
     def _add_to_graph(self, call: Call, body: Body, inputs: Tensors, is_reduction: bool) -> Tensors:
         transport: GraphTransport
-        if self.locality.is_one_host and (group := self.locality.group):
-            transport = SharedMemoryTransport(self._checks, call, inputs, group)
+        if self.locality.is_one_host and self.locality.group:
+            transport = SharedMemoryTransport(self._checks, call, inputs, self.locality.group)
         elif self.engine.has_graph_ops:
             transport = KeyedTransport(self._checks, call, inputs, self.engine.has_nccl)
         else:
