@@ -157,10 +157,12 @@ def test_a_cut_link_ends_the_job(engine):
 
 
 @pytest.mark.slow
-@every_engine
-def test_more_than_2_gib(engine):
+@pytest.mark.parametrize(
+    ("engine", "sharing"), [("mpi4py", "1"), *((e, "0") for e in jobs.ENGINES)]
+)
+def test_more_than_2_gib(engine, sharing):
     # With oneDNN, TensorFlow never returns memory, so the program's cases would add up.
-    options = {"deadline": 600, "TF_ENABLE_ONEDNN_OPTS": "0"}
+    options = {"deadline": 600, "TF_ENABLE_ONEDNN_OPTS": "0", "HVDTAPE_SHARED_MEMORY": sharing}
     assert "all right" in jobs.succeed(engine, 2, "tests/programs/large.py", **options)
 
 

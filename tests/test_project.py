@@ -54,6 +54,7 @@ def test_links_lead_somewhere(page):
 def test_troubleshooting_quotes_real_messages():
     nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
     texts = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    texts += "".join(path.read_text() for path in jobs.ROOT.glob("hvdtape/_native/src/*"))
     rows = re.findall(r"^\| (`.*?) \|", (jobs.ROOT / "docs/troubleshooting.md").read_text(), re.M)
     quotes = [quote for row in rows for quote in re.findall("`(.*?)`", row)]
     assert len(quotes) > 20

@@ -4,6 +4,7 @@ Of TensorFlow's ops only `XlaCallModule` can ask for XLA's typed interface, and 
 """
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
@@ -14,7 +15,7 @@ ELEMENT_TYPES = {
     **{tf.as_dtype(f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
     **{tf.as_dtype(f"uint{bits}"): f"ui{bits}" for bits in (8, 16, 32, 64)},
 }
-Value = tf.Tensor | tf.TensorSpec
+Value: TypeAlias = tf.Tensor | tf.TensorSpec
 _MODULE = """
 module @hvdtape {{
   func.func public @main({parameters}) -> ({result_types}) {{

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <source_location>
 #include <thread>
+#include <utility>
 
 #include "exchanges.h"
 #include "ledger.h"
@@ -152,7 +153,7 @@ void test_two_hosts(Format format) {
     gather(group_of(rank), format, shards_of(rank), cargoes[rank].data(), in_place(values[rank]));
   });
   require_sum(values[0], kRanks, format);
-  require(std::ranges::count(values, values[0]) == kRanks);
+  require(std::cmp_equal(std::ranges::count(values, values[0]), kRanks));
 }
 
 void require_error(Group& group, size_t length, const char* text) {

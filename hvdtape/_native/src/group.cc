@@ -7,6 +7,7 @@
 
 #include <climits>
 #include <ctime>
+#include <utility>
 
 #include "interrupts.h"
 
@@ -44,7 +45,7 @@ void wake_sleepers(Flags& flags) {
 void move_to_another_processor(std::size_t ranks) {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  if (static_cast<std::size_t>(CPU_COUNT(&allowed)) < ranks) return;
+  if (std::cmp_less(CPU_COUNT(&allowed), ranks)) return;
   cpu_set_t others = allowed;
   CPU_CLR(sched_getcpu(), &others);
   sched_setaffinity(0, sizeof others, &others);
@@ -110,7 +111,8 @@ void Group::sleep_until_posted(std::size_t peer, std::uint32_t rounds) {
     before = Clock::now();
     if (!interruptible_) InterruptWatch::pass_on();
     if (InterruptWatch::holds_one()) {
-      if ((since_interrupt += elapsed) < kGraceAfterInterrupt) continue;
+      since_interrupt += elapsed;
+      if (since_interrupt < kGraceAfterInterrupt) continue;
       InterruptWatch::drop();
       leave(Error(Code::kAborted, "A collective was interrupted, so this rank can join no other."));
       throw Error(Code::kCancelled, "Ctrl-C has ended a wait for other ranks.");
