@@ -31,6 +31,7 @@ class Iterators:
     def _free(self, training: bool) -> None:
         if training in self._current:
             last = [self._current.pop(training)]
-            thread = threading.Thread(target=last.clear, name="hvdtape-iterator", daemon=True)
+            # No daemon: one that came back from TensorFlow while Python exits would abort it.
+            thread = threading.Thread(target=last.clear, name="hvdtape-iterator", daemon=False)
             thread.start()
             thread.join(_USUAL_SECONDS)
