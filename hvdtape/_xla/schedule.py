@@ -12,6 +12,7 @@ from hvdtape._xla.graphs import controls_of, in_order, needs
 from hvdtape._xla.waves import assign_waves
 
 _FORWARDING = ("Identity", "IdentityN", "NoOp")
+_WRITING = ("Assign", "ResourceApply", "ResourceScatter")
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 _takes_functions: dict[str, bool] = {}
 
@@ -76,14 +77,18 @@ def _number(
     No op moves to an earlier segment, where its result would have to be stored in between.
     """
     numbers: dict[tf.Operation, int] = {}
-    current, wave = 1, 0
+    current, wave, after_calls = 1, 0, 0
     for op in ops:
         before = [(numbers[other], other in uncompiled) for other in needs(op) if other in numbers]
         earliest = max((number + outside for number, outside in before), default=0)
+        if op.type.startswith(_WRITING):  # Even weight decay must wait until the ranks agree.
+            earliest = max(earliest, after_calls)
         if op.type in _FORWARDING and earliest > current:
             uncompiled.add(op)  # Not worth a segment.
         if op in uncompiled:
             numbers[op] = max((number for number, _ in before), default=0)
+            if op.type == "HvdtapeEnd":
+                after_calls = numbers[op] + 1
         else:
             numbers[op] = current = max(current + (waves[op] > wave), earliest)
             wave = waves[op]
