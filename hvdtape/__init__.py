@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from hvdtape import _not_offered
+from hvdtape._base import not_offered
 
 if TYPE_CHECKING:
     from hvdtape._api import *  # noqa: F403
@@ -19,7 +19,7 @@ else:
             api = importlib.import_module("hvdtape._api")
             globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})
         if name not in globals():
-            raise _not_offered.error(__name__, name)
+            raise not_offered.error(__name__, name)
         return globals()[name]
 
     def __dir__() -> list[str]:

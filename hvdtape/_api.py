@@ -2,20 +2,20 @@
 
 import hvdtape.callbacks as callbacks
 import hvdtape.elastic as elastic
+from hvdtape._base.ops import Adasum, Average, Max, Min, Product, Sum
 from hvdtape._codecs import Compression
 from hvdtape._job.current import is_initialized, stats
-from hvdtape._job.lifecycle import init, shutdown
+from hvdtape._job.lifecycle import shutdown
 from hvdtape._job.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
-from hvdtape._keras.batch_norm import SyncBatchNormalization
-from hvdtape._keras.distribute import distribute
+from hvdtape._keras.fit.distribute import distribute
+from hvdtape._keras.layers.batch_norm import SyncBatchNormalization
 from hvdtape._keras.loading import load_model
 from hvdtape._keras.results import metric_result, predict
-from hvdtape._ops import Adasum, Average, Max, Min, Product, Sum
 from hvdtape._public.builds import (
     ccl_built,
     cuda_built,
@@ -53,6 +53,7 @@ from hvdtape._public.topology import (
 )
 from hvdtape._public.variables import assert_in_sync, broadcast_, broadcast_variables
 from hvdtape._run import run
+from hvdtape._start import init
 from hvdtape._training.cond import cond
 from hvdtape._xla.function import function
 

@@ -1,6 +1,6 @@
 """Horovod's Keras callbacks, for scripts that do not call `distribute`."""
 
-from hvdtape._keras.horovod_callbacks import (
+from hvdtape._keras.callbacks.horovod import (
     BestModelCheckpoint,
     BroadcastGlobalVariablesCallback,
     LearningRateScheduleCallback,

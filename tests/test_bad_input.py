@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape import _compat
+from hvdtape._base import compat
 from tests import jobs
 from tests.models import compiled, mlp
 
@@ -59,7 +59,7 @@ CASES = {
     ),
     "`session` belongs": lambda: hvd.tensorflow.broadcast_object(1, 0, object()),
     "num_proc=0": lambda: hvd.run(print, num_proc=0),
-    "needs `_iterations`.*tested": lambda: _compat.call_counter(object()),
+    "needs `_iterations`.*tested": lambda: compat.call_counter(object()),
 }
 
 
@@ -94,13 +94,13 @@ def test_other_strategies_are_refused(kind, monkeypatch):
 def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere():
     own = {"._compressor", "._exit", "._commits", "._save_for_change", "._take_over"}
     sources = {path: path.read_text() for path in (jobs.ROOT / "hvdtape").rglob("*.py")}
-    for entry in _compat.TABLE:
+    for entry in compat.TABLE:
         last = entry.rpartition(".")[2].removeprefix("train").removeprefix("test")
         assert sum(text.count(last) for text in sources.values()) > 1, entry
     private = r"(?<!self)(?<!hvdtape)\._(?!_|replace\b|fields\b)[a-z]\w*"
     for path, text in sources.items():
         code = re.sub(r'^ *(from|import) .*|"hvdtape\..*"|"[A-Z]\w+\._\w+"', "", text, flags=re.M)
-        if path.name not in ("_compat.py", "horovod_heartbeats.py"):  # That is part of Horovod.
+        if path.name not in ("compat.py", "driver.py"):  # That is part of Horovod.
             assert set(re.findall(private, code)) <= own, path
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 import hvdtape.tensorflow as horovod
-from hvdtape import _not_offered
+from hvdtape._base import not_offered
 from hvdtape._codecs import parse_compression
 
 PACKAGES = ["tensorflow", "tensorflow.keras", "keras"]
@@ -64,7 +64,7 @@ def assert_same_signature(ours, theirs, name):
 @pytest.mark.parametrize("path", MODULES)
 def test_every_name_and_signature(path):
     ours, theirs = (importlib.import_module(f"{root}.{path}") for root in ("hvdtape", "horovod"))
-    names = public_names(theirs) - set(_not_offered._REMEDIES)
+    names = public_names(theirs) - set(not_offered._REMEDIES)
     assert names
     assert names <= set(ours.__all__)
     for name in names:

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from hvdtape import Compression
+from hvdtape._communicator.calls import Call
 from hvdtape._reduction.packing import pack, unpack
 from hvdtape._reduction.plan import Item, plan_buckets, plan_waves
-from hvdtape._runtime.calls import Call
 from tests.models import assert_close
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)

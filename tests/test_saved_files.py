@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import keras
@@ -7,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._keras.backup_files import BackupFiles
-from tests import jobs, released_backup
+from tests import jobs, released_backups
+from tests.damage import DAMAGES
 from tests.models import assert_same_weights, compiled, mlp, regression
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
@@ -72,28 +71,19 @@ def test_backups_pass_between_stock_keras_and_hvdtape(tmp_path, stock_first):
     assert_same_weights(resumed, train(2))
 
 
-@pytest.mark.parametrize("moved", range(4))
-def test_a_backup_that_was_cut_off_while_moving_into_place(tmp_path, moved):
-    train(1, backup(tmp_path / "old"))
-    train(2, backup(tmp_path / "new"))
-    shutil.move(tmp_path / "new", tmp_path / "old" / "written")
-    for name in ("latest.weights.h5", "hvdtape_state.npz", "training_metadata.json")[:moved]:
-        (tmp_path / "old" / "written" / name).replace(tmp_path / "old" / name)
-    resumed = train(3, backup(tmp_path / "old"))
-    assert resumed.history.epoch == [2]
-    assert_same_weights(resumed, train(3))
-
-
-def test_a_backup_from_a_newer_release_is_refused_and_kept(tmp_path):
-    metadata = tmp_path / "training_metadata.json"
-    metadata.write_text(json.dumps({"epoch": 1, "hvdtape_format": 3}))
-    with pytest.raises(ValueError, match="Upgrade hvdtape"):
-        BackupFiles(str(tmp_path)).read()
-    assert metadata.exists()
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_stored_backup_of_stock_keras_resumes(tmp_path, is_damaged):
+    folder = shutil.copytree(jobs.ROOT / "tests" / "backups" / "stock", tmp_path / "backup")
+    if is_damaged:
+        DAMAGES["cut short"](folder / "latest.weights.h5", None)
+    train = released_backups.train_in_stock_keras
+    resumed = train(backup(folder), seed=5, distribute=hvd.distribute)
+    assert resumed.history.epoch == [1, 2][not is_damaged :]
+    assert_same_weights(resumed, train(), 1e-5)
 
 
 def test_a_backup_of_format_1_resumes_to_the_weights_of_an_unbroken_run(tmp_path):
     shutil.copytree(jobs.ROOT / "tests" / "backups" / "format_1", tmp_path / "backup")
     # With other targets in the steps that are done, only the backup can give the right weights.
-    resumed = released_backup.train(backup(tmp_path / "backup"), spoiled_rows=6)
-    assert_same_weights(resumed, released_backup.train())
+    resumed = released_backups.train(backup(tmp_path / "backup"), spoiled_rows=6)
+    assert_same_weights(resumed, released_backups.train())

@@ -43,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     import tensorflow as tf
 
     import hvdtape as hvd
-    from hvdtape._job import lifecycle
-    from hvdtape._runtime.locality import expects_shared_memory_alone
+    from hvdtape._communicator.locality import expects_shared_memory_alone
+    from hvdtape._start import start
 
     backends = ["horovod"] * horovod_is_installed() + ["mpi"] * (launcher.name != GLOO)
     if arguments.backend or arguments.step:  # A step is timed on the engine that a job would use.
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     if model and expects_shared_memory_alone():  # Horovod's own allreduce is a contender.
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
     for backend in backends:
-        lifecycle.start(backend, None, communicate_alone=True)
+        start(backend, None, communicate_alone=True)
         rank, size = hvd.rank(), hvd.size()
         if model:
             from hvdtape._cli.bench_step import SHAPES, make_steps

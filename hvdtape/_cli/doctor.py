@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, version in versions.items():
         report.fact(name, version)
     try:
-        import hvdtape._compat  # noqa: F401
+        import hvdtape._base.compat  # noqa: F401
     except (ImportError, RuntimeError) as error:
         report.problem(f"{error} (pip install tensorflow keras)")
     else:
@@ -111,8 +111,8 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
     import tensorflow as tf
 
     import hvdtape as hvd
+    from hvdtape._base.types import Json
     from hvdtape._job import current
-    from hvdtape._types import Json
 
     try:
         hvd.init(backend, timeout=120)

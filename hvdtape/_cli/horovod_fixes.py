@@ -33,9 +33,9 @@ if (NonOwningPtr<UnboundBuffer> buf{rx_.ubuf}) buf->signalException(ex);
   }"""
 
 ADDED_FILES = {
-    "horovod/runner/elastic/heartbeats.py": Path(__file__)
-    .with_name("horovod_heartbeats.py")
-    .read_text(encoding="utf-8")
+    "horovod/runner/elastic/heartbeats.py": (
+        Path(__file__).parents[1] / "_elastic" / "driver.py"
+    ).read_text(encoding="utf-8")
 }
 FIXES = (
     # An opt-in, GPU-only XLA kernel, written against XLA internals that are gone.

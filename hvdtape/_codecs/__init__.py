@@ -4,12 +4,12 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from hvdtape._base.numbers import whole_number
 from hvdtape._codecs.codec import UNCOMPRESSED, Codec
 from hvdtape._codecs.compressor import Compressor, CompressorCodec
 from hvdtape._codecs.half import HalfPrecision
 from hvdtape._codecs.int8 import Int8
 from hvdtape._codecs.powersgd import PowerSGD
-from hvdtape._numbers import whole_number
 
 CompressionLike: TypeAlias = Codec | Compressor | str | None
 

@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from hvdtape._base.ops import ReduceOp, Sum
+from hvdtape._base.types import Variable
+from hvdtape._communicator.weights import Weight
+from hvdtape._communicator.wire import Wire, reducible
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES
 from hvdtape._native.ops import Encoding
-from hvdtape._ops import ReduceOp, Sum
-from hvdtape._runtime.weights import Weight
-from hvdtape._runtime.wire import Wire, reducible
-from hvdtape._types import Variable
 
 # TensorFlow splits a vector with no copy if each part starts at a multiple of 64 bytes.
 _ALIGNED_BYTES = 64
@@ -51,7 +51,7 @@ class Gradients(NamedTuple):
     """Floats that travel in other ways. An overflow among them makes an optimizer skip too."""
     weight: Weight | None
     divisor: int
-    tally: tf.Tensor | None
+    weight_sum: tf.Tensor | None
     """If the user gave weights, results are later divided by the weighted mean of this scalar."""
 
 

@@ -4,9 +4,9 @@ from typing import Protocol, runtime_checkable
 
 import tensorflow as tf
 
+from hvdtape._base.ops import Sum
 from hvdtape._codecs.codec import Codec, Layout, Move, Payload, Transfer
-from hvdtape._ops import Sum
-from hvdtape._runtime.wire import Wire
+from hvdtape._communicator.wire import Wire
 
 
 @runtime_checkable

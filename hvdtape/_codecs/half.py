@@ -3,11 +3,11 @@
 import tensorflow as tf
 from tensorflow import bitwise
 
+from hvdtape._base.ops import Max, Sum
 from hvdtape._codecs.codec import Payload, Transfer
 from hvdtape._codecs.scaled import ScaledCodec, blocks, peak_bits, unpad, weighted
+from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import Encoding
-from hvdtape._ops import Max, Sum
-from hvdtape._runtime.wire import Wire
 
 _MANTISSA_BITS = 23
 _EXPONENT_BIAS = 127

@@ -4,7 +4,7 @@ import tensorflow as tf
 from tensorflow import bitwise
 
 from hvdtape._codecs.scaled import ScaledCodec, peak_bits
-from hvdtape._runtime.wire import Wire
+from hvdtape._communicator.wire import Wire
 
 
 class Int8(ScaledCodec):

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._base.ops import Sum
+from hvdtape._base.placement import on_host
+from hvdtape._base.types import Variable
 from hvdtape._codecs.codec import UNCOMPRESSED, Gradients, Reduce, Uncompressed
 from hvdtape._codecs.state import RESCALE, RESIDUAL, CodecState, add_state, find_state
-from hvdtape._ops import Sum
-from hvdtape._placement import on_host
-from hvdtape._runtime.weights import weigh
-from hvdtape._runtime.wire import Wire
-from hvdtape._types import Variable
+from hvdtape._communicator.weights import weigh
+from hvdtape._communicator.wire import Wire
 
 
 class PowerSGD(Uncompressed):
@@ -71,7 +71,7 @@ class PowerSGD(Uncompressed):
             RESIDUAL: np.zeros((rows, columns), np.float32),
             RESCALE: np.float32(1),
             "basis": np.random.default_rng(0).standard_normal((self._rank, columns), np.float32),
-            "tally": np.float32(1),
+            "weight_sum": np.float32(1),
             "steps": 0,
         }
         return add_state(self, variable, values)
@@ -99,8 +99,8 @@ def _reduce(
     plain = {place: tensor for place, tensor in gradients.dense.items() if place not in states}
     matrices = [_Matrix.read(gradients.dense[place], states[place]) for place in large]
     finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(other)) for other in gradients.others])
-    own_tally = 1.0 if gradients.tally is None else gradients.tally
-    rest = weigh(_join([*plain.values(), tf.where(finite, 0.0, math.nan), own_tally]), factor)
+    own_sum = 1.0 if gradients.weight_sum is None else gradients.weight_sum
+    rest = weigh(_join([*plain.values(), tf.where(finite, 0.0, math.nan), own_sum]), factor)
     shapes = [(matrix.basis.shape[0], matrix.shape[0]) for matrix in matrices]
     groups = [(len(list(same)), *shape) for shape, same in itertools.groupby(shapes)]
 
@@ -108,8 +108,8 @@ def _reduce(
         first = _join([*(compiled(_left)(factor, *matrix) for matrix in matrices), rest])
         first = wire.allreduce(first, Sum, gradients.divisor)
         # The mean of the weights that the user gave. Gradients over it have the residual's unit.
-        tally = tf.constant(1.0) if gradients.tally is None else first[-1]
-        unit = tf.math.divide_no_nan(factor, tally)
+        weight_sum = tf.constant(1.0) if gradients.weight_sum is None else first[-1]
+        unit = tf.math.divide_no_nan(factor, weight_sum)
         pieces = _cut(first, [*groups, *(tensor.shape for tensor in plain.values())])
         stacks = map(compiled(orthonormal), pieces[: len(groups)])
         lefts = [left for stack in stacks for left in tf.unstack(stack)]
@@ -121,11 +121,11 @@ def _reduce(
     second = wire.confirm(second)
 
     # A step that is skipped for an overflow, or that has no samples, leaves the state as it was.
-    counts = tf.reduce_all(tf.math.is_finite(tf.concat([first, second], 0))) & (tally > 0)
+    counts = tf.reduce_all(tf.math.is_finite(tf.concat([first, second], 0))) & (weight_sum > 0)
     rights = _cut(second, [matrix.basis.shape for matrix in matrices])
     results = dict(zip(plain, pieces[len(groups) :], strict=True))
     for place, matrix, *factors in zip(large, matrices, lefts, own_rights, rights, strict=True):
-        results[place], updates = compiled(_finish)(counts, unit, tally, *factors, *matrix)
+        results[place], updates = compiled(_finish)(counts, unit, weight_sum, *factors, *matrix)
         for name, value in updates.items():
             states[place].parts[name].assign(value, read_value=False)
     return {place: tf.cast(total, gradients.dense[place].dtype) for place, total in results.items()}
@@ -139,7 +139,7 @@ class _Matrix(NamedTuple):
     """The variable's handle, through which XLA updates it in place."""
     rescale: tf.Tensor
     basis: tf.Tensor
-    tally: tf.Tensor
+    weight_sum: tf.Tensor
 
     @classmethod
     def read(cls, gradient: tf.Tensor, state: CodecState) -> "_Matrix":
@@ -161,8 +161,8 @@ class _Matrix(NamedTuple):
 
 def _left(factor: tf.Tensor, *fields: tf.Tensor) -> tf.Tensor:
     matrix = _Matrix(*fields)
-    # This step's tally is not known yet. The last one's gives as good a direction.
-    return tf.matmul(matrix.basis, matrix.whole(factor, matrix.tally), transpose_b=True)
+    # This step's weight sum is not known yet. The last one's gives as good a direction.
+    return tf.matmul(matrix.basis, matrix.whole(factor, matrix.weight_sum), transpose_b=True)
 
 
 def _right(unit: tf.Tensor, left: tf.Tensor, *fields: tf.Tensor) -> tf.Tensor:
@@ -172,7 +172,7 @@ def _right(unit: tf.Tensor, left: tf.Tensor, *fields: tf.Tensor) -> tf.Tensor:
 def _finish(
     counts: tf.Tensor,
     unit: tf.Tensor,
-    tally: tf.Tensor,
+    weight_sum: tf.Tensor,
     left: tf.Tensor,
     own_right: tf.Tensor,
     right: tf.Tensor,
@@ -183,9 +183,13 @@ def _finish(
     is_zero = tf.reduce_all(basis == 0, axis=1, keepdims=True)  # It could never recover.
     residual = tf.where(counts, matrix.whole(unit) - _product(left, own_right), matrix.unsent())
     tf.raw_ops.AssignVariableOp(resource=matrix.residual, value=residual)
-    updates = {RESCALE: 1.0, "basis": tf.where(is_zero, matrix.basis, basis), "tally": tally}
+    updates = {
+        RESCALE: 1.0,
+        "basis": tf.where(is_zero, matrix.basis, basis),
+        "weight_sum": weight_sum,
+    }
     kept = {name: tf.where(counts, value, getattr(matrix, name)) for name, value in updates.items()}
-    return tf.reshape(_product(left, right * tally), matrix.gradient.shape), kept
+    return tf.reshape(_product(left, right * weight_sum), matrix.gradient.shape), kept
 
 
 def orthonormal(stack: tf.Tensor) -> tf.Tensor:

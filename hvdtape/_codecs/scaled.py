@@ -13,9 +13,9 @@ import functools
 import tensorflow as tf
 
 from hvdtape._codecs.codec import Codec, Layout, Move, Payload, Transfer
+from hvdtape._communicator.weights import weigh
+from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import BLOCK
-from hvdtape._runtime.weights import weigh
-from hvdtape._runtime.wire import Wire
 
 _MAX_PIECE_BYTES = 256 << 20  # Eagerly, encoding takes several times a piece's memory.
 

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._placement import HOST
-from hvdtape._types import Variable
-from hvdtape._variables import local_copies
+from hvdtape._base import compat
+from hvdtape._base.placement import HOST
+from hvdtape._base.types import Variable
+from hvdtape._base.variables import local_copies
 
 RESIDUAL = "residual"
 """What a rank has yet to send. Only the ranks' mean matters. All other parts are equal."""
@@ -25,7 +25,7 @@ Values = Mapping[str, tf.types.experimental.TensorLike]
 class CodecState:
     def __init__(self, values: Values, device: str) -> None:
         self.parts = {
-            name: _compat.plain_variable(value, HOST if isinstance(value, int) else device)
+            name: compat.plain_variable(value, HOST if isinstance(value, int) else device)
             for name, value in values.items()
         }
 
@@ -40,7 +40,7 @@ class CodecState:
 class _States:
     def __init__(self) -> None:
         self.by_codec: weakref.WeakKeyDictionary[object, CodecState] = weakref.WeakKeyDictionary()
-        self.unclaimed: dict[str, tf.Tensor] = {}
+        self.unclaimed: dict[str, tf.Variable] = {}
         """Values that were loaded before any codec had met the variable."""
 
     @property
@@ -66,8 +66,13 @@ def add_state(codec: object, variable: Variable, values: Values) -> CodecState:
 
 def newest_states(variables: Sequence[Variable]) -> dict[int, CodecState]:
     """By each variable's place."""
+    held = _existing_states(variables).items()
+    return {place: state for place, states in held if (state := states.newest)}
+
+
+def _existing_states(variables: Sequence[Variable]) -> dict[int, _States]:
     held = (vars(local_copies(variable)[0]).get("hvdtape_codec_states") for variable in variables)
-    return {i: state for i, states in enumerate(held) if states and (state := states.newest)}
+    return {place: states for place, states in enumerate(held) if states}
 
 
 def follow_loss_scale(states: Sequence[CodecState], change: tf.Tensor) -> None:
@@ -75,11 +80,11 @@ def follow_loss_scale(states: Sequence[CodecState], change: tf.Tensor) -> None:
         state.parts[RESCALE].assign(state.parts[RESCALE] * change, read_value=False)
 
 
-def named_parts(variables: Sequence[Variable]) -> dict[str, tf.Variable | tf.Tensor]:
+def named_parts(variables: Sequence[Variable]) -> dict[str, tf.Variable]:
     """Each part under the name `codec.PLACE.PART`, where PLACE is its variable's."""
     return {
         f"codec.{place}.{name}": part
-        for place, states in enumerate(map(_states, variables))
+        for place, states in _existing_states(variables).items()
         for name, part in (states.newest.parts if states.newest else states.unclaimed).items()
     }
 
@@ -93,7 +98,7 @@ def load_parts(variables: Sequence[Variable], values: Values) -> None:
             if states.newest:
                 states.newest.load({name: value})
             else:
-                states.unclaimed[name] = tf.convert_to_tensor(value)
+                states.unclaimed[name] = compat.plain_variable(value, HOST)
 
 
 def drop_residuals(variables: Sequence[Variable]) -> None:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.checks import require
+from hvdtape._base.ops import Average, ReduceOp
+from hvdtape._base.placement import HOST, outside_xla, outside_xla_if_split
 from hvdtape._codecs.codec import Codec
 from hvdtape._collectives.tensors import any_rows_of, describe, describe_rows
-from hvdtape._errors import bad_argument
-from hvdtape._ops import Average, ReduceOp
-from hvdtape._placement import HOST, outside_xla, outside_xla_if_split
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.wire import Wire, reducible
 from hvdtape._reduction.parts import scatter
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.communicator import Communicator, Tensors
-from hvdtape._runtime.wire import Wire, reducible
 
 _BAD_SPLITS = (
     "The `splits` of alltoall do not fit on these ranks: ",
@@ -79,12 +79,7 @@ def _require_good_splits(is_bad: tf.Tensor, members: Sequence[int]) -> list[tf.O
         names = tf.boolean_mask(tf.constant(list(map(str, members))), is_bad > 0)
         listed = tf.strings.reduce_join(names, separator=", ")
         message = tf.strings.join([_BAD_SPLITS[0], listed, _BAD_SPLITS[1]])
-    all_fit = tf.reduce_all(is_bad == 0)
-    if not tf.executing_eagerly():
-        return [tf.raw_ops.Assert(condition=all_fit, data=[message])]
-    if not all_fit:
-        raise bad_argument(message.numpy().decode())
-    return []
+    return require(tf.reduce_all(is_bad == 0), message)
 
 
 def reducescatter(

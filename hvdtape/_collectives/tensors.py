@@ -3,11 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._placement import HOST
-from hvdtape._reduction.plan import MAX_MESSAGE_BYTES
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.communicator import Communicator, Tensors
-from hvdtape._runtime.wire import Wire
+from hvdtape._base.placement import HOST
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.wire import Wire
 
 
 def allgather(
@@ -36,13 +35,7 @@ def broadcast(
     communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None = None
 ) -> tf.Tensor:
     def send(wire: Wire, inputs: Tensors) -> Tensors:
-        (whole,) = inputs
-        step, length = MAX_MESSAGE_BYTES // whole.dtype.size, whole.shape.num_elements()
-        if length <= step:
-            return [wire.broadcast(whole, root)]
-        flat = tf.reshape(whole, tf.constant([-1], tf.int64))
-        pieces = [wire.broadcast(flat[at : at + step], root) for at in range(0, length, step)]
-        return [tf.reshape(tf.concat(pieces, 0), whole.shape)]
+        return [wire.broadcast(inputs[0], root)]
 
     def run(inputs: Tensors) -> Tensors:
         call = Call("broadcast", root_setting(communicator, root), (describe(inputs[0]),))
@@ -57,10 +50,9 @@ def broadcast_bytes(communicator: Communicator, data: bytes, root: int, name: st
     call = Call(name, root_setting(communicator, root))
     length = int(communicator.exchange(call, str(len(data)).encode())[root])
     array = np.frombuffer(data, np.uint8) if data else np.zeros(length, np.uint8)
-    parts = np.array_split(array, length // MAX_MESSAGE_BYTES + 1) if length else []
 
     def send(wire: Wire, _: Tensors) -> Tensors:
-        return [wire.broadcast(tf.constant(part), root) for part in parts]
+        return [wire.broadcast(tf.constant(array), root)] if length else []
 
     with tf.device(HOST):
         return b"".join(part.numpy().tobytes() for part in communicator.run(call, send, []))

@@ -5,22 +5,34 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.checks import require
+from hvdtape._base.ops import Max, ReduceOp
+from hvdtape._base.placement import HOST, on_host
+from hvdtape._base.types import Variable
+from hvdtape._base.variables import assign_locally, label, local_copies, unwrap
 from hvdtape._collectives.tensors import root_setting
-from hvdtape._placement import HOST, outside_xla
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.weights import Weight
+from hvdtape._communicator.wire import Wire
+from hvdtape._reduction.options import Options
 from hvdtape._reduction.packing import pack, unpack
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES, Item, plan_buckets
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.communicator import Communicator, Tensors
-from hvdtape._runtime.wire import Wire
-from hvdtape._types import Variable
-from hvdtape._variables import assign_locally, label, local_copies, unwrap
+from hvdtape._reduction.reducer import reduce_tensors
+from hvdtape._reduction.route import Route
 
 _COPIED_BYTES = 32 << 20
 
 
-def assign_from(communicator: Communicator, variables: Sequence[Variable], root: int) -> None:
+def assign_from(
+    communicator: Communicator | None, variables: Sequence[Variable], root: int
+) -> None:
     """A few variables at a time, so that no second copy of a model's state exists. Each call
     describes them all, so ranks that disagree raise before any has changed."""
+    if communicator is None:
+        for variable in variables:
+            assign_locally(variable, local_copies(variable)[0].read_value())
+        return
 
     def send(wire: Wire, tensors: Tensors) -> Tensors:
         items = [Item(t.shape.num_elements(), t.dtype.size, t.dtype) for t in tensors]
@@ -37,6 +49,19 @@ def assign_from(communicator: Communicator, variables: Sequence[Variable], root:
     for number, group in enumerate(_in_groups(variables)):
         part = (("part", str(number)),) * bool(number)
         assign(dataclasses.replace(whole, settings=whole.settings + part), group)
+
+
+def assign_reduced(
+    communicator: Communicator | None, variables: Sequence[Variable], op: ReduceOp, factor: float
+) -> None:
+    """Gives every replica the mean or the maximum. In a mean, this member's count by `factor`."""
+    combine = tf.reduce_max if op is Max else tf.reduce_mean
+    weight = None if factor == 1 else Weight(tf.constant(factor, tf.float32))
+    for group in _in_groups(variables):
+        own = [combine(tf.stack(local_copies(variable)), axis=0) for variable in group]
+        totals = reduce_tensors(Route(workers=communicator), own, Options(op), weight)
+        for variable, total in zip(group, totals, strict=True):
+            assign_locally(variable, total)
 
 
 def _in_groups(variables: Sequence[Variable]) -> list[list[Variable]]:
@@ -56,40 +81,37 @@ def require_equal(communicator: Communicator | None, variables: Sequence[Variabl
     alone = communicator is None and all(len(local_copies(v)) == 1 for v in variables)
     if alone or not variables:
         return
-    with outside_xla():
-        names = differing(communicator, variables, checksums(variables))
+    with on_host():
+        labels = tf.constant([repr(label(variable)) for variable in variables])
+        found = tf.boolean_mask(labels, differs(communicator, variables))
+        names = tf.strings.reduce_join(found, separator=", ")
         message = tf.strings.join([
             "These variables differ between ranks: ",
             names,
             ". Broadcast them before the first step (hvd.broadcast_variables), and reduce every "
             "gradient, with hvd.DistributedGradientTape or hvd.DistributedOptimizer.",
         ])  # fmt: skip
-        if not tf.executing_eagerly():
-            tf.debugging.Assert(names == "", [message])
-        elif names != "":
-            raise RuntimeError(message.numpy().decode())
+        require(names == "", message, RuntimeError)
 
 
-def checksums(variables: Sequence[Variable]) -> tf.Tensor:
-    """A column for each variable, and a row for each of this process's replicas."""
+def differs(communicator: Communicator | None, variables: Sequence[Variable]) -> tf.Tensor:
+    """For each variable, whether its bits differ between members or replicas."""
+    table = gather_checksums(communicator, variables)
+    with tf.device(HOST):
+        return tf.reduce_any(table != table[:1], axis=0)
+
+
+def gather_checksums(communicator: Communicator | None, variables: Sequence[Variable]) -> tf.Tensor:
+    """A column for each variable, and a row for each replica of each member."""
     copies = [local_copies(variable) for variable in variables]
     replicas = max(map(len, copies))
     with tf.device(HOST):
         sums = [[_checksum(copy) for copy in found] * (replicas // len(found)) for found in copies]
-        return tf.transpose(tf.convert_to_tensor(sums))
-
-
-def differing(
-    communicator: Communicator | None, variables: Sequence[Variable], table: tf.Tensor
-) -> tf.Tensor:
-    """The names of the variables whose checksums differ, as one string, which may be empty."""
-    with tf.device(HOST):
-        if communicator:
-            call = _call("assert_in_sync", variables)
-            (table,) = communicator.run(call, lambda wire, own: [wire.allgather(*own)], [table])
-        names = tf.constant([repr(label(variable)) for variable in variables])
-        differs = tf.reduce_any(table != table[:1], axis=0)
-        return tf.strings.reduce_join(tf.boolean_mask(names, differs), separator=", ")
+        table = tf.transpose(tf.convert_to_tensor(sums))
+        if communicator is None:
+            return table
+        call = _call("assert_in_sync", variables)
+        return communicator.run(call, lambda wire, own: [wire.allgather(*own)], [table])[0]
 
 
 def _checksum(variable: tf.Variable) -> tf.Tensor:

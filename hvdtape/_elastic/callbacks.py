@@ -1,8 +1,8 @@
 """Horovod's callbacks, which keep a state up to date during `fit`."""
 
+from hvdtape._base.types import Nest
 from hvdtape._elastic.states import ObjectState
-from hvdtape._keras.horovod_callbacks import JoinsRanks
-from hvdtape._types import Nest
+from hvdtape._keras.callbacks.horovod import JoinsRanks
 
 
 class _KeepsState(JoinsRanks):

@@ -9,17 +9,19 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from hvdtape import _fork
+from hvdtape._base import fork
+from hvdtape._base.log import logger
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._elastic.changes import Changes, HostsUpdatedInterrupt
+from hvdtape._elastic.fit import supervise
+from hvdtape._elastic.journal import Journal, active_journal
+from hvdtape._elastic.membership import Membership, leave
 from hvdtape._elastic.states import Handover, ObjectState, commits_of, take_over
 from hvdtape._engines.horovod import is_lost_connection
 from hvdtape._engines.roll_calls import RendezvousRollCall
 from hvdtape._job import current, lifecycle
-from hvdtape._job.changes import Changes, HostsUpdatedInterrupt
-from hvdtape._job.membership import Membership, leave
-from hvdtape._keras.journal import Journal, active_journal
-from hvdtape._log import logger
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._keras.fit.call import supervisor
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
@@ -54,7 +56,7 @@ def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         given = (*args[:1], kwargs.get("state"))
         state = next((found for found in given if isinstance(found, ObjectState)), None)
         job = current.job()
-        if job.membership is None or active_journal.get():
+        if not isinstance(job.membership, Membership) or active_journal.get():
             if state:
                 state.sync()
             return func(*args, **kwargs)
@@ -93,10 +95,12 @@ class _Run:
     def repeat(self, work: Callable[[], Result]) -> Result:
         with contextlib.ExitStack() as stack:
             stack.callback(active_journal.reset, active_journal.set(self._journal))
-            stack.enter_context(_fork.handling(signal.SIGTERM, self._changes.on_sigterm))
-            # A worker that was stopped must not get as far as a callback that writes a file.
+            stack.enter_context(fork.handling(signal.SIGTERM, self._changes.on_sigterm))
+            # A worker that was stopped must not get as far as writing a file.
             check = self._membership.require_place
-            stack.enter_context(_fork.handling(signal.SIGCONT, lambda *_: check()))
+            follow = functools.partial(supervise, self._journal, check)
+            stack.callback(supervisor.reset, supervisor.set(follow))
+            stack.enter_context(fork.handling(signal.SIGCONT, lambda *_: check()))
             while True:
                 try:
                     return self._attempt(work)
@@ -137,8 +141,8 @@ class _Run:
             )
         first, furthest = holders[0], max(holders, key=lambda rank: notes[rank].progress)
         journal.has_restarted = any(note.has_restarted for note in notes)
-        places = journal.places() if world.rank == furthest else None
-        journal.follow(world.exchange_json("the places of fit", places)[furthest], furthest)
+        summary = journal.summary() if world.rank == furthest else None
+        journal.follow(world.exchange_json("the progress of fit", summary)[furthest], furthest)
         if commits := notes[first].commits:
             journal.close()
         if state:
@@ -179,7 +183,7 @@ class _Run:
         world.abandon()
         self._leave_if_terminated()
         steps = RendezvousRollCall(rank, size, "hvdtape_steps")
-        steps.post(sum(entry.place.steps for entry in journal.entries.values()))
+        steps.post(sum(record.progress.steps for record in journal.records.values()))
         has_spoken = False
 
         def meanwhile() -> None:

@@ -2,25 +2,28 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import keras
-import tensorflow as tf
 
-from hvdtape._codecs.state import drop_residuals, load_parts, named_parts
+from hvdtape._base.types import Keyword, Nest, Variable
+from hvdtape._codecs.state import drop_residuals
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._elastic.changes import HostsUpdatedInterrupt
+from hvdtape._elastic.journal import active_journal
 from hvdtape._job import current
-from hvdtape._job.changes import HostsUpdatedInterrupt
-from hvdtape._keras.arrays import broadcast_arrays
-from hvdtape._keras.journal import active_journal
 from hvdtape._public.objects import broadcast_object
 from hvdtape._public.variables import broadcast_variables
-from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._runtime.weights import Weight
+from hvdtape._state.inventory import Inventory, Kind, take_inventory
+from hvdtape._state.snapshot import copy_to_host, restore
+from hvdtape._state.sync import (
+    broadcast_snapshot,
+    settle_residuals,
+    settle_windows,
+    shared_variables,
+)
 from hvdtape._training.hook import hook_of
-from hvdtape._training.settle import settle_residuals, settle_window
-from hvdtape._types import Keyword, Nest, Variable
-from hvdtape._variables import assign_locally, local_copies
 
 
 class Handover(NamedTuple):
@@ -149,6 +152,9 @@ class TensorFlowState(ObjectState):
         5
     """
 
+    _optimizers: Sequence[keras.Optimizer] = ()
+    _ranks = 0
+
     def __init__(
         self, variables: Iterable[Variable] | None = None, session: None = None, **kwargs: Keyword
     ) -> None:
@@ -163,35 +169,44 @@ class TensorFlowState(ObjectState):
         super().save()
 
     def restore(self) -> None:
-        for variable, value in zip(self.variables, self._values, strict=True):
-            assign_locally(variable, value)
         # A codec that first met a variable after the commit starts again with nothing unsent.
         drop_residuals(self.variables)
-        load_parts(self.variables, self._codec_values)
+        restore(self._inventory(), self._snapshot)
         super().restore()
 
     def sync(self) -> None:
-        broadcast_variables(self.variables, self._root)
+        broadcast_variables(shared_variables(self._inventory()), self._root)
         self._save_variables()
         super().sync()
 
+    def _inventory(self) -> Inventory:
+        return take_inventory(self.variables, self._optimizers)
+
     def _save_variables(self) -> None:
-        self._values = [local_copies(variable)[0].numpy() for variable in self.variables]
-        self._codec_values = {k: part.numpy() for k, part in named_parts(self.variables).items()}
-        self._is_settled = False
+        self._snapshot, self._is_settled = copy_to_host(self._inventory()), False
 
     def _save_for_change(self, world: ProcessCommunicator) -> None:
-        settle_residuals(world, self.variables)
+        settle_windows(world, inventory := self._inventory(), root=0)
+        settle_residuals(world, inventory)
         self.save()
         self._is_settled = True
 
     def _take_over(self, handover: Handover) -> None:
+        """A half-filled window goes on from the mean of the sums that are left."""
+        world, root, inventory = handover.world, handover.holders[0], self._inventory()
+        for window in inventory.windows.values() if world.rank not in handover.holders else ():
+            window.restart()
+        settle_windows(world, inventory, root)
+        ranks = world.exchange_json("the ranks before", self._ranks)[root] or world.size
+        for hook in filter(None, map(hook_of, self._optimizers)):
+            hook.carry_window(ranks, world.size)
         if handover.follows_change:
             if not self._is_settled:
                 drop_residuals(self.variables)
-            world, root, own = handover.world, handover.holders[0], named_parts(self.variables)
-            load_parts(self.variables, broadcast_arrays(world, own, root, "the state of codecs"))
+            own = copy_to_host(inventory.of(Kind.CODEC))
+            restore(inventory, broadcast_snapshot(world, own, root))
         super()._take_over(handover)
+        self._ranks = world.size
 
 
 class TensorFlowKerasState(TensorFlowState):
@@ -223,30 +238,10 @@ class TensorFlowKerasState(TensorFlowState):
             raise ValueError("Build the model first, and compile it or pass its optimizer.")
         if not self.optimizer.built:
             self.optimizer.build(model.trainable_variables)
-        self._hook = hook_of(self.optimizer)
-        self._window = self._hook.window if self._hook else None
-        self._ranks = 0
-        sums = self._window.own_state if self._window else []
+        self._optimizers = [self.optimizer]
+        window = (hook := hook_of(self.optimizer)) and hook.window
+        sums = window.own_state if window else []
         super().__init__([*model.variables, *self.optimizer.variables, *sums], **kwargs)
-
-    def _save_for_change(self, world: ProcessCommunicator) -> None:
-        if self._window and not self._window.is_empty():
-            settle_window(world, self._window, self._window.variables)
-        super()._save_for_change(world)
-
-    def _take_over(self, handover: Handover) -> None:
-        """A half-filled window goes on from the mean of the sums that are left."""
-        world, holders, hook, window = handover.world, handover.holders, self._hook, self._window
-        if hook and window:
-            is_empty, ranks = world.exchange_json("windows", [window.is_empty(), self._ranks])[
-                holders[0]
-            ]
-            if not is_empty:
-                factor = (world.rank in holders) * world.size / len(holders)
-                settle_window(world, window, window.variables, Weight(tf.constant(factor)))
-                hook.carry_window(ranks or world.size, world.size)
-        super()._take_over(handover)
-        self._ranks = world.size
 
 
 class KerasState(TensorFlowKerasState):

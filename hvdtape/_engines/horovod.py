@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.ops import ReduceOp
+from hvdtape._base.placement import HOST
+from hvdtape._base.traces import Traces, trace
 from hvdtape._engines.launcher import is_elastic
 from hvdtape._engines.mpi import yield_when_idle
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
 from hvdtape._engines.roll_calls import MpiRollCall, RendezvousRollCall
-from hvdtape._ops import ReduceOp
-from hvdtape._placement import HOST
-from hvdtape._traces import Traces, trace
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -196,7 +196,7 @@ class HorovodEngine:
                     **options,
                 )
             result = tf.nest.flatten(results)[0]
-            _compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
+            compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
             return result
 
         if not tf.executing_eagerly():
@@ -205,7 +205,7 @@ class HorovodEngine:
         inputs = [tensor, *more]
         specs = [tf.TensorSpec(None, value.dtype) for value in inputs]
         found = (operation, tensor.dtype, key, *options.values())
-        return _compat.call_flat(self._traces.get(found, lambda: trace(emit, specs)), inputs)
+        return compat.call_flat(self._traces.get(found, lambda: trace(emit, specs)), inputs)
 
 
 @contextlib.contextmanager

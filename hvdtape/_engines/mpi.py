@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._base.ops import Max, Min, Product, ReduceOp, Sum
 from hvdtape._engines.buffers import BufferPool, lend
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
 from hvdtape._engines.roll_calls import MpiRollCall, split
-from hvdtape._ops import Max, Min, Product, ReduceOp, Sum
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import tensorflow as tf
 
-from hvdtape._ops import ReduceOp
+from hvdtape._base.ops import ReduceOp
 
 MAX_COUNTED_BYTES = 1 << 30  # MPI and Horovod count in 32 bits.
 

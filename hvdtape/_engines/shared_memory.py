@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.ops import ReduceOp
+from hvdtape._base.placement import HOST
 from hvdtape._native import ops
 from hvdtape._native.group import Group
-from hvdtape._ops import ReduceOp
-from hvdtape._placement import HOST
 
 
 class SharedMemoryEngine:

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._ops import ReduceOp
-from hvdtape._types import Nest
+from hvdtape._base import compat
+from hvdtape._base.ops import ReduceOp
+from hvdtape._base.types import Nest
 
 _Result = TypeVar("_Result")
 _ALONG_AXIS = {
@@ -140,7 +140,7 @@ def _alltoall(strategy: tf.distribute.Strategy, per_replica: Nest) -> Nest:
                     parts = tf.raw_ops.CollectiveAllToAllV2(
                         input=tf.reshape(tensors[index], [size, -1]),
                         communication_hint="nccl" if "GPU" in device else "auto",
-                        **_compat.next_collective(strategy, index),
+                        **compat.next_collective(strategy, index),
                     )
                     results.append(tf.reshape(parts, tf.shape(tensors[index])))
             return results

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 import cloudpickle
 import tensorflow as tf
 
+from hvdtape import _start
+from hvdtape._base.ops import Average, ReduceOp, Sum, parse_op
+from hvdtape._base.types import Gradient, Variable
 from hvdtape._codecs import CompressionLike
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.conventions import (
@@ -16,19 +19,17 @@ from hvdtape._horovod.conventions import (
     refuse_session,
     with_gradient_times,
 )
-from hvdtape._job import current, lifecycle
+from hvdtape._job import current
 from hvdtape._job.process_sets import global_process_set
-from hvdtape._ops import Average, ReduceOp, Sum, parse_op
 from hvdtape._public import exchanges, objects, reductions
 from hvdtape._public import tensors as moves
 from hvdtape._public import variables as assignments
 from hvdtape._public.arguments import Among, TensorLike
 from hvdtape._public.objects import Object
 from hvdtape._public.reductions import Reducible
-from hvdtape._types import Gradient, Variable
 
 
-def init(comm: lifecycle.Comm = None, process_sets: lifecycle.ProcessSets = None) -> None:
+def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
     """Joins the job that a launcher started.
 
     It takes the arguments of `hvdtape.init`. HVDTAPE_BACKEND and HVDTAPE_TIMEOUT stand in for its
@@ -39,7 +40,7 @@ def init(comm: lifecycle.Comm = None, process_sets: lifecycle.ProcessSets = None
         >>> hvd.size()
         2
     """
-    lifecycle.init(comm=comm, process_sets=process_sets)
+    _start.init(comm=comm, process_sets=process_sets)
 
 
 @horovod_style

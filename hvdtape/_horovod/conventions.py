@@ -6,11 +6,11 @@ from typing import ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from hvdtape._errors import use_horovod_style
+from hvdtape._base.errors import use_horovod_style
+from hvdtape._base.types import Gradient
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, TensorLike
 from hvdtape._reduction.reducer import scale
-from hvdtape._types import Gradient
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -2,11 +2,11 @@
 
 import keras
 
+from hvdtape._base.ops import Average
 from hvdtape._codecs import CompressionLike
 from hvdtape._horovod import for_keras
 from hvdtape._horovod.compression import Compression
-from hvdtape._keras import horovod_callbacks
-from hvdtape._ops import Average
+from hvdtape._keras.callbacks import horovod as horovod_callbacks
 
 
 def DistributedOptimizer(

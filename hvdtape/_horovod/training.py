@@ -5,20 +5,20 @@ import dataclasses
 import keras
 import tensorflow as tf
 
+from hvdtape._base.ops import Average
+from hvdtape._base.types import Keyword, Nest
+from hvdtape._base.variables import is_variable
 from hvdtape._codecs import CompressionLike
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.conventions import horovod_style
 from hvdtape._job import current
 from hvdtape._job.process_sets import ProcessSet, global_process_set
-from hvdtape._ops import Average
 from hvdtape._public import tape
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._public.optimizer import hook_options, hook_outermost
 from hvdtape._reduction.reducer import reduce_tensors
-from hvdtape._runtime.communicator import Route
+from hvdtape._reduction.route import Route
 from hvdtape._training.hook import HookOptions
-from hvdtape._types import Keyword, Nest
-from hvdtape._variables import identity, is_variable
 
 
 def _or_alone(process_set: Among) -> Among:
@@ -43,7 +43,7 @@ class _Tape(tape.DistributedGradientTape):
         plain = [
             index
             for index, source in enumerate(flat)
-            if not (is_variable(source) or identity(source) in self._local or found[index] is None)
+            if not (is_variable(source) or source in self._local or found[index] is None)
         ]
         totals = reduce_tensors(self._route(), [found[index] for index in plain], self._options)
         for index, total in zip(plain, totals, strict=True):

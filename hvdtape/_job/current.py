@@ -3,19 +3,22 @@
 import dataclasses
 import numbers
 import weakref
+from collections.abc import Callable
+from typing import Protocol
 
 import tensorflow as tf
 
+from hvdtape._base.errors import NotInitializedError, bad_argument
+from hvdtape._base.types import Ranks
+from hvdtape._communicator.communicator import Communicator, ReplicaCommunicator
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines import strategy as strategies
 from hvdtape._engines.launcher import find_launcher
 from hvdtape._engines.protocol import ProcessEngine, Topology
-from hvdtape._errors import NotInitializedError, bad_argument
-from hvdtape._job.membership import Membership
 from hvdtape._job.timeline import Timeline
 from hvdtape._native.ledger import Ledger
-from hvdtape._runtime.communicator import Communicator, ReplicaCommunicator, Route
-from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._types import Ranks
+from hvdtape._reduction.route import Route
+from hvdtape._reduction.sample_weights import SampleWeights
 
 
 @dataclasses.dataclass(eq=False)
@@ -26,6 +29,16 @@ class _Alone:
 
 ALONE: Ranks = _Alone()
 """Stands for a set that holds only the calling rank."""
+
+
+class Driven(Protocol):
+    """A worker's link to a driver, which decides who takes part."""
+
+    def join(
+        self, start: Callable[[], ProcessEngine], meanwhile: Callable[[], None] = ...
+    ) -> ProcessEngine: ...
+
+    def stop(self) -> None: ...
 
 
 @dataclasses.dataclass
@@ -39,7 +52,7 @@ class Job:
     sets: dict[Ranks, ProcessCommunicator | None] = dataclasses.field(default_factory=dict)
     """Each set's communicator, if it holds this rank and others."""
     timeline: Timeline = dataclasses.field(default_factory=Timeline)
-    membership: Membership | None = None
+    membership: Driven | None = None
     """Only under Horovod's elastic driver."""
 
     def calls_beside(self, own: ProcessCommunicator) -> int:
@@ -63,6 +76,9 @@ class Stats:
 
 _job: Job | None = None
 _strategies: weakref.WeakKeyDictionary[tf.distribute.Strategy, Route] = weakref.WeakKeyDictionary()
+_sample_weights: weakref.WeakKeyDictionary[Communicator, SampleWeights] = (
+    weakref.WeakKeyDictionary()
+)
 _ledgers: list[Ledger] = []
 """Those of closed communicators too."""
 
@@ -126,13 +142,13 @@ def processes(
     """The launcher's processes, if there are several. Raises if training cannot start here."""
     strategy = strategy or tf.distribute.get_strategy()
     strategies.require_supported(strategy)
-    workers = strategies.worker_count(strategy)
+    count = strategies.worker_count(strategy)
     if _job is None and is_global(process_set) and not strategies.is_default(strategy):
         launcher = find_launcher()
-        if launcher is None or launcher.size in (1, workers):
+        if launcher is None or launcher.size in (1, count):
             return None
     communicator = job().communicator
-    if communicator and workers > 1:
+    if communicator and count > 1:
         raise RuntimeError(
             "MultiWorkerMirroredStrategy already joins the processes, and hvd.init() has joined "
             "them again. Leave out hvd.init(), or use MirroredStrategy inside each rank."
@@ -148,12 +164,12 @@ def processes(
 def processes_only(name: str, process_set: Ranks | None) -> ProcessCommunicator | None:
     """For a collective that tf.distribute's members cannot make."""
     found = route(process_set)
-    if found.replicas or not isinstance(found.hosts, ProcessCommunicator | None):
+    if found.replicas or not isinstance(found.workers, ProcessCommunicator | None):
         raise NotImplementedError(
             f"hvd.{name} does not span a strategy's replicas or workers. Start one process per "
             "device with horovodrun."
         )
-    return found.hosts
+    return found.workers
 
 
 def is_global(process_set: Ranks | None) -> bool:
@@ -190,25 +206,34 @@ def place_of_root(
     return members.index(int(root_rank))
 
 
-def hosts(
+def workers(
     strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None
 ) -> Communicator | None:
     """The processes that train together, whether a launcher or a strategy joined them."""
     strategy = strategy or tf.distribute.get_strategy()
-    return processes(strategy, process_set) or _of_strategy(strategy).hosts
+    return processes(strategy, process_set) or _of_strategy(strategy).workers
 
 
 def route(process_set: Ranks | None = None) -> Route:
     """What a collective that is called from here must cross."""
     if context := strategies.replica_context():  # A strategy's replicas span its workers.
-        return Route(_of_strategy(context.strategy).replicas, processes(None, process_set))
-    return Route(hosts=hosts(None, process_set))
+        return route_over(processes(None, process_set), _of_strategy(context.strategy).replicas)
+    return route_over(workers(None, process_set))
 
 
 def members(strategy: tf.distribute.Strategy, process_set: Ranks | None = None) -> Route:
     """All who train a model that was made under `strategy`."""
-    found = hosts(strategy, process_set)
-    return Route(_of_strategy(strategy).replicas, found)
+    found = workers(strategy, process_set)
+    return route_over(found, _of_strategy(strategy).replicas)
+
+
+def route_over(workers: Communicator | None, replicas: Communicator | None = None) -> Route:
+    """With the sample weights that `fit` sets for these members."""
+    if (first := replicas or workers) is None:
+        return Route()
+    if first not in _sample_weights:
+        _sample_weights[first] = SampleWeights()
+    return Route(replicas, workers, _sample_weights[first])
 
 
 def _of_strategy(strategy: tf.distribute.Strategy) -> Route:
@@ -220,9 +245,9 @@ def _of_strategy(strategy: tf.distribute.Strategy) -> Route:
         adopt(replicas)
     found = _strategies[strategy]
     wanted = strategies.worker_count(strategy) > 1 and not strategies.replica_context()
-    if wanted and found.hosts is None:
+    if wanted and found.workers is None:
         with tf.init_scope():
-            workers = Communicator(strategies.WorkerEngine(strategy))
-        found = _strategies[strategy] = found._replace(hosts=workers)
-        adopt(workers)
+            joined = Communicator(strategies.WorkerEngine(strategy))
+        found = _strategies[strategy] = found._replace(workers=joined)
+        adopt(joined)
     return found

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.log import logger
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.protocol import Topology
-from hvdtape._log import logger
-from hvdtape._runtime.processes import ProcessCommunicator
 
 
 def pin_gpu(topology: Topology, has_nccl: bool) -> None:

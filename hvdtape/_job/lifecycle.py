@@ -1,119 +1,43 @@
-"""Starts and stops the job."""
+"""Connects the job to its ranks, and ends it: in order, after an error, or in a fork."""
 
 import atexit
-import contextlib
 import functools
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import tensorflow as tf
 
-from hvdtape import _fork, _log
+from hvdtape._base import fork, log
+from hvdtape._communicator.calls import MismatchError
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._communicator.watchdog import end_job
 from hvdtape._engines.horovod import silence_limit, start_horovod
-from hvdtape._engines.launcher import (
-    GLOO,
-    Launcher,
-    find_launcher,
-    horovod_is_installed,
-    is_elastic,
-)
-from hvdtape._engines.mpi import MpiEngine, load_mpi
 from hvdtape._engines.protocol import ProcessEngine
-from hvdtape._engines.roll_calls import split
 from hvdtape._job import current, devices
 from hvdtape._job import process_sets as sets
 from hvdtape._job.current import Job
-from hvdtape._job.membership import Membership
-from hvdtape._runtime.calls import MismatchError
-from hvdtape._runtime.locality import expects_shared_memory_alone, obstacle_in_environment
-from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._runtime.watchdog import end_job
 
-if TYPE_CHECKING:
-    from mpi4py import MPI
-
-Comm: TypeAlias = "Sequence[int] | MPI.Intracomm | None"
-ProcessSets: TypeAlias = Iterable[sets.ProcessSet] | Literal["dynamic"] | None
-_DEFAULT_TIMEOUT_SECONDS = 1800.0
 _FORKED = (
     "This process was forked from a rank, and cannot take part in collectives. Call them in the "
     "rank itself, not in a data loader's workers."
 )
 
 
-def init(
-    backend: str | None = None,
-    timeout: float | None = None,
-    *,
-    comm: Comm = None,
-    process_sets: ProcessSets = None,
-) -> None:
-    """Joins the job that a launcher started. Without a launcher, the world has one rank.
-
-    Calling it again changes nothing.
-
-    Args:
-        backend: "horovod" or "mpi". Defaults to HVDTAPE_BACKEND, then to Horovod where it is
-            installed, then to MPI.
-        timeout: Seconds that a collective may wait before the job ends. Defaults to
-            HVDTAPE_TIMEOUT, then to 1800.
-        comm: An mpi4py communicator, or a list of the launcher's ranks, that is to be the whole
-            job. Only those processes call `init`.
-        process_sets: The `ProcessSet`s to add, the same on every rank, or "dynamic" if
-            `add_process_set` is to add them later.
-
-    Examples:
-        >>> hvd.init(timeout=600)
-        >>> hvd.size()
-        2
-    """
-    start(backend, timeout, comm, process_sets)
-
-
-def start(
-    backend: str | None,
-    timeout: float | None,
-    comm: Comm = None,
-    process_sets: ProcessSets = None,
-    communicate_alone: bool = False,
-) -> None:
-    """With `communicate_alone`, even a lone rank sends through its engine, to measure that."""
-    backend, timeout = _choose_backend(backend), _choose_timeout(timeout)
-    first_sets = _choose_sets(process_sets)
-    obstacle_in_environment()  # A bad setting raises before the job starts.
-    if current.is_initialized():
-        if missing := [found for found in first_sets if found not in current.job().sets]:
-            raise ValueError(f"hvd.init has run without {missing}. Use hvd.add_process_set.")
-        return
-    job, world = Job(), None
-    if launcher := find_launcher():
-        world = _choose_world(comm, launcher)
-        job = Job(
-            backend, timeout=timeout, membership=Membership(timeout) if is_elastic() else None
-        )
-        has_sets = process_sets is not None
-        begin = functools.partial(_start_engine, launcher, backend, timeout, world, has_sets)
-        engine = job.membership.join(begin) if job.membership else begin()
-        _connect(job, engine, communicate_alone or job.membership is not None)
-    sets.global_process_set.ranks = list(range(job.topology.size))
-    sets.global_process_set.mpi_comm = world
+def install(job: Job) -> None:
+    """Makes it the current job, which ends with the process."""
     current.replace(job)
     if job.communicator:
         sys.excepthook = _EndsJob(job, sys.excepthook)
-    _fork.undo_in_child.append(_disown)
+    fork.undo_in_child.append(_disown)
     # Registered after the engines' own handlers, so that it runs before them.
     atexit.register(_leave)
-    _log.configure(job.topology.rank)
-    devices.pin_gpu(job.topology, has_nccl=bool(job.engine and job.engine.has_nccl))
-    if first_sets:
-        sets.add_at_start(first_sets, world)
+    log.configure(job.topology.rank)
 
 
-def _connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:
+def connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:
     job.engine, job.topology = engine, engine.topology
     if engine.size > 1 or communicates_alone:
         silence = silence_limit(job.timeout) if job.membership else 0
@@ -126,14 +50,14 @@ def rejoin(job: Job, meanwhile: Callable[[], None]) -> None:
     """Gives an elastic job whose communicator was abandoned one of the workers that are now in."""
     assert job.membership
     begin = functools.partial(start_horovod, job.timeout, None, has_subsets=False)
-    _connect(job, job.membership.join(begin, meanwhile), communicates_alone=True)
+    connect(job, job.membership.join(begin, meanwhile), communicates_alone=True)
     assert job.communicator
     sets.global_process_set.ranks = list(range(job.topology.size))
     current.adopt(job.communicator)
     job.timeline.follow(job.communicator)
     atexit.unregister(_leave)  # Horovod has registered its own handler once more.
     atexit.register(_leave)
-    _log.configure(job.topology.rank)
+    log.configure(job.topology.rank)
 
 
 def shutdown() -> None:
@@ -148,9 +72,9 @@ def shutdown() -> None:
         False
     """
     job = current.replace(None)
-    if _disown not in _fork.undo_in_child:  # Never started, or started by this one's parent.
+    if _disown not in fork.undo_in_child:  # Never started, or started by this one's parent.
         return
-    _fork.undo_in_child.remove(_disown)
+    fork.undo_in_child.remove(_disown)
     _remove_hooks()
     if job and job.communicator:
         try:
@@ -159,7 +83,7 @@ def shutdown() -> None:
             job.timeline.stop(job.communicator)
             job.communicator.close()
         except MismatchError as error:
-            _log.logger.error("Ending the job: %s", error)
+            log.logger.error("Ending the job: %s", error)
             end_job(job.communicator.engine)
     elif job:
         job.timeline.stop(None)
@@ -187,7 +111,7 @@ class _EndsJob:
         # Another library's hook may have wrapped this one, and so kept it in place.
         if os.getpid() == self._pid and current.is_initialized() and (engine := self._job.engine):
             cause = traceback.format_exception_only(kind, error)[-1].strip().splitlines()[0]
-            _log.logger.error("Ending the job: rank %d raised %s", engine.rank, cause)
+            log.logger.error("Ending the job: rank %d raised %s", engine.rank, cause)
             end_job(engine, grace=0.2)
 
 
@@ -210,75 +134,6 @@ def _leave() -> None:
     try:
         shutdown()
     except tf.errors.OpError as error:  # Python would ignore it here, and exit with status 0.
-        _log.logger.error("Ending the job: another rank is gone. %s", error.message)
+        log.logger.error("Ending the job: another rank is gone. %s", error.message)
         if engine:
             end_job(engine)
-
-
-def _choose_backend(backend: str | None) -> str:
-    source = "HVDTAPE_BACKEND" if backend is None else "backend"
-    if backend is None:
-        backend = os.environ.get(source) or ("horovod" if horovod_is_installed() else "mpi")
-    if backend not in ("horovod", "mpi"):
-        raise ValueError(f"{source}={backend!r} is unknown. Use 'horovod' or 'mpi'.")
-    return backend
-
-
-def _choose_timeout(timeout: float | None) -> float:
-    source = "HVDTAPE_TIMEOUT" if timeout is None else "timeout"
-    value = (os.environ.get(source) or _DEFAULT_TIMEOUT_SECONDS) if timeout is None else timeout
-    with contextlib.suppress(TypeError, ValueError):
-        if float(value) > 0:
-            return float(value)
-    raise ValueError(f"{source}={value!r} is not a duration. Give a number of seconds above 0.")
-
-
-def _choose_sets(given: ProcessSets) -> list[sets.ProcessSet]:
-    listed = [] if given is None or str(given).lower() == "dynamic" else list(given)
-    found = [item for item in listed if isinstance(item, sets.ProcessSet)]
-    if len(found) < len(listed):
-        raise ValueError(
-            f'process_sets={given!r} cannot be used. Pass a list of hvd.ProcessSet, or "dynamic".'
-        )
-    return found
-
-
-def _choose_world(comm: Comm, launcher: Launcher) -> "MPI.Intracomm | None":
-    if not comm:
-        return None
-    if launcher.name == GLOO:
-        raise ValueError(f"init(comm=...) needs MPI, and `{GLOO}` has none. Use a process set.")
-    mpi = load_mpi()
-    if not isinstance(comm, Iterable):
-        if not isinstance(comm, mpi.Intracomm):
-            raise ValueError(f"comm={comm!r} is no list of ranks and no mpi4py communicator.")
-        return comm
-    world, ranks = mpi.COMM_WORLD, list(comm)
-    if world.rank not in sets.parse_ranks(ranks) or not set(ranks) <= set(range(world.size)):
-        raise ValueError(
-            f"comm={comm!r} cannot be used on rank {world.rank} of {world.size}. List ranks of the "
-            "launch, and call hvd.init with that list on those alone."
-        )
-    return split(world, ranks)
-
-
-def _start_engine(
-    launcher: Launcher, backend: str, timeout: float, world: "MPI.Intracomm | None", has_sets: bool
-) -> ProcessEngine:
-    if launcher.name == GLOO and backend == "mpi":
-        raise RuntimeError(
-            f"backend='mpi' cannot reach the ranks that `{GLOO}` started. Launch with "
-            "`horovodrun --mpi` or `mpirun`, or use backend='horovod'."
-        )
-    engine: ProcessEngine
-    if backend == "horovod":
-        engine = start_horovod(timeout, world, has_sets, expects_shared_memory_alone())
-    else:
-        engine = MpiEngine(world)
-    if world is None and not is_elastic() and launcher.size not in (None, engine.size):
-        raise RuntimeError(
-            f"{launcher.name} started {launcher.size} processes, but the {backend} engine sees "
-            f"{engine.size}, so each would train alone. The launcher and the engine must use the "
-            "same MPI: see `hvdtape doctor`. Under srun, pass --mpi=pmix."
-        )
-    return engine

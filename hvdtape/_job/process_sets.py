@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from hvdtape._base.types import Ranks
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._job import current, devices
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._types import Ranks
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hvdtape._base.types import Json
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._native.ledger import Span
-from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._types import Json
 
 
 class Timeline:

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import keras
 
+from hvdtape._base.types import Keyword
 from hvdtape._codecs import CompressionLike
 from hvdtape._job import current
-from hvdtape._keras.batch_norm import synchronize_layers
+from hvdtape._keras.layers.batch_norm import synchronize_layers
 from hvdtape._public import optimizer
 from hvdtape._training.hook import HookOptions
-from hvdtape._types import Keyword
 
 
 def load_model(

@@ -9,18 +9,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.types import Keyword, Nest
+from hvdtape._base.variables import local_copies
+from hvdtape._communicator.calls import Call
 from hvdtape._job import current
-from hvdtape._keras.arrays import pack, unpack
-from hvdtape._keras.batches import sample_count
-from hvdtape._keras.metric_states import describe, total_states
-from hvdtape._keras.trainer import process_set_of
+from hvdtape._keras.fit.batches import sample_count
+from hvdtape._keras.fit.trainer import process_set_of
+from hvdtape._keras.metrics.states import describe, total_states
 from hvdtape._public.arguments import Among
 from hvdtape._public.data import is_sharded_by_batch
 from hvdtape._public.objects import allgather_object
-from hvdtape._runtime.calls import Call
-from hvdtape._types import Keyword, Nest
-from hvdtape._variables import local_copies
+from hvdtape._state.packing import pack, unpack
 
 
 def predict(
@@ -98,9 +98,9 @@ def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
     }
     held = (getattr(variable.value, "distribute_strategy", None) for variable in metric.variables)
     ranks = [own]
-    if hosts := current.hosts(next(filter(None, held), None), process_set):
+    if workers := current.workers(next(filter(None, held), None), process_set):
         call = Call("metric_result", (("metric", describe([metric])),))
-        ranks = list(map(unpack, hosts.exchange(call, pack(own))))
+        ranks = list(map(unpack, workers.exchange(call, pack(own))))
     fullest = max(ranks, key=len)
     if not fullest and len(ranks) > 1:
         raise ValueError(
@@ -143,5 +143,5 @@ def _batch_sizes(model: keras.Model) -> Iterator[list[int]]:
         sizes.extend(sum(map(sample_count, local(batch))) for batch in batches)
         return stock(batches)
 
-    with _compat.replacing(model, "Model.predict_function", count):
+    with compat.replacing(model, "Model.predict_function", count):
         yield sizes

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._errors import raising_interrupts
+from hvdtape._base.errors import raising_interrupts
 from hvdtape._native import ops
 from hvdtape._native.library import load
 
@@ -74,8 +74,13 @@ class Ledger:
         return spans
 
     def attach(self, note: np.ndarray) -> None:
-        """These words end the headers of the next calls in graphs."""
+        """These words end the headers of the next calls."""
         self._native.hvdtape_attach(self.number, note.ctypes.data)
+
+    def header(self, identity: Sequence[int]) -> np.ndarray:
+        words, header = np.array(identity, np.int64), np.empty(HEADER_WORDS, np.int64)
+        self._native.hvdtape_header(self.number, words.ctypes.data, header.ctypes.data)
+        return header
 
     def keep_headers(self, headers: np.ndarray) -> None:
         self._native.hvdtape_keep_headers(self.number, headers.ctypes.data, len(headers))

@@ -25,6 +25,7 @@ _SIGNATURES = {
     "set_recording": (None, c_int64, c_bool),
     "take_spans": (c_size_t, c_int64, c_void_p, c_size_t),
     "attach": (None, c_int64, c_void_p),
+    "header": (None, c_int64, c_void_p, c_void_p),
     "keep_headers": (None, c_int64, c_void_p, c_size_t),
     "last_headers": (None, c_int64, c_void_p, c_size_t),
     "ranks_disagree": (c_bool, c_void_p, c_size_t),

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._base.ops import Max, Min, Product, ReduceOp, Sum
 from hvdtape._native.library import load
-from hvdtape._ops import Max, Min, Product, ReduceOp, Sum
 
 BLOCK = 256
 """How many values have one scale."""

@@ -7,8 +7,8 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
+from hvdtape._base.types import Gradient, Ranks
 from hvdtape._reduction.reducer import scale
-from hvdtape._types import Gradient, Ranks
 
 TensorLike: TypeAlias = tf.types.experimental.TensorLike
 Among: TypeAlias = Ranks | None

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from hvdtape._ops import ReduceOp
-from hvdtape._placement import outside_xla_if_split
+from hvdtape._base.checks import require
+from hvdtape._base.ops import ReduceOp
+from hvdtape._base.types import Gradient
+from hvdtape._communicator.weights import weigh
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
-from hvdtape._runtime.communicator import Route
-from hvdtape._runtime.weights import weigh
-from hvdtape._types import Gradient
+from hvdtape._reduction.route import Route
 
 _LOST = (
     "The data of this rank has ended, but the others still train values that it sent them by "
@@ -32,9 +32,7 @@ def across(
     factor = weight and weight.factor
     moved = move([weigh(cotangent, factor) for cotangent in cotangents if cotangent is not None])
     for tensor in () if may_drop or factor is None else moved:
-        is_kept = tf.greater(factor, 0) | tf.reduce_all(tensor == 0)
-        with outside_xla_if_split():
-            tf.raw_ops.Assert(condition=is_kept, data=[_LOST])
+        require(tf.greater(factor, 0) | tf.reduce_all(tensor == 0), _LOST)
     results, undo = iter(moved), weight and tf.math.reciprocal_no_nan(weight.factor)
     return [None if c is None else weigh(next(results), undo) for c in cotangents]
 

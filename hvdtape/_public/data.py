@@ -8,12 +8,12 @@ from typing import TypeVar, cast
 import keras
 import tensorflow as tf
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.types import Nest
+from hvdtape._communicator.communicator import Communicator
 from hvdtape._job import current
 from hvdtape._public.arguments import Among
 from hvdtape._public.tensors import allgather_over
-from hvdtape._runtime.communicator import Communicator, Route
-from hvdtape._types import Nest
 
 Element = TypeVar("Element")
 _END = object()
@@ -123,7 +123,7 @@ def is_sharded_by_batch(data: Nest) -> bool:
         kind = type(data).__name__
         if "Shard" in kind or "Batch" in kind:
             return "Shard" in kind
-        data = next(iter(_compat.get(data, "Dataset._inputs")()), None)
+        data = next(iter(compat.get(data, "Dataset._inputs")()), None)
     return isinstance(data, keras.utils.PyDataset | types.GeneratorType)
 
 
@@ -150,7 +150,7 @@ def unshard(tensor: Nest, *, process_set: Among = None) -> Nest:
             raise ValueError("hvd.unshard needs rows, but got a scalar. Use hvd.allgather.")
         if processes is None:
             return own
-        (rows,), counts = allgather_over(Route(hosts=processes), processes, [own])
+        (rows,), counts = allgather_over(current.route_over(processes), processes, [own])
         # Rank r's k-th row was number k * size + r.
         turns = tf.ragged.range(counts[:, 0])
         places = turns.values * processes.size + turns.value_rowids()
@@ -175,13 +175,13 @@ def lockstep(iterable: Iterable[Element], *, process_set: Among = None) -> Itera
     """
     if tf.inside_function():
         raise RuntimeError("hvd.lockstep is a Python loop. Use it outside the tf.function.")
-    hosts = current.hosts(process_set=process_set)
-    return _in_step(iter(iterable), hosts) if hosts else iter(iterable)
+    workers = current.workers(process_set=process_set)
+    return _in_step(iter(iterable), workers) if workers else iter(iterable)
 
 
-def _in_step(iterator: Iterator[Element], hosts: Communicator) -> Iterator[Element]:
+def _in_step(iterator: Iterator[Element], workers: Communicator) -> Iterator[Element]:
     while True:
         element = next(iterator, _END)
-        if any(hosts.exchange_json("lockstep", element is _END)):
+        if any(workers.exchange_json("lockstep", element is _END)):
             return
         yield cast(Element, element)

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.errors import bad_argument
+from hvdtape._base.ops import Average, Sum, parse_op
+from hvdtape._base.types import Gradient, Keyword
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._collectives import exchanges
 from hvdtape._collectives.tensors import allgather
-from hvdtape._errors import bad_argument
+from hvdtape._communicator.communicator import Tensors
+from hvdtape._communicator.wire import reducible
 from hvdtape._job import current
-from hvdtape._ops import Average, Sum, parse_op
 from hvdtape._public.arguments import Among, TensorLike, times
 from hvdtape._public.cotangents import across
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.options import check_horovod_keywords
 from hvdtape._reduction.reducer import scale
-from hvdtape._runtime.communicator import Route, Tensors
-from hvdtape._runtime.wire import reducible
-from hvdtape._types import Gradient, Keyword
 
 
 @tf.autograph.experimental.do_not_convert
@@ -59,7 +59,7 @@ def alltoall(
         return [tf.reshape(returned, tf.shape(rows))]
 
     def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
-        return across(Route(hosts=processes), send_back, cotangents, may_drop=False)
+        return across(current.route_over(processes), send_back, cotangents, may_drop=False)
 
     if processes:
         (received,) = with_adjoint(lambda: [received], [rows], adjoint)
@@ -125,7 +125,7 @@ def grouped_reducescatter(
     processes = current.processes_only("reducescatter", process_set)
     if processes is None or not values:
         return [times(value, postscale_factor) for value in values]
-    route = Route(hosts=processes)
+    route = current.route_over(processes)
     weight = route.weight(parsed)
     values = [scale(value, weight and weight.factor) for value in values]
 

@@ -8,12 +8,12 @@ from typing import TypeVar
 import cloudpickle
 import tensorflow as tf
 
+from hvdtape._base.types import Keyword
 from hvdtape._collectives.tensors import broadcast_bytes
+from hvdtape._communicator.calls import Call
 from hvdtape._job import current
 from hvdtape._public.arguments import Among
 from hvdtape._reduction.options import check_horovod_keywords
-from hvdtape._runtime.calls import Call
-from hvdtape._types import Keyword
 
 Object = TypeVar("Object")
 
@@ -44,13 +44,13 @@ def broadcast_object(
         {'from': 1}
     """
     check_horovod_keywords("broadcast_object", horovod_keywords)
-    hosts = current.hosts(process_set=process_set)
-    root = current.place_of_root(root_rank, hosts, process_set)
-    if hosts is None:
+    workers = current.workers(process_set=process_set)
+    root = current.place_of_root(root_rank, workers, process_set)
+    if workers is None:
         return obj
-    data = _dumps(obj) if hosts.engine.rank == root else b""
+    data = _dumps(obj) if workers.engine.rank == root else b""
     with tf.init_scope():
-        return pickle.loads(broadcast_bytes(hosts, data, root, "broadcast_object"))
+        return pickle.loads(broadcast_bytes(workers, data, root, "broadcast_object"))
 
 
 def broadcast_object_fn(
@@ -93,11 +93,11 @@ def allgather_object(
         ['a', 'b']
     """
     check_horovod_keywords("allgather_object", horovod_keywords)
-    hosts = current.hosts(process_set=process_set)
-    if hosts is None:
+    workers = current.workers(process_set=process_set)
+    if workers is None:
         return [obj]
     with tf.init_scope():
-        messages = hosts.exchange(Call("allgather_object"), _dumps(obj))
+        messages = workers.exchange(Call("allgather_object"), _dumps(obj))
     return [pickle.loads(message) for message in messages]
 
 

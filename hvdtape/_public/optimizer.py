@@ -4,15 +4,15 @@ import functools
 
 import keras
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.numbers import whole_number
+from hvdtape._base.types import Keyword
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
-from hvdtape._numbers import whole_number
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._training.hook import Hook, HookOptions, hook_of
 from hvdtape._training.optimizers import scales_loss
-from hvdtape._types import Keyword
 
 
 def DistributedOptimizer(
@@ -114,7 +114,7 @@ def hook_outermost(optimizer: keras.Optimizer, options: HookOptions) -> keras.Op
             f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass an instance, such as "
             "keras.optimizers.Adam()."
         )
-    current.processes(_compat.optimizer_strategy(optimizer))
+    current.processes(compat.optimizer_strategy(optimizer))
     mixed = keras.mixed_precision.global_policy().name == "mixed_float16"
     add_scaling = mixed and not scales_loss(optimizer) and not hook_of(optimizer)
     if add_scaling:

@@ -6,18 +6,19 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+from hvdtape._base.ops import Adasum, Average, Product, Sum, parse_op
+from hvdtape._base.types import Gradient, Keyword
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
+from hvdtape._communicator.communicator import Tensors
+from hvdtape._communicator.wire import reducible
 from hvdtape._job import current
-from hvdtape._ops import Adasum, Average, Product, Sum, parse_op
 from hvdtape._public import cotangents
 from hvdtape._public.arguments import Among, TensorLike, times
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.options import Options, check_horovod_keywords
 from hvdtape._reduction.reducer import reduce_tensors, scale
+from hvdtape._reduction.route import Route
 from hvdtape._reduction.stand_in import stand_in
-from hvdtape._runtime.communicator import Route, Tensors
-from hvdtape._runtime.wire import reducible
-from hvdtape._types import Gradient, Keyword
 
 Reducible: TypeAlias = TensorLike | tf.IndexedSlices
 _HALF_CODECS = {tf.float16: Compression.fp16, tf.bfloat16: Compression.bf16}
@@ -93,9 +94,9 @@ def grouped_allreduce(
         # Whoever casts to 16 bits wants them on the wire. The codec keeps the sum from overflowing.
         codec = _HALF_CODECS.get(dtypes.pop(), codec)
     route, options = current.route(process_set), Options(op, codec, given_name=name)
-    if route.hosts:
+    if route.workers:
         dense = (value for value in values if isinstance(value, tf.Tensor))
-        route.hosts.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
+        route.workers.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
     weight = route.weight(op) if op in (Sum, Average, Adasum) else None
     values = [times(value, prescale_factor) for value in values]
 

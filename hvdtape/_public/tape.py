@@ -5,16 +5,16 @@ import itertools
 
 import tensorflow as tf
 
+from hvdtape._base.types import Gradient, Keyword, Nest, Variable
+from hvdtape._base.variables import VariableSet, is_variable, unwrap
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.given_weights import weighing
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._reduction.reducer import reduce_gradients, scale
-from hvdtape._runtime.communicator import Route
+from hvdtape._reduction.route import Route
 from hvdtape._training.marks import Mark, mark
-from hvdtape._types import Gradient, Keyword, Nest, Variable
-from hvdtape._variables import identity, is_variable, unwrap
 
 
 class DistributedGradientTape(tf.GradientTape):
@@ -78,11 +78,11 @@ class DistributedGradientTape(tf.GradientTape):
         self.process_set = process_set
         self.scale_local_gradients = scale_local_gradients
         self._wrapped = gradtape
-        self._local: dict[int, Variable] = {}
+        self._local = VariableSet()
 
     def register_local_source(self, source: Variable) -> None:
         """Keeps this variable's gradient on this rank."""
-        self._local[identity(source)] = source
+        self._local.add(source)
 
     @tf.autograph.experimental.do_not_convert
     def gradient(
@@ -116,7 +116,7 @@ class DistributedGradientTape(tf.GradientTape):
             2.0
         """
         flat, route = tf.nest.flatten(sources), self._route()
-        local = [bool(self._local) and identity(source) in self._local for source in flat]
+        local = [source in self._local for source in flat]
         shared = [i for i, source in enumerate(flat) if is_variable(source) and not local[i]]
         # Before the backward pass, in which `fit` weighs each loss according to the op.
         weighed = weighing(route, self._options.op, weight) if shared else None
@@ -147,8 +147,8 @@ class DistributedGradientTape(tf.GradientTape):
         """Returns pairs of a source and its gradient: those of local sources, and the others."""
         flat = tf.nest.flatten(sources)
         pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
-        local = [pair for pair in pairs if identity(pair[0]) in self._local]
-        return local, [pair for pair in pairs if identity(pair[0]) not in self._local]
+        local = [pair for pair in pairs if pair[0] in self._local]
+        return local, [pair for pair in pairs if pair[0] not in self._local]
 
     def _route(self) -> Route:
         return current.route(self.process_set)

@@ -4,17 +4,18 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.ops import Sum
+from hvdtape._base.types import Gradient, Keyword
 from hvdtape._collectives import tensors as moves
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.weights import weigh
 from hvdtape._job import current
-from hvdtape._ops import Sum
 from hvdtape._public import cotangents
 from hvdtape._public.arguments import Among, TensorLike
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.options import check_horovod_keywords
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.communicator import Communicator, Route, Tensors
-from hvdtape._runtime.weights import weigh
-from hvdtape._types import Gradient, Keyword
+from hvdtape._reduction.route import Route
 
 
 @tf.autograph.experimental.do_not_convert
@@ -74,7 +75,7 @@ def allgather_over(
     gathered, counts = moves.allgather(communicator, tensors, name)
 
     def adjoint(given: list[Gradient]) -> list[Gradient]:
-        totals = cotangents.reduce(route, given, Sum, over=Route(hosts=communicator))
+        totals = cotangents.reduce(route, given, Sum, over=Route(workers=communicator))
         starts = tf.cumsum(counts, exclusive=True)[communicator.engine.rank]
         return [
             total if total is None else _rows_like(own, total, starts[index])
@@ -126,7 +127,7 @@ def _broadcast(
     route: Route, communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None
 ) -> tf.Tensor:
     def adjoint(given: list[Gradient]) -> list[Gradient]:
-        (total,) = cotangents.reduce(route, given, Sum, over=Route(hosts=communicator))
+        (total,) = cotangents.reduce(route, given, Sum, over=Route(workers=communicator))
         return [weigh(total, tf.cast(tf.equal(communicator.engine.rank, root), tf.float32))]
 
     return with_adjoint(

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._errors import bad_argument
+from hvdtape._base.errors import bad_argument
+from hvdtape._base.placement import on_host
 from hvdtape._job import current
 from hvdtape._job.process_sets import global_process_set
-from hvdtape._placement import on_host
 
 _NOT_INITIALIZED, _UNKNOWN_SET = -1, -3  # Horovod's codes.
 

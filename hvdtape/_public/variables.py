@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
-from hvdtape._collectives.preprocessing import caching_owners, refresh
+from hvdtape._base.placement import outside_xla
+from hvdtape._base.types import Variable
+from hvdtape._base.variables import is_seed, is_variable, unwrap
 from hvdtape._collectives.variables import assign_from, require_equal
+from hvdtape._communicator.communicator import Communicator
 from hvdtape._engines.strategy import once_per_process
 from hvdtape._job import current
-from hvdtape._placement import outside_xla
 from hvdtape._public.arguments import Among
 from hvdtape._reduction.options import check_horovod_keywords
-from hvdtape._runtime.communicator import Communicator
-from hvdtape._types import Variable
-from hvdtape._variables import is_seed, is_variable, unwrap
+from hvdtape._state.preprocessing import caching_owners, refresh
 
 
 @tf.autograph.experimental.do_not_convert
@@ -45,10 +45,10 @@ def broadcast_variables(
     """
     check_horovod_keywords("broadcast_variables", horovod_keywords)
     chosen = _shared(variables)
-    hosts = _hosts_of(chosen, process_set)
-    root = current.place_of_root(root_rank, hosts, process_set)
-    if hosts:
-        once_per_process(lambda: _broadcast(hosts, chosen, root))
+    workers = _workers_of(chosen, process_set)
+    root = current.place_of_root(root_rank, workers, process_set)
+    if workers:
+        once_per_process(lambda: _broadcast(workers, chosen, root))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -79,15 +79,15 @@ def broadcast_(
     return [unwrap(variable).read_value() for variable in listed]
 
 
-def _broadcast(hosts: Communicator, variables: list[Variable], root: int) -> None:
+def _broadcast(workers: Communicator, variables: list[Variable], root: int) -> None:
     layers = caching_owners(variables)
     if tf.executing_eagerly():
-        assign_from(hosts, variables, root)
+        assign_from(workers, variables, root)
         for layer in layers:
             refresh(layer)
         return
     cached = [(layer, v, unwrap(v).read_value()) for layer in layers for v in layer.weights]
-    assign_from(hosts, variables, root)
+    assign_from(workers, variables, root)
     for layer, variable, before in cached:
         message = (
             f"A broadcast in a tf.function cannot change the layer {layer.name!r}, whose values "
@@ -113,8 +113,8 @@ def assert_in_sync(variables: Iterable[Variable], *, process_set: Among = None) 
         >>> hvd.assert_in_sync([w])
     """
     chosen = _shared(variables)
-    hosts = _hosts_of(chosen, process_set)
-    once_per_process(lambda: require_equal(hosts, chosen))
+    workers = _workers_of(chosen, process_set)
+    once_per_process(lambda: require_equal(workers, chosen))
 
 
 def _shared(variables: Iterable[Variable]) -> list[Variable]:
@@ -128,7 +128,7 @@ def _shared(variables: Iterable[Variable]) -> list[Variable]:
     return [variable for variable in found if not is_seed(variable)]
 
 
-def _hosts_of(variables: Sequence[Variable], process_set: Among) -> Communicator | None:
+def _workers_of(variables: Sequence[Variable], process_set: Among) -> Communicator | None:
     """A strategy's variables span its workers, also outside its scope."""
     strategies = (getattr(unwrap(v), "distribute_strategy", None) for v in variables)
-    return current.hosts(next(filter(None, strategies), None), process_set)
+    return current.workers(next(filter(None, strategies), None), process_set)

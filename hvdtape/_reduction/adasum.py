@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.ops import Sum
 from hvdtape._codecs.codec import Codec
-from hvdtape._ops import Sum
+from hvdtape._communicator.weights import Weight, weigh
+from hvdtape._communicator.wire import Wire, reducible
 from hvdtape._reduction.parts import gather, scatter
-from hvdtape._runtime.weights import Weight, weigh
-from hvdtape._runtime.wire import Wire, reducible
 
 
 def reduce_by_adasum(

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._types import Gradient
+from hvdtape._base import compat
+from hvdtape._base.types import Gradient
 
 
 def with_adjoint(
@@ -14,9 +14,9 @@ def with_adjoint(
     adjoint: Callable[[list[Gradient]], list[Gradient]],
 ) -> list[Gradient]:
     """Runs `forward`. Its dense float results get `adjoint`, which sees None for the others."""
-    if tf.executing_eagerly() and not _compat.a_tape_is_recording():
+    if tf.executing_eagerly() and not compat.a_tape_is_recording():
         return forward()
-    with _compat.stop_recording():
+    with compat.stop_recording():
         outputs = forward()
     linked = [
         i

@@ -9,10 +9,10 @@ import functools
 
 import tensorflow as tf
 
+from hvdtape._base.placement import on_host
 from hvdtape._codecs.codec import Transfer
+from hvdtape._communicator.wire import Wire
 from hvdtape._native import ops
-from hvdtape._placement import on_host
-from hvdtape._runtime.wire import Wire
 
 _LEAST_EXACT_BYTES = 32 << 10  # Below this, one message beats two.
 

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from hvdtape._base.ops import ReduceOp, Sum
 from hvdtape._codecs import Compression
 from hvdtape._codecs.codec import Codec, Layout, Payload, Transfer
+from hvdtape._communicator.weights import Weight
+from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import Reduction
-from hvdtape._ops import ReduceOp, Sum
 from hvdtape._reduction.between_hosts import is_worthwhile, reduce_between_hosts
 from hvdtape._reduction.pacing import defer, deferrable_ops
 from hvdtape._reduction.packing import cast, pack, unpack
 from hvdtape._reduction.plan import Bucket, Item, plan_buckets, plan_waves
-from hvdtape._runtime.weights import Weight
-from hvdtape._runtime.wire import Wire
 
 _LEAST_WAVE_BYTES = 16 << 20
 _MOST_WAVES, _WAVES_AHEAD = 32, 2

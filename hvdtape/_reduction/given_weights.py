@@ -1,16 +1,16 @@
 """An average that is weighted by numbers which the user gives, such as each rank's tokens.
 
-The weights' sum travels beside the gradients, in a *tally*, and divides them afterwards.
+The weights' sum travels beside the gradients, in a *weight sum*, and divides them afterwards.
 """
 
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._ops import Adasum, ReduceOp, Sum
-from hvdtape._placement import outside_xla_if_split
-from hvdtape._runtime.communicator import Route
-from hvdtape._runtime.weights import Weight
+from hvdtape._base.checks import require
+from hvdtape._base.ops import Adasum, ReduceOp, Sum
+from hvdtape._communicator.weights import Weight
+from hvdtape._reduction.route import Route
 
 _REFUSAL = (
     "A rank passed a `weight` that is negative or not finite. Pass its number of samples or "
@@ -20,8 +20,8 @@ _REFUSAL = (
 
 class Weighing(NamedTuple):
     weight: Weight | None
-    """Multiplies this member's gradients, and its tally."""
-    tally: tf.Tensor | None = None
+    """Multiplies this member's gradients, and its weight sum."""
+    weight_sum: tf.Tensor | None = None
     """How much the gradients count before that, and how many weights were refused."""
 
 
@@ -43,15 +43,8 @@ def weighing(
     return Weighing(Weight(factor), tf.stack([1.0, tf.where(valid, 0.0, 1.0)]))
 
 
-def reciprocal(tally: tf.Tensor) -> tf.Tensor:
-    """Of a reduced tally, and 0 if no rank had any weight. Every rank raises, or none."""
-    total, refused = tf.unstack(tally)
-    if tf.executing_eagerly():
-        if refused > 0:
-            raise ValueError(_REFUSAL)
-        return tf.math.reciprocal_no_nan(total)
-    valid = refused == 0
-    with outside_xla_if_split():
-        checked = tf.raw_ops.Assert(condition=valid, data=[_REFUSAL])
-    with tf.control_dependencies([checked]):
+def reciprocal(weight_sum: tf.Tensor) -> tf.Tensor:
+    """Of a reduced weight sum, and 0 if no rank had any weight. Every rank raises, or none."""
+    total, refused = tf.unstack(weight_sum)
+    with tf.control_dependencies(require(refused == 0, _REFUSAL, ValueError)):
         return tf.math.reciprocal_no_nan(total)

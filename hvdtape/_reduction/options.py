@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 
+from hvdtape._base.numbers import whole_number
+from hvdtape._base.ops import Adasum, Average, ReduceOp, Sum, parse_op
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._codecs.codec import Codec
-from hvdtape._numbers import whole_number
-from hvdtape._ops import Adasum, Average, ReduceOp, Sum, parse_op
 from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
 
 # These tune Horovod. Where they are not named arguments, they do not change results.

@@ -6,9 +6,9 @@ import tensorflow as tf
 
 from hvdtape._codecs import Compression
 from hvdtape._codecs.codec import Codec, Move
+from hvdtape._communicator.pieces import cut
+from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import BLOCK
-from hvdtape._reduction.plan import MAX_MESSAGE_BYTES
-from hvdtape._runtime.wire import Wire
 
 
 def scatter(wire: Wire, codec: Codec, matrices: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -32,8 +32,8 @@ def _move(wire: Wire, codec: Codec, matrices: Sequence[tf.Tensor], send: Move) -
         # Padded, so that no two tensors have one scale.
         padded = [tf.pad(m, [[0, 0], [0, -m.shape[1] % BLOCK]]) for m in chosen.values()]
         joined, fitting = tf.concat(padded, 1), codec if codec.layout(dtype) else Compression.none
-        step = MAX_MESSAGE_BYTES // (dtype.size * wire.size * BLOCK) * BLOCK
-        messages = [joined[:, start : start + step] for start in range(0, joined.shape[1], step)]
+        spans = cut(joined.shape[1] // BLOCK, dtype.size * wire.size * BLOCK)
+        messages = [joined[:, span.start * BLOCK : span.stop * BLOCK] for span in spans]
         moved = [
             tf.reshape(
                 fitting.move(wire, tf.reshape(message, [-1, BLOCK]), send),

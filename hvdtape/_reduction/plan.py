@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from hvdtape._communicator.pieces import cut
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES
 
 DEFAULT_BUCKET_BYTES = 4 << 20
-MAX_MESSAGE_BYTES = MAX_COUNTED_BYTES
 # Under XLA each wave is a program. More of them hide more of the sending, and cost more launches.
 _MAX_WAVES = 8
 
@@ -42,7 +42,7 @@ class Bucket(Generic[Family]):
 
 
 def plan_buckets(
-    items: Sequence[Item[Family]], bucket_bytes: int, max_bytes: int = MAX_MESSAGE_BYTES
+    items: Sequence[Item[Family]], bucket_bytes: int, max_bytes: int = MAX_COUNTED_BYTES
 ) -> list[Bucket[Family]]:
     """Buckets in the order in which a backward pass completes them: the last tensors first.
 
@@ -66,9 +66,8 @@ def plan_buckets(
         if not item.size:
             continue
         if item.whole or size_bytes * 4 >= capacity:
-            step = item.size if item.whole else max_bytes // item.item_bytes
-            for start in range(0, item.size, step):
-                piece = Piece(index, start, min(step, item.size - start), 0)
+            for span in cut(item.size, item.item_bytes, size_bytes if item.whole else max_bytes):
+                piece = Piece(index, span.start, span.stop - span.start, 0)
                 buckets.append(Bucket(item.family, (piece,), piece.size * item.item_bytes))
         else:
             if filled.get(item.family, 0) + size_bytes > capacity:

@@ -7,15 +7,23 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.ops import Adasum, Average, Max, Sum
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import creation_number, label
 from hvdtape._codecs import Compression
 from hvdtape._codecs.codec import Codec, Gradients, Joint
-from hvdtape._ops import Adasum, Average, Max, Sum
+from hvdtape._communicator.calls import Call, MismatchError, TensorOrder
+from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._communicator.weights import Weight, weigh
+from hvdtape._communicator.wire import Wire
 from hvdtape._reduction.adasum import reduce_by_adasum
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.dense import reduce_dense
 from hvdtape._reduction.given_weights import Weighing, reciprocal
 from hvdtape._reduction.options import Options
+from hvdtape._reduction.route import Route
 from hvdtape._reduction.slots import (
     DENSE,
     SPARSE,
@@ -27,13 +35,6 @@ from hvdtape._reduction.slots import (
     unflatten,
 )
 from hvdtape._reduction.sparse import densify, reduce_sparse
-from hvdtape._runtime.calls import Arrangement, Call, MismatchError
-from hvdtape._runtime.communicator import Communicator, Route, Tensors
-from hvdtape._runtime.processes import ProcessCommunicator
-from hvdtape._runtime.weights import Weight, weigh
-from hvdtape._runtime.wire import Wire
-from hvdtape._types import Gradient, Variable
-from hvdtape._variables import creation_number, label
 
 
 def reduce_gradients(
@@ -46,7 +47,7 @@ def reduce_gradients(
     """Returns the gradients reduced over all replicas and ranks."""
     as_dense = sends_dense(route, options)
     values = [_normalize(gradient, as_dense) for gradient in gradients]
-    if not values or not (route.hops or weighing.tally is not None):
+    if not values or not (route.hops or weighing.weight_sum is not None):
         return values
     if route.hops:
         route.hops[-1].watch(variables)
@@ -56,7 +57,7 @@ def reduce_gradients(
     def reduce(local: list[Gradient], options: Options = options) -> list[Gradient]:
         reduction = Reduction("gradients", slots, options, labels, creation)
         local = list(map(conform, local, slots, labels))
-        if weighing.tally is None:
+        if weighing.weight_sum is None:
             return _reduce(route, reduction, local, weighing.weight, variables)
         return _weighted_average(route, reduction, local, weighing, variables)
 
@@ -66,14 +67,14 @@ def reduce_gradients(
         # Uncompressed, because these are no step's gradients, and must not enter a codec's state.
         return reduce(cotangents, dataclasses.replace(options, codec=Compression.none))
 
-    if _compat.a_tape_is_recording():
+    if compat.a_tape_is_recording():
         return with_adjoint(lambda: reduce(values), values, adjoint)
     return reduce(values)
 
 
 def sends_dense(route: Route, options: Options) -> bool:
     """Whether sparse gradients are made dense first. Under XLA their results would be anyway."""
-    is_one_program = options.codec.encoding and route.hosts and route.hosts.compiles_calls()
+    is_one_program = options.codec.encoding and route.workers and route.workers.compiles_calls()
     return options.sparse_as_dense or bool(is_one_program)
 
 
@@ -118,11 +119,20 @@ class Reduction:
 
     def call(self) -> Call:
         tensors = tuple(map(str, self.slots))
-        arranged = Arrangement.of_variables(self.labels, self.creation)
+        order = TensorOrder.of_variables(self.labels, self.creation)
         options = self.options
-        recipe = json.dumps([self.slots, options.op, repr(options.codec), options.bucket_bytes])
-        call = Call(self.name, options.settings(), tensors, self.kinds, self.labels, recipe=recipe)
-        return dataclasses.replace(call, arrangement=arranged).named(options.given_name)
+        stand_in_plan = json.dumps(
+            [self.slots, options.op, repr(options.codec), options.bucket_bytes]
+        )
+        call = Call(
+            self.name,
+            options.settings(),
+            tensors,
+            self.kinds,
+            self.labels,
+            stand_in_plan=stand_in_plan,
+        )
+        return dataclasses.replace(call, order=order).named(options.given_name)
 
     def with_codec(self, codec: Codec) -> "Reduction":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, codec=codec))
@@ -186,8 +196,8 @@ class Reduction:
         dense = {index: parts[index][0] for index in self.compressible()}
         others = [part[0] for index, part in enumerate(parts) if part and index not in dense]
         floats = [tensor for tensor in others if tensor.dtype.is_floating]
-        tally = parts[-1][0][0] if self.slots[-1].exact else None
-        return Gradients(dense, floats, weight, divisor, tally)
+        weight_sum = parts[-1][0][0] if self.slots[-1].exact else None
+        return Gradients(dense, floats, weight, divisor, weight_sum)
 
 
 def _weighted_average(
@@ -199,7 +209,7 @@ def _weighted_average(
 ) -> list[Gradient]:
     options, weight = reduction.options, weighing.weight
     settings = (*options.extra_settings, ("weight", "given"))
-    with_tally = Reduction(
+    with_sum = Reduction(
         reduction.name,
         (*reduction.slots, Slot((2,), "float32", exact=True)),
         dataclasses.replace(options, op=Average, extra_settings=settings),
@@ -208,15 +218,15 @@ def _weighted_average(
     )
 
     def scaled(found: list[Gradient], factor: tf.Tensor | None) -> list[Gradient]:
-        pairs = zip(found, with_tally.slots, strict=False)
+        pairs = zip(found, with_sum.slots, strict=False)
         return [value if slot.overwritten else scale(value, factor) for value, slot in pairs]
 
-    values = [*values, weighing.tally]
+    values = [*values, weighing.weight_sum]
     if route.hops:
-        *totals, tally = _reduce(route, with_tally, values, weight, variables)
+        *totals, weight_sum = _reduce(route, with_sum, values, weight, variables)
     else:
-        *totals, tally = scaled(values, weight and weight.factor)
-    return scaled(totals, reciprocal(tally))
+        *totals, weight_sum = scaled(values, weight and weight.factor)
+    return scaled(totals, reciprocal(weight_sum))
 
 
 def _reduce(

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._placement import outside_xla, will_be_split
+from hvdtape._base.placement import outside_xla, will_be_split
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import is_overwritten
 from hvdtape._reduction.sparse import densify
-from hvdtape._types import Gradient, Variable
-from hvdtape._variables import is_overwritten
 
 DENSE, SPARSE, NONE = "dsn"
 

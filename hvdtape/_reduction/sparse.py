@@ -5,10 +5,10 @@ import warnings
 
 import tensorflow as tf
 
+from hvdtape._base.placement import outside_xla
 from hvdtape._codecs.codec import Codec
-from hvdtape._placement import outside_xla
-from hvdtape._runtime.weights import Weight, weigh
-from hvdtape._runtime.wire import Wire, reducible
+from hvdtape._communicator.weights import Weight, weigh
+from hvdtape._communicator.wire import Wire, reducible
 
 
 def reduce_sparse(

@@ -4,20 +4,20 @@ import json
 
 import tensorflow as tf
 
+from hvdtape._base.ops import Max, Min, Product, ReduceOp
 from hvdtape._codecs import NAMES, parse_compression
 from hvdtape._codecs.codec import Codec
-from hvdtape._ops import Max, Min, Product, ReduceOp
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.wire import Wire
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import Reduction
 from hvdtape._reduction.slots import Slot
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.communicator import Communicator
-from hvdtape._runtime.wire import Wire
 
 
 def stand_in(communicator: Communicator, call: Call, wire: Wire) -> None:
-    assert call.recipe
-    listed, name, codec, bucket_bytes = json.loads(call.recipe)
+    assert call.stand_in_plan
+    listed, name, codec, bucket_bytes = json.loads(call.stand_in_plan)
     slots, op = tuple(Slot(tuple(shape), *rest) for shape, *rest in listed), ReduceOp(name)
     options = Options(op, _find_codec(communicator, codec), bucket_bytes=bucket_bytes)
     inputs = [

@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import cloudpickle
 
+from hvdtape._base.numbers import whole_number
 from hvdtape._engines.launcher import find_launcher
-from hvdtape._numbers import whole_number
 
 Result = TypeVar("Result")
 _SECONDS_TO_END = 10

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._placement import outside_xla_if_split
+from hvdtape._base import compat
+from hvdtape._base.checks import require
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import assign_locally, identity, is_overwritten, label, unwrap
 from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.reducer import scale
 from hvdtape._reduction.sparse import nonzero_rows
 from hvdtape._training.cond import cond
 from hvdtape._training.optimizers import leaves, loss_scale
-from hvdtape._types import Gradient, Variable
-from hvdtape._variables import assign_locally, identity, is_overwritten, label, unwrap
 
 
 def keras_steps(optimizer: keras.Optimizer) -> int:
@@ -36,25 +36,35 @@ class Window:
         self._leaves = [leaf for leaf in leaves(optimizer) if leaf.built]
         self._in_keras = keras_steps(optimizer) > 1
         self._updating = 0
-        self.variables = [v for leaf in self._leaves for v in _compat.optimized_variables(leaf)]
-        self.own_state: list[tf.Variable] = []
+        self.variables = [v for leaf in self._leaves for v in compat.optimized_variables(leaf)]
         if self._in_keras:
-            sums = [unwrap(s) for leaf in self._leaves for s in _compat.accumulators(leaf)]
-            self._counters = [unwrap(_compat.call_counter(leaf)) for leaf in self._leaves]
+            sums = [unwrap(s) for leaf in self._leaves for s in compat.accumulators(leaf)]
+            self._counters = [unwrap(compat.call_counter(leaf)) for leaf in self._leaves]
         else:
             sums = [_zeros(v.shape, unwrap(v).dtype) for v in self.variables]
             self._counters = [_zeros((), tf.int64)]
-            self.own_state = [*self._counters, *sums]
         self.sums = dict(zip(map(identity, self.variables), sums, strict=True))
-        self.tally = _zeros([2], tf.float32)
+        self.weight_sum = _zeros([2], tf.float32)
         """The sum of the weights that the user has given, if any."""
-        self.own_state.append(self.tally)
         self._has_weights: bool | None = None
         self.unreduced: dict[int, bool] = {}
         """For each variable that has had a gradient, whether its sum is still this rank's own."""
         self._sparse: set[int] = set()
         self._expected: set[int] = set()
         """Variables with a gradient in this eager window, or in any graph."""
+
+    @property
+    def own_counters(self) -> list[tf.Variable]:
+        return [] if self._in_keras else self._counters
+
+    @property
+    def own_state(self) -> list[tf.Variable]:
+        """The variables that the optimizer does not have."""
+        return [
+            *self.own_counters,
+            *([] if self._in_keras else self.sums.values()),
+            self.weight_sum,
+        ]
 
     def is_empty(self) -> bool:
         return int(self._counters[0].numpy()) % self._steps == 0
@@ -75,12 +85,15 @@ class Window:
         weighing: Weighing,
     ) -> None:
         """Adds one step's gradients, without their loss scale. Unreduced ones are weighted."""
-        weight, has_weight = weighing.weight and weighing.weight.factor, weighing.tally is not None
+        weight, has_weight = (
+            weighing.weight and weighing.weight.factor,
+            weighing.weight_sum is not None,
+        )
         if self._has_weights not in (None, has_weight) and not self._is_known_empty():
             raise ValueError("Pass `weight` in every step of an accumulation window, or in none.")
         self._has_weights = has_weight
         if has_weight:
-            self.tally.assign_add(tf.multiply(weighing.tally, weight) / self._steps)
+            self.weight_sum.assign_add(tf.multiply(weighing.weight_sum, weight) / self._steps)
         scale_factor = loss_scale(self._optimizer)
         unscale = None if scale_factor is None else 1 / scale_factor
         weighted = unscale if weight is None else weight if unscale is None else weight * unscale
@@ -121,15 +134,15 @@ class Window:
     def end_step(
         self, update: Callable[[list[Gradient], tf.Tensor | None], None], sparse: bool
     ) -> None:
-        """If the window is full, gives `update` a gradient for each variable, and the tally."""
+        """If the window is full, gives `update` each variable's gradient, and the weight sum."""
 
         def flush() -> None:
             gradients = [self._take(variable, sparse) for variable in self.variables]
-            tally = tf.identity(self.tally) if self._has_weights else None
+            weight_sum = tf.identity(self.weight_sum) if self._has_weights else None
             if self._has_weights:
-                self.tally.assign(tf.zeros([2]))
+                self.weight_sum.assign(tf.zeros([2]))
             with self._counting_updates():
-                update(gradients, tally)
+                update(gradients, weight_sum)
             if tf.executing_eagerly() and not tf.distribute.has_strategy():
                 self._expected.clear()
 
@@ -190,7 +203,5 @@ def _may_hold_gradient(total: tf.Tensor, variable: Variable) -> bool:
         f"{label(variable)!r} had a gradient earlier in this accumulation window, but has none "
         'in the graph that ends it. Pass unconnected_gradients="zero" to tape.gradient.'
     )
-    empty = tf.reduce_all(total == 0)
-    with outside_xla_if_split():
-        tf.raw_ops.Assert(condition=empty, data=[message])
+    require(tf.reduce_all(total == 0), message)
     return False

@@ -4,6 +4,7 @@ It sets methods on the outermost optimizer *instance*. The class, the config and
 stay stock, and so do saved files.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -12,22 +13,22 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._errors import use_horovod_style
-from hvdtape._ops import Sum
+from hvdtape._base import compat
+from hvdtape._base.errors import use_horovod_style
+from hvdtape._base.ops import Sum
+from hvdtape._base.types import Gradient, Ranks, Variable
+from hvdtape._base.variables import VariableSet, assign_locally, identity, is_overwritten
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import sends_dense
-from hvdtape._runtime.communicator import Route
-from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._reduction.route import Route
 from hvdtape._training.accumulate import Window, keras_steps
 from hvdtape._training.loss_scaling import ScaledLosses
 from hvdtape._training.marks import Mark, mark, mark_of
 from hvdtape._training.optimizers import leaves, loss_scale, scale_gradients, scales_loss
 from hvdtape._training.reduce import Reduce
 from hvdtape._training.update import Stock, Update
-from hvdtape._types import Gradient, Ranks, Variable
-from hvdtape._variables import assign_locally, identity, is_overwritten
 
 Given: TypeAlias = tf.types.experimental.TensorLike | None
 Pairs = Iterable[tuple[Gradient, Variable]]
@@ -83,8 +84,8 @@ class Hook:
         self._reduce = Reduce(dataclasses.replace(options.reduction, extra_settings=settings))
         self._update = Update(optimizer)
         self._scaled_losses = ScaledLosses(optimizer) if added_scaling else None
-        _compat.replace(optimizer, "Optimizer.apply", self.apply)
-        _compat.replace(optimizer, "Optimizer.apply_gradients", self.apply_gradients)
+        compat.replace(optimizer, "Optimizer.apply", self.apply)
+        compat.replace(optimizer, "Optimizer.apply_gradients", self.apply_gradients)
         optimizer.aggregate_gradients = self.aggregate_gradients
         optimizer.register_local_var = self.register_local_var
 
@@ -104,7 +105,7 @@ class Hook:
         if trainable_variables is None:
             if not self.optimizer.built:
                 raise ValueError("`apply` needs variables. Pass them, or call `build` first.")
-            trainable_variables = _compat.optimized_variables(self.optimizer)
+            trainable_variables = compat.optimized_variables(self.optimizer)
         self._step(list(grads), list(trainable_variables), stock, self._skips(**switch), weight)
         return None
 
@@ -121,7 +122,7 @@ class Hook:
             stock(list(zip(gradients, variables, strict=True)))
 
         self._step(*_unzip(grads_and_vars), update, self._skips(**switch), weight)
-        return _compat.call_counter(self.optimizer)
+        return compat.call_counter(self.optimizer)
 
     @tf.autograph.experimental.do_not_convert
     def aggregate_gradients(self, grads_and_vars: Pairs) -> list[tuple[Gradient, Variable]]:
@@ -139,16 +140,19 @@ class Hook:
 
     def register_local_var(self, variable: Variable) -> None:
         """Keeps this variable's gradient on this rank."""
-        self._reduce.local[identity(variable)] = variable
+        self._reduce.local.add(variable)
 
     @property
-    def local_variables(self) -> list[Variable]:
-        return list(self._reduce.local.values())
+    def local_variables(self) -> VariableSet:
+        return self._reduce.local
 
     @property
     def window(self) -> Window | None:
         if self._window is None and self._steps > 1 and self.optimizer.built:
-            self._window = Window(self.optimizer, self._steps, self._average)
+            with contextlib.ExitStack() as stack:
+                if not tf.distribute.has_strategy():  # Each replica needs sums of its own.
+                    stack.enter_context(compat.optimizer_strategy(self.optimizer).scope())
+                self._window = Window(self.optimizer, self._steps, self._average)
         return self._window
 
     def carry_window(self, ranks_before: int, ranks_now: int) -> None:
@@ -194,7 +198,7 @@ class Hook:
         if self.options.horovod_style:
             use_horovod_style()
         route, reduce = self._find_route(), self._reduce
-        processes = route.hosts if isinstance(route.hosts, ProcessCommunicator) else None
+        processes = route.workers if isinstance(route.workers, ProcessCommunicator) else None
         self._update.prepare(variables)
         from_tape = Mark.REDUCED in map(mark_of, gradients)
         if weight is not None and (skip or from_tape):
@@ -205,7 +209,7 @@ class Hook:
         if processes and from_tape:
             reduce.compare_settings(processes)
         elif processes and skip:
-            processes.watch_if_reduced_by_hand([v for v in variables if not reduce.is_local(v)])
+            processes.watch_if_reduced_by_hand([v for v in variables if v not in reduce.local])
         pending = reduce.pending(gradients, variables, skip)
         weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
         if self.options.scale_local_gradients and not skip:
@@ -223,11 +227,13 @@ class Hook:
         window.add(gradients, variables, pending, weighed)
         given = dict(zip(map(identity, variables), pending, strict=True))
 
-        def end_window(sums: list[Gradient], tally: tf.Tensor | None) -> None:
+        def end_window(sums: list[Gradient], weight_sum: tf.Tensor | None) -> None:
             # A variable that never had a gradient here may have had one on another rank.
             flags = given | window.unreduced
             still_pending = [flags.get(identity(v), False) for v in window.variables]
-            totals = reduce.run(route, sums, window.variables, still_pending, Weighing(None, tally))
+            totals = reduce.run(
+                route, sums, window.variables, still_pending, Weighing(None, weight_sum)
+            )
             pairs = zip(totals, window.variables, strict=True)
             update(*_unzip((g, v) for g, v in pairs if g is not None or identity(v) in given))
 

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._types import Variable
-from hvdtape._variables import identity
+from hvdtape._base import compat
+from hvdtape._base.types import Variable
+from hvdtape._base.variables import identity
 
 
 class ScaledLosses:
     def __init__(self, optimizer: keras.Optimizer) -> None:
-        self._stock = _compat.replace(optimizer, "Optimizer.scale_loss", self._scale_loss)
+        self._stock = compat.replace(optimizer, "Optimizer.scale_loss", self._scale_loss)
         self._eager_losses = 0
         self._eager_updates: collections.Counter[int] = collections.Counter()
         self._applies_its_own: weakref.WeakKeyDictionary[tf.Graph, bool] = (

@@ -2,7 +2,7 @@
 
 import enum
 
-from hvdtape._types import Gradient
+from hvdtape._base.types import Gradient
 
 
 class Mark(enum.Enum):

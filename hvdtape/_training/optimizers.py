@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import identity, is_overwritten, is_variable, label
 from hvdtape._reduction.reducer import scale
-from hvdtape._types import Gradient, Variable
-from hvdtape._variables import identity, is_overwritten, is_variable, label
 
 
 def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
@@ -25,7 +25,7 @@ def scales_loss(optimizer: keras.Optimizer) -> bool:
 def loss_scale(optimizer: keras.Optimizer) -> tf.Tensor | float | None:
     """The factor that the optimizer expects its gradients to carry."""
     if scales_loss(optimizer):
-        return keras.ops.convert_to_tensor(_compat.scale_variable(optimizer))
+        return keras.ops.convert_to_tensor(compat.scale_variable(optimizer))
     return optimizer.loss_scale_factor
 
 
@@ -44,9 +44,9 @@ def slots_of(optimizer: keras.Optimizer, variables: Iterable[Variable]) -> list[
     """
     wanted, entries = set(map(identity, variables)), []
     for leaf in leaves(optimizer):
-        optimized = _compat.optimized_variables(leaf)
+        optimized = compat.optimized_variables(leaf)
         chosen = {index: v for index, v in enumerate(optimized) if identity(v) in wanted}
-        for held in _compat.optimizer_attributes(leaf) if chosen else ():
+        for held in compat.optimizer_attributes(leaf) if chosen else ():
             if isinstance(held, Mapping):
                 entries += [held.get(key) for v in chosen.values() for key in (id(v), label(v))]
             elif isinstance(held, list | tuple) and len(held) == len(optimized):

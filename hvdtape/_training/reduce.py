@@ -5,27 +5,25 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtape._ops import Sum
+from hvdtape._base.ops import Sum
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import VariableSet
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator
 from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_gradients, reduce_tensors, scale
-from hvdtape._runtime.calls import Call
-from hvdtape._runtime.communicator import Communicator, Route
+from hvdtape._reduction.route import Route
 from hvdtape._training.marks import Mark, mark_of
 from hvdtape._training.optimizers import scale_gradients
-from hvdtape._types import Gradient, Variable
-from hvdtape._variables import identity
 
 
 class Reduce:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.local: dict[int, Variable] = {}
+        self.local = VariableSet()
         """The variables that each rank trains alone."""
         self._compared: weakref.WeakSet[Communicator] = weakref.WeakSet()
-
-    def is_local(self, variable: Variable) -> bool:
-        return bool(self.local) and identity(variable) in self.local
 
     def pending(
         self, gradients: Sequence[Gradient], variables: Sequence[Variable], skip: bool
@@ -34,11 +32,11 @@ class Reduce:
         marks = list(map(mark_of, gradients))
         for mark, variable in zip(marks, variables, strict=True):
             if mark is Mark.LOCAL:
-                self.local[identity(variable)] = variable
+                self.local.add(variable)
         # A None among a distributed tape's results is None on every rank.
         from_tape = Mark.REDUCED in marks
         return [
-            not (skip or mark is Mark.REDUCED or (g is None and from_tape) or self.is_local(v))
+            not (skip or mark is Mark.REDUCED or (g is None and from_tape) or v in self.local)
             for mark, g, v in zip(marks, gradients, variables, strict=True)
         ]
 
@@ -46,7 +44,7 @@ class Reduce:
         """A tape's reductions do not carry the hook's settings, so these travel once, alone."""
         if processes not in self._compared:
             self._compared.add(processes)
-            call = Call("the optimizer", self.options.extra_settings, recipe="")
+            call = Call("the optimizer", self.options.extra_settings, stand_in_plan="")
             with tf.init_scope():
                 processes.exchange(call, b"")
 
@@ -77,7 +75,7 @@ class Reduce:
             return gradients
         factor = route.local_factor(self.options.op)
         return [
-            scale(g, factor) if self.is_local(v) and mark_of(g) is None else g
+            scale(g, factor) if v in self.local and mark_of(g) is None else g
             for g, v in zip(gradients, variables, strict=True)
         ]
 
@@ -89,7 +87,7 @@ class Reduce:
             return gradients
         active = route.weight(Sum)  # An idle rank's batch must not train its own variables.
         gradients = [
-            scale(g, active.factor) if active and self.is_local(v) else g
+            scale(g, active.factor) if active and v in self.local else g
             for g, v in zip(gradients, variables, strict=True)
         ]
         return self._spread_overflow(route, gradients, variables) if can_skip else gradients
@@ -100,7 +98,7 @@ class Reduce:
         """Makes every rank skip the step if one rank's local gradient is not finite."""
         finite = tf.constant(True)
         for gradient, variable in zip(gradients, variables, strict=True):
-            if gradient is not None and self.is_local(variable):
+            if gradient is not None and variable in self.local:
                 values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
                 finite &= tf.reduce_all(tf.math.is_finite(values))
         (overflows,) = reduce_tensors(route, [tf.where(finite, 0.0, 1.0)], Options(Sum))

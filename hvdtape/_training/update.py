@@ -2,19 +2,18 @@
 
 import contextlib
 import functools
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import unwrap
 from hvdtape._codecs.state import follow_loss_scale, newest_states
 from hvdtape._engines.strategy import once_per_process
 from hvdtape._training.optimizers import leaves, scales_loss
-from hvdtape._types import Gradient, Variable
-from hvdtape._variables import unwrap
 
 # Keras halves the scale at every overflow. At zero, the next good step would write NaN.
 _MIN_LOSS_SCALE = 2.0**-14
@@ -29,10 +28,10 @@ class Update:
         self._threads: list[int] = []
         """Those in an update. A strategy's replicas take turns, each in a thread of its own."""
         self._checked = False
-        self._stock_build = _compat.replace(optimizer, "Optimizer.build", self._build)
+        self._stock_build = compat.replace(optimizer, "Optimizer.build", self._build)
         for leaf in leaves(optimizer):
             if leaf is not optimizer:
-                _compat.replace(leaf, "Optimizer.apply", functools.partial(self._inner, leaf))
+                compat.replace(leaf, "Optimizer.apply", functools.partial(self._inner, leaf))
 
     @property
     def is_calling(self) -> bool:
@@ -49,7 +48,7 @@ class Update:
                 optimizer.build(variables)
             optimizer.built = True
         for leaf in leaves(optimizer):
-            _compat.disable_replica_sum(leaf)
+            compat.disable_replica_sum(leaf)
 
     def run(self, stock: Stock, gradients: list[Gradient], variables: list[Variable]) -> None:
         after = []
@@ -64,7 +63,7 @@ class Update:
         if not scales_loss(self._optimizer):
             yield
             return
-        factor = unwrap(_compat.scale_variable(self._optimizer))
+        factor = unwrap(compat.scale_variable(self._optimizer))
         states = list(newest_states(variables).values())
         before = factor.read_value() if states else None
         yield
@@ -95,13 +94,9 @@ class Update:
 
 
 def _refuse_wrapper(optimizer: keras.Optimizer) -> None:
-    """An optimizer has no link to one that wraps it, so this looks at who is calling."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if isinstance(caller, keras.Optimizer) and caller is not optimizer:
-            raise ValueError(
-                f"A hooked optimizer was wrapped in a {type(caller).__name__}, which could "
-                "skip the reduction on some ranks. Wrap first and hook the result, or pass a "
-                "plain optimizer to compile() and call hvd.distribute(model)."
-            )
+    if compat.is_inside_another_optimizer(optimizer):
+        raise ValueError(
+            "A hooked optimizer was wrapped in a LossScaleOptimizer or its like, which could skip "
+            "the reduction on some ranks. Wrap first and hook the result, or pass a plain "
+            "optimizer to compile() and call hvd.distribute(model)."
+        )

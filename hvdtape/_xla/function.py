@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape._placement import allow_splitting, prologues_of
-from hvdtape._traces import with_stack_room
-from hvdtape._types import Keyword, Nest
+from hvdtape._base.placement import allow_splitting, prologues_of
+from hvdtape._base.traces import with_stack_room
+from hvdtape._base.types import Keyword, Nest
 from hvdtape._xla.one_program import as_one_program
 from hvdtape._xla.replay import replay
 from hvdtape._xla.schedule import holds_uncompiled

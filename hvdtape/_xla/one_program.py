@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import tensorflow as tf
 
-from hvdtape import _compat
+from hvdtape._base import compat
+from hvdtape._base.placement import is_outside_xla, runs_on_host
+from hvdtape._base.traces import Traced
+from hvdtape._base.types import Nest
 from hvdtape._engines.launcher import is_elastic
 from hvdtape._native import library
-from hvdtape._placement import is_outside_xla, runs_on_host
-from hvdtape._traces import Traced
-from hvdtape._types import Nest
 from hvdtape._xla.custom_calls import ELEMENT_TYPES, Value, make_custom_call
 
 if TYPE_CHECKING:
@@ -42,11 +42,11 @@ class OneProgram(NamedTuple):
 
     def call(self) -> Nest:
         """Adds it to the current graph."""
-        with _compat.stop_recording():
+        with compat.stop_recording():
             results = self.whole()
         operations = tf.compat.v1.get_default_graph().get_operations()
         call = next(op for op in reversed(operations) if op.type == "StatefulPartitionedCall")
-        _compat.redirect_call(call, self.whole, self._definition())
+        compat.redirect_call(call, self.whole, self._definition())
         return results
 
     def _definition(self) -> "FunctionDef":
@@ -104,7 +104,7 @@ def as_one_program(whole: Traced, uncompiled: Sequence[tf.Operation]) -> OneProg
 def _written(graph: tf.Graph) -> list[_Written]:
     handles = [(i, tensor) for i, tensor in enumerate(graph.inputs) if tensor.dtype == tf.resource]
     return [
-        _Written(argument, _compat.variable_spec(handle), writers)
+        _Written(argument, compat.variable_spec(handle), writers)
         for argument, handle in handles
-        if (writers := [op for op in handle.consumers() if _compat.writes(op, handle)])
+        if (writers := [op for op in handle.consumers() if compat.writes(op, handle)])
     ]

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._placement import is_outside_xla
+from hvdtape._base import compat
+from hvdtape._base.placement import is_outside_xla
 from hvdtape._xla.graphs import controls_of
 from hvdtape._xla.schedule import Stage, holds_uncompiled, schedule
 
@@ -67,17 +67,17 @@ class _Copier:
     def _record(self, originals: Sequence[tf.Tensor], copies: Sequence[tf.Tensor]) -> None:
         for old, new in zip(originals, copies, strict=True):
             new.set_shape(old.shape)
-            _compat.copy_handle_data(old, new)
+            compat.copy_handle_data(old, new)
             self._tensors[old.ref()] = new
 
 
 def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     target = tf.compat.v1.get_default_graph()
     node = op.node_def
-    for name in _compat.called_functions(node):
-        _compat.copy_function(op.graph, name, target)
+    for name in compat.called_functions(node):
+        compat.copy_function(op.graph, name, target)
     attributes = {name: value for name, value in node.attr.items() if name != "_class"}
-    return _compat.create_op(
+    return compat.create_op(
         target, op.type, inputs, [t.dtype for t in op.outputs], op.name, attributes
     )
 
@@ -100,7 +100,7 @@ def _split_inside(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
 
     def run(attribute: str, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         like = list(op.outputs) if attribute in ("cond", "body") else list(arguments)
-        return replay(_compat.function_graph(op, op.get_attr(attribute).name, like), arguments)
+        return replay(compat.function_graph(op, op.get_attr(attribute).name, like), arguments)
 
     if op.type.endswith("PartitionedCall"):
         return run("f", inputs)

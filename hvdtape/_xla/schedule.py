@@ -6,13 +6,12 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from hvdtape import _compat
-from hvdtape._placement import is_outside_xla
+from hvdtape._base import compat
+from hvdtape._base.placement import is_outside_xla
 from hvdtape._xla.graphs import controls_of, in_order, needs
 from hvdtape._xla.waves import assign_waves
 
 _FORWARDING = ("Identity", "IdentityN", "NoOp")
-_WRITING = ("Assign", "ResourceApply", "ResourceScatter")
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 _takes_functions: dict[str, bool] = {}
 
@@ -29,15 +28,15 @@ def holds_uncompiled(op: tf.Operation) -> bool:
     """Whether the op, or any op in a function that it calls, must stay outside XLA."""
     if op.type not in _takes_functions:  # Fetching every op's node would take as long as tracing.
         _takes_functions[op.type] = any("func" in attribute.type for attribute in op.op_def.attr)
-    names = _compat.called_functions(op.node_def) if _takes_functions[op.type] else []
+    names = compat.called_functions(op.node_def) if _takes_functions[op.type] else []
     return is_outside_xla(op.name) or _any_uncompiled(op.graph, names)
 
 
 def _any_uncompiled(graph: tf.Graph, functions: Iterable[str]) -> bool:
     return any(
-        is_outside_xla(node.name) or _any_uncompiled(graph, _compat.called_functions(node))
+        is_outside_xla(node.name) or _any_uncompiled(graph, compat.called_functions(node))
         for name in functions
-        for node in _compat.function_definition(graph, name).node_def
+        for node in compat.function_definition(graph, name).node_def
     )
 
 
@@ -81,8 +80,9 @@ def _number(
     for op in ops:
         before = [(numbers[other], other in uncompiled) for other in needs(op) if other in numbers]
         earliest = max((number + outside for number, outside in before), default=0)
-        if op.type.startswith(_WRITING):  # Even weight decay must wait until the ranks agree.
-            earliest = max(earliest, after_calls)
+        # Even weight decay must wait until the ranks agree.
+        if after_calls > earliest and op not in uncompiled and _writes_a_variable(op):
+            earliest = after_calls
         if op.type in _FORWARDING and earliest > current:
             uncompiled.add(op)  # Not worth a segment.
         if op in uncompiled:
@@ -93,6 +93,10 @@ def _number(
             numbers[op] = current = max(current + (waves[op] > wave), earliest)
             wave = waves[op]
     return numbers
+
+
+def _writes_a_variable(op: tf.Operation) -> bool:
+    return any(compat.writes(op, tensor) for tensor in op.inputs if tensor.dtype == tf.resource)
 
 
 def _repeat_cheap_ops(

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from hvdtape._placement import is_cut
+from hvdtape._base.placement import is_cut
 from hvdtape._xla.graphs import needs
 
 

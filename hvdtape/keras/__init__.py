@@ -1,6 +1,5 @@
 """`horovod.keras`, for scripts that change only their imports."""
 
-from hvdtape import _not_offered
 from hvdtape._api import (
     Adasum,
     Average,
@@ -27,6 +26,7 @@ from hvdtape._api import (
     start_timeline,
     stop_timeline,
 )
+from hvdtape._base import not_offered
 from hvdtape._horovod.collectives import init
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.for_keras import (
@@ -80,4 +80,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    raise _not_offered.error(__name__, name)
+    raise not_offered.error(__name__, name)

@@ -1,6 +1,5 @@
 """`horovod.tensorflow`, for scripts that change only their imports."""
 
-from hvdtape import _not_offered
 from hvdtape._api import (
     Adasum,
     Average,
@@ -40,6 +39,7 @@ from hvdtape._api import (
     start_timeline,
     stop_timeline,
 )
+from hvdtape._base import not_offered
 from hvdtape._horovod.collectives import (
     allgather,
     allgather_object,
@@ -127,4 +127,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    raise _not_offered.error(__name__, name)
+    raise not_offered.error(__name__, name)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._runtime import locality
+from hvdtape._communicator import locality
 from tests.elastic import BATCH, build, data, flat
 
 parser = argparse.ArgumentParser()

@@ -3,12 +3,14 @@
 import argparse
 import os
 import signal
+import threading
 from pathlib import Path
 
 import keras
 import numpy as np
 
 import hvdtape as hvd
+from hvdtape._state.weights_file import WeightsFile
 from tests.models import compiled, mlp, regression
 
 parser = argparse.ArgumentParser()
@@ -24,10 +26,14 @@ class Faults(keras.callbacks.Callback):
         self.epoch = epoch
         print(f"rank {hvd.rank()} begins epoch {epoch}", flush=True)
         if epoch == 2 and arguments.fault == "kill while writing":
-            self.model.save_weights = self.write_half
+            for thread in threading.enumerate():  # The backup before is to be whole.
+                if thread.name.startswith("hvdtape-backup"):
+                    thread.join()
+            WeightsFile.write = self.write_half
 
-    def write_half(self, path):
-        Path(path).write_bytes(b"\x89HDF")
+    def write_half(self, file):
+        file.write(b"\x89HDF")
+        file.flush()
         os.kill(os.getpid(), signal.SIGKILL)
 
     def on_train_batch_end(self, batch, logs=None):

@@ -5,9 +5,9 @@ import signal
 
 os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGTERM))
 
-from hvdtape import _fork  # noqa: E402
+from hvdtape._base import fork  # noqa: E402
 
-with _fork.handling(signal.SIGTERM, lambda *_: None):
+with fork.handling(signal.SIGTERM, lambda *_: None):
     if (child := os.fork()) == 0:
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM

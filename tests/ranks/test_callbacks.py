@@ -1,46 +1,21 @@
-import gc
-import json
-import os
-import signal
-
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import (
-    KERAS,
     Scalar,
     assert_close,
     assert_same_weights,
     compiled,
     mlp,
     regression,
-    with_step,
 )
-from tests.ranks.world import LAST, OWN, RANK, SIZE, logged, sgd, slow, updates_of
+from tests.ranks.moments import At, Signalling
+from tests.ranks.world import LAST, OWN, RANK, SIZE, several_ranks, sgd, slow, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock = keras.callbacks
-
-
-class At(stock.Callback):
-    """Runs `action(model)` at the end of one epoch, or of one of its batches."""
-
-    def __init__(self, action, epoch, batch=None):
-        super().__init__()
-        self.action, self.moment = action, (epoch, batch)
-
-    def on_epoch_begin(self, epoch, logs=None):
-        self.epoch = epoch
-
-    def on_train_batch_end(self, batch, logs=None):
-        if self.moment == (self.epoch, batch):
-            self.action(self.model)
-
-    def on_epoch_end(self, epoch, logs=None):
-        self.on_train_batch_end(None)
 
 
 def stop(model):
@@ -54,15 +29,6 @@ def test_one_rank_stops_all(batch, updates):
     history = model.fit(*regression(8, RANK), epochs=5, callbacks=callbacks, **QUIET)
     assert (history.epoch, updates_of(model.optimizer)) == ([0, 1], updates)
     hvd.assert_in_sync(model.weights)
-
-
-class Signalling(keras.Model):
-    """Has the last rank do something in its second step, which no callback gives away."""
-
-    def train_step(self, data):
-        if LAST and updates_of(self.optimizer) == 1:
-            self.action(self)
-        return super().train_step(data)
 
 
 def test_a_stop_that_no_callback_announced_comes_one_step_later():
@@ -88,26 +54,6 @@ def test_plateaus_lead_to_the_one_process_decision(everywhere):
     found = model.fit(*own, validation_data=own, callbacks=given, **options)
     assert len(expected.epoch) == 4
     assert_close(found.history["val_loss"], expected.history["val_loss"])
-    assert_same_weights(model, reference)
-
-
-@pytest.mark.skipif(KERAS < (3, 11), reason="EarlyStopping resets its best value by itself")
-def test_a_backup_holds_what_the_callbacks_have_learnt(tmp_path):
-    def train(*more):
-        callbacks = [
-            stock.ReduceLROnPlateau("loss", patience=2, min_delta=10),
-            stock.EarlyStopping("loss", patience=3, min_delta=10, restore_best_weights=True),
-            stock.BackupAndRestore(str(tmp_path / "backup")),
-        ]
-        model = hvd.distribute(compiled(mlp()))
-        history = model.fit(*regression(2, RANK), epochs=9, callbacks=[*callbacks, *more], **QUIET)
-        return model, history.epoch[-1], float(model.optimizer.learning_rate)
-
-    with pytest.raises(Crash):
-        train(At(crash, epoch=2))
-    (model, *found), (reference, *expected) = train(), train()
-    assert found == expected
-    assert expected[0] == 3
     assert_same_weights(model, reference)
 
 
@@ -140,93 +86,6 @@ def test_rank_0_alone_may_validate_or_evaluate_in_a_callback():
     assert len(losses) == (RANK == 0)
 
 
-class Crash(Exception):
-    pass
-
-
-def crash(_):
-    raise Crash
-
-
-def terminate(_):
-    if LAST:
-        os.kill(os.getpid(), signal.SIGTERM)
-
-
-@pytest.mark.parametrize(
-    ("fault", "error", "save_freq", "window"),
-    [
-        slow(At(crash, 1, 1), Crash, "epoch", {"backward_passes_per_step": 2}),
-        (At(crash, 2, 1), Crash, 2, {}),
-        slow(At(terminate, 1, 1), SystemExit, "epoch", {}),
-        slow(At(terminate, 2), SystemExit, "epoch", {}),
-    ],
-    ids=["crash", "crash with batch backups", "sigterm", "sigterm at the end"],
-)
-def test_resuming_ends_with_the_weights_of_an_unbroken_run(
-    tmp_path, fault, error, save_freq, window
-):
-    def train(*callbacks, seed=0):
-        optimizer = keras.optimizers.SGD(
-            0.1, 0.9, gradient_accumulation_steps=None if window else 2
-        )
-        model = compiled(mlp(seed, middle=keras.layers.Dropout(0.3, seed=RANK)), optimizer)
-        hvd.distribute(model, **window)
-        model.fit(*regression(6, RANK), epochs=3, callbacks=list(callbacks), **QUIET)
-        return model
-
-    def backup():  # Each rank has a folder of its own, so only rank 0 can see the files.
-        return stock.BackupAndRestore(str(tmp_path / "backup"), save_freq=save_freq)
-
-    with pytest.raises(error):
-        train(backup(), fault)
-    gc.collect()  # The error's frames hold a tf.data iterator, which is slow to free once old.
-    if error is SystemExit and RANK == 0:
-        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
-        assert (metadata["epoch"], metadata["batch"]) == ((1, 2) if fault.moment[1] else (3, 0))
-    assert_same_weights(train(backup(), seed=5), train())
-    assert not (tmp_path / "backup").exists()
-
-
-@pytest.mark.parametrize("kind", ["dataset", slow("dataset of unknown length"), slow("arrays")])
-def test_a_shuffled_epoch_resumes_in_its_order(tmp_path, kind):
-    def train(*callbacks):
-        keras.utils.set_random_seed(0)
-        data, options = regression(6, RANK), {"batch_size": 2}
-        if kind != "arrays":
-            rows = tf.data.Dataset.from_tensor_slices(data).shuffle(6, seed=1).batch(2)
-            data, options = [rows if kind == "dataset" else rows.filter(lambda *_: True)], {}
-        model = hvd.distribute(compiled(mlp(), run_eagerly=True))
-        model.fit(*data, epochs=3, callbacks=list(callbacks), verbose=0, **options)
-        return model
-
-    backup = stock.BackupAndRestore(str(tmp_path / "backup"), save_freq=1)
-    with pytest.raises(Crash):
-        train(backup, At(crash, 2, 1))
-    gc.collect()
-    assert_same_weights(train(backup), train())
-
-
-def test_on_another_number_of_ranks_the_epoch_starts_again(tmp_path):
-    def train(*callbacks):
-        model = hvd.distribute(compiled(mlp(), run_eagerly=True))
-        model.fit(*regression(6, RANK), callbacks=[backup, *callbacks], **QUIET)
-        return model
-
-    backup = stock.BackupAndRestore(str(tmp_path), save_freq=1)
-    with pytest.raises(Crash):
-        train(At(crash, 0, 2))
-    gc.collect()
-    if RANK == 0:
-        file = tmp_path / "training_metadata.json"
-        metadata = json.loads(file.read_text())
-        assert (metadata["batch"], metadata["ranks"]) == (2, SIZE)
-        file.write_text(json.dumps(metadata | {"ranks": SIZE + 1}))
-    with logged() as messages:
-        assert updates_of(train().optimizer) == 2 + 3
-    assert any("epoch 1 starts again" in message for message in messages) == (RANK == 0)
-
-
 def test_horovods_callbacks_resume_momentum_that_rank_0_alone_has(tmp_path):
     def fit(model, data, *callbacks, **options):
         model.fit(*data, callbacks=list(callbacks), verbose=0, **options)
@@ -246,35 +105,6 @@ def test_horovods_callbacks_resume_momentum_that_rank_0_alone_has(tmp_path):
     for velocity in reference.optimizer.momentums:
         velocity.assign(velocity / 2)
     assert_same_weights(model, fit(reference, data))
-
-
-def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):
-    def train(action, *callbacks):
-        model = hvd.distribute(compiled(mlp(kind=Signalling), run_eagerly=True))
-        model.action = action
-        model.fit(*regression(10, RANK), callbacks=callbacks, **QUIET)
-        return model
-
-    backup = stock.BackupAndRestore(str(tmp_path / "backup"))
-    with pytest.raises(SystemExit):
-        train(terminate, backup)
-    gc.collect()
-    if RANK == 0:
-        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
-        assert metadata["batch"] == 2 + (SIZE > 1)
-    assert_same_weights(train(id, backup), train(id))
-
-
-def test_a_resumed_epoch_logs_all_of_its_batches(tmp_path):
-    def train(*more):
-        model = hvd.distribute(compiled(mlp(), metrics=["mae"]))
-        callbacks = [stock.BackupAndRestore(str(tmp_path / "backup"), save_freq=2), *more]
-        return model.fit(*regression(8, RANK), epochs=2, callbacks=callbacks, **QUIET).history
-
-    with pytest.raises(Crash):
-        train(At(crash, 0, 2))
-    gc.collect()
-    assert_close(train(), train())
 
 
 @pytest.mark.parametrize("jit_compile", [False, slow(True)])
@@ -325,17 +155,18 @@ def test_the_broadcast_callback_leaves_local_variables_alone():
     assert_close(model.w.numpy(), -2 * OWN)
 
 
-@pytest.mark.slow
-def test_a_backup_holds_a_models_second_optimizer(tmp_path):
-    def apply(model, gradients):
-        model.second.apply(gradients, model.trainable_variables)
+@several_ranks
+@pytest.mark.parametrize(("holder", "on_epoch"), [(0, False), (SIZE - 1, True)])
+def test_ema_weights_that_one_rank_swaps_are_validated_by_all(holder, on_epoch):
+    def made():
+        optimizer = keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)
+        return compiled(mlp(), optimizer, run_eagerly=True)
 
-    def train(epochs, *callbacks):
-        model = compiled(mlp(kind=with_step(apply=apply)))
-        model.second = keras.optimizers.SGD(0.1, 0.9)
-        hvd.distribute(model).fit(*regression(4, RANK), epochs=epochs, callbacks=callbacks, **QUIET)
-        return model
-
-    backup = stock.BackupAndRestore(str(tmp_path), delete_checkpoint=False)
-    train(1, backup)
-    assert_same_weights(train(2, backup), train(2))
+    model, reference, data = hvd.distribute(made()), made(), regression(2 * SIZE)
+    own, options = hvd.shard(data), {"epochs": 3, "verbose": 0}
+    swap = [stock.SwapEMAWeights(on_epoch)]
+    expected = reference.fit(*data, validation_data=data, callbacks=swap, **options)
+    swap = [stock.SwapEMAWeights(on_epoch)] * (holder == RANK)
+    found = model.fit(*own, validation_data=own, callbacks=swap, **options)
+    assert_close(found.history, expected.history, 1e-5)
+    assert_same_weights(model, reference, 1e-5)

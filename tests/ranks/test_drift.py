@@ -1,10 +1,16 @@
 """Ranks that would drift apart, or mix up their tensors, are told so."""
 
+import contextlib
+
+import keras
+import ml_dtypes
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import assert_close, compiled, mlp, regression
+from tests.ranks.moments import At
 from tests.ranks.world import (
     LAST,
     MEAN,
@@ -69,6 +75,38 @@ def test_a_forgotten_broadcast_is_reported(way):
         for _ in range(11):
             step()
     assert sum("'forgotten'" in message for message in messages) == (RANK == 0)
+
+
+def test_each_head_of_one_trunk_is_checked(any_mode):
+    trunk, heads = weight(), [weight(), weight(OWN, name="second_head")]
+
+    def step(head):
+        pair = [trunk, heads[head]]
+        with hvd.DistributedGradientTape() as tape:
+            loss = OWN * trunk + heads[head]
+        for variable, total in zip(pair, tape.gradient(loss, pair), strict=True):
+            variable.assign_sub(total)
+
+    step = any_mode(step)
+    with logged() as messages:
+        for index in range(22):
+            step(index % 2)
+    assert ["'second_head'" in message for message in messages] == [True] * (RANK == 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("roundings", [1, 2000])
+def test_fit_undoes_a_rounding_and_stops_at_more(dtype, roundings):
+    def nudge(model):
+        kernel.assign(kernel * (1 + LAST * roundings * float(ml_dtypes.finfo(dtype).eps)))
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, dtype=dtype)])
+    kernel = hvd.distribute(compiled(model, run_eagerly=True)).layers[0].kernel
+    expected = mismatch(r"differ between ranks: .*kernel' by \d.*Change them alike")
+    with expected if roundings > 1 else contextlib.nullcontext():
+        model.fit(np.ones((2, 1)), np.ones(2), epochs=2, callbacks=[At(nudge, 0, 0)], verbose=0)
+        assert model.history.epoch == [0, 1]
+        hvd.assert_in_sync(model.weights)
 
 
 def test_gradients_that_are_local_on_purpose_stay_allowed(mode):

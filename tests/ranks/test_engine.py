@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hvdtape._ops import Max, Min, Product, Sum
+from hvdtape._base.ops import Max, Min, Product, Sum
 from tests.models import assert_close
 from tests.ranks.world import OWN, RANK, SIZE, TOTAL, communicator, several_ranks
 

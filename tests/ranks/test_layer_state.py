@@ -1,5 +1,7 @@
 """State that is not a trainable weight."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -29,7 +31,7 @@ def normalizing(adapt_to=None, **options):
     return compiled(keras.Sequential([keras.Input((4,)), norm, dense(1, 0)]), **options)
 
 
-@pytest.mark.parametrize("way", ["broadcast_variables", "fit"])
+@pytest.mark.parametrize("way", ["broadcast_variables", "frozen heap", "fit"])
 def test_a_normalization_that_rank_0_alone_loaded(way, tmp_path):
     x, y = regression(4 * SIZE)
     reference, model = normalizing(3 * x + 1, run_eagerly=True), normalizing()
@@ -41,6 +43,8 @@ def test_a_normalization_that_rank_0_alone_loaded(way, tmp_path):
         hvd.distribute(model).fit(*hvd.shard((x, y)), **QUIET)
         reference.fit(x, y, **QUIET)
     else:
+        if way == "frozen heap":
+            gc.freeze()
         hvd.broadcast_variables(model.variables)
     assert_close(model.predict(x, verbose=0), reference(x), 1e-5)
 

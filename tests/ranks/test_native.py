@@ -13,13 +13,13 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._base.ops import Sum
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.mpi import MpiEngine
 from hvdtape._native.group import Address
-from hvdtape._ops import Sum
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
-from hvdtape._runtime.communicator import Route
-from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._reduction.route import Route
 from tests.models import assert_close, assert_same_weights, compiled, dense
 from tests.ranks.world import (
     LAST,
@@ -141,7 +141,7 @@ def test_if_one_rank_cannot_open_the_segment_all_go_on_without_it(monkeypatch):
     monkeypatch.setattr(Address, "of_new_segment", lambda: make()._replace(inode=0))
     before, second = len(segments()), ProcessCommunicator(MpiEngine(), timeout=120)
     with logged() as messages:
-        (total,) = reduce_tensors(Route(hosts=second), [tf.constant(OWN)], Options(Sum))
+        (total,) = reduce_tensors(Route(workers=second), [tf.constant(OWN)], Options(Sum))
     second.close()
     assert_close(total, TOTAL)
     assert (second.locality.hosts, len(segments())) == ((), before)

@@ -11,13 +11,13 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._codecs.codec import Uncompressed
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.mpi import MpiEngine
 from hvdtape._job import current
-from hvdtape._keras.snapshot import Camera
-from hvdtape._keras.state import ModelState
+from hvdtape._keras.fit.state import ModelState
 from hvdtape._public.optimizer import hook_options
-from hvdtape._runtime.communicator import Route
-from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._reduction.route import Route
+from hvdtape._state.snapshot import SnapshotsInPlace, restore
 from hvdtape._training.hook import Hook
 from tests.models import assert_close, batches, compiled, mlp, regression
 from tests.ranks.world import MEAN, OWN, TOTAL, gradient, several_ranks, sgd, weight
@@ -35,7 +35,7 @@ def test_two_communicators_work_side_by_side():
     second = ProcessCommunicator(MpiEngine(), timeout=120)
     a, b, own = weight(), weight(), tf.constant(OWN)
     first_optimizer, second_optimizer = hvd.DistributedOptimizer(sgd()), sgd()
-    Hook(second_optimizer, hook_options(op="sum"), lambda: Route(hosts=second))
+    Hook(second_optimizer, hook_options(op="sum"), lambda: Route(workers=second))
     first_step = tf.function(lambda: first_optimizer.apply([own], [a]))
     second_step = tf.function(lambda: second_optimizer.apply([own], [b]))
     before = hvd.stats().reductions
@@ -69,7 +69,9 @@ def test_a_snapshot_gives_a_new_model_its_loss_scale_and_momentum():
 
     trained, new = made(0), made(1)
     trained.train_on_batch(*regression(8))
-    Camera(ModelState(trained, Route())).take().restore(ModelState(new, Route()))
+    source, target = ModelState(trained, Route()), ModelState(new, Route())
+    target.build_optimizers(source.built_for())
+    restore(target.inventory(), SnapshotsInPlace(source.inventory()).take())
     assert new.optimizer.built
     for found, expected in zip(new.optimizer.variables, trained.optimizer.variables, strict=True):
         assert_close(found.numpy(), expected.numpy())

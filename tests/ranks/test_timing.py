@@ -7,12 +7,12 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._base.ops import Sum
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.mpi import MpiEngine
-from hvdtape._ops import Sum
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
-from hvdtape._runtime.communicator import Route
-from hvdtape._runtime.processes import ProcessCommunicator
+from hvdtape._reduction.route import Route
 from tests.ranks.world import LAST, RANK, SIZE, logged, several_ranks
 
 pytestmark = several_ranks
@@ -63,7 +63,7 @@ def test_a_rank_that_is_steadily_late_is_named_once():
         while more:
             time.sleep(0.05 * LAST)
             ends = named in messages_of(messages) or time.monotonic() > deadline
-            (total,) = reduce_tensors(Route(hosts=second), [tf.constant(int(ends))], Options(Sum))
+            (total,) = reduce_tensors(Route(workers=second), [tf.constant(int(ends))], Options(Sum))
             more -= int(total > 0)
     second.close()
     assert messages_of(messages).count(named) == (RANK == 0)

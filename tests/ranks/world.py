@@ -10,9 +10,9 @@ import tensorflow as tf
 import hvdtape as hvd
 from hvdtape._codecs.half import HalfPrecision
 from hvdtape._codecs.int8 import Int8
+from hvdtape._communicator.locality import Locality
 from hvdtape._job import current
 from hvdtape._native import library
-from hvdtape._runtime.locality import Locality
 
 RANK, SIZE = hvd.rank(), hvd.size()
 OWN, MEAN, TOTAL = 2.0 * RANK + 1, float(SIZE), float(SIZE**2)

@@ -53,6 +53,10 @@ void hvdtape_attach(int64_t ledger, const Header::Note* note) {
   find<Ledger>(ledger)->attach(*note);
 }
 
+void hvdtape_header(int64_t ledger, const Header::Identity* identity, Header* header) {
+  *header = find<Ledger>(ledger)->header(*identity);
+}
+
 void hvdtape_keep_headers(int64_t ledger, const Header* headers, size_t ranks) {
   find<Ledger>(ledger)->keep_headers({headers, ranks});
 }

@@ -21,7 +21,7 @@ bool skip_pause(Ledger::Span& wait, std::int64_t until) {
 
 }  // namespace
 
-// The digests differ, or the arrangements contradict each other as `Arrangement` defines it.
+// The digests differ, or the orders contradict each other as `TensorOrder` defines it.
 bool ranks_disagree(std::span<const Header> headers) {
   const Header::Identity& first = headers.front().identity;
   return std::ranges::any_of(headers, [&first](const Header& header) {

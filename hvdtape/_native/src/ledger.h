@@ -11,7 +11,7 @@
 
 namespace hvdtape {
 
-// `_runtime/headers.py` explains the words.
+// `_communicator/headers.py` explains the words.
 struct Header {
   using Identity = std::array<std::int64_t, 5>;
   using Note = std::array<std::int64_t, 16>;

@@ -1,6 +1,5 @@
 """`horovod.tensorflow.keras`, for scripts that change only their imports."""
 
-from hvdtape import _not_offered
 from hvdtape._api import (
     Average,
     ProcessSet,
@@ -29,6 +28,7 @@ from hvdtape._api import (
     start_timeline,
     stop_timeline,
 )
+from hvdtape._base import not_offered
 from hvdtape._horovod.collectives import init
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.for_keras import (
@@ -82,4 +82,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    raise _not_offered.error(__name__, name)
+    raise not_offered.error(__name__, name)

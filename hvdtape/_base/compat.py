@@ -1,0 +1,469 @@
+"""Every private TensorFlow and Keras name that hvdtape uses, and every method that it replaces.
+
+Each is checked when it is first needed, so a release that drops one fails with a message
+instead of training wrongly.
+"""
+
+import contextlib
+import enum
+import functools
+import gc
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+if TYPE_CHECKING:
+    from tensorflow.core.framework.function_pb2 import FunctionDef
+
+if keras.backend.backend() != "tensorflow":
+    raise RuntimeError(
+        f"hvdtape needs Keras's TensorFlow backend, but Keras uses {keras.backend.backend()!r}. "
+        "Set KERAS_BACKEND=tensorflow before importing keras."
+    )
+
+
+class Use(enum.Enum):
+    IMPORTED = "a private name in a module"
+    READ = "a private attribute of an object"
+    REPLACED = "set on one instance, which must have it"
+    OPTIONAL = "only some releases have it"
+
+
+TABLE = {
+    "keras.src.backend.Variable": Use.IMPORTED,
+    "keras.src.backend.common.global_state.get_global_attribute": Use.IMPORTED,
+    "keras.src.saving.saving_lib.H5IOStore": Use.IMPORTED,
+    "keras.src.saving.saving_lib._save_state": Use.IMPORTED,
+    "keras.src.utils.tracking.is_tracking_enabled": Use.IMPORTED,
+    "keras.src.losses.loss.apply_mask": Use.IMPORTED,
+    "tensorflow.core.function.polymorphism.function_cache.FunctionCache": Use.IMPORTED,
+    "tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def": Use.IMPORTED,
+    "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
+    "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
+    "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
+        Use.IMPORTED
+    ),
+    "tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext": Use.IMPORTED,
+    "tensorflow.python.ops.control_flow_util_v2.get_func_graph": Use.IMPORTED,
+    "tensorflow.python.ops.handle_data_util.copy_handle_data": Use.IMPORTED,
+    "tensorflow.python.ops.handle_data_util.get_resource_handle_data": Use.IMPORTED,
+    "tensorflow.python.ops.resource_variable_ops.ResourceVariable": Use.IMPORTED,
+    "tensorflow.python.saved_model.save_context.save_context": Use.IMPORTED,
+    "CollectiveLauncher._get_ordering_token": Use.READ,
+    "CollectiveLauncher._group_key": Use.READ,
+    "CollectiveLauncher._group_size": Use.READ,
+    "CollectiveLauncher._next_instance_key": Use.READ,
+    "ConcreteFunction._call_flat": Use.READ,
+    "CrossDeviceOps._launchers": Use.READ,
+    "Dataset._inputs": Use.READ,
+    "Function.cached_definition": Use.READ,
+    "Graph._add_function_recursive": Use.READ,
+    "Graph._create_op_internal": Use.READ,
+    "Graph._get_function": Use.READ,
+    "Operation._add_control_input": Use.READ,
+    "Operation._control_outputs": Use.READ,
+    "Operation._set_attr": Use.READ,
+    "StrategyExtended._cross_device_ops": Use.READ,
+    "Tensor._keras_mask": Use.OPTIONAL,
+    "TypeSpec._value_specs": Use.OPTIONAL,
+    "Variable._unique_id": Use.READ,
+    "BatchNormalization._moments": Use.REPLACED,
+    "Callback.on_train_batch_begin": Use.REPLACED,
+    "Callback.on_train_batch_end": Use.REPLACED,
+    "CompileLoss._flat_losses": Use.OPTIONAL,
+    "CompileLoss.build": Use.REPLACED,
+    "CompileLoss.flat_losses": Use.READ,
+    "EpochIterator._distributed_dataset": Use.READ,
+    "EpochIterator._epoch_iterator": Use.OPTIONAL,
+    "Layer._flatten_layers": Use.READ,
+    "Layer._get_own_losses": Use.REPLACED,
+    "Layer._losses": Use.READ,
+    "Layer._non_trainable_variables": Use.READ,
+    "Loss.call": Use.REPLACED,
+    "Metric.result": Use.REPLACED,
+    "Metric.update_state": Use.REPLACED,
+    "Model._compile_loss": Use.READ,
+    "Model._distribute_reduction_method": Use.OPTIONAL,
+    "Model._get_metrics_result_or_logs": Use.REPLACED,
+    "Model._initial_epoch": Use.REPLACED,
+    "Model._maybe_symbolic_build": Use.OPTIONAL,
+    "Model._symbolic_build": Use.READ,
+    "Model.evaluate": Use.REPLACED,
+    "Model.fit": Use.REPLACED,
+    "Model.make_test_function": Use.REPLACED,
+    "Model.make_train_function": Use.REPLACED,
+    "Model.predict_function": Use.REPLACED,
+    "Model.save": Use.REPLACED,
+    "Model.save_weights": Use.REPLACED,
+    "Model.test_function": Use.REPLACED,
+    "Model.train_function": Use.REPLACED,
+    "evaluate._use_cached_eval_dataset": Use.OPTIONAL,
+    "Optimizer._accumulated_gradients": Use.READ,
+    "Optimizer._all_reduce_sum_gradients": Use.REPLACED,
+    "Optimizer._distribution_strategy": Use.READ,
+    "Optimizer._iterations": Use.READ,
+    "Optimizer._learning_rate": Use.READ,
+    "Optimizer._trainable_variables": Use.READ,
+    "Optimizer._variables": Use.READ,
+    "Optimizer.apply": Use.REPLACED,
+    "Optimizer.apply_gradients": Use.REPLACED,
+    "Optimizer.build": Use.REPLACED,
+    "Optimizer.save_own_variables": Use.REPLACED,
+    "Optimizer.scale_loss": Use.REPLACED,
+    "LossScaleOptimizer.dynamic_scale": Use.READ,
+}
+
+CALLBACK_STATE = {
+    "EarlyStopping": ("best", "best_epoch", "best_weights", "stopped_epoch", "wait"),
+    "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    "ReduceLROnPlateau": ("best", "cooldown_counter", "wait"),
+    "SwapEMAWeights": ("_ema_weights_in_model",),
+}
+"""The attributes in which Keras's callbacks keep what they have learnt."""
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+_Value = TypeVar("_Value")
+
+
+def _unsupported(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"hvdtape needs `{name}`, which TensorFlow {tf.__version__} with Keras "
+        f"{keras.__version__} does not have. Install the versions that docs/tested.md lists, "
+        "or upgrade hvdtape."
+    )
+
+
+def _name(entry: str) -> str:
+    return entry.rpartition(".")[2]
+
+
+def get(owner: object, entry: str) -> Any:
+    """The attribute that an entry of the table names. None if it is optional and missing."""
+    optional = TABLE[entry] is Use.OPTIONAL
+    try:
+        return getattr(owner, _name(entry))
+    except AttributeError:
+        if optional:
+            return None
+        raise _unsupported(_name(entry)) from None
+
+
+def replace(owner: object, entry: str, value: object) -> Any:
+    """Sets an attribute of one instance, and returns what it was."""
+    assert TABLE[entry] in (Use.REPLACED, Use.OPTIONAL)
+    previous = get(owner, entry)
+    setattr(owner, _name(entry), value)
+    return previous
+
+
+@contextlib.contextmanager
+def replacing(owner: object, entry: str, method: Callable[..., object]) -> Iterator[None]:
+    own = vars(owner).get(_name(entry))
+    replace(owner, entry, method)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, _name(entry))
+        else:
+            setattr(owner, _name(entry), own)
+
+
+@functools.cache
+def _load(entry: str) -> Any:
+    module = entry.rpartition(".")[0]
+    try:
+        return get(importlib.import_module(module), entry)
+    except ImportError:
+        raise _unsupported(module) from None
+
+
+# TensorFlow: tapes, variables and graphs.
+
+
+def a_tape_is_recording() -> bool:
+    return bool(_load("tensorflow.python.eager.record.could_possibly_record")())
+
+
+def stop_recording() -> contextlib.AbstractContextManager[None]:
+    return _load("tensorflow.python.eager.record.stop_recording")()
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    _load("tensorflow.python.ops.handle_data_util.copy_handle_data")(source, target)
+
+
+def reading_local_copies() -> contextlib.AbstractContextManager[None]:
+    """In this context, reading a strategy's variable does not wait for the other workers."""
+    saving = _load("tensorflow.python.saved_model.save_context.save_context")
+    return saving(tf.saved_model.SaveOptions())
+
+
+def leave_unconverted(function: _Function) -> _Function:
+    """AutoGraph skips this function but, unlike with `do_not_convert`, not its callbacks."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def plain_variable(value: object, device: str) -> tf.Variable:
+    """A variable which no enclosing tf.function or strategy takes over."""
+    kind = _load("tensorflow.python.ops.resource_variable_ops.ResourceVariable")
+    with tf.init_scope(), tf.device(None), tf.device(device):
+        return kind(value, trainable=False)
+
+
+def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Any:
+    """The public call binds its arguments anew, which costs more than reducing small tensors."""
+    return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
+
+
+def instances_of(kind: type) -> list[Any]:
+    """Searches the heap, which is slow. It is only for the links that the frameworks lack: from a
+    variable to its layer, and from a graph to its `tf.function`."""
+    is_frozen = gc.get_freeze_count() > 0
+    if is_frozen:  # Python lists no frozen object. Garbage must not be frozen with them afterwards.
+        gc.collect()
+        gc.unfreeze()
+    found = [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    if is_frozen:
+        gc.freeze()
+    return found
+
+
+def forget_traces_that_use(variable: tf.Variable) -> None:
+    kind = _load("tensorflow.core.function.polymorphism.function_cache.FunctionCache")
+    for cache in instances_of(kind):
+        if any(t is variable.handle for trace in cache.values() for t in trace.captured_inputs):
+            cache.clear()
+
+
+def creation_number(variable: tf.Variable) -> int:
+    """Grows from each variable that the process makes to the next."""
+    number = get(variable, "Variable._unique_id").rpartition("_")[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def writes(op: tf.Operation, handle: tf.Tensor) -> bool:
+    """Whether the op, or a function that it calls, may change the variable."""
+    find = _load(
+        "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs"
+    )
+    return handle in find(op)[1]
+
+
+def spec_of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec:
+    return (get(spec, "TypeSpec._value_specs") or [spec])[0]
+
+
+def next_collective(strategy: tf.distribute.Strategy, device_index: int) -> dict[str, object]:
+    """The arguments that put a raw collective op in line with the strategy's own."""
+    operations = get(strategy.extended, "StrategyExtended._cross_device_ops")
+    launcher = get(operations, "CrossDeviceOps._launchers")[device_index]
+    return {
+        "group_size": get(launcher, "CollectiveLauncher._group_size"),
+        "group_key": get(launcher, "CollectiveLauncher._group_key"),
+        "instance_key": get(launcher, "CollectiveLauncher._next_instance_key")(),
+        "ordering_token": [get(launcher, "CollectiveLauncher._get_ordering_token")()],
+    }
+
+
+def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
+    get(op, "Operation._add_control_input")(earlier)
+
+
+def count_dependents(tensor: tf.Tensor) -> int:
+    """The ops that read it, and those that only wait for it."""
+    return len(tensor.consumers()) + len(get(tensor.op, "Operation._control_outputs"))
+
+
+def keep_in_graph(op: tf.Operation) -> None:
+    """Stops the graph optimizer from dropping a stateless op whose result nothing reads."""
+    get(op, "Operation._set_attr")("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+
+
+def tracing_for_xla() -> bool:
+    in_xla = _load("tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext")
+    return tf.inside_function() and in_xla(tf.compat.v1.get_default_graph())
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec:
+    find = _load("tensorflow.python.ops.handle_data_util.get_resource_handle_data")
+    (found,) = find(handle).shape_and_type
+    return tf.TensorSpec(found.shape, found.dtype)
+
+
+def redirect_call(
+    call: tf.Operation, original: tf.types.experimental.ConcreteFunction, definition: "FunctionDef"
+) -> None:
+    """Has a call of `original` run another function with the same signature."""
+    make = _load("tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def")
+    get(call.graph, "Graph._add_function_recursive")(make(definition, original.function_type))
+    name = tf.compat.v1.NameAttrList(name=definition.signature.name)
+    get(call, "Operation._set_attr")("f", tf.compat.v1.AttrValue(func=name))
+
+
+def called_functions(node: tf.compat.v1.NodeDef) -> list[str]:
+    """The names of the functions that a call, a conditional or a loop may run."""
+    attributes = node.attr.values()
+    return [f.name for a in attributes for f in (a.func, *a.list.func) if f.name]
+
+
+def function_definition(graph: tf.Graph, name: str) -> "FunctionDef":
+    return get(_find_function(graph, name), "Function.cached_definition")
+
+
+def function_graph(op: tf.Operation, name: str, inputs: list[tf.Tensor]) -> tf.Graph:
+    """The graph of a function that `op` calls with `inputs`."""
+    find = _load("tensorflow.python.ops.control_flow_util_v2.get_func_graph")
+    return find(op, [tensor.shape for tensor in inputs], name)
+
+
+def copy_function(source: tf.Graph, name: str, target: tf.Graph) -> None:
+    get(target, "Graph._add_function_recursive")(_find_function(source, name))
+
+
+def create_op(
+    graph: tf.Graph,
+    kind: str,
+    inputs: list[tf.Tensor],
+    dtypes: list[tf.DType],
+    name: str,
+    attrs: Mapping[str, tf.compat.v1.AttrValue],
+) -> tf.Operation:
+    """Unlike the public `create_op`, this captures inputs that belong to an outer graph."""
+    return get(graph, "Graph._create_op_internal")(kind, inputs, dtypes, name=name, attrs=attrs)
+
+
+def _find_function(graph: tf.Graph, name: str) -> object:
+    return get(graph, "Graph._get_function")(name) or _find_function(graph.outer_graph, name)
+
+
+# Keras: variables and optimizers.
+
+
+def keras_variable_class() -> type:
+    """In Keras 3.5, a layer's weights are no instances of the public `keras.Variable`."""
+    return _load("keras.src.backend.Variable")
+
+
+def disable_replica_sum(optimizer: keras.Optimizer) -> None:
+    """Stops Keras from summing gradients across a strategy's replicas."""
+    replace(optimizer, "Optimizer._all_reduce_sum_gradients", list)
+
+
+def is_inside_another_optimizer(optimizer: keras.Optimizer) -> bool:
+    """Whether one is building it or applying gradients. No optimizer has a link to its wrapper,
+    but a `LossScaleOptimizer` builds with tracking off, and others open a name scope."""
+    scopes = _load("keras.src.backend.common.global_state.get_global_attribute")("name_scope_stack")
+    owners = [scope.caller for scope in scopes or () if scope.caller is not optimizer]
+    is_tracking = _load("keras.src.utils.tracking.is_tracking_enabled")()
+    return not is_tracking or any(isinstance(owner, keras.Optimizer) for owner in owners)
+
+
+def optimizer_strategy(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
+    """The strategy in whose scope the optimizer was made."""
+    return get(optimizer, "Optimizer._distribution_strategy")
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that the optimizer was built for."""
+    variables = list(get(optimizer, "Optimizer._trainable_variables"))
+    is_wrapper = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    if is_wrapper and optimizer.built and not variables:  # In Keras 3.5 it keeps no list.
+        return optimized_variables(optimizer.inner_optimizer)
+    return variables
+
+
+def optimizer_attributes(optimizer: keras.Optimizer) -> list[object]:
+    """All that an optimizer holds, but for the base class's two lists of variables."""
+    lists = [get(optimizer, f"Optimizer.{name}") for name in ("_variables", "_trainable_variables")]
+    return [value for value in vars(optimizer).values() if not any(value is v for v in lists)]
+
+
+def call_counter(optimizer: keras.Optimizer) -> keras.Variable:
+    """The variable that counts calls of `apply`, those that only accumulate included."""
+    return get(optimizer, "Optimizer._iterations")
+
+
+def accumulators(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Keras's sums for `gradient_accumulation_steps`, one per optimized variable."""
+    return list(get(optimizer, "Optimizer._accumulated_gradients"))
+
+
+def scale_variable(optimizer: keras.optimizers.LossScaleOptimizer) -> keras.Variable:
+    return get(optimizer, "LossScaleOptimizer.dynamic_scale")
+
+
+def learning_rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
+    """The variable that callbacks change, or None if the rate follows a schedule."""
+    rate = get(optimizer, "Optimizer._learning_rate")
+    return rate if isinstance(rate, keras_variable_class()) else None
+
+
+# Keras: layers and models.
+
+
+def loss_divides_by_replicas() -> bool:
+    """Whether `compute_loss` divides a mean by the number of replicas, as from Keras 3.8 on."""
+    return tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 8)
+
+
+@contextlib.contextmanager
+def wrapping_losses(
+    compile_loss: keras.Loss, wrap: Callable[[keras.Loss], object]
+) -> Iterator[None]:
+    """Has a built `CompileLoss` call `wrap(loss)` in place of each output's loss."""
+    entries = get(compile_loss, "CompileLoss._flat_losses")
+    if entries is None:  # Early releases hold the bare losses.
+        entries = get(compile_loss, "CompileLoss.flat_losses")
+    originals = list(entries)
+    for index, entry in enumerate(originals):
+        is_record = isinstance(entry, tuple)
+        entries[index] = (
+            entry._replace(loss=wrap(entry.loss)) if is_record else entry and wrap(entry)
+        )
+    try:
+        yield
+    finally:
+        entries[:] = originals
+
+
+def masked_weights(weights: tf.Tensor | None, mask: tf.Tensor | None) -> tf.Tensor | None:
+    """Sample weights times a mask, as a Keras loss joins them. Either may be missing."""
+    return _load("keras.src.losses.loss.apply_mask")(weights, mask, "float32", "sum")
+
+
+def layers_of(model: keras.Layer) -> list[keras.Layer]:
+    return list(get(model, "Layer._flatten_layers")())
+
+
+def record_saved_values(
+    model: keras.Model, copy: Callable[[object], _Value]
+) -> dict[str, dict[str, _Value]]:
+    """What `model.save_weights` would write, by path and name, each value as `copy` returns it."""
+    groups: dict[str, dict[str, _Value]] = {}
+
+    class Group(dict):
+        def __setitem__(self, name: str, value: object) -> None:
+            super().__setitem__(name, copy(value))
+
+    class Recorder(_load("keras.src.saving.saving_lib.H5IOStore")):  # type: ignore[misc]
+        def __init__(self) -> None:
+            pass
+
+        def __bool__(self) -> bool:
+            return True
+
+        def make(self, path: str, metadata: object = None) -> dict[str, _Value]:
+            return groups.setdefault(path, Group())
+
+    _load("keras.src.saving.saving_lib._save_state")(model, Recorder(), None, "", set())
+    return groups
+
+
+def is_validation(evaluate_arguments: Mapping[str, object]) -> bool:
+    """Whether `fit` itself made this call of `evaluate`."""
+    return bool(evaluate_arguments.get(_name("evaluate._use_cached_eval_dataset")))

@@ -1,0 +1,188 @@
+"""What a rank says it is about to do, and the error when ranks say different things."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvdtape._base.types import Json
+
+
+def digest_of(facts: Json) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(facts).encode()).digest()[:6], "little")
+
+
+def without_numbers(name: str) -> str:
+    """Keras numbers the names that it makes up, and ranks may have counted differently."""
+    return re.sub(r"_?\d+", "", name)
+
+
+class TensorOrder(NamedTuple):
+    """Digests that show when ranks pass the same things in different orders.
+
+    Names and the order of creation may each differ between ranks for harmless reasons. So it
+    takes equal `members`, and a difference in both of the others.
+    """
+
+    members: int = 0
+    by_creation: int = 0
+    by_name: int = 0
+
+    @classmethod
+    def of_variables(cls, labels: Sequence[str], creation: Sequence[int]) -> "TensorOrder":
+        places = range(len(labels))
+        return cls(
+            digest_of(sorted(labels)),
+            digest_of(sorted(places, key=creation.__getitem__)),
+            digest_of(sorted(places, key=lambda place: (labels[place], creation[place]))),
+        )
+
+    def contradicts(self, other: "TensorOrder") -> bool:
+        return [a == b for a, b in zip(self, other, strict=True)] == [True, False, False]
+
+    def then(self, name: str) -> "TensorOrder":
+        """That of the next call that the user has named. Its members are all names so far."""
+        own = digest_of(name)
+        return TensorOrder((self.members + own) % 2**48, own, own)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One collective operation, which may send many messages."""
+
+    name: str
+    settings: tuple[tuple[str, str], ...] = ()
+    tensors: tuple[str, ...] = ()
+    """The shape and dtype of each tensor."""
+    kinds: str = ""
+    """A letter for each gradient: dense, sparse or none."""
+    labels: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    """Names for messages alone: they differ between ranks and repeat within a model."""
+    given_name: str | None = dataclasses.field(default=None, compare=False)
+    order: TensorOrder = dataclasses.field(default=TensorOrder(), compare=False)
+    stand_in_plan: str | None = dataclasses.field(default=None, compare=False)
+    """How a rank that has joined takes part. Empty if it need not, and None if it cannot."""
+
+    def named(self, name: str | None) -> "Call":
+        if name is None:
+            return self
+        settings = (*self.settings, ("name", without_numbers(str(name))))
+        return dataclasses.replace(self, settings=settings, given_name=str(name))
+
+    @functools.cached_property
+    def digest(self) -> int:
+        return digest_of([self.name, self.settings, self.tensors, self.kinds])
+
+    @property
+    def slug(self) -> str:
+        """The name, in the characters that TensorFlow allows for an op."""
+        return re.sub(r"\W", "_", self.name, flags=re.ASCII)
+
+    @property
+    def key(self) -> str:
+        """Horovod caches its negotiation by key, so a call that recurs gets keys of its own."""
+        return f"{self.slug}_{self.digest:x}"
+
+    def to_json(self) -> Json:
+        return dataclasses.astuple(self)
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Call":
+        name, settings, tensors, kinds, labels, given_name, order, stand_in_plan = fields
+        pairs, ordered = tuple(map(tuple, settings)), TensorOrder(*order)
+        return cls(
+            name, pairs, tuple(tensors), kinds, tuple(labels), given_name, ordered, stand_in_plan
+        )
+
+
+SHUTDOWN, JOIN = Call("shutdown"), Call("join")
+_KINDS = {"d": "a dense gradient", "s": "a sparse gradient", "n": "no gradient"}
+
+
+class MismatchError(tf.errors.FailedPreconditionError, RuntimeError):
+    """The ranks asked for different collectives. Raised on all of them; nothing was reduced."""
+
+    kinds: Sequence[str] = ()
+    """Each rank's kinds of gradient, if nothing else differs and all of them can adapt."""
+
+
+def find_mismatch(calls: Mapping[int, Call], all_eager: bool) -> MismatchError | None:
+    """`calls` holds each rank's. Ranks that have joined agree with any call that allows it."""
+    active = {rank: call for rank, call in calls.items() if call != JOIN}
+    (rank, first), *others = active.items()
+    for other, second in others:
+        if second != first:
+            error = MismatchError(None, None, _explain(first, second, rank, other))
+            if all_eager and len({dataclasses.replace(c, kinds="") for c in calls.values()}) == 1:
+                error.kinds = [call.kinds for call in calls.values()]
+            return error
+    for other, second in others:
+        if second.order.contradicts(first.order):
+            return MismatchError(None, None, _explain_order(first, second, rank, other))
+    if first.stand_in_plan is not None:
+        return None
+    joined = min(calls.keys() - active.keys())
+    return MismatchError(None, None, _explain(JOIN, first, joined, rank))
+
+
+def _explain(first: Call, second: Call, rank: int, other: int) -> str:
+    if SHUTDOWN in (first, second):
+        left, stayed, call = (rank, other, second) if first == SHUTDOWN else (other, rank, first)
+        return (
+            f"Rank {left} exited early, while rank {stayed} is still in {call.name}. Every rank "
+            "must make the same calls; iterate with hvd.lockstep if their data differs in length."
+        )
+    if first == JOIN:
+        return (
+            f"Rank {rank} has joined, while rank {other} is in {second.name}. Until every rank "
+            "has called hvd.join, the others may only allreduce tensors and gradients."
+        )
+    subject, ours, theirs, remedy = _first_difference(first, second)
+    return (
+        f"Ranks disagree on {subject}: rank {rank} has {ours}, rank {other} has {theirs}. {remedy}"
+    )
+
+
+def _explain_order(first: Call, second: Call, rank: int, other: int) -> str:
+    pairs = [(first.given_name, second.given_name), *zip(first.labels, second.labels, strict=True)]
+    ours, theirs = next((pair for pair in pairs if pair[0] != pair[1]), (None, None))
+    where = f": where rank {rank} has {ours!r}, rank {other} has {theirs!r}" if ours else ""
+    return (
+        f"Ranks disagree on the order of the tensors of {first.name}{where}. Pass them in the "
+        "same order on every rank, and not from a set."
+    )
+
+
+def _first_difference(first: Call, second: Call) -> tuple[str, str, str, str]:
+    if first.name != second.name:
+        remedy = "Every rank must call the same collectives in the same order."
+        return "the next collective", first.name, second.name, remedy
+    remedy = "Use the same model and options on every rank."
+    for ours, theirs in itertools.zip_longest(first.settings, second.settings, fillvalue=("", "")):
+        if ours != theirs:
+            return f"the settings of {first.name}", "=".join(ours), "=".join(theirs), remedy
+    pairs = itertools.zip_longest(first.tensors, second.tensors)
+    for index, (our_tensor, their_tensor) in enumerate(pairs):
+        if our_tensor != their_tensor:
+            subject = f"tensor {index} of {first.name}"
+            return subject, _tensor(first, index), _tensor(second, index), remedy
+    index = next(i for i, kind in enumerate(first.kinds) if kind != second.kinds[i])
+    return (
+        f"the gradient of {first.labels[index]!r}",
+        _KINDS[first.kinds[index]],
+        _KINDS[second.kinds[index]],
+        'A traced graph cannot adapt to that. Pass unconnected_gradients="zero" to '
+        "tape.gradient, and sparse_as_dense=True if the gradient is sparse on any rank.",
+    )
+
+
+def _tensor(call: Call, index: int) -> str:
+    if index >= len(call.tensors):
+        return f"only {len(call.tensors)} tensors"
+    return f"{call.labels[index]!r} {call.tensors[index]}" if call.labels else call.tensors[index]

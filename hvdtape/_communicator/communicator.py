@@ -1,0 +1,121 @@
+"""A communicator runs calls among its members, and owns all that those leave behind."""
+
+import contextlib
+import json
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.ops import Average, Sum
+from hvdtape._base.placement import on_host
+from hvdtape._base.traces import Traces
+from hvdtape._base.types import Json, Nest, Variable
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.headers import gather_bytes
+from hvdtape._communicator.locality import Locality
+from hvdtape._communicator.transports import Transport
+from hvdtape._communicator.wire import Wire
+from hvdtape._engines.protocol import Engine
+from hvdtape._engines.strategy import once_per_process
+from hvdtape._native.ledger import Ledger
+
+Tensors = list[tf.Tensor]
+Body = Callable[[Wire, Tensors], Tensors]
+Result = TypeVar("Result")
+
+
+class Signature(Hashable, Protocol):
+    """Eager calls with equal signatures have the same body, so one graph can serve them."""
+
+    def specs(self) -> list[tf.TensorSpec]: ...
+
+
+class Communicator:
+    """Takes its members' word that they make the same calls, as a strategy's workers do."""
+
+    default_op = Average
+    """How gradients are reduced, unless the user says otherwise."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.size = engine.size
+        self.members: Sequence[int] = range(self.size)
+        """Each member's rank in the job."""
+        self.ledger = Ledger()
+        self.locality = Locality()
+        self.traces = Traces(capacity=512)
+        self.codecs: dict[str, object] = {}
+        """Those used so far, by name, for when this rank has joined."""
+
+    def run(
+        self,
+        call: Call,
+        body: Body,
+        inputs: Tensors,
+        *,
+        is_reduction: bool = False,
+        signature: Signature | None = None,
+    ) -> Tensors:
+        """Runs `body(wire, inputs)`, which sends the messages of `call`."""
+        with self._scope(call):
+            wire = self._wire(Transport(self.engine), call.key)
+            results = body(wire, inputs)
+            self._count(wire, is_reduction)
+        return results
+
+    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+        """Eagerly gathers a note from each member."""
+        return gather_bytes(self.engine, note)
+
+    def exchange_json(self, name: str, note: Json) -> list[Json]:
+        return [json.loads(text) for text in self.exchange(Call(name), json.dumps(note).encode())]
+
+    def as_member(self, function: Callable[..., Result], *args: Nest) -> Result:
+        """Runs `function` once for each member that lives in this process."""
+        return function(*args)
+
+    def with_known_shapes(
+        self, function: Callable[[Tensors], Tensors], inputs: Tensors, results: list[tf.TensorSpec]
+    ) -> Tensors:
+        """Runs `function`, whose call depends on shapes that a trace may not know."""
+        return function(inputs)
+
+    def compiles_calls(self) -> bool:
+        """Whether a dense reduction that is traced now can be a part of its XLA program."""
+        return False
+
+    def watch(self, variables: Sequence[Variable]) -> None:
+        """Learns which variables the next reduction trains."""
+
+    def count_reduced_by_hand(self, values: int) -> None:
+        """Learns of a reduction that may be of gradients, though it names no variables."""
+
+    def close(self) -> None:
+        self.traces.clear()
+
+    @contextlib.contextmanager
+    def _scope(self, call: Call) -> Iterator[None]:
+        with compat.stop_recording(), tf.name_scope(f"hvdtape_{call.slug}"):
+            yield
+
+    def _wire(self, transport: Transport, prefix: str) -> Wire:
+        return Wire(transport, prefix, self.traces, self.ledger, self.locality)
+
+    def _count(self, wire: Wire, is_reduction: bool) -> None:
+        def count(bytes_sent: int | tf.Tensor) -> None:
+            if tf.executing_eagerly():
+                self.ledger.count_call(is_reduction, bytes_sent)
+                return
+            with on_host():
+                self.ledger.end_call(0, 0, is_reduction, bytes_sent)
+
+        with tf.control_dependencies(wire.received):
+            once_per_process(count, wire.bytes_sent)
+
+
+class ReplicaCommunicator(Communicator):
+    """The replicas of a strategy. They run one program, so they cannot disagree."""
+
+    default_op = Sum  # Keras has divided the loss by the number of replicas.

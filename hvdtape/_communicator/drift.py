@@ -1,0 +1,170 @@
+"""Notices when weights that get the same gradients on every rank are not the same."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.log import logger
+from hvdtape._base.placement import HOST, Prologue, on_host, run_before_programs
+from hvdtape._base.traces import Traced, trace
+from hvdtape._base.types import Variable
+from hvdtape._base.variables import identity, label, local_copies, unwrap
+from hvdtape._communicator.calls import Call
+
+_FIRST = 10  # Not 0: Horovod scripts broadcast only after the first step.
+_INTERVAL = 100
+_SAMPLES = 15
+# Not equal bits: two GPUs may round an update differently, as in the norm for clipping.
+_TOLERANCE, _ROUNDINGS = 1e-4, 4
+_EPSILON = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
+
+
+def tolerance(variable: Variable) -> float:
+    """By how much of its largest value a variable may differ between ranks."""
+    dtype = unwrap(variable).dtype
+    return max(_TOLERANCE, _ROUNDINGS * _EPSILON.get(dtype, 0)) if dtype.is_floating else 0
+
+
+class _Ranks(Protocol):
+    rank: int
+
+    def exchange(self, call: Call, note: bytes) -> list[bytes]: ...
+
+    def compiles_calls(self) -> bool: ...
+
+    def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor: ...
+
+
+class _Trained:
+    """What is known of one list of variables."""
+
+    def __init__(self) -> None:
+        self.steps = compat.plain_variable(np.int64(0), HOST)
+        self.due_after = compat.plain_variable(np.int64(_FIRST), HOST)
+        self.prologue: Prologue | None = None
+        self.sketch: Traced | None = None
+        self.checks = 0
+        self.differed = False
+
+
+class DriftCheck:
+    """A first difference gets a warning, and a second in a row an error.
+
+    It runs between two calls, when no update is under way. In all other steps it only counts.
+    """
+
+    def __init__(self, ranks: _Ranks) -> None:
+        self._ranks = ranks
+        self._trained: dict[tuple[int, ...], _Trained] = {}
+        self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        self._reduced_by_hand: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def count_step(self, variables: Sequence[Variable], reduces: bool = True) -> None:
+        """Every rank calls this with the same variables, before it reduces their gradients or,
+        unless it `reduces`, updates them."""
+        key = tuple(map(identity, variables))
+        if key not in self._trained:
+            self._trained[key] = _Trained()
+            for variable in variables:
+                weakref.finalize(unwrap(variable), self._trained.pop, key, None).atexit = False
+        trained = self._trained[key]
+        check = functools.partial(self._compare_if_due, key, list(map(weakref.ref, variables)))
+        compared = []
+        if tf.executing_eagerly():
+            check()
+        elif self._ranks.compiles_calls():
+            trained.prologue = check
+            run_before_programs(trained.steps, check)
+        else:
+            compared = [self._between_updates(check, variables, reduces)]
+        with on_host(), tf.control_dependencies(compared):
+            trained.steps.assign_add(1, read_value=False)
+
+    def restart(self) -> None:
+        """For when the ranks have taken different numbers of steps."""
+        for trained in list(self._trained.values()):
+            with tf.device(HOST):
+                trained.steps.assign(0, read_value=False)
+                trained.due_after.assign(_FIRST, read_value=False)
+            trained.differed = False
+
+    def count_reduced_by_hand(self, values: int) -> None:
+        self._reduced_by_hand[self._place] = self._reduced_by_hand.get(self._place, 0) + values
+
+    def count_step_if_reduced_by_hand(self, variables: Sequence[Variable]) -> None:
+        """For an update that skips the reduction. Unless as many values have just been reduced,
+        its gradients are local on purpose, and the other ranks may not be here at all."""
+        values = sum(unwrap(variable).shape.num_elements() or 0 for variable in variables)
+        if self._reduced_by_hand.pop(self._place, 0) >= values > 0:
+            self.count_step(variables, reduces=False)
+
+    @property
+    def _place(self) -> object:
+        return self if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def _between_updates(
+        self, check: Prologue, variables: Sequence[Variable], reduces: bool
+    ) -> tf.Tensor:
+        graph = tf.compat.v1.get_default_graph()
+        handles = [graph.capture(local_copies(variable)[0].handle) for variable in variables]
+        writes = [op for h in handles for op in h.consumers() if compat.writes(op, h)]
+        with on_host(), tf.control_dependencies(writes):
+            compared = check()
+        if graph in self._graphs or not reduces:  # An update to come may wait for no later call.
+            with tf.control_dependencies([compared]):
+                for variable in variables:
+                    local_copies(variable)[0].read_value()  # Later writes wait for a read.
+        self._graphs.add(graph)
+        return compared
+
+    def _compare_if_due(
+        self, key: tuple[int, ...], references: Sequence[Callable[[], Variable]]
+    ) -> tf.Tensor:
+        trained, variables = self._trained[key], [reference() for reference in references]
+        with on_host():
+            due = trained.steps >= trained.due_after
+        return self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
+
+    def _compare(self, trained: _Trained, variables: Sequence[Variable]) -> None:
+        with tf.device(HOST):
+            updates = int(trained.steps.numpy())
+            trained.due_after.assign(updates + _INTERVAL, read_value=False)
+        trained.checks += 1
+        if trained.checks == 2:  # Tracing pays only in a longer run.
+            trained.sketch = trace(lambda: _sketch(variables), [])
+        own = (trained.sketch() if trained.sketch else _sketch(variables)).numpy()
+        notes = self._ranks.exchange(Call("the check for drift", stand_in_plan=""), own.tobytes())
+        sketches = np.frombuffer(b"".join(notes), own.dtype).reshape(-1, *own.shape)
+        with np.errstate(invalid="ignore"):
+            limits = list(map(tolerance, variables)) * np.abs(sketches).max(axis=(0, 2))
+            differs = np.ptp(sketches, axis=0).max(axis=1) > limits
+        found = [repr(label(v)) for v, odd in zip(variables, differs, strict=True) if odd]
+        differed, trained.differed = trained.differed, bool(found)
+        if not found or not (differed or self._ranks.rank == 0):
+            return
+        problem = (
+            f"After {updates} updates these variables differ between ranks: "
+            f"{', '.join(found)}. Call hvd.broadcast_variables on the model's and the optimizer's "
+            "variables, and change the learning rate on all ranks alike. A variable that is meant "
+            "to differ needs register_local_source or register_local_var."
+        )
+        if differed:
+            raise RuntimeError(problem)
+        logger.warning("%s The job ends if they still do in %d updates.", problem, _INTERVAL)
+
+
+def _sketch(variables: Sequence[Variable]) -> tf.Tensor:
+    """For each variable, a few of its values, and last its mean magnitude."""
+    rows = []
+    for variable in variables:
+        values = tf.cast(tf.reshape(local_copies(variable)[0], [-1]), tf.float32)
+        size = values.shape[0] or 0
+        places = np.linspace(0, size - 1, _SAMPLES).astype(np.int64)
+        samples = tf.gather(values, places) if size else tf.zeros([_SAMPLES])
+        rows.append(tf.concat([samples, tf.reduce_mean(tf.abs(values), keepdims=True)], 0))
+    return tf.stack(rows)

@@ -1,0 +1,160 @@
+"""With each call the ranks gather a header, so that none uses data that it has misread.
+
+A header has one key and one shape for every call. So ranks that disagree still meet, and Horovod
+answers from its cache. Its int64 words are the call's digest, the three of its `TensorOrder`,
+whether its messages have keys of their own, the microseconds that the rank has waited so far, a
+note's serial number and length, and the note if it fits. The ledger makes them.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base.errors import is_horovod_style
+from hvdtape._base.log import logger
+from hvdtape._base.placement import HOST, on_host
+from hvdtape._communicator import pieces
+from hvdtape._communicator.calls import JOIN, Call, find_mismatch
+from hvdtape._communicator.messages import EarlyMessage
+from hvdtape._engines.protocol import Engine
+from hvdtape._native import library, ops
+from hvdtape._native.group import Group
+from hvdtape._native.ledger import HEADER_WORDS, Ledger, ranks_disagree
+
+_OWN_KEYS, _WAITED, _SERIAL, _LENGTH, _NOTE = range(4, 9)
+_NOTE_BYTES = 8 * (HEADER_WORDS - _NOTE)
+
+
+class Headers:
+    def __init__(self, engine: Engine, members: Sequence[int], ledger: Ledger) -> None:
+        self.engine = engine
+        """What carries the headers, and the messages too."""
+        self.members = members
+        self._ledger = ledger
+        self._serial = 0
+        library.reviewers[ledger.number] = self
+
+    def attach(self, note: bytes) -> None:
+        """Has the next calls carry a short note, which saves it a round of its own."""
+        assert len(note) <= _NOTE_BYTES
+        self._serial += 1
+        self._ledger.attach(_words(note, self._serial))
+
+    def attached_notes(self) -> list[bytes] | None:
+        """Every rank's note, if a call has carried this rank's since `attach`."""
+        headers = self._ledger.last_headers(self.engine.size)
+        has_it = headers[self.engine.rank, _SERIAL] == self._serial
+        return _notes(headers) if has_it else None
+
+    def seconds_waited(self) -> np.ndarray:
+        """By each rank, up to the last call."""
+        return np.asarray(self._ledger.last_headers(self.engine.size)[:, _WAITED] / 1e6)
+
+    def agree(self, call: Call, own_keys: bool, eager: bool) -> bool:
+        """Raises unless all ranks make `call`. Returns whether any uses the call's own keys."""
+        headers, _ = self._gather(call, None, own_keys, eager)
+        self._ledger.keep_headers(headers)
+        return bool(headers[:, _OWN_KEYS].any())
+
+    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+        """Raises unless all ranks make `call`. Returns their notes, of any length."""
+        return self._all_notes(self._gather(call, note, False, eager=True)[0], note)
+
+    def follow(self) -> tuple[Call, bool]:
+        """For a rank that has joined: the others' next call, and whether it has its own keys."""
+        headers, call = self._gather(JOIN, b"", own_keys=False, eager=True)
+        self._all_notes(headers, b"")
+        return call, bool(headers[:, _OWN_KEYS].any())
+
+    def differ_in_graph(self, call: Call, token: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Adds the ops that gather the headers. Returns whether ranks disagree, and a ticket."""
+        with on_host():
+            token, ticket, header = self._ledger.begin(token, call.name, _identity(call, True))
+            return self._ledger.compare(token, self._send(tf.reshape(header, [1, -1]))), ticket
+
+    def agree_in_graph(self, call: Call, group: Group, token: tf.Tensor) -> list[tf.Tensor]:
+        """On one host, a single op does that and calls `review`. Returns a token and a ticket."""
+        code = tf.errors.FAILED_PRECONDITION if is_horovod_style() else tf.errors.UNKNOWN
+        settings = self._ledger.wait_settings(call.name, _identity(call, True))
+        settings += [group.number, logger.isEnabledFor(logging.DEBUG), code]
+        settings += ops.as_words(json.dumps(call.to_json()))
+        return ops.run("Agree", token, settings, (), [ops.TICKET])
+
+    def review(self, call: bytes, ranks_disagree: bool) -> None:
+        own = Call.from_json(json.loads(call))
+        if ranks_disagree:
+            self.resolve(own, (), eager=False)
+        log_call(own)
+
+    def resolve(self, call: Call, early: Sequence[EarlyMessage], eager: bool) -> Call:
+        """Every rank runs this if the headers differ. Returns the call that goes on although
+        some ranks have joined, or raises and leaves no message under way."""
+        own = json.dumps([call.to_json(), early, eager]).encode()
+        notes, lists, eagers = zip(*map(json.loads, gather_bytes(self.engine, own)), strict=True)
+        calls = dict(zip(self.members, map(Call.from_json, notes), strict=True))
+        if (error := find_mismatch(calls, all(eagers))) is None:
+            return next(found for found in calls.values() if found != JOIN)
+        sent = {entry.message.key for entry in early}
+        for entry in (EarlyMessage.from_json(fields) for found in lists for fields in found):
+            if entry.message.key not in sent:
+                sent.add(entry.message.key)
+                entry.answer(self.engine)
+        if any(lists):  # An error cancels its step, so none raises until all have answered.
+            gather_bytes(self.engine, b"")
+        raise error
+
+    def _gather(
+        self, call: Call, note: bytes | None, own_keys: bool, eager: bool
+    ) -> tuple[np.ndarray, Call]:
+        """A `note` takes the place of the attached one."""
+        header = self._ledger.header(_identity(call, own_keys))
+        if note is not None:
+            header[_SERIAL:] = _words(note)
+        with tf.device(HOST):
+            headers = np.asarray(self._send(tf.constant(header[None])).numpy())
+        return headers, self.resolve(call, (), eager) if ranks_disagree(headers) else call
+
+    def _all_notes(self, headers: np.ndarray, own: bytes) -> list[bytes]:
+        if (lengths := headers[:, _LENGTH]).max() <= _NOTE_BYTES:
+            return _notes(headers)
+        with tf.device(HOST):
+            data, counts = tf.constant(np.frombuffer(own, np.uint8)), tf.constant(lengths)
+            joined = pieces.allgather(self.engine, data, "hvdtape_notes", counts).numpy()
+        return [note.tobytes() for note in np.split(joined, np.cumsum(lengths)[:-1])]
+
+    def _send(self, header: tf.Tensor) -> tf.Tensor:
+        return self.engine.allgather(header, "hvdtape_header")
+
+
+def gather_bytes(engine: Engine, own: bytes) -> list[bytes]:
+    """Eagerly gathers a string of any length from each member."""
+    words = np.frombuffer(len(own).to_bytes(8, "little") + own + bytes(-len(own) % 8), np.int64)
+    with tf.device(HOST):
+        rest = engine.allgather(tf.constant(words), "hvdtape_bytes").numpy()
+    found = []
+    while len(rest):
+        length, end = int(rest[0]), 1 + (int(rest[0]) + 7) // 8
+        found.append(rest[1:end].tobytes()[:length])
+        rest = rest[end:]
+    return found
+
+
+def log_call(call: Call) -> None:
+    logger.debug("%s of %d tensors %s", call.name, len(call.tensors), call.settings)
+
+
+def _identity(call: Call, own_keys: bool) -> list[int]:
+    return [call.digest, *call.order, own_keys]
+
+
+def _words(note: bytes, serial: int = 0) -> np.ndarray:
+    """A header's last words."""
+    text = np.frombuffer(note[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0"), np.int64)
+    return np.array([serial, len(note), *text], np.int64)
+
+
+def _notes(headers: np.ndarray) -> list[bytes]:
+    return [header[_NOTE:].tobytes()[: header[_LENGTH]] for header in headers]

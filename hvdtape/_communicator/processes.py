@@ -1,0 +1,292 @@
+"""The communicator of a launcher's processes, whose every call is compared and watched."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
+
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.placement import refuse_v1_graph, runs_on_host, will_be_split
+from hvdtape._base.traces import Traced, Traces, trace
+from hvdtape._base.types import Nest, Variable
+from hvdtape._communicator.background import Background
+from hvdtape._communicator.calls import JOIN, SHUTDOWN, Call, MismatchError, TensorOrder
+from hvdtape._communicator.communicator import Body, Communicator, Result, Signature, Tensors
+from hvdtape._communicator.drift import DriftCheck
+from hvdtape._communicator.finite import FiniteCheck
+from hvdtape._communicator.headers import Headers, log_call
+from hvdtape._communicator.locality import find_locality
+from hvdtape._communicator.order import CLOSED, Order
+from hvdtape._communicator.stragglers import StragglerCheck
+from hvdtape._communicator.transports import (
+    Checks,
+    GraphTransport,
+    KeyedTransport,
+    PythonTransport,
+    SharedMemoryTransport,
+    Transport,
+)
+from hvdtape._communicator.watchdog import Watchdog
+from hvdtape._communicator.wire import Wire
+from hvdtape._engines.protocol import ProcessEngine
+from hvdtape._engines.shared_memory import SharedMemoryEngine
+from hvdtape._engines.strategy import once_per_process
+from hvdtape._native import library
+
+
+class ProcessCommunicator(Communicator):
+    engine: ProcessEngine
+
+    def __init__(
+        self,
+        engine: ProcessEngine,
+        timeout: float,
+        before_first_call: Callable[["ProcessCommunicator"], None] = lambda _: None,
+        calls_beside: Callable[["ProcessCommunicator"], int] = lambda _: 0,
+        silence_limit: float = 0,
+    ) -> None:
+        """`calls_beside` counts the calls of this process's other communicators. Unless
+        `silence_limit` is 0, a rank of this host that is stopped for so long counts as lost."""
+        super().__init__(engine)
+        self.rank, self.members = engine.rank, engine.members
+        self.headers = Headers(engine, self.members, self.ledger)
+        self.background = Background()
+        self.finite_check = FiniteCheck()
+        self.drift_check = DriftCheck(self)
+        self._named_calls = TensorOrder()
+        self._order = Order()
+        self._checks = Checks(self.headers, self._order, self.ledger, self.background)
+        self._eager_graphs = Traces(capacity=64)
+        self._before_first_call = before_first_call
+        self._silence_limit = silence_limit
+        self._is_connected = False
+        self._refusal: str | None = None
+        polls = [self._follow_sigint_handler]
+        if self.rank == 0:
+            polls += [self.finite_check.poll, StragglerCheck(self.headers, self.ledger).poll]
+        self._watchdog = Watchdog(
+            engine, self.ledger, timeout, polls, lambda: calls_beside(self), self._end_calls
+        )
+
+    def run(
+        self,
+        call: Call,
+        body: Body,
+        inputs: Tensors,
+        *,
+        is_reduction: bool = False,
+        signature: Signature | None = None,
+    ) -> Tensors:
+        def run(first: Tensors) -> Tensors:
+            self.connect()
+            ordered = call
+            if call.given_name is not None:
+                self._named_calls = self._named_calls.then(call.given_name)
+                ordered = dataclasses.replace(call, order=self._named_calls)
+            with self._scope(call):
+                if tf.executing_eagerly():
+                    return self._run_eagerly(ordered, body, first, is_reduction, signature)
+                return self._add_to_graph(ordered, body, first, is_reduction)
+
+        return self.as_member(run, inputs)
+
+    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+        self.connect()
+        with self.ledger.waiting(call.name):
+            notes = self.headers.exchange(call, note)
+        log_call(call)
+        self.ledger.count_call()
+        return notes
+
+    def as_member(self, function: Callable[..., Result], *args: Nest) -> Result:
+        return once_per_process(function, *args)
+
+    def with_known_shapes(
+        self, function: Callable[[Tensors], Tensors], inputs: Tensors, results: list[tf.TensorSpec]
+    ) -> Tensors:
+        """A header holds a digest of the shapes, so such a call runs eagerly in each step."""
+
+        def add_to_graph(first: Tensors) -> Tensors:
+            self.connect()
+            with compat.stop_recording(), tf.control_dependencies([self._order.enter()]):
+                dtypes = [spec.dtype for spec in results]
+                found = self.background.run(lambda *known: function(list(known)), first, dtypes)
+            for tensor, spec in zip(found, results, strict=True):
+                tensor.set_shape(spec.shape)
+            self._order.leave(found)
+            return found
+
+        return function(inputs) if tf.executing_eagerly() else self.as_member(add_to_graph, inputs)
+
+    def compiles_calls(self) -> bool:
+        if not (will_be_split() and runs_on_host()):
+            return False
+        self.connect()
+        return self.locality.is_one_host and library.load().has_custom_calls
+
+    def watch(self, variables: Sequence[Variable]) -> None:
+        if self.rank == 0:
+            self.finite_check.watch(variables)
+        self.connect()
+        with compat.stop_recording():
+            self.as_member(functools.partial(self.drift_check.count_step, variables))
+
+    def count_reduced_by_hand(self, values: int) -> None:
+        self.as_member(functools.partial(self.drift_check.count_reduced_by_hand, values))
+
+    def watch_if_reduced_by_hand(self, variables: Sequence[Variable]) -> None:
+        with compat.stop_recording():
+            self.as_member(
+                functools.partial(self.drift_check.count_step_if_reduced_by_hand, variables)
+            )
+
+    def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor:
+        """Runs `work` if the predicate holds. Even in a graph, it may make eager calls."""
+        if tf.executing_eagerly():
+            if predicate:
+                work()
+            return predicate
+        with tf.control_dependencies([self._order.enter()]):
+            done = self.background.run_if(predicate, work)
+        self._order.leave([done])
+        return done
+
+    def join(self, stand_in: Callable[[Call, Wire], None]) -> int:
+        """Has `stand_in` make the others' calls until all have joined. Returns the last to."""
+        self.connect()
+        for missed in itertools.count():  # noqa: B007
+            with self.ledger.waiting(JOIN.name), self._scope(JOIN):
+                call, own_keys = self.headers.follow()
+                if call == JOIN:
+                    break
+                if call.stand_in_plan:
+                    prefix = call.key if own_keys else call.slug
+                    stand_in(call, self._wire(Transport(self.headers.engine), prefix))
+        self._named_calls = TensorOrder()
+        self.drift_check.restart()
+        counts = self.exchange_json("the end of join", missed)
+        return max(rank for rank, n in zip(self.members, counts, strict=True) if n == min(counts))
+
+    def close(self) -> None:
+        """Waits, at most for the timeout, until every rank is here. Then stops the engine."""
+        if self._refusal:
+            return
+        self.finite_check.look_everywhere()
+        self.exchange(SHUTDOWN, b"")
+        self._drop_traces()
+        with self.ledger.waiting(SHUTDOWN.name, begins=False):
+            self.engine.shutdown()
+        self._watchdog.stop()
+
+    @contextlib.contextmanager
+    def recovering(self, leave: Callable[[str], NoReturn]) -> Iterator[None]:
+        """A stall makes the calls raise, and the rank that causes it calls `leave`."""
+        self._watchdog.leave = leave
+        try:
+            yield
+        finally:
+            self._watchdog.leave = None
+
+    def abandon(self) -> None:
+        """Closes without the other ranks. Their successors' steps must be traced again."""
+        self._watchdog.abandon()
+        self._drop_traces()
+        self.engine.shutdown()
+        self._order.forget_traces()
+
+    def _drop_traces(self) -> None:
+        self.refuse_calls(CLOSED)
+        self._order.close()
+        if self.locality.group:
+            self.locality.group.close()
+        self._eager_graphs.clear()
+        super().close()
+
+    def refuse_calls(self, reason: str) -> None:
+        self._refusal = reason
+
+    def connect(self) -> None:
+        """Collective the first time. That is not at the start, because it needs tensors, and after
+        the first of those a user can no longer set up the GPUs."""
+        if self._refusal:
+            raise RuntimeError(self._refusal)
+        refuse_v1_graph()
+        if self._is_connected:
+            return
+        self._is_connected = True
+        with tf.init_scope():
+            self._before_first_call(self)
+            self.locality = find_locality(self.engine, self.exchange_json, self._silence_limit)
+        self._follow_sigint_handler()
+        if self.locality.is_one_host and self.locality.group:
+            self.headers.engine = SharedMemoryEngine(self.locality.group, self.ledger.number)
+
+    def _follow_sigint_handler(self) -> None:
+        """A script with a handler of its own wants to finish the step."""
+        if self.locality.group:
+            raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            self.locality.group.set_interruptible(raises)
+
+    def _end_calls(self) -> None:
+        """For the watchdog. Those under way raise, as they would if a rank were lost."""
+        if self.locality.group:
+            self.locality.group.leave()
+        self.engine.shutdown()
+
+    def _add_to_graph(self, call: Call, body: Body, inputs: Tensors, is_reduction: bool) -> Tensors:
+        transport: GraphTransport
+        if self.locality.is_one_host and self.locality.group:
+            transport = SharedMemoryTransport(self._checks, call, inputs, self.locality.group)
+        elif self.engine.has_graph_ops:
+            transport = KeyedTransport(self._checks, call, inputs, self.engine.has_nccl)
+        else:
+            transport = PythonTransport(self._checks, call, inputs)
+        wire = self._wire(transport, call.key)
+        results = body(wire, inputs)
+        transport.end(wire.received, is_reduction, wire.bytes_sent)
+        return results
+
+    def _run_eagerly(
+        self,
+        call: Call,
+        body: Body,
+        inputs: Tensors,
+        is_reduction: bool,
+        signature: Signature | None,
+    ) -> Tensors:
+        def send(prefix: str, *tensors: tf.Tensor) -> Sequence[tf.Tensor | int]:
+            has_graph_ops = self.engine.has_graph_ops or self.locality.is_one_host
+            wire = self._wire(Transport(self.headers.engine, has_graph_ops), prefix)
+            return [*body(wire, list(tensors)), wire.bytes_sent]
+
+        graph = signature and self._graph_if_recurring(signature, functools.partial(send, call.key))
+        with (
+            self.ledger.waiting(call.name),
+            tf.profiler.experimental.Trace(f"hvdtape_{call.slug}"),
+        ):
+            try:
+                own_keys = self.headers.agree(call, own_keys=graph is not None, eager=True)
+            except MismatchError:
+                self._named_calls = TensorOrder()  # The ranks go on from a common start.
+                raise
+            if graph:
+                *results, bytes_sent = compat.call_flat(graph, inputs)
+            else:  # Each new key costs Horovod a graph, so a call that may not recur shares keys.
+                *results, bytes_sent = send(call.key if own_keys else call.slug, *inputs)
+        log_call(call)
+        self.ledger.count_call(is_reduction, bytes_sent)
+        return results
+
+    def _graph_if_recurring(
+        self, signature: Signature, send: Callable[..., Sequence[tf.Tensor | int]]
+    ) -> Traced | None:
+        """Packing op by op is slow, but tracing pays only for a call that comes again."""
+        graphs: list[Traced | None] = self._eager_graphs.get(signature, list)
+        if len(graphs) < 2:
+            graphs.append(trace(lambda *t: send(*t), signature.specs()) if graphs else None)
+        return graphs[-1]

@@ -1,0 +1,21 @@
+"""The factor by which a member's values count in a sum."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tensorflow as tf
+
+
+class Weight(NamedTuple):
+    factor: tf.Tensor
+    is_needed: Callable[[], tf.Tensor] | None = None
+    """A boolean on the host. While it is false the factor is 1, and a graph may skip it."""
+
+
+def weigh(tensor: tf.Tensor, factor: tf.Tensor | None) -> tf.Tensor:
+    """A factor of zero gives zero, also for the NaN that an empty batch can produce."""
+    if factor is None:
+        return tensor
+    if tensor.dtype.is_integer:
+        return tensor * tf.cast(factor > 0, tensor.dtype)
+    return tf.math.multiply_no_nan(tensor, tf.cast(factor, tensor.dtype))

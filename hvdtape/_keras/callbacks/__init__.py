@@ -1,0 +1,1 @@
+"""Which callbacks run on which rank, what they keep, and our own."""

@@ -1,0 +1,72 @@
+"""Makes entries of the inventory for what callbacks have learnt."""
+
+import collections
+from collections.abc import Sequence
+
+import keras
+
+from hvdtape._base import compat
+from hvdtape._base.types import Nest
+from hvdtape._keras.fit.state import ModelState
+from hvdtape._state.inventory import Entry, Placement, Stateful
+from hvdtape._state.packing import copy_of
+
+Callbacks = Sequence[keras.callbacks.Callback]
+_METHODS = ("get_training_state", "set_training_state")
+
+
+def callback_entries(state: ModelState, callbacks: Callbacks) -> list[Entry]:
+    """Collective. Stock callbacks that run on every rank see the same logs, and so agree."""
+    holders: dict[str, Stateful] = {}
+    counts: collections.Counter[str] = collections.Counter()
+
+    def add(kind: str, holder: Stateful) -> None:
+        holders[f"callback.{kind}.{counts[kind]}"] = holder
+        counts[kind] += 1
+
+    for callback in callbacks:
+        for kind, names in compat.CALLBACK_STATE.items():
+            if isinstance(callback, getattr(keras.callbacks, kind)):
+                add(kind, _Attributes(callback, names))
+    stock = state.exchange("the callbacks that keep state", list(holders))
+    everywhere = set(holders).intersection(*stock)
+    for callback in callbacks:
+        if any(hasattr(callback, method) for method in _METHODS):
+            add(type(callback).__name__, _UsersOwn(callback))
+    return [
+        Entry(key, Placement.REPLICATED if key in everywhere else Placement.PER_RANK, holder)
+        for key, holder in holders.items()
+    ]
+
+
+class _Attributes:
+    """Keras replaces these values, and never changes one in place."""
+
+    def __init__(self, callback: keras.callbacks.Callback, names: Sequence[str]) -> None:
+        self._attributes, self._names = vars(callback), names
+
+    def get_training_state(self) -> Nest:
+        return {name: self._attributes[name] for name in self._names if name in self._attributes}
+
+    def set_training_state(self, state: Nest) -> None:
+        self._attributes.update(state)
+
+
+class _UsersOwn:
+    def __init__(self, callback: keras.callbacks.Callback) -> None:
+        self._callback, self._name = callback, type(callback).__name__
+        if not all(hasattr(callback, method) for method in _METHODS):
+            raise TypeError(f"{self._name} has only one of {' and '.join(_METHODS)}. Give it both.")
+
+    def get_training_state(self) -> Nest:
+        state = self._callback.get_training_state()
+        try:
+            return copy_of(state)
+        except TypeError as error:
+            raise TypeError(
+                f"{self._name}.get_training_state returned {error}, which no backup can hold. "
+                "Return numbers, strings, None and arrays, in any lists, tuples and dicts."
+            ) from None
+
+    def set_training_state(self, state: Nest) -> None:
+        self._callback.set_training_state(copy_of(state))

@@ -1,0 +1,1 @@
+"""Runs the steps of `fit` and `evaluate` on all ranks together."""

@@ -1,0 +1,88 @@
+"""One call of a distributed model's `fit`, once the ranks have compared their arguments."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+
+import keras
+
+from hvdtape._base.types import Keyword, Nest
+from hvdtape._keras.callbacks.agreement import Agreement
+from hvdtape._keras.callbacks.selection import JobCallbacks
+from hvdtape._keras.callbacks.states import callback_entries
+from hvdtape._keras.fit.trainer import Scope, Trainer
+from hvdtape._state.inventory import Entry, Inventory
+
+
+class FitCall:
+    def __init__(
+        self, trainer: Trainer, stock: Callable[..., Nest], arguments: dict[str, Keyword]
+    ) -> None:
+        has_data = arguments.get("validation_data") is not None
+        validates = has_data or bool(arguments.get("validation_split"))
+        self.epochs = int(arguments.get("epochs", 1))
+        facts = {
+            "initial_epoch": int(arguments.get("initial_epoch", 0)),
+            "epochs": self.epochs,
+            "validation": validates and str(arguments.get("validation_freq", 1)),
+        }
+        self.trainer, self.state = trainer, trainer.state
+        self.job = job = JobCallbacks(self.state, "fit", arguments.get("callbacks"), facts)
+        if not job.same("epochs"):
+            epochs = [note["epochs"] for note in job.notes]
+            raise ValueError(
+                f"The ranks call fit with epochs={epochs}. Pass the same on every rank."
+            )
+        self.keeper = job.first_with("backup")
+        """The rank that keeps the backups."""
+        self.state.root = self.keeper or 0
+        self.first_epoch: int = job.notes[self.state.root]["initial_epoch"]
+        self.has_fixed_steps = bool(arguments.get("steps_per_epoch"))
+        self.callbacks = job.callbacks()
+        self.cleanup = contextlib.ExitStack()
+        """It runs when the call ends, in whatever way."""
+        self._stock, self._arguments = stock, arguments
+
+    def inventory(self) -> Inventory:
+        """With the callbacks' state. It is collective the first time."""
+        return self.state.inventory(self._callback_entries)
+
+    def run(self, decisions: Sequence[keras.callbacks.Callback]) -> keras.callbacks.History:
+        """`decisions` run after all other callbacks, and each is a joint decision too."""
+        trainer, job, all_validate = self.trainer, self.job, self.job.same("validation")
+        is_one_sided = not job.same("changers") or not all_validate
+        agreement = Agreement(self.state, is_one_sided and job.any("changers"), all_validate)
+        arguments = self._arguments | {
+            "callbacks": [*self.callbacks, agreement, *decisions],
+            "initial_epoch": self.first_epoch,
+            **({"verbose": 0} if self.state.rank else {}),
+        }
+        for training in (False, True):
+            trainer.current_pass(training).begin(needs_broadcast=training)
+        trainer.rates.every_step = job.any("acts_on_batches")
+        scope = Scope(
+            in_fit=True,
+            all_validate=all_validate,
+            same_callbacks=job.same("types"),
+            exact_train_logs=job.any("reads_train_batches"),
+            exact_test_logs=job.any("reads_test_batches"),
+            looks_ahead=not (job.any("acts_on_batches") or job.any("stops_on_nan")),
+            decisions=decisions,
+            after_steps=agreement.after_steps,
+        )
+        self.cleanup.callback(trainer.current_pass(training=True).drop_resumption)
+        with trainer.within(scope):
+            history = self._stock(**arguments)
+        self.state.broadcast(training=False)  # A callback on one rank may have restored weights.
+        return history
+
+    @functools.cached_property
+    def _callback_entries(self) -> list[Entry]:
+        return callback_entries(self.state, self.callbacks)
+
+
+supervisor: contextvars.ContextVar[Callable[[FitCall], keras.callbacks.History] | None] = (
+    contextvars.ContextVar("hvdtape_supervisor", default=None)
+)
+"""Runs each call in `fit`'s place. `elastic.run` sets it, since the user's code stands between."""

@@ -1,0 +1,261 @@
+"""Keeps the ranks in step through one pass over the data, however their batches differ.
+
+Before a step, each rank knows how many samples every rank has for it, and whether one has
+stopped. That note travels a step ahead, in the header of the gradients. A rank whose data has
+ended goes on with a weight of zero.
+"""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from hvdtape._base.types import Json, Nest
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._engines.strategy import replica_count
+from hvdtape._keras.fit.batches import Batch, fetch, sample_count
+from hvdtape._keras.fit.state import ModelState
+from hvdtape._keras.fit.step import Step
+from hvdtape._keras.metrics import logs as log_tools
+
+
+class JointDecision(Protocol):
+    """Something that the ranks decide together before each execution."""
+
+    def propose(self, position: int) -> Json: ...
+
+    def decide(self, proposals: list[Json], leader: int | None, position: int) -> None:
+        """Runs on every rank. `leader` is the first that has data for the execution, or None if a
+        broadcast has just made the ranks' state equal."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PassOptions:
+    method: str
+    exact_batch_logs: bool
+    decisions: Sequence[JointDecision]
+    looks_ahead: bool
+    """Whether a note may leave before the callbacks between two executions have run."""
+    step_limit: int | None
+    """After how many steps Keras will end the pass, if it knows."""
+
+
+class _Note(NamedTuple):
+    samples: int | None
+    """None if the rank has no batch."""
+    stop: bool
+    proposals: list[Json]
+
+
+class Pass:
+    """`execute` runs for each execution of an epoch, and `finish` at the epoch's end."""
+
+    def __init__(self, state: ModelState, training: bool) -> None:
+        self.step = Step(state, training)
+        self.needs_broadcast = True
+        self.executions_to_skip = 0
+        self.is_skipping = False
+        """Whether the last execution was passed over."""
+        self.on_first_batch: Callable[[int], int | None] | None = None
+        """Every rank calls it once, with its samples. It may return new `executions_to_skip`."""
+        self._restore: Callable[[], None] | None = None
+        self._has_compared = False
+        self.logs: Nest = {}
+        self._state = state
+        self._model = state.model
+        self._training = training
+        self._stop_flag = "stop_training" if training else "stop_evaluating"
+        self._replicas = replica_count(self._model.distribute_strategy)
+        self.restart()
+
+    @property
+    def will_skip(self) -> bool:
+        return self._position < self.executions_to_skip
+
+    def begin(self, needs_broadcast: bool) -> None:
+        self.restart()
+        self.needs_broadcast = needs_broadcast
+
+    def resume(self, batch: int, logs: Nest, restore: Callable[[], None]) -> None:
+        """`restore` runs once the step's variables exist, and broadcasts them too."""
+        self.executions_to_skip = batch // self._model.steps_per_execution
+        self.logs, self._restore = logs, restore
+
+    def drop_resumption(self) -> None:
+        self.executions_to_skip, self.is_skipping = 0, False
+        self.on_first_batch = self._restore = None
+
+    def restart(self) -> None:
+        self._position = self._steps_run = 0
+        self._spec: Nest = None
+        self._stopped = self._is_prepared = False
+        self._last: tuple[Sequence[Nest], list[int]] | None = None
+        self._next_batches: list[Batch] | None = None
+        self._next_notes: list[_Note] | None = None
+
+    def execute(self, iterator: Iterator[Nest], options: PassOptions) -> Nest:
+        self._spec = getattr(iterator, "element_spec", None)
+        alone = self._spec is None  # From train_on_batch or test_on_batch.
+        if alone:
+            options = dataclasses.replace(options, exact_batch_logs=True, looks_ahead=False)
+        batches, self._next_batches = self._next_batches, None
+        if not (batches := self.fetch(iterator) if batches is None else batches):
+            raise StopIteration
+        self._see_first(batches[0])
+        self.is_skipping = self.will_skip
+        if self.is_skipping:
+            self._position += 1
+        else:
+            self._run_execution(batches, iterator, options)
+        if alone:
+            self.restart()
+        return self.logs
+
+    def finish(self, logs: Nest, element_spec: Nest, options: PassOptions) -> Nest:
+        """Takes part in the steps that other ranks still have, and returns the pass's logs."""
+        self._see_first(())
+        self._position = max(self._position, self.executions_to_skip)
+        self.executions_to_skip = 0
+        self._spec = element_spec if self._spec is None else self._spec
+        if self._runs_in_step(None, options):
+            batches = self._next_batches or []  # The others count on those that it announced.
+            while not self._stopped and self._run_execution(batches, None, options):
+                batches = []
+            if self.needs_broadcast:  # No step has run, so its variables may not all exist yet.
+                self._synchronize()
+        elif self._last is None:  # Its metrics must exist, and it must get the broadcast.
+            self._run_step(self._prepare(None, options), [0] * self._replicas, [0])
+            self._steps_run = 0
+        if self._last is not None:
+            logs = self._combine(options, keep_state=True)
+        self.restart()
+        return logs
+
+    def fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
+        return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
+
+    def _see_first(self, batch: Batch) -> None:
+        notify, self.on_first_batch = self.on_first_batch, None
+        if notify and (done := notify(sum(map(sample_count, batch)))) is not None:
+            self.executions_to_skip = done
+
+    def _runs_in_step(self, batch: Batch | None, options: PassOptions) -> bool:
+        """Otherwise each rank evaluates at its own pace, and they meet at the end."""
+        if not self._training and not self._is_prepared:
+            self._prepare(batch, options)
+        in_step = self._training or options.exact_batch_logs or self.step.needs_all_ranks
+        if in_step and not self._has_compared:
+            self._has_compared = True
+            steps = self._state.exchange(
+                "steps_per_execution", int(self._model.steps_per_execution)
+            )
+            if len(set(steps)) > 1:  # Ranks meet once per execution.
+                raise ValueError(
+                    f"The ranks compiled the model with steps_per_execution={steps}. Pass the "
+                    "same on every rank."
+                )
+        return in_step
+
+    def _run_execution(
+        self, batches: list[Batch], iterator: Iterator[Nest] | None, options: PassOptions
+    ) -> bool:
+        """Returns whether any rank ran a step."""
+        in_step = self._runs_in_step(batches[0] if batches else None, options)
+        workers = self._state.workers if in_step else None
+        carrier = workers if self._training and isinstance(workers, ProcessCommunicator) else None
+        steps, steps_before = self._model.steps_per_execution, self._steps_run
+        for index in range(steps):
+            notes, self._next_notes = self._next_notes, None
+            if notes is None:
+                own = self._note(batches[index:], options, self._position if index == 0 else None)
+                name = "a training step" if self._training else "a test step"
+                notes = [_Note(*n) for n in workers.exchange_json(name, own)] if workers else [own]
+            if any(note.stop for note in notes):
+                setattr(self._model, self._stop_flag, True)
+                self._stopped = True
+            leader = next((r for r, note in enumerate(notes) if note.samples is not None), None)
+            if self._stopped or leader is None:
+                break
+            batch = batches[index] if index < len(batches) else None
+            leader = None if self.needs_broadcast else leader
+            filled = self._prepare(batch, options)
+            for place, decision in enumerate(options.decisions if index == 0 else ()):
+                decision.decide([note.proposals[place] for note in notes], leader, self._position)
+            ahead = carrier and self._note_ahead(batches, index + 1, iterator, options)
+            if carrier and ahead:
+                carrier.headers.attach(json.dumps(ahead).encode())
+            counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
+            self._run_step(filled, counts, [note.samples or 0 for note in notes])
+            # A step that only accumulates makes no call, and so has carried nothing.
+            if carrier and ahead and (carried := carrier.headers.attached_notes()):
+                self._next_notes = [_Note(*json.loads(note)) for note in carried]
+        if self._steps_run == steps_before:
+            return False
+        self._position += 1
+        assert self._last is not None
+        if options.exact_batch_logs:
+            self.logs = self._combine(options, keep_state=False)
+        else:
+            self.logs = log_tools.running_logs(self._last[0], self.step.sources, options.method)
+        return True
+
+    def _note(self, batches: list[Batch], options: PassOptions, position: int | None) -> _Note:
+        """For the first of `batches`. `position` is given if that one begins an execution."""
+        return _Note(
+            sum(map(sample_count, batches[0])) if batches else None,
+            not batches and bool(getattr(self._model, self._stop_flag, False)),
+            [] if position is None else [d.propose(position) for d in options.decisions],
+        )
+
+    def _note_ahead(
+        self,
+        batches: list[Batch],
+        index: int,
+        iterator: Iterator[Nest] | None,
+        options: PassOptions,
+    ) -> _Note | None:
+        steps, position = self._model.steps_per_execution, self._position + 1
+        if index < steps:
+            return self._note(batches[index:], options, None)
+        if not options.looks_ahead:
+            return None
+        goes_on = options.step_limit is None or position * steps < options.step_limit
+        self._next_batches = self.fetch(iterator) if iterator is not None and goes_on else None
+        return self._note(self._next_batches or [], options, position)
+
+    def _prepare(self, batch: Batch | None, options: PassOptions) -> Batch:
+        filled = self.step.fill(batch, self._spec)
+        self.step.build(
+            filled, options.method, needs_metrics=bool(self._restore and self._position)
+        )
+        self._is_prepared = True
+        if self.needs_broadcast:
+            self.needs_broadcast = False
+            self._synchronize()
+        return filled
+
+    def _synchronize(self) -> None:
+        restore, self._restore = self._restore, None
+        if restore:
+            restore()
+        else:
+            self._state.average_moving_statistics()
+            self._state.broadcast(self._training)
+
+    def _run_step(self, filled: Batch, counts: list[int], rank_counts: list[int]) -> None:
+        self._last = (self.step.run(filled, counts, rank_counts), counts)
+        self._steps_run += 1
+        if self._training:
+            self._state.samples_since_averaging += sum(counts)
+
+    def _combine(self, options: PassOptions, keep_state: bool) -> Nest:
+        assert self._last is not None
+        return log_tools.combine(
+            self._model,
+            self._state.workers,
+            self.step.sources,
+            *self._last,
+            position=self._steps_run,
+            method=options.method,
+            keep_state=keep_state,
+        )

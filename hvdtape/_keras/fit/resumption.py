@@ -1,0 +1,140 @@
+"""Has a `fit` go on from where an earlier one was, after a restart or a change of workers.
+
+State is put back at the point where it was taken. Between two epochs, that is before the callbacks
+begin the next. Within an epoch, it is just before the step, and so undoes what they did once more
+on the way there.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import TypedDict
+
+import keras
+
+from hvdtape._base import compat
+from hvdtape._base.types import Json, Keyword
+from hvdtape._keras.fit.call import FitCall
+from hvdtape._keras.fit.state import BuiltFor, ModelState
+from hvdtape._state.inventory import Entry, Inventory, Kind, Placement
+from hvdtape._state.snapshot import Snapshot, copy_to_host, restore
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """How far a `fit` had come when its state was taken. It is stored and sent as JSON."""
+
+    epoch: int = 0
+    batch: int = 0
+    """The steps that are done in this epoch."""
+    is_in_epoch: bool = False
+    """Whether the callbacks had begun the epoch."""
+    is_stopped: bool = False
+    logs: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    ranks: int = 0
+    built_for: BuiltFor = ()
+    build_config: Json = None
+
+
+class Layout(TypedDict):
+    """The fields of `Progress` that let a new process make the variables."""
+
+    ranks: int
+    built_for: BuiltFor
+    build_config: Json
+
+
+def layout_of(state: ModelState) -> Layout:
+    config = keras.saving.serialize_keras_object(state.model.get_build_config())
+    ranks = state.workers.size if state.workers else 1
+    return {"ranks": ranks, "built_for": state.built_for(), "build_config": config}
+
+
+def continue_logs(call: FitCall) -> None:
+    """Before the callbacks begin, when a `CSVLogger` would start its file again."""
+    for callback in call.callbacks:
+        if isinstance(callback, keras.callbacks.CSVLogger):
+            call.cleanup.callback(setattr, callback, "append", callback.append)
+            callback.append = True
+
+
+class Resumption:
+    def __init__(
+        self, call: FitCall, progress: Progress, load: Callable[[Inventory], Snapshot]
+    ) -> None:
+        """`load` is collective. It sets the root's variables, and returns the values that this
+        rank must set by itself: its own, and those of codecs and callbacks."""
+        self._call, self._state, self._progress, self._load = call, call.state, progress, load
+        self._restored: set[tuple[str, Placement]] = set()
+
+    def begin(self) -> None:
+        """For `on_train_begin`, after the user's callbacks have reset themselves."""
+        call, progress, model = self._call, self._progress, self._state.model
+        epoch = call.epochs if progress.is_stopped else progress.epoch
+        compat.replace(model, "Model._initial_epoch", epoch)
+        call.cleanup.callback(compat.replace, model, "Model._initial_epoch", None)
+        if epoch >= call.epochs:
+            self.restore()
+            return
+        self._make_variables()
+        inventory = call.inventory().without(Kind.METRIC)
+        self._restored = set(map(_signature, inventory))
+        # A newcomer may get some variables only with its first step.
+        sizes = self._state.exchange("the variables so far", len(inventory.of(*_BUILT).entries))
+        self.restore(broadcasts=not progress.is_in_epoch and len(set(sizes)) == 1)
+        current = call.trainer.current_pass(training=True)
+        current.resume(progress.batch, progress.logs, self._restore_before_step)
+        call.trainer.skip_epochs(epoch - call.first_epoch)
+        for callback in call.callbacks if progress.batch else ():
+            self._mute(callback, "Callback.on_train_batch_begin", lambda: current.will_skip)
+            self._mute(callback, "Callback.on_train_batch_end", lambda: current.is_skipping)
+
+    def restore(self, newer: Snapshot | None = None, broadcasts: bool = True) -> None:
+        state, newer = self._state, newer or {}
+        self._make_variables()
+        inventory = self._call.inventory()
+        own = self._load(inventory)
+        state.samples_since_averaging = 0
+        for hook in state.hooks:
+            if state.rank == state.root:
+                size = state.workers.size if state.workers else 1
+                hook.carry_window(self._progress.ranks or size, size)
+            elif hook.window:
+                hook.window.restart()  # The root's sums are all ranks' mean.
+        if newer:
+            restore(inventory, newer)
+        if broadcasts:
+            state.broadcast(training=True)
+        restore(inventory, {key: newer.get(key, value) for key, value in own.items()})
+
+    def _restore_before_step(self) -> None:
+        """By now the step has made all its variables, and has named the local ones."""
+        restored = self._call.inventory().where(lambda entry: _signature(entry) in self._restored)
+        self.restore({} if self._progress.is_in_epoch else copy_to_host(restored))
+
+    def _make_variables(self) -> None:
+        model, config = self._state.model, self._progress.build_config
+        if not model.built and config:
+            with model.distribute_strategy.scope():
+                model.build_from_config(keras.saving.deserialize_keras_object(config))
+        self._state.build_optimizers(self._progress.built_for)
+
+    def _mute(
+        self, callback: keras.callbacks.Callback, hook: str, is_replay: Callable[[], bool]
+    ) -> None:
+        """The callback has seen the batches that are passed over."""
+        stock = compat.get(callback, hook)
+
+        @functools.wraps(stock)
+        def unless_replayed(*args: Keyword, **kwargs: Keyword) -> None:
+            if not is_replay():
+                stock(*args, **kwargs)
+
+        self._call.cleanup.enter_context(compat.replacing(callback, hook, unless_replayed))
+
+
+_BUILT = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.WINDOW)
+
+
+def _signature(entry: Entry) -> tuple[str, Placement]:
+    return entry.key, entry.placement

@@ -1,0 +1,192 @@
+"""What a model holds on each rank during `fit`, and when that is brought into agreement."""
+
+from collections.abc import Sequence
+
+import keras
+
+from hvdtape._base import compat
+from hvdtape._base.log import logger
+from hvdtape._base.types import Json, Ranks, Variable
+from hvdtape._base.variables import VariableSet, identity, is_seed
+from hvdtape._collectives.variables import assign_from
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._keras.layers.aggregation import has_aggregation, layer_variables
+from hvdtape._reduction.route import Route
+from hvdtape._state import sync
+from hvdtape._state.compare import differences
+from hvdtape._state.inventory import Entry, Inventory, Kind, Placement, take_inventory
+from hvdtape._state.preprocessing import caching_layers, is_adapted, refresh, require_same_state
+from hvdtape._training.hook import Hook, hook_of
+from hvdtape._training.optimizers import leaves
+
+BuiltFor = Sequence[Sequence[int | None]]
+"""For each optimizer, the places of its variables among the model's weights."""
+
+
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """The outermost optimizers among the model's attributes, such as the two of a GAN."""
+    found = {id(model.optimizer): model.optimizer} if model.optimizer is not None else {}
+    for value in vars(model).values():
+        held = value.values() if isinstance(value, dict) else value
+        for item in held if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(item, keras.optimizers.Optimizer):
+                found[id(item)] = item
+    inner = {id(leaf) for outer in found.values() for leaf in leaves(outer) if leaf is not outer}
+    return [optimizer for key, optimizer in found.items() if key not in inner]
+
+
+class ModelState:
+    def __init__(self, model: keras.Model, members: Route) -> None:
+        self.model = model
+        self.members = members
+        self.process_set: Ranks | None = None
+        self.root = 0
+        self.local = VariableSet()
+        """Local variables that no optimizer need know of."""
+        self.samples_since_averaging = 0
+        self.generation = 0
+        """Grows when a broadcast changes values that traces hold as constants."""
+        self._has_warned_of_drift = False
+
+    @property
+    def hooks(self) -> list[Hook]:
+        return [hook for hook in map(hook_of, optimizers_of(self.model)) if hook]
+
+    @property
+    def workers(self) -> Communicator | None:
+        return self.members.workers
+
+    @property
+    def processes(self) -> ProcessCommunicator | None:
+        return self.workers if isinstance(self.workers, ProcessCommunicator) else None
+
+    @property
+    def rank(self) -> int:
+        return int(self.workers.engine.rank) if self.workers else 0
+
+    def exchange(self, name: str, note: Json) -> list[Json]:
+        return self.workers.exchange_json(name, note) if self.workers else [note]
+
+    def inventory(self, callbacks: Sequence[Entry] = ()) -> Inventory:
+        model = self.model
+        return take_inventory(
+            [*model.weights, *filter(is_seed, model.variables)],
+            optimizers_of(model),
+            local=self.local,
+            averaged=self.moving_statistics(),
+            metrics=model.metrics,
+            callbacks=callbacks,
+        )
+
+    def aggregated_variables(self) -> list[keras.Variable]:
+        """A strategy aggregates its own, so only a launcher's ranks have any."""
+        found = list(filter(has_aggregation, layer_variables(self.model))) if self.processes else []
+        return self._replicated(found, self.inventory()) if found else []
+
+    def moving_statistics(self) -> list[Variable]:
+        """Those of plain batch norm, which each rank learns from its own batches."""
+        return [
+            variable
+            for layer in compat.layers_of(self.model)
+            if isinstance(layer, keras.layers.BatchNormalization)
+            if layer.built and layer.trainable and not layer.synchronized
+            for variable in layer.non_trainable_weights
+        ]
+
+    def built_for(self) -> BuiltFor:
+        places = {identity(variable): index for index, variable in enumerate(self.model.weights)}
+        return [
+            [places.get(identity(v)) for v in compat.optimized_variables(optimizer)]
+            for optimizer in optimizers_of(self.model)
+        ]
+
+    def build_optimizers(self, built_for: BuiltFor) -> None:
+        """On every rank, because a strategy's workers create each variable together."""
+        weights = self.model.weights
+        with self.model.distribute_strategy.scope():
+            for optimizer, indices in zip(optimizers_of(self.model), built_for, strict=False):
+                known = [index for index in indices if index is not None and index < len(weights)]
+                if indices and known == indices and not optimizer.built:
+                    optimizer.build([weights[index] for index in known])
+
+    def broadcast(self, training: bool) -> None:
+        if (workers := self.workers) is None:
+            return
+        if training:
+            # The root may have loaded optimizer state for which the others have no variables yet.
+            self.build_optimizers(self.exchange("optimizers", self.built_for())[self.root])
+            inventory = self.inventory()
+            sync.settle_windows(workers, inventory, self.root)
+            sync.separate_seeds(workers, inventory)
+        else:
+            inventory = self.inventory().of(Kind.WEIGHT)
+        layers = compat.layers_of(self.model)
+        adapted = list(filter(is_adapted, layers))
+        assign_from(workers, sync.shared_variables(inventory), self.root)
+        for layer in filter(refresh, caching_layers(layers)):
+            self.generation += 1
+            self.model.predict_function = None
+            if layer in adapted:
+                logger.warning(
+                    "The layer %r was adapted to other data here than on rank %d, whose values "
+                    "now count. Call `adapt` on all of the data, before hvd.shard.",
+                    layer.name,
+                    workers.members[self.root],
+                )
+        require_same_state(workers, layers)
+
+    def average_moving_statistics(self) -> None:
+        if self.workers and self.moving_statistics():
+            counts = self.exchange("moving statistics", self.samples_since_averaging)
+            sync.average(self.workers, self.inventory().of(Kind.WEIGHT), counts)
+        self.samples_since_averaging = 0
+
+    def settle(self, residuals: bool) -> Inventory:
+        """Afterwards, any one rank's copy of what is averaged can be saved or broadcast."""
+        self.average_moving_statistics()
+        inventory = self.inventory()
+        sync.settle_windows(self.workers, inventory, self.root)
+        if residuals:
+            sync.settle_residuals(self.workers, inventory)
+        return inventory
+
+    def end_epoch(self) -> None:
+        inventory = self.settle(residuals=False)
+        self._undo_rounding(inventory)
+        if self.processes:
+            self.processes.finite_check.look_everywhere()
+            self._warn_of_drift(inventory)
+
+    def _undo_rounding(self, inventory: Inventory) -> None:
+        """GPUs that tune their kernels separately may round the same update differently."""
+        found = differences(self.workers, self._replicated(self.model.trainable_weights, inventory))
+        if far := [str(difference) for difference in found if not difference.is_rounding]:
+            raise RuntimeError(
+                f"These variables differ between ranks: {', '.join(far)}. The step or a callback "
+                "changes them on some ranks only, or by gradients that were not reduced. Change "
+                "them alike on all ranks, or register them as local variables."
+            )
+        if found:
+            slots = sync.shared_variables(inventory.of(Kind.OPTIMIZER))
+            assign_from(self.workers, [*(d.variable for d in found), *slots], self.root)
+
+    def _warn_of_drift(self, inventory: Inventory) -> None:
+        own = [
+            variable for variable in layer_variables(self.model) if not has_aggregation(variable)
+        ]
+        watched = [] if self._has_warned_of_drift else self._replicated(own, inventory)
+        far = [str(d) for d in differences(self.workers, watched) if not d.is_rounding]
+        self._has_warned_of_drift |= bool(far)
+        if far and self.rank == 0:
+            logger.warning(
+                "Each rank has updated these non-trainable variables in its own way: %s. `fit` "
+                "ends with the first rank's values. To combine them, pass aggregation='sum' or "
+                "'mean' to add_weight.",
+                ", ".join(far),
+            )
+
+    @staticmethod
+    def _replicated(variables: Sequence[Variable], inventory: Inventory) -> list[Variable]:
+        replicated = VariableSet(inventory.placed(Placement.REPLICATED).variables)
+        return [variable for variable in variables if variable in replicated]

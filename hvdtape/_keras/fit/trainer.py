@@ -1,0 +1,236 @@
+"""Takes over the functions with which one model instance runs its steps."""
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import keras
+
+from hvdtape._base import compat
+from hvdtape._base.types import Nest
+from hvdtape._engines.strategy import worker_count
+from hvdtape._job import current
+from hvdtape._keras.fit.iterators import Iterators
+from hvdtape._keras.fit.passes import JointDecision, Pass, PassOptions
+from hvdtape._keras.fit.rates import Rates
+from hvdtape._keras.fit.state import ModelState, optimizers_of
+from hvdtape._keras.layers.batch_norm import synchronize_layers
+from hvdtape._keras.metrics.logs import parse_method
+from hvdtape._public.arguments import Among
+from hvdtape._public.optimizer import hook
+from hvdtape._training.hook import HookOptions, hook_of
+
+StepFunction = Callable[[Iterator[Nest]], Nest]
+
+
+class EpochIterator(Protocol):
+    num_batches: int | None
+    steps_per_epoch: int | None
+
+    def enumerate_epoch(self) -> Iterator[Nest]: ...
+
+    def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class _Data(NamedTuple):
+    """What is known of a pass's data, without keeping that alive after the pass."""
+
+    epoch: Callable[[], EpochIterator | None] = lambda: None
+    element_spec: Nest = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """What the `fit` or `evaluate` under way has settled. It ends with that call."""
+
+    in_fit: bool = False
+    in_evaluate: bool = False
+    evaluates_together: bool | None = None
+    """None does so if `distribute` was called."""
+    all_validate: bool = True
+    same_callbacks: bool = True
+    exact_train_logs: bool = False
+    exact_test_logs: bool = False
+    looks_ahead: bool = False
+    decisions: Sequence[JointDecision] = ()
+    after_steps: Callable[[], None] | None = None
+    """Runs after an epoch's last training step."""
+
+
+def attach(model: keras.Model) -> "Trainer":
+    return (_trainer_of(model) or Trainer(model)).follow_job()
+
+
+def process_set_of(model: keras.Model) -> Among:
+    """That of its optimizer, or else the one that `distribute` was given."""
+    optimizer, trainer = getattr(model, "optimizer", None), _trainer_of(model)
+    own = hook_of(optimizer) if optimizer is not None else None
+    options = own.options if own else trainer.hook_options if trainer else None
+    return options.process_set if options else None
+
+
+def _trainer_of(model: keras.Model) -> "Trainer | None":
+    owner = getattr(vars(model).get("make_train_function"), "__self__", None)
+    return owner if isinstance(owner, Trainer) else None
+
+
+class Trainer:
+    def __init__(self, model: keras.Model) -> None:
+        strategy = model.distribute_strategy
+        self.model = model
+        self.state = ModelState(model, current.members(strategy))
+        self.rates = Rates(model)
+        self.hook_options: HookOptions | None = None
+        """Set by `distribute`. Horovod's callbacks leave the hooking to the script."""
+        self.method = "auto"
+        self.scope = Scope()
+        self._passes: dict[bool, Pass] = {}
+        self._data = {training: _Data() for training in (False, True)}
+        self._iterators = Iterators()
+        self._stock_logs = compat.replace(model, "Model._get_metrics_result_or_logs", self._finish)
+        compat.replace(model, "Model.make_train_function", self._make_train_function)
+        compat.replace(model, "Model.make_test_function", self._make_test_function)
+        compat.replace(model, "Model.evaluate", self.evaluate)
+        self._stock_build = compat.replace(model, "Model._maybe_symbolic_build", self._see_data)
+        if worker_count(strategy) > 1:
+            for entry in ("Model.save", "Model.save_weights"):
+                save = functools.partial(_save_alone, compat.get(model, entry))
+                compat.replace(model, entry, save)
+
+    def follow_job(self) -> "Trainer":
+        """After `shutdown` and `init`, drops what was traced for the ranks of before."""
+        if current.is_initialized():
+            self.state.process_set = process_set_of(self.model)
+            members = current.members(self.model.distribute_strategy, self.state.process_set)
+            if members != self.state.members:
+                self.state.members, self.state.root = members, 0
+                self._passes.clear()
+        return self
+
+    def current_pass(self, training: bool) -> Pass:
+        """The pass for the model as it is now compiled."""
+        (self._make_train_function if training else self._make_test_function)()
+        return self._passes[training]
+
+    def skip_epochs(self, count: int) -> None:
+        """Begins and ends so many epochs of the data, which brings a seeded shuffle up to date.
+
+        It reads no batch, except once to learn the data's length, as Keras does.
+        """
+        epochs = self._data[True].epoch()
+        if epochs is None or epochs.steps_per_epoch:  # Such an epoch goes on where the last ended.
+            return
+        # Keras counts the step that finds such data's end, so each of its epochs ends by running
+        # out. An epoch that ends otherwise makes one more iterator, and so one more shuffle.
+        runs_out = epochs.num_batches is None
+        for _ in range(count):
+            with epochs.catch_stop_iteration():
+                for *_, iterator in epochs.enumerate_epoch():
+                    if runs_out and (epochs.num_batches or not self._passes[True].fetch(iterator)):
+                        raise StopIteration
+
+    def hook_optimizers(self) -> None:
+        for optimizer in optimizers_of(self.model):
+            if self.hook_options and not hook_of(optimizer):
+                hook(optimizer, self.hook_options)
+
+    def evaluate(self, *args: object, **kwargs: object) -> Nest:
+        with self.within(dataclasses.replace(self.scope, in_evaluate=True)):
+            return type(self.model).evaluate(self.model, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        previous, self.scope = self.scope, scope
+        try:
+            yield
+        finally:
+            self.scope = previous
+            # A pass that ends early leaves its iterator in a cycle, for any thread to collect.
+            if epoch := self._data[not scope.in_evaluate].epoch():
+                compat.replace(epoch, "EpochIterator._epoch_iterator", None)
+            if not (previous.in_fit or previous.in_evaluate):
+                self._iterators.free_all()
+
+    def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
+        """Under a strategy Keras builds from the mean of the replicas' first batches, which fails
+        if their sizes differ. So with several members, the step builds the model."""
+        if not self.state.members.hops:
+            self._stock_build(iterator=iterator, data_batch=data_batch)
+        if iterator is not None:
+            spec = compat.get(iterator, "EpochIterator._distributed_dataset").element_spec
+            self._data[not self.scope.in_evaluate] = _Data(weakref.ref(iterator), spec)
+
+    def _make_train_function(self, force: bool = False) -> StepFunction:
+        self.hook_optimizers()
+        return self._make_function("train", force)
+
+    def _make_test_function(self, force: bool = False) -> StepFunction:
+        return self._make_function("test", force)
+
+    def _make_function(self, kind: str, force: bool) -> StepFunction:
+        self.follow_job()
+        model, training, entry = self.model, kind == "train", f"Model.{kind}_function"
+        ours = isinstance(compat.get(model, entry), _Dispatch) and training in self._passes
+        if force or not ours:
+            synchronize_layers(model, self.state.process_set)
+            getattr(type(model), f"make_{kind}_function")(model, force=True)
+            self._passes[training] = Pass(self.state, training)
+            compat.replace(model, entry, _Dispatch(self._run, training, compat.get(model, entry)))
+        self._method()  # A bad one raises before any step.
+        return compat.get(model, entry)
+
+    def _method(self) -> str:
+        # The public property raises until it has been set.
+        attribute = compat.get(self.model, "Model._distribute_reduction_method") or "auto"
+        return parse_method(attribute if self.method == "auto" else self.method)
+
+    def _is_joint(self, training: bool) -> bool:
+        """Otherwise Keras's own function runs, at no cost."""
+        several, together = bool(self.state.members.hops), self.scope.evaluates_together
+        if training:
+            return several or bool(self.scope.decisions)
+        return several and (self.hook_options is not None if together is None else together)
+
+    def _options(self, training: bool) -> PassOptions:
+        scope, epoch = self.scope, self._data[training].epoch()
+        decisions: list[JointDecision] = [self.rates, *scope.decisions]
+        return PassOptions(
+            self._method(),
+            scope.exact_train_logs if training else scope.exact_test_logs,
+            decisions if training else [],
+            looks_ahead=scope.looks_ahead and epoch is not None,
+            step_limit=epoch.num_batches if epoch else None,
+        )
+
+    def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:
+        if not self._is_joint(training):
+            return stock(iterator)
+        if self.scope.in_fit or self.scope.in_evaluate:
+            self._iterators.hold(iterator, training)
+        return self._passes[training].execute(iterator, self._options(training))
+
+    def _finish(self, logs: Nest) -> Nest:
+        training = not self.scope.in_evaluate
+        if not self._is_joint(training):
+            return self._stock_logs(logs)
+        # Keras never calls the step function of a rank whose data is known to be empty.
+        spec = self._data[training].element_spec
+        logs = self._passes[training].finish(logs, spec, self._options(training))
+        if training:
+            self.state.end_epoch()
+            if self.scope.after_steps:
+                self.scope.after_steps()
+        return logs
+
+
+class _Dispatch(functools.partial):
+    """A step function of ours. `compile()` drops it, and Keras's own then takes its place."""
+
+
+def _save_alone(save: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """A file includes the metrics' variables, and reading those would wait for every worker."""
+    with compat.reading_local_copies():
+        return save(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Layers that learn from the batches of all ranks."""

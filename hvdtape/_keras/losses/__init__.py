@@ -1,0 +1,1 @@
+"""Makes the ranks' losses stand for that of the combined batch."""

@@ -1,0 +1,1 @@
+"""Turns the ranks' metrics into the logs of the whole job."""

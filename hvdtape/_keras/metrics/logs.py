@@ -1,0 +1,143 @@
+"""Turns the replicas' metric state and plain return values into the logs of the whole job."""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base.types import Json, Nest
+from hvdtape._base.variables import local_copies
+from hvdtape._communicator.calls import Call, without_numbers
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._keras.metrics.sources import MetricSources, metric_logs, metric_variables
+from hvdtape._keras.metrics.states import describe, total_states
+from hvdtape._state.packing import pack, unpack
+
+METHODS = ("auto", "sum", "mean", "first", "concat")
+
+
+def parse_method(method: object) -> str:
+    if method not in METHODS:
+        raise ValueError(
+            f"distribute_reduction_method={method!r} is unknown. Use one of "
+            f"{', '.join(map(repr, METHODS))}."
+        )
+    return str(method)
+
+
+def to_json(logs: Nest) -> dict[str, Json]:
+    return {key: np.asarray(value).tolist() for key, value in dict(logs).items()}
+
+
+def combine(
+    model: keras.Model,
+    workers: Communicator | None,
+    sources: MetricSources,
+    logs: Sequence[Nest],
+    counts: Sequence[int],
+    *,
+    position: int,
+    method: str,
+    keep_state: bool,
+) -> Nest:
+    """The job's logs, from one message.
+
+    Args:
+        logs: What each local replica's last step returned.
+        counts: The number of samples in those steps.
+        position: That step's number. Plain values come from the ranks that got furthest.
+        keep_state: Whether the metrics should hold the job's state from now on.
+    """
+    variables = metric_variables(model)
+    states = [np.stack([copy.numpy() for copy in local_copies(v)]) for v in variables]
+    flat = [tf.nest.flatten(replica_logs) for replica_logs in logs]
+    values = [np.asarray(value) for replica in flat for value in replica if value is not None]
+    own = [np.array([position, *counts]), *states, *values]
+    names = tuple(f"{np.dtype(state.dtype).name}{list(state.shape[1:])}" for state in states)
+    keys = (
+        ", ".join(without_numbers(str(key)) for key in sorted(logs[0]))
+        if isinstance(logs[0], dict)
+        else ""
+    )
+    call = Call(
+        "logs",
+        (
+            ("metrics", describe(model.metrics)),
+            ("values", str(len(values) // len(logs))),
+            ("keys", keys),
+        ),
+        names,
+        labels=tuple(v.path for v in variables),
+    )
+    ranks = [own]
+    if workers:
+        messages = workers.exchange(call, pack({str(i): array for i, array in enumerate(own)}))
+        ranks = [list(unpack(message).values()) for message in messages]
+
+    copies = {
+        id(variable): np.concatenate([rank[1 + index] for rank in ranks])
+        for index, variable in enumerate(variables)
+    }
+    totals = total_states(model.metrics, copies, may_guess=True)
+    if keep_state and isinstance(workers, ProcessCommunicator):
+        for variable in variables:
+            first, *others = local_copies(variable)
+            first.assign(totals[id(variable)])
+            for other in others:
+                other.assign(tf.zeros_like(other))
+
+    last = max(rank[0][0] for rank in ranks)
+    latest = [(rank[0][1:], rank[1 + len(states) :]) for rank in ranks if rank[0][0] == last]
+    width = len(values) // len(logs)
+    by_process = isinstance(workers, ProcessCommunicator)
+    merged = iter([
+        _plain([(n, found[index::width]) for n, found in latest], method, by_process)
+        for index in range(width)
+    ])  # fmt: skip
+    result = tf.nest.map_structure(lambda v: None if v is None else next(merged), logs[0])
+    if isinstance(result, dict):
+        exact = metric_logs(model, sources, totals)
+        found = {key: exact.get(key, value) for key, value in result.items()}
+        result = {key: _as_python(value) for key, value in found.items()}
+    return result
+
+
+def _as_python(value: Nest) -> Nest:
+    is_number = tf.is_tensor(value) and value.shape.rank == 0 and value.dtype != tf.string
+    return float(value) if is_number else value
+
+
+def _plain(
+    ranks: list[tuple[np.ndarray, list[np.ndarray]]], method: str, by_process: bool
+) -> tf.Tensor:
+    """`ranks` holds the counts and values of each rank's replicas."""
+    active = [[v for n, v in zip(*rank, strict=True) if n] for rank in ranks]
+    values = [value for rank in active for value in rank] or [ranks[0][1][0]]
+    if method == "concat":
+        return tf.constant(np.concatenate([np.atleast_1d(value) for value in values]))
+    if method == "first" or len(values) == 1:
+        return tf.constant(values[0])
+    if len({value.shape for value in values}) > 1:
+        raise ValueError(
+            f"The step returned values of shapes {[value.shape for value in values]}, which "
+            "cannot be added. Return scalars, or use distribute_reduction_method='concat'."
+        )
+    if method == "auto" and by_process:
+        sums = [np.sum(rank, axis=0) for rank in active if rank]
+        weights = [counts.sum() for counts, _ in ranks if counts.any()]
+        return tf.constant(np.average(sums, axis=0, weights=weights))
+    return tf.constant(np.mean(values, axis=0) if method == "mean" else np.sum(values, axis=0))
+
+
+def running_logs(logs: Sequence[Nest], sources: MetricSources, method: str) -> Nest:
+    """This process's own view, for a progress bar. It costs no message and no wait."""
+    if len(logs) == 1 or method not in ("auto", "sum") or not isinstance(logs[0], dict):
+        return logs[0]
+    return {
+        key: sum(replica[key] for replica in logs)
+        if key not in sources.by_key and getattr(value, "shape", None) == ()
+        else value
+        for key, value in logs[0].items()
+    }

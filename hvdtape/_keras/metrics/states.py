@@ -1,0 +1,130 @@
+"""Combines the ranks' states of a metric into the state that one process would have."""
+
+import enum
+import inspect
+import weakref
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base.log import logger
+from hvdtape._communicator.calls import without_numbers
+
+_ROWS = 4
+
+
+class Rule(enum.Enum):
+    """How an update joins a batch to a variable."""
+
+    SUM = enum.auto()
+    MAX = enum.auto()
+    MIN = enum.auto()
+    OTHER = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+_rules: weakref.WeakKeyDictionary[keras.Metric, dict[int, Rule]] = weakref.WeakKeyDictionary()
+
+
+def describe(metrics: Sequence[keras.Metric]) -> str:
+    """The same on ranks that have the same metrics."""
+    return ", ".join(without_numbers(metric.name) for metric in _with_parts(metrics))
+
+
+def total_states(
+    metrics: Sequence[keras.Metric], copies: dict[int, np.ndarray], may_guess: bool
+) -> dict[int, np.ndarray]:
+    """`copies` holds each replica's value of each variable, under the variable's id."""
+    # A metric comes before its parts, which know their own variables better.
+    owners = {id(v): (m, v) for m in _with_parts(metrics) for v in m.variables if id(v) in copies}
+    return {key: _total(*owners[key], found, may_guess) for key, found in copies.items()}
+
+
+def _with_parts(metrics: Sequence[keras.Metric]) -> list[keras.Metric]:
+    found: dict[int, keras.Metric] = {}
+
+    def visit(items: object) -> None:
+        for item in keras.tree.flatten(items):
+            if isinstance(item, keras.Metric) and id(item) not in found:
+                found[id(item)] = item
+                visit(
+                    [v for v in vars(item).values() if isinstance(v, keras.Metric | list | tuple)]
+                )
+
+    visit(list(metrics))
+    return list(found.values())
+
+
+def _total(
+    metric: keras.Metric, variable: keras.Variable, copies: np.ndarray, may_guess: bool
+) -> np.ndarray:
+    if len(copies) == 1 or variable.aggregation == "only_first_replica":
+        return np.asarray(copies[0])
+    if variable.aggregation == "mean":
+        return np.asarray(copies.mean(axis=0), copies.dtype)
+    is_new = metric not in _rules
+    if is_new:
+        _rules[metric] = _find_rules(metric)
+    rule = _rules[metric].get(id(variable), Rule.SUM)
+    if rule is Rule.OTHER and (copies == copies[0]).all():
+        return np.asarray(copies[0])
+    if rule in (Rule.OTHER, Rule.UNKNOWN):
+        doubt = "is no" if rule is Rule.OTHER else "could not be shown to be a"
+        problem = (
+            f"The state {variable.name!r} of the metric {metric.name!r} {doubt} sum, maximum or "
+            "minimum over batches. Build the metric from keras.metrics.Sum and Mean, or compute "
+            "it from hvd.predict."
+        )
+        if rule is Rule.OTHER or not may_guess:
+            raise ValueError(problem)
+        if is_new:
+            logger.warning("%s Until then, the ranks' states are added.", problem)
+    combine = {Rule.MAX: np.max, Rule.MIN: np.min}.get(rule, np.sum)
+    return np.asarray(combine(copies, axis=0), copies.dtype)
+
+
+def _find_rules(metric: keras.Metric) -> dict[int, Rule]:
+    """Tries one update from several states. Keras's own metrics all hold sums."""
+    if type(metric).update_state.__module__.startswith("keras."):
+        return {}
+    variables = metric.variables
+
+    def update(start: float, arguments: list[tf.Tensor]) -> list[np.ndarray]:
+        state = [tf.cast(tf.fill(v.shape, start), v.dtype) for v in variables]
+        return [np.asarray(v, np.float64) for v in metric.stateless_update_state(state, *arguments)]
+
+    for arguments in _trial_arguments(metric):
+        try:
+            results = [update(start, arguments) for start in (-1024.0, 0.0, 1024.0)]
+        except Exception:  # It takes other shapes.
+            continue
+        if np.isfinite(np.concatenate([value.ravel() for value in results[1]])).all():
+            return {id(v): _rule(*found) for v, *found in zip(variables, *results, strict=True)}
+    return dict.fromkeys(map(id, variables), Rule.UNKNOWN)
+
+
+def _rule(low: np.ndarray, zero: np.ndarray, high: np.ndarray) -> Rule:
+    """From a variable's values after one update from -1024, 0 and 1024."""
+    if np.allclose([low + 1024, high - 1024], zero, rtol=1e-2, atol=1):
+        return Rule.SUM
+    if np.allclose([zero, high], [np.maximum(low, 0), np.maximum(low, 1024)]):
+        return Rule.MAX
+    if np.allclose([zero, low], [np.minimum(high, 0), np.minimum(high, -1024)]):
+        return Rule.MIN
+    return Rule.OTHER
+
+
+def _trial_arguments(metric: keras.Metric) -> Iterator[list[tf.Tensor]]:
+    """Labels and predictions in the usual shapes."""
+    parameters = inspect.signature(metric.update_state).parameters.values()
+    count = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+    random = np.random.default_rng(0)
+    for width in dict.fromkeys([1, 3, *(size for v in metric.variables for size in v.shape)]):
+        for leading in ([_ROWS], [_ROWS, 2], [_ROWS, 16, 16]):
+            scores = tf.constant(random.uniform(0.1, 0.9, [*leading, width]), tf.float32)
+            for shape in ([*leading, width], leading):
+                labels = tf.constant(random.integers(0, 2, shape))
+                for dtype in (tf.float32, tf.int32):
+                    yield [*[tf.cast(labels, dtype)] * ((count or 2) - 1), scores]

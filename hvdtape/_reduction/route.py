@@ -1,0 +1,42 @@
+"""The way of a collective, from a strategy's replica to the job's workers."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvdtape._base.ops import ReduceOp
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.weights import Weight
+from hvdtape._reduction.sample_weights import SampleWeights
+
+
+class Route(NamedTuple):
+    """The communicators that a collective must cross."""
+
+    replicas: Communicator | None = None
+    workers: Communicator | None = None
+    """The processes that train together, whether a launcher or a strategy joined them."""
+    sample_weights: SampleWeights | None = None
+    """Without them, every member counts alike, also during `fit`."""
+
+    @property
+    def hops(self) -> list[Communicator]:
+        """Innermost first."""
+        return [communicator for communicator in (self.replicas, self.workers) if communicator]
+
+    def weight(self, op: ReduceOp | None) -> Weight | None:
+        """How much the caller's batch counts, when `op` reduces values made from it."""
+        return self.sample_weights.read(op) if self.sample_weights else None
+
+    def local_factor(self, op: ReduceOp | None) -> tf.Tensor | None:
+        """What makes a local variable's gradient this rank's term in an average over the ranks."""
+        if self.workers is None:
+            return None
+        weight = self.weight(op)
+        return (weight.factor if weight else tf.constant(1.0)) / self.workers.size
+
+    def gradient_weight(self, op: ReduceOp | None) -> Weight | None:
+        """As `weight`. It also tells `fit` how the step reduces its gradients."""
+        if self.sample_weights:
+            self.sample_weights.gradient_reductions[op] += 1
+        return self.weight(op)

@@ -1,0 +1,89 @@
+"""How much each replica's batch counts in a reduction."""
+
+import collections
+import contextlib
+import enum
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.ops import ReduceOp
+from hvdtape._base.placement import current_device, on_host, outside_xla_if_split, refuse_v1_graph
+from hvdtape._communicator.host import HostVariable
+from hvdtape._communicator.weights import Weight
+from hvdtape._engines.strategy import replica_context
+
+
+class Part(enum.Enum):
+    """Factors that belong to no op."""
+
+    OF_REPLICA = enum.auto()
+    """The replica's samples, over the mean of all replicas'."""
+    OF_RANK = enum.auto()
+    """The same for a rank."""
+    IS_FIRST_RANK = enum.auto()
+    """1 on the first rank that has samples, and otherwise 0."""
+
+
+Purpose = ReduceOp | Part | None
+Factors = Mapping[Purpose, tuple[float, ...]]
+"""The factor of each of this process's replicas. None stands for the default op."""
+
+
+class SampleWeights:
+    """All are 1, except during a step of `fit` whose batches differ in size.
+
+    The user's own step calls the reductions, maybe from a function that was traced before `fit`.
+    So every graph reads these from variables.
+    """
+
+    def __init__(self) -> None:
+        self._factors: Factors = {}
+        self._variables: dict[tuple[Purpose, int, str], tf.Variable] = {}
+        self._uneven = HostVariable(np.array(False))
+        self.gradient_reductions: collections.Counter[ReduceOp | None] = collections.Counter()
+        """How often gradients have been reduced by each op. Those with a weight count as sums."""
+
+    @contextlib.contextmanager
+    def during_step(self, factors: Factors) -> Iterator[None]:
+        self.set(factors)
+        try:
+            yield
+        finally:
+            self.set({})
+
+    def set(self, factors: Factors) -> None:
+        factors = {op: found for op, found in factors.items() if set(found) != {1}}
+        if factors != self._factors:
+            self._factors = factors
+            self._uneven.write(np.array(not all(isinstance(op, Part) for op in factors)))
+            for (op, replica, _), variable in self._variables.items():
+                with tf.device(variable.device):
+                    variable.assign(self._factor(op, replica), read_value=False)
+
+    def factor(self, part: Part) -> tf.Tensor:
+        weight = self.read(part)
+        return weight.factor if weight else tf.constant(1.0)
+
+    def read(self, op: Purpose) -> Weight | None:
+        """The weight of the calling replica's values, when `op` reduces them."""
+        context = replica_context()
+        replica = int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
+        if tf.executing_eagerly():
+            return Weight(tf.constant(self._factor(op, replica))) if op in self._factors else None
+        refuse_v1_graph()
+        device = current_device()
+        if (key := (op, replica, device)) not in self._variables:
+            self._variables[key] = compat.plain_variable(self._factor(op, replica), device)
+        with outside_xla_if_split():  # XLA could not read it if the step ran on another device.
+            return Weight(self._variables[key].read_value(), self._is_uneven)
+
+    def _factor(self, op: Purpose, replica: int) -> float:
+        factors = self._factors.get(op, (1.0,))
+        return float(factors[replica % len(factors)])
+
+    def _is_uneven(self) -> tf.Tensor:
+        with on_host():
+            return self._uneven.in_graph.read_value()

@@ -1,0 +1,100 @@
+"""Brings the ranks' state into agreement. Every function is collective."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base.ops import Average, Max
+from hvdtape._base.types import Variable
+from hvdtape._base.variables import local_copies
+from hvdtape._collectives.tensors import broadcast_bytes
+from hvdtape._collectives.variables import assign_from, assign_reduced, gather_checksums
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._state.inventory import SHARED, Inventory, Kind, Placement
+from hvdtape._state.packing import pack, unpack
+from hvdtape._state.snapshot import Snapshot
+
+
+def shared_variables(inventory: Inventory) -> list[Variable]:
+    """What a broadcast sends. Not a codec's state, which other ranks may not have yet."""
+    return inventory.without(Kind.CODEC).placed(*SHARED).variables
+
+
+def average(workers: Communicator | None, inventory: Inventory, shares: Sequence[float]) -> None:
+    """Gives every rank the mean of the averaged entries. Each rank's counts by its share."""
+    if any(shares):
+        own = shares[int(workers.engine.rank) if workers else 0]
+        averaged = inventory.placed(Placement.AVERAGED)
+        for op in (Average, Max):
+            variables = [entry.holder for entry in averaged if entry.op is op]
+            assign_reduced(workers, variables, op, own * len(shares) / sum(shares))
+
+
+def settle_windows(workers: Communicator | None, inventory: Inventory, root: int) -> None:
+    """Averages the sums of each half-filled window, which keeps their total.
+
+    Ranks whose window is empty are new, or have not loaded the root's file, and so do not count.
+    """
+    for start, window in inventory.windows.items():
+        own = not window.is_empty()
+        has_sums = workers.exchange_json("windows", own) if workers else [own]
+        if has_sums[root]:
+            sums = inventory.where(lambda entry, start=start: entry.key.startswith(start))  # type: ignore[misc]
+            average(workers, sums, has_sums)
+
+
+def settle_residuals(workers: Communicator | None, inventory: Inventory) -> None:
+    """Averages what a codec has yet to send."""
+    if workers:
+        average(workers, inventory.of(Kind.CODEC), [1] * workers.size)
+
+
+def separate_seeds(workers: Communicator, inventory: Inventory) -> None:
+    """Ranks that were given one seed would draw the same dropout masks."""
+    seeds = list(map(local_copies, inventory.of(Kind.SEED).variables))
+    own = b"".join(copies[0].numpy().tobytes() for copies in seeds)
+    rank = int(workers.engine.rank)
+    if own in workers.exchange(Call("seeds"), own)[:rank]:
+        for copy in (copy for copies in seeds for copy in copies):
+            copy.assign_add(tf.constant([rank * 1_000_003, 0], copy.dtype))
+
+
+def broadcast_snapshot(workers: Communicator | None, snapshot: Snapshot, root: int) -> Snapshot:
+    """The root's, whose keys the others need not know."""
+    if workers is None:
+        return snapshot
+    own = pack(snapshot) if workers.engine.rank == root else b""
+    return unpack(broadcast_bytes(workers, own, root, "the training state"))
+
+
+def gather_snapshots(workers: Communicator | None, snapshot: Snapshot) -> list[Snapshot]:
+    if workers is None:
+        return [snapshot]
+    return list(map(unpack, workers.exchange(Call("each rank's own state"), pack(snapshot))))
+
+
+class OneSidedChanges:
+    """Notices variables that only some ranks have changed, and has the other ranks follow."""
+
+    def __init__(self, workers: Communicator, variables: Sequence[Variable]) -> None:
+        self._workers, self._variables = workers, variables
+        self._known = self._checksums()
+
+    def spread(self) -> None:
+        """Where ranks have made different changes, it is left to the check for drift."""
+        table, sources = self._checksums(), collections.defaultdict(list)
+        for variable, sums, known in zip(self._variables, table.T, self._known.T, strict=True):
+            ranks = np.flatnonzero(sums != known)
+            if len(ranks) < len(sums) and len(set(sums[ranks])) == 1:
+                sources[int(ranks[0])].append(variable)
+                sums[:] = sums[ranks[0]]
+        for rank, variables in sources.items():
+            assign_from(self._workers, variables, rank)
+        self._known = table
+
+    def _checksums(self) -> np.ndarray:
+        table = gather_checksums(self._workers, self._variables).numpy()
+        return np.array(table[:: len(table) // self._workers.size])
