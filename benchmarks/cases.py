@@ -7,6 +7,8 @@ import gc
 import json
 import os
 import resource
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -378,6 +380,7 @@ def short_fit(variables: int, rounds: int) -> Samples:
 
     Stock Keras's time ends at `on_train_end`, after which it can sleep in its iterator's end.
     """
+    sys.setrecursionlimit(10 * variables + 1000)  # Keras walks a model's layers by recursion.
     x, times, ends = np.ones((32 * 20, 64), np.float32), collections.defaultdict(list), []
     noting = keras.callbacks.LambdaCallback(on_train_end=lambda _: ends.append(time.perf_counter()))
     for count in [4, *[variables] * rounds]:
@@ -390,6 +393,30 @@ def short_fit(variables: int, rounds: int) -> Samples:
             prepare(model).fit(x, x, batch_size=32, verbose=0, callbacks=[noting])
             elapsed = (ends[-1] if name == "stock" else time.perf_counter()) - began
             times[name] += [max(hvd.allgather_object(elapsed)) * 1e3] * (count == variables)
+    return times
+
+
+def backup_pause(layers: int, rounds: int) -> Samples:
+    """Milliseconds from an epoch's end to the next one's first batch, with a backup in between.
+
+    Each epoch lasts longer than a write, as a real one does. Stock Keras trains on rank 0 alone.
+    """
+    x, times = np.ones((4, 1024), np.float32), {}
+    for name, prepare in (("stock", lambda model: model), ("hvdtape", hvd.distribute)):
+        model, ends, begins = workloads.wide_model(layers), [], []
+        model.compile("adam", "mse", jit_compile=False)
+        noting = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=lambda *_, log=begins, **__: log.append(time.perf_counter()),
+            on_train_batch_end=lambda *_, **__: time.sleep(8),
+            on_epoch_end=lambda *_, log=ends: log.append(time.perf_counter()),
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            if name == "hvdtape" or hvd.rank() == 0:
+                callbacks = [noting, keras.callbacks.BackupAndRestore(f"{folder}/backup")]
+                prepare(model).fit(x, x, epochs=rounds + 1, verbose=0, callbacks=callbacks)
+        times[name] = hvd.broadcast_object(
+            [(b - a) * 1e3 for a, b in zip(ends, begins[1:], strict=False)]
+        )
     return times
 
 
@@ -441,7 +468,7 @@ def mirrored(rounds: int) -> Any:
 CASES = (
     *(gradients, powersgd, small_tensors, buckets, sparse, scaling, memory, many_models),
     *(training_step, real_step, fit_and_loop, overlap, fit_alone, mirrored),
-    *(bytes_between_hosts, fit_memory, short_fit),
+    *(bytes_between_hosts, fit_memory, short_fit, backup_pause),
 )
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ LAUNCHES = {
         f"short {count}": Launch("horovod", "short_fit", {"variables": count, "rounds": rounds})
         for count, rounds in ((140, 3), (600, 1), (2000, 1))
     },
+    "backup": Launch("horovod", "backup_pause", {"layers": 80, "rounds": 5}),
     **on_both("powersgd", "powersgd", {"rounds": 5}, link_mbit=1000),
     **on_both("small", "small_tensors", {"rounds": 5}),
     **on_both("step", "training_step", {"rounds": 25}),
@@ -137,7 +138,7 @@ def measure(launch: Launch) -> dict[str, list[float]]:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
-            timeout=900,
+            timeout=3600,
         )
         if done.returncode:
             raise SystemExit(f"{launch} failed:\n{done.stdout[-3000:]}")
@@ -170,6 +171,8 @@ def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[st
                 yield "over stock Keras", found["peak MB"] / stock["peak MB"], "<= 1.1"
         case "short":
             yield "over stock Keras", found["hvdtape"] / found["stock"], "<= 1.25"
+        case "backup":
+            yield "over stock Keras's pause", found["hvdtape"] / found["stock"], "<= 0.25"
         case "powersgd":
             fewer = found["MB sent by none"] / found["MB sent by powersgd"]
             yield "times fewer bytes than float32", fewer, ">= 50"

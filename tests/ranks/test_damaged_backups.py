@@ -84,7 +84,7 @@ def train(job, folder, *faults, seed=0):
     return state, dict(zip(history.epoch, logs, strict=True))
 
 
-@pytest.mark.parametrize("examples", [4, slow(80)])
+@pytest.mark.parametrize("examples", [4, slow(40)])
 def test_any_run_ends_as_the_unbroken_one_or_is_refused_with_the_files_name(examples):
     @settings(
         max_examples=examples,

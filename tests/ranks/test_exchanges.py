@@ -77,7 +77,7 @@ def test_one_ranks_bad_splits_raise_on_every_rank(mode, bad):
 @several_ranks
 def test_a_gradient_that_an_idle_rank_would_lose_is_an_error():
     x = tf.Variable(tf.ones([SIZE]))
-    with current.job().communicator.sample_weights.during_step({None: (float(not LAST),)}):
+    with current.route().sample_weights.during_step({None: (float(not LAST),)}):
         with tf.GradientTape() as tape:
             received = hvd.alltoall(x)
         with mismatch("of this rank has ended") if LAST else contextlib.nullcontext():
