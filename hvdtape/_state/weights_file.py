@@ -17,8 +17,16 @@ from hvdtape._base.variables import identity, is_variable, local_copies
 class WeightsFile:
     """Holds what `model.save_weights` would write."""
 
-    def __init__(self, model: keras.Model, optimizers: Sequence[keras.Optimizer]) -> None:
-        self._copies: dict[int, np.ndarray] = {}
+    def __init__(
+        self,
+        model: keras.Model,
+        optimizers: Sequence[keras.Optimizer],
+        written: "WeightsFile | None" = None,
+    ) -> None:
+        """It takes over the memory of one that is `written`. New pages cost more than the copy."""
+        self._spare: dict[int, np.ndarray] = written.copies if written else {}
+        self.copies: dict[int, np.ndarray] = {}
+        """Of the variables that it holds, by their identity."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(compat.reading_local_copies())
             for optimizer in filter(_is_saved_as_in_keras, optimizers):
@@ -29,11 +37,11 @@ class WeightsFile:
             self._groups = compat.record_saved_values(model, self._copy)
         for owner in (*compat.layers_of(model), *optimizers):
             for variable in () if _is_saved_as_in_keras(owner) else owner.variables:
-                self._copies.pop(identity(variable), None)
+                self.copies.pop(identity(variable), None)
 
     def holds(self, variable: Variable) -> bool:
         """Whether loading the file gives it its value back. Keras merges LoRA's matrices."""
-        return identity(variable) in self._copies
+        return identity(variable) in self.copies
 
     def write(self, file: IO[bytes]) -> None:
         with contextlib.ExitStack() as stack:
@@ -52,9 +60,14 @@ class WeightsFile:
     def _copy(self, value: Nest) -> np.ndarray:
         if not is_variable(value):
             return np.array(keras.ops.convert_to_numpy(value))
-        if identity(value) not in self._copies:
-            self._copies[identity(value)] = np.asarray(local_copies(value)[0].numpy())
-        return self._copies[identity(value)]
+        if identity(value) not in self.copies:
+            view = np.asarray(local_copies(value)[0].read_value())
+            copy = self._spare.pop(identity(value), None)
+            if copy is None or (copy.shape, copy.dtype) != (view.shape, view.dtype):
+                copy = np.empty_like(view)
+            np.copyto(copy, view)
+            self.copies[identity(value)] = copy
+        return self.copies[identity(value)]
 
 
 def _close(store: h5py.File) -> None:

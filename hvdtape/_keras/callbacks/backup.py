@@ -49,11 +49,12 @@ class Backup(keras.callbacks.Callback):
         self._epoch = self._steps_since_saving = 0
         self._is_terminated = False
         self._writing: Future[None] | None = None
+        self._weights: WeightsFile | None = None
         self._stored = StoredFit.find(call, self._files) if restores else None
         if (self._stored.progress.epoch if self._stored else call.first_epoch) < call.epochs:
             on_keeper(call, self._files.require_writable)
         call.inventory()  # Its first use is collective.
-        call.cleanup.callback(self._wait)
+        call.cleanup.callback(self._close)
 
     def handle_sigterm(self) -> None:
         self._call.cleanup.enter_context(fork.handling(signal.SIGTERM, self._on_sigterm))
@@ -65,6 +66,7 @@ class Backup(keras.callbacks.Callback):
         inventory = self._call.inventory().without(Kind.METRIC, Kind.CALLBACK)
         own = copy_to_host(inventory.placed(*OWN)) | callbacks
         self._stage(progress, inventory, {self._state.rank: own})()
+        self._close()
         return self._files.folder
 
     def on_train_begin(self, logs: Nest = None) -> None:
@@ -141,7 +143,8 @@ class Backup(keras.callbacks.Callback):
     ) -> Callable[[], None]:
         """Copies all that a backup holds. The result writes it, and touches no variable."""
         outer = optimizers_of(model := self._state.model)
-        weights = WeightsFile(model, list({*outer, *(leaf for o in outer for leaf in leaves(o))}))
+        optimizers = list({*outer, *(leaf for found in outer for leaf in leaves(found))})
+        weights = self._weights = WeightsFile(model, optimizers, self._weights)
         values = copy_to_host(
             inventory.placed(*SHARED).where(lambda e: not weights.holds(e.holder))
         )
@@ -151,6 +154,10 @@ class Backup(keras.callbacks.Callback):
         metadata |= {"epochs": self._call.epochs, "steps": self.params.get("steps")}
         metadata["sharded"] = [e.key for e in inventory.of(Kind.WEIGHT).placed(Placement.SHARDED)]
         return functools.partial(self._files.write, weights, values, metadata)
+
+    def _close(self) -> None:
+        self._weights = None
+        self._wait()
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None
