@@ -47,6 +47,7 @@ nav:
   - Tutorial: docs/tutorial.md
   - docs/custom-loops.md
   - docs/fit.md
+  - docs/verify.md
   - docs/backups.md
   - docs/compression.md
   - docs/elastic.md

@@ -61,14 +61,18 @@ model, optimizer = make_model(), keras.optimizers.SGD(0.3)
 hvd.broadcast_variables(model.variables)
 
 
-@tf.function
-def train_step(x: tf.Tensor, y: tf.Tensor) -> None:
+def gradients_of(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
     with hvd.DistributedGradientTape() as tape:
         loss = cross_entropy(y, model(x, training=True))
-    gradients = tape.gradient(loss, model.trainable_variables, weight=tf.math.count_nonzero(y))
-    optimizer.apply(gradients, model.trainable_variables)
+    return tape.gradient(loss, model.trainable_variables, weight=tf.math.count_nonzero(y))
 
 
+@tf.function
+def train_step(x: tf.Tensor, y: tf.Tensor) -> None:
+    optimizer.apply(gradients_of(x, y), model.trainable_variables)
+
+
+hvd.verify(gradients_of, data)  # It raises unless they are one process's.
 for x, y in hvd.lockstep(data):
     train_step(x, y)
 report("after the loop", model)

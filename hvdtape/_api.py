@@ -16,6 +16,7 @@ from hvdtape._keras.fit.distribute import distribute
 from hvdtape._keras.layers.batch_norm import SyncBatchNormalization
 from hvdtape._keras.loading import load_model
 from hvdtape._keras.results import metric_result, predict
+from hvdtape._keras.verify.public import verify
 from hvdtape._public.builds import (
     ccl_built,
     cuda_built,
@@ -131,4 +132,5 @@ __all__ = [
     "stats",
     "stop_timeline",
     "unshard",
+    "verify",
 ]

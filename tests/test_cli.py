@@ -59,6 +59,7 @@ def test_doctor_checks_a_job(setting, path):
     assert path in output
     assert "2 ranks on 1 hosts, engine horovod" in output
     assert output.count("every collective is right") == 1
+    assert "a step of fit equals one process's" in output
 
 
 @pytest.mark.slow

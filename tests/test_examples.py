@@ -66,3 +66,12 @@ def test_a_sharded_table_equals_one_process(engine, ranks):
     assert figure(alone, "last loss") < 0.5 * figure(alone, "first loss")
     for name in ("last loss", "norm of the table"):
         assert figure(output, name) == pytest.approx(figure(alone, name), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_every_example_passes_verify():
+    output = jobs.succeed("mpi4py", 2, "-m", "tests.programs.verified_examples")
+    gaps = dict(re.findall(r"^(\w+) passes, but for \[(.+)\]", output, re.M))
+    assert output.count("passes, but for") == 8
+    assert "in one process" in gaps.pop("sharded_embeddings")  # No rank holds its whole table.
+    assert set(gaps.values()) == {"'unequal batches, for which it needs `weight`'"}

@@ -35,6 +35,7 @@ class Use(enum.Enum):
 TABLE = {
     "keras.src.backend.Variable": Use.IMPORTED,
     "keras.src.backend.common.global_state.get_global_attribute": Use.IMPORTED,
+    "keras.src.random.seed_generator.global_seed_generator": Use.IMPORTED,
     "keras.src.saving.saving_lib.H5IOStore": Use.IMPORTED,
     "keras.src.saving.saving_lib._save_state": Use.IMPORTED,
     "keras.src.utils.tracking.is_tracking_enabled": Use.IMPORTED,
@@ -42,6 +43,8 @@ TABLE = {
     "tensorflow.core.function.polymorphism.function_cache.FunctionCache": Use.IMPORTED,
     "tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def": Use.IMPORTED,
     "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
+    "tensorflow.python.eager.context.context": Use.IMPORTED,
+    "tensorflow.python.eager.record.should_record_backprop": Use.IMPORTED,
     "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
     "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
         Use.IMPORTED
@@ -57,6 +60,7 @@ TABLE = {
     "CollectiveLauncher._group_size": Use.READ,
     "CollectiveLauncher._next_instance_key": Use.READ,
     "ConcreteFunction._call_flat": Use.READ,
+    "Context._rng": Use.OPTIONAL,
     "CrossDeviceOps._launchers": Use.READ,
     "Dataset._inputs": Use.READ,
     "Function.cached_definition": Use.READ,
@@ -76,16 +80,20 @@ TABLE = {
     "CompileLoss._flat_losses": Use.OPTIONAL,
     "CompileLoss.build": Use.REPLACED,
     "CompileLoss.flat_losses": Use.READ,
+    "CompileMetrics._user_metrics": Use.OPTIONAL,
+    "CompileMetrics._user_weighted_metrics": Use.OPTIONAL,
     "EpochIterator._distributed_dataset": Use.READ,
     "EpochIterator._epoch_iterator": Use.OPTIONAL,
     "Layer._flatten_layers": Use.READ,
     "Layer._get_own_losses": Use.REPLACED,
     "Layer._losses": Use.READ,
     "Layer._non_trainable_variables": Use.READ,
+    "Layer.call": Use.REPLACED,
     "Loss.call": Use.REPLACED,
     "Metric.result": Use.REPLACED,
     "Metric.update_state": Use.REPLACED,
     "Model._compile_loss": Use.READ,
+    "Model._compile_metrics": Use.READ,
     "Model._distribute_reduction_method": Use.OPTIONAL,
     "Model._get_metrics_result_or_logs": Use.REPLACED,
     "Model._initial_epoch": Use.REPLACED,
@@ -123,6 +131,9 @@ CALLBACK_STATE = {
     "SwapEMAWeights": ("_ema_weights_in_model",),
 }
 """The attributes in which Keras's callbacks keep what they have learnt."""
+
+WRAPPED_FUNCTION = ("fn", "_fn")
+"""Where a Keras loss, and a Keras metric, keep the function that they wrap."""
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 _Value = TypeVar("_Value")
@@ -186,6 +197,11 @@ def _load(entry: str) -> Any:
 
 def a_tape_is_recording() -> bool:
     return bool(_load("tensorflow.python.eager.record.could_possibly_record")())
+
+
+def a_tape_watches(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether an op on one of these would now be recorded."""
+    return bool(_load("tensorflow.python.eager.record.should_record_backprop")(list(tensors)))
 
 
 def stop_recording() -> contextlib.AbstractContextManager[None]:
@@ -462,6 +478,27 @@ def record_saved_values(
 
     _load("keras.src.saving.saving_lib._save_state")(model, Recorder(), None, "", set())
     return groups
+
+
+def compiled_metrics(model: keras.Model) -> list[object]:
+    """As the user gave them to `compile`."""
+    holder = get(model, "Model._compile_metrics")
+    return [
+        get(holder, f"CompileMetrics.{name}")
+        for name in ("_user_metrics", "_user_weighted_metrics")
+    ]
+
+
+@contextlib.contextmanager
+def keeping_global_seeds() -> Iterator[None]:
+    """Those from which Keras's and TensorFlow's eager random ops draw, if they are given none."""
+    state = _load("keras.src.random.seed_generator.global_seed_generator")().state
+    generator = get(_load("tensorflow.python.eager.context.context")(), "Context._rng")
+    with contextlib.ExitStack() as stack:
+        stack.callback(state.assign, state.numpy())
+        if generator:
+            stack.callback(generator.setstate, generator.getstate())
+        yield
 
 
 def is_validation(evaluate_arguments: Mapping[str, object]) -> bool:

@@ -133,6 +133,7 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
             )
     if processes := current.processes():
         report.fact("path", processes.locality.describe())
+        _check_keras(report)
     # A Horovod version ends in a digest of how it was built, which may differ harmlessly.
     own: Json = [
         {name: version.split("+")[0] for name, version in versions.items()},
@@ -149,6 +150,32 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
                     "the same environment or image on every host."
                 )
     return hvd.rank() == 0
+
+
+def _check_keras(report: _Report) -> None:
+    """Each part of this model is right only if Keras calls a method that hvdtape replaces."""
+    import keras
+    import numpy as np
+
+    import hvdtape as hvd
+
+    tokens = keras.Input((3,), dtype="int32")
+    hidden = keras.layers.Embedding(4, 4, mask_zero=True)(tokens)
+    hidden = hvd.SyncBatchNormalization()(hidden)
+    model = keras.Model(tokens, [keras.layers.Dense(4)(hidden) for _ in range(2)])
+    losses = [
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
+        for reduction in ("sum", "sum_over_batch_size")
+    ]
+    model.compile("sgd", losses, jit_compile=False)
+    x = np.array([[1, 0, 0], [2, 0, 0], [1, 2, 3], [3, 1, 2], [2, 3, 0]])
+    try:
+        trouble = "; ".join(hvd.verify(hvd.distribute(model), x, (x, x)))
+    except RuntimeError as error:
+        trouble = str(error)
+    report.fact("Keras", "not verified" if trouble else "a step of fit equals one process's")
+    if trouble:
+        report.problem(f"Install a Keras that docs/tested.md lists. This one fails: {trouble}")
 
 
 def _collective_checks() -> dict[str, Callable[[], bool]]:

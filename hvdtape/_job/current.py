@@ -1,9 +1,11 @@
 """Finds the communicators for a public call. The layers below are handed them."""
 
+import contextlib
+import contextvars
 import dataclasses
 import numbers
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import tensorflow as tf
@@ -75,6 +77,7 @@ class Stats:
 
 
 _job: Job | None = None
+_lone_job: contextvars.ContextVar[Job | None] = contextvars.ContextVar("hvdtape_job", default=None)
 _strategies: weakref.WeakKeyDictionary[tf.distribute.Strategy, Route] = weakref.WeakKeyDictionary()
 _sample_weights: weakref.WeakKeyDictionary[Communicator, SampleWeights] = (
     weakref.WeakKeyDictionary()
@@ -107,7 +110,19 @@ def is_initialized() -> bool:
     return _job is not None
 
 
+@contextlib.contextmanager
+def acting_alone() -> Iterator[None]:
+    """This thread sees a world of one rank, while a data loader's threads see the real one."""
+    token = _lone_job.set(Job(job().backend))
+    try:
+        yield
+    finally:
+        _lone_job.reset(token)
+
+
 def job() -> Job:
+    if lone := _lone_job.get():
+        return lone
     if _job is None:
         raise NotInitializedError("hvdtape is not initialized. Call hvd.init() first.")
     return _job
@@ -155,7 +170,7 @@ def processes(
         )
     if process_set is None or is_global(process_set):
         return communicator
-    if process_set is ALONE:
+    if process_set is ALONE or _lone_job.get():
         return None
     require_member(process_set)
     return job().sets[process_set]

@@ -1,16 +1,21 @@
-"""Passes cotangents between ranks whose losses count differently, as they do in `fit`."""
+"""Makes collectives differentiable to any order, also where the ranks' losses count differently."""
 
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.checks import require
-from hvdtape._base.ops import ReduceOp
+from hvdtape._base.ops import ReduceOp, Sum
 from hvdtape._base.types import Gradient
 from hvdtape._communicator.weights import weigh
+from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
 from hvdtape._reduction.route import Route
+
+Map = Callable[[list[Gradient]], list[Gradient]]
+"""A collective. It passes on each None, which stands for a value that has no gradient."""
 
 _LOST = (
     "The data of this rank has ended, but the others still train values that it sent them by "
@@ -18,26 +23,63 @@ _LOST = (
 )
 
 
+def linear(
+    route: Route,
+    forward: Map,
+    transpose: Map,
+    inputs: Sequence[Gradient],
+    outputs: Sequence[Gradient] | None = None,
+    may_drop: bool = True,
+) -> list[Gradient]:
+    """Applies `forward`, unless its `outputs` are given. Each map is the other's gradient.
+
+    What reaches a rank with a weight of zero is lost. That is an error unless it `may_drop`.
+    """
+
+    def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
+        def move(own: list[Gradient]) -> list[Gradient]:
+            return linear(route, transpose, forward, own)
+
+        return across(route, move, cotangents, inputs, may_drop)
+
+    def apply() -> list[Gradient]:
+        return forward(list(inputs)) if outputs is None else list(outputs)
+
+    return with_adjoint(apply, list(inputs), adjoint)
+
+
 def across(
     route: Route,
-    move: Callable[[list[tf.Tensor]], Sequence[tf.Tensor]],
+    move: Map,
     cotangents: Sequence[Gradient],
+    inputs: Sequence[Gradient],
     may_drop: bool = True,
 ) -> list[Gradient]:
     """Each rank's loss counts by its weight, which the gradient gets again later.
 
-    So what reaches a rank with a weight of zero is lost. That is an error unless it `may_drop`.
+    A gradient that a tape records is no step's, but a part of a loss, such as a penalty. It is
+    that of the plain sum of the ranks' targets.
     """
-    weight = route.weight(None)
-    factor = weight and weight.factor
-    moved = move([weigh(cotangent, factor) for cotangent in cotangents if cotangent is not None])
-    for tensor in () if may_drop or factor is None else moved:
-        require(tf.greater(factor, 0) | tf.reduce_all(tensor == 0), _LOST)
-    results, undo = iter(moved), weight and tf.math.reciprocal_no_nan(weight.factor)
-    return [None if c is None else weigh(next(results), undo) for c in cotangents]
+    is_inner = compat.a_tape_watches(
+        [t for t in (*inputs, *cotangents) if isinstance(t, tf.Tensor)]
+    )
+    weight = route.weight(Sum if is_inner else None)
+    if weight is None:
+        return move(list(cotangents))
+    moved = move([c if c is None else weigh(c, weight.factor) for c in cotangents])
+    for tensor in () if may_drop else (found for found in moved if found is not None):
+        require(tf.greater(weight.factor, 0) | tf.reduce_all(tensor == 0), _LOST)
+    undo = tf.math.reciprocal_no_nan(weight.factor)
+    return [tensor if tensor is None else weigh(tensor, undo) for tensor in moved]
 
 
-def reduce(
-    route: Route, cotangents: Sequence[Gradient], op: ReduceOp, over: Route | None = None
-) -> list[Gradient]:
-    return across(route, lambda own: reduce_tensors(over or route, own, Options(op)), cotangents)
+def on_present(move: Callable[[list[tf.Tensor]], Sequence[Gradient]]) -> Map:
+    def passing_none(values: list[Gradient]) -> list[Gradient]:
+        moved = iter(move([value for value in values if value is not None]))
+        return [None if value is None else next(moved) for value in values]
+
+    return passing_none
+
+
+def reducing(route: Route, op: ReduceOp) -> Map:
+    return on_present(lambda own: reduce_tensors(route, own, Options(op)))

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.errors import bad_argument
 from hvdtape._base.ops import Average, Sum, parse_op
 from hvdtape._base.types import Gradient, Keyword
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
+from hvdtape._codecs.codec import Codec
 from hvdtape._collectives import exchanges
 from hvdtape._collectives.tensors import allgather
 from hvdtape._communicator.communicator import Tensors
 from hvdtape._communicator.wire import reducible
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, TensorLike, times
-from hvdtape._public.cotangents import across
-from hvdtape._reduction.adjoint import with_adjoint
+from hvdtape._public.cotangents import linear, on_present
 from hvdtape._reduction.options import check_horovod_keywords
 from hvdtape._reduction.reducer import scale
 
@@ -54,15 +55,16 @@ def alltoall(
     processes = current.processes_only("alltoall", process_set)
     received, incoming = exchanges.alltoall(processes, rows, given, name)
 
-    def send_back(own: Tensors) -> Tensors:
+    def send(own: list[Gradient]) -> list[Gradient]:
+        return [exchanges.alltoall(processes, own[0], given, None)[0]]
+
+    def send_back(own: list[Gradient]) -> list[Gradient]:
         returned, _ = exchanges.alltoall(processes, own[0], incoming, None)
         return [tf.reshape(returned, tf.shape(rows))]
 
-    def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
-        return across(current.route_over(processes), send_back, cotangents, may_drop=False)
-
     if processes:
-        (received,) = with_adjoint(lambda: [received], [rows], adjoint)
+        route = current.route_over(processes)
+        (received,) = linear(route, send, send_back, [rows], [received], may_drop=False)
     return received if splits is None else (received, tf.cast(incoming, tf.int32))
 
 
@@ -129,17 +131,20 @@ def grouped_reducescatter(
     weight = route.weight(parsed)
     values = [scale(value, weight and weight.factor) for value in values]
 
-    def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
-        wholes = across(route, lambda own: allgather(processes, own)[0], cotangents)
+    def scatter(own: Tensors, codec: Codec = Compression.none, name: str | None = None) -> Tensors:
+        return exchanges.reducescatter(processes, own, parsed, codec, name)
+
+    def gather(own: list[Gradient]) -> list[Gradient]:
+        wholes = on_present(lambda parts: allgather(processes, parts)[0])(own)
         divisor = processes.size if parsed is Average else 1
         return [
             whole if whole is None else tf.reshape(whole, tf.shape(value)) / divisor
             for whole, value in zip(wholes, values, strict=True)
         ]
 
-    parts = with_adjoint(
-        lambda: exchanges.reducescatter(processes, values, parsed, codec, name), values, adjoint
-    )
+    with compat.stop_recording():
+        parts = scatter(values, codec, name)
+    parts = linear(route, on_present(scatter), gather, values, parts)
     return [times(part, postscale_factor) for part in parts]
 
 

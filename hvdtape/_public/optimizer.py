@@ -5,14 +5,16 @@ import functools
 import keras
 
 from hvdtape._base import compat
+from hvdtape._base.log import logger
 from hvdtape._base.numbers import whole_number
 from hvdtape._base.types import Keyword
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
+from hvdtape._training.accumulate import keras_steps
 from hvdtape._training.hook import Hook, HookOptions, hook_of
-from hvdtape._training.optimizers import scales_loss
+from hvdtape._training.optimizers import leaves, scales_loss
 
 
 def DistributedOptimizer(
@@ -125,6 +127,19 @@ def hook_outermost(optimizer: keras.Optimizer, options: HookOptions) -> keras.Op
 
 def hook(optimizer: keras.Optimizer, options: HookOptions, added_scaling: bool = False) -> None:
     Hook(optimizer, options, functools.partial(current.route, options.process_set), added_scaling)
+    has_schedule = any(compat.learning_rate_variable(leaf) is None for leaf in leaves(optimizer))
+    is_first = not current.is_initialized() or current.job().topology.rank == 0
+    if has_schedule and keras_steps(optimizer) > 1 and is_first:
+        _warn_of_schedule()
+
+
+@functools.cache
+def _warn_of_schedule() -> None:
+    logger.warning(
+        "With gradient_accumulation_steps, hvdtape advances a learning rate schedule once for each "
+        "update, and stock Keras once for each batch. If you counted the schedule's steps in "
+        "batches, divide them by gradient_accumulation_steps."
+    )
 
 
 def hook_options(

@@ -1,24 +1,27 @@
 """`allreduce`, and `join`, which lets it go on without some ranks."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.ops import Adasum, Average, Product, Sum, parse_op
 from hvdtape._base.types import Gradient, Keyword
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._communicator.communicator import Tensors
 from hvdtape._communicator.wire import reducible
 from hvdtape._job import current
-from hvdtape._public import cotangents
 from hvdtape._public.arguments import Among, TensorLike, times
+from hvdtape._public.cotangents import across, linear, on_present, reducing
+from hvdtape._public.tensors import allgather_over
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.options import Options, check_horovod_keywords
 from hvdtape._reduction.reducer import reduce_tensors, scale
 from hvdtape._reduction.route import Route
-from hvdtape._reduction.stand_in import stand_in
+from hvdtape._reduction.stand_in import neutral, stand_in
 
 Reducible: TypeAlias = TensorLike | tf.IndexedSlices
 _HALF_CODECS = {tf.float16: Compression.fp16, tf.bfloat16: Compression.bf16}
@@ -100,20 +103,42 @@ def grouped_allreduce(
     weight = route.weight(op) if op in (Sum, Average, Adasum) else None
     values = [times(value, prescale_factor) for value in values]
 
-    def adjoint(given: list[Gradient]) -> list[Gradient]:
-        if op is Product:
-            pairs = zip(cotangents.reduce(route, given, Sum), values, strict=True)
-            return [c if c is None else c * _product_of_others(route, v) for c, v in pairs]
-        if op not in (Sum, Average):
-            raise LookupError(f"allreduce with op={op.value!r} has no gradient.")
-        return [scale(c, weight and weight.factor) for c in cotangents.reduce(route, given, op)]
+    def weighed(cotangents: list[Gradient]) -> list[Gradient]:
+        return [scale(total, weight and weight.factor) for total in reducing(route, op)(cotangents)]
 
-    totals = with_adjoint(lambda: reduce_tensors(route, values, options, weight), values, adjoint)
+    def adjoint(given: list[Gradient]) -> list[Gradient]:
+        if op is not Product:
+            raise LookupError(f"allreduce with op={op.value!r} has no gradient.")
+        add = functools.partial(linear, route, reducing(route, Sum), reducing(route, Sum))
+        pairs = zip(across(route, add, given, values), values, strict=True)
+        return [c if c is None else c * _product_of_others(route, v) for c, v in pairs]
+
+    if op in (Sum, Average):
+        with compat.stop_recording():
+            totals = reduce_tensors(route, values, options, weight)
+        again = on_present(lambda own: reduce_tensors(route, own, Options(op), weight))
+        totals = linear(route, again, weighed, values, totals)
+    else:
+        if op is not Adasum and (active := route.weight(Sum)):
+            values = [tf.where(active.factor > 0, v, neutral(v.dtype, op)) for v in values]
+        totals = with_adjoint(
+            lambda: reduce_tensors(route, values, options, weight), values, adjoint
+        )
     return [times(total, postscale_factor) for total in totals]
 
 
 def _product_of_others(route: Route, own: tf.Tensor) -> tf.Tensor:
     """Zeros are counted apart, because they could not be divided out again."""
+    if route.hops and compat.a_tape_watches([own]):  # Only this form has a gradient of its own.
+        rows = own[None]
+        for communicator in route.hops:
+            (rows,), _ = allgather_over(route, communicator, [rows])
+        place = sum(
+            hop.engine.rank * math.prod(h.size for h in route.hops[:i])
+            for i, hop in enumerate(route.hops)
+        )
+        others = tf.tensor_scatter_nd_update(rows, [[place]], tf.ones_like(own)[None])
+        return tf.reduce_prod(others, axis=0)
     is_zero = tf.cast(own == 0, own.dtype)
     (product,) = reduce_tensors(route, [own + is_zero], Options(Product))
     (zeros,) = reduce_tensors(route, [is_zero], Options(Sum))

@@ -12,7 +12,7 @@ from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.given_weights import weighing
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
-from hvdtape._reduction.reducer import reduce_gradients, scale
+from hvdtape._reduction.reducer import reduce_gradients, scale, without_idle_maxima
 from hvdtape._reduction.route import Route
 from hvdtape._training.marks import Mark, mark
 
@@ -130,6 +130,7 @@ class DistributedGradientTape(tf.GradientTape):
             mark(gradients[index], Mark.LOCAL)
         if weighed:
             own, variables = ([items[i] for i in shared] for items in (gradients, flat))
+            own = without_idle_maxima(route, own, variables)
             totals = reduce_gradients(route, own, variables, self._options, weighed)
             for index, total in zip(shared, totals, strict=True):
                 gradients[index] = total

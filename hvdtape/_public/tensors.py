@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from hvdtape._base.ops import Sum
 from hvdtape._base.types import Gradient, Keyword
+from hvdtape._base.variables import is_variable
 from hvdtape._collectives import tensors as moves
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import Communicator, Tensors
@@ -13,7 +14,6 @@ from hvdtape._communicator.weights import weigh
 from hvdtape._job import current
 from hvdtape._public import cotangents
 from hvdtape._public.arguments import Among, TensorLike
-from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.options import check_horovod_keywords
 from hvdtape._reduction.route import Route
 
@@ -61,8 +61,11 @@ def grouped_allgather(
         [[0, 1], [7, 7]]
     """
     check_horovod_keywords("allgather", horovod_keywords)
+    tensors = list(tensors)
     values = [t[None] if t.shape.rank == 0 else t for t in map(tf.convert_to_tensor, tensors)]
     route = current.route(process_set)
+    pairs = zip(tensors, values, strict=True)
+    values = [value if is_variable(given) else route.counted_rows(value) for given, value in pairs]
     for communicator in route.hops if values else ():
         values, _ = allgather_over(route, communicator, values, name)
     return values
@@ -74,15 +77,16 @@ def allgather_over(
     """Also returns how many rows each member had, with a column for each tensor."""
     gathered, counts = moves.allgather(communicator, tensors, name)
 
-    def adjoint(given: list[Gradient]) -> list[Gradient]:
-        totals = cotangents.reduce(route, given, Sum, over=Route(workers=communicator))
+    def own_rows(wholes: list[Gradient]) -> list[Gradient]:
+        totals = cotangents.reducing(Route(workers=communicator), Sum)(wholes)
         starts = tf.cumsum(counts, exclusive=True)[communicator.engine.rank]
         return [
             total if total is None else _rows_like(own, total, starts[index])
             for index, (own, total) in enumerate(zip(tensors, totals, strict=True))
         ]
 
-    return with_adjoint(lambda: gathered, tensors, adjoint), counts
+    gather = cotangents.on_present(lambda own: moves.allgather(communicator, own)[0])
+    return cotangents.linear(route, gather, own_rows, tensors, gathered), counts
 
 
 def _rows_like(like: tf.Tensor, whole: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
@@ -126,13 +130,14 @@ def broadcast(
 def _broadcast(
     route: Route, communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None
 ) -> tf.Tensor:
-    def adjoint(given: list[Gradient]) -> list[Gradient]:
-        (total,) = cotangents.reduce(route, given, Sum, over=Route(workers=communicator))
+    def send(own: list[Gradient]) -> list[Gradient]:
+        return [moves.broadcast(communicator, own[0], root, name)]
+
+    def sum_on_root(own: list[Gradient]) -> list[Gradient]:
+        (total,) = cotangents.reducing(Route(workers=communicator), Sum)(own)
         return [weigh(total, tf.cast(tf.equal(communicator.engine.rank, root), tf.float32))]
 
-    return with_adjoint(
-        lambda: [moves.broadcast(communicator, tensor, root, name)], [tensor], adjoint
-    )[0]
+    return cotangents.linear(route, send, sum_on_root, [tensor])[0]
 
 
 @tf.autograph.experimental.do_not_convert

@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtape._base import compat
 from hvdtape._base.ops import Adasum, Average, Max, Sum
 from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import creation_number, label
+from hvdtape._base.variables import creation_number, is_overwritten, label
 from hvdtape._codecs import Compression
 from hvdtape._codecs.codec import Codec, Gradients, Joint
 from hvdtape._communicator.calls import Call, MismatchError, TensorOrder
@@ -18,6 +18,7 @@ from hvdtape._communicator.communicator import Communicator, Tensors
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._communicator.weights import Weight, weigh
 from hvdtape._communicator.wire import Wire
+from hvdtape._reduction import trial
 from hvdtape._reduction.adasum import reduce_by_adasum
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.dense import reduce_dense
@@ -45,11 +46,14 @@ def reduce_gradients(
     weighing: Weighing,
 ) -> list[Gradient]:
     """Returns the gradients reduced over all replicas and ranks."""
+    is_trial = trial.recorded.get() is not None
+    if is_trial:
+        options = dataclasses.replace(options, codec=Compression.none)
     as_dense = sends_dense(route, options)
     values = [_normalize(gradient, as_dense) for gradient in gradients]
     if not values or not (route.hops or weighing.weight_sum is not None):
         return values
-    if route.hops:
+    if route.hops and not is_trial:
         route.hops[-1].watch(variables)
     slots, labels = tuple(map(Slot.of_variable, variables)), tuple(map(label, variables))
     creation = tuple(map(creation_number, variables))
@@ -86,6 +90,15 @@ def reduce_tensors(
         return list(values)
     reduction = Reduction("allreduce", tuple(map(Slot.of_value, values)), options)
     return _reduce(route, reduction, list(values), weight)
+
+
+def without_idle_maxima(
+    route: Route, gradients: Sequence[Gradient], variables: Sequence[Variable]
+) -> list[Gradient]:
+    """A maximum takes no weight, so a rank whose data has ended gives zero in place of its own."""
+    active = route.weight(Sum) if any(map(is_overwritten, variables)) else None
+    pairs = zip(gradients, variables, strict=True)
+    return [scale(g, active.factor) if active and is_overwritten(v) else g for g, v in pairs]
 
 
 def scale(gradient: Gradient, factor: tf.Tensor | None) -> Gradient:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._base.ops import ReduceOp
+from hvdtape._base.ops import ReduceOp, Sum
+from hvdtape._base.placement import HOST, on_host, outside_xla
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.weights import Weight
 from hvdtape._reduction.sample_weights import SampleWeights
@@ -27,6 +28,18 @@ class Route(NamedTuple):
     def weight(self, op: ReduceOp | None) -> Weight | None:
         """How much the caller's batch counts, when `op` reduces values made from it."""
         return self.sample_weights.read(op) if self.sample_weights else None
+
+    def counted_rows(self, tensor: tf.Tensor) -> tf.Tensor:
+        """None of them on a member whose data has ended, and which runs a stand-in batch."""
+        if self.sample_weights is None:
+            return tensor
+        self.sample_weights.gathers += 1
+        with on_host():
+            if (active := self.sample_weights.read(Sum, HOST)) is None:
+                return tensor
+            end = tf.cast(active.factor, tf.int64) * (tf.int64.max // 2)
+        with outside_xla():
+            return tensor[:end]
 
     def local_factor(self, op: ReduceOp | None) -> tf.Tensor | None:
         """What makes a local variable's gradient this rank's term in an average over the ranks."""

@@ -45,6 +45,8 @@ class SampleWeights:
         self._uneven = HostVariable(np.array(False))
         self.gradient_reductions: collections.Counter[ReduceOp | None] = collections.Counter()
         """How often gradients have been reduced by each op. Those with a weight count as sums."""
+        self.gathers = 0
+        """How often the user's code, or a loss, has gathered the members' rows."""
 
     @contextlib.contextmanager
     def during_step(self, factors: Factors) -> Iterator[None]:
@@ -67,14 +69,14 @@ class SampleWeights:
         weight = self.read(part)
         return weight.factor if weight else tf.constant(1.0)
 
-    def read(self, op: Purpose) -> Weight | None:
+    def read(self, op: Purpose, device: str | None = None) -> Weight | None:
         """The weight of the calling replica's values, when `op` reduces them."""
         context = replica_context()
         replica = int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
         if tf.executing_eagerly():
             return Weight(tf.constant(self._factor(op, replica))) if op in self._factors else None
         refuse_v1_graph()
-        device = current_device()
+        device = device or current_device()
         if (key := (op, replica, device)) not in self._variables:
             self._variables[key] = compat.plain_variable(self._factor(op, replica), device)
         with outside_xla_if_split():  # XLA could not read it if the step ran on another device.

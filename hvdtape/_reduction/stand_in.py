@@ -41,5 +41,9 @@ def _find_codec(communicator: Communicator, name: str) -> Codec:
 
 
 def _neutral(spec: tf.TensorSpec, op: ReduceOp) -> tf.Tensor:
-    value = {Product: 1, Min: spec.dtype.max, Max: spec.dtype.min}.get(op, 0)
-    return tf.fill([size or 0 for size in spec.shape], tf.constant(value, spec.dtype))
+    return tf.fill([size or 0 for size in spec.shape], neutral(spec.dtype, op))
+
+
+def neutral(dtype: tf.DType, op: ReduceOp) -> tf.Tensor:
+    """What changes no result of the op."""
+    return tf.constant({Product: 1, Min: dtype.max, Max: dtype.min}.get(op, 0), dtype)

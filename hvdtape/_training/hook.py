@@ -19,9 +19,10 @@ from hvdtape._base.ops import Sum
 from hvdtape._base.types import Gradient, Ranks, Variable
 from hvdtape._base.variables import VariableSet, assign_locally, identity, is_overwritten
 from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._reduction import trial
 from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
-from hvdtape._reduction.reducer import sends_dense
+from hvdtape._reduction.reducer import sends_dense, without_idle_maxima
 from hvdtape._reduction.route import Route
 from hvdtape._training.accumulate import Window, keras_steps
 from hvdtape._training.loss_scaling import ScaledLosses
@@ -208,7 +209,7 @@ class Hook:
             )
         if processes and from_tape:
             reduce.compare_settings(processes)
-        elif processes and skip:
+        elif processes and skip and trial.recorded.get() is None:
             processes.watch_if_reduced_by_hand([v for v in variables if v not in reduce.local])
         pending = reduce.pending(gradients, variables, skip)
         weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
@@ -216,6 +217,12 @@ class Hook:
             gradients = reduce.scale_local(route, gradients, variables)
         if self._scaled_losses and not self._scaled_losses.claim(variables):
             gradients = scale_gradients(gradients, variables, loss_scale(self.optimizer))
+        if all(flag or not is_overwritten(v) for flag, v in zip(pending, variables, strict=True)):
+            gradients = without_idle_maxima(route, gradients, variables)
+        if (recorded := trial.recorded.get()) is not None:
+            totals = reduce.run(route, gradients, variables, pending, weighed)
+            recorded += zip(totals, variables, strict=True)
+            return
 
         def update(totals: list[Gradient], updated: list[Variable]) -> None:
             totals = reduce.settle_local(route, totals, updated, scales_loss(self.optimizer))

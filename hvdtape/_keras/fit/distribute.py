@@ -16,6 +16,7 @@ from hvdtape._keras.fit.call import FitCall, supervisor
 from hvdtape._keras.fit.trainer import Trainer, attach
 from hvdtape._keras.layers.batch_norm import synchronize_layers
 from hvdtape._keras.metrics.logs import parse_method
+from hvdtape._keras.verify.automatic import FirstStepCheck
 from hvdtape._public import optimizer
 from hvdtape._training.hook import hook_of
 
@@ -24,7 +25,11 @@ _Arguments = dict[str, Keyword]
 
 
 def distribute(
-    model: keras.Model, *, distribute_reduction_method: str = "auto", **hook_options: Keyword
+    model: keras.Model,
+    *,
+    distribute_reduction_method: str = "auto",
+    verify: bool = True,
+    **hook_options: Keyword,
 ) -> keras.Model:
     """Makes a compiled model's `fit`, `train_on_batch` and `evaluate` distributed.
 
@@ -36,6 +41,8 @@ def distribute(
             are no metric's result: "sum", "mean", "first", "concat", or "auto", which sums a
             strategy's replicas and takes the sample-weighted mean across processes. "auto"
             gives way to the model's attribute of the same name.
+        verify: Whether `fit` checks its first step as `verify` does, and warns. It does so only
+            if the step, a loss or a metric is your own.
         **hook_options: Those of `DistributedOptimizer`, for each optimizer that the model holds.
 
     Returns:
@@ -64,6 +71,7 @@ def distribute(
     current.processes(model.distribute_strategy, options.process_set)
     trainer = attach(model)
     trainer.method, trainer.hook_options = method, options
+    trainer.check = (trainer.check or FirstStepCheck(trainer.state)) if verify else None
     trainer.follow_job().hook_optimizers()
     synchronize_layers(model, options.process_set)
     for name, replacement in (("fit", _fit), ("evaluate", _evaluate)):

@@ -38,11 +38,14 @@ class PassOptions:
     """Whether a note may leave before the callbacks between two executions have run."""
     step_limit: int | None
     """After how many steps Keras will end the pass, if it knows."""
+    check: Callable[[Step, str, Nest], None] | None = None
+    """Gets the method and this rank's first batch, once the ranks' state is equal."""
 
 
 class _Note(NamedTuple):
     samples: int | None
     """None if the rank has no batch."""
+    row_shapes: int
     stop: bool
     proposals: list[Json]
 
@@ -185,7 +188,8 @@ class Pass:
             if carrier and ahead:
                 carrier.headers.attach(json.dumps(ahead).encode())
             counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
-            self._run_step(filled, counts, [note.samples or 0 for note in notes])
+            rows_match = len({note.row_shapes for note in notes} - {0}) <= 1
+            self._run_step(filled, counts, [note.samples or 0 for note in notes], rows_match)
             # A step that only accumulates makes no call, and so has carried nothing.
             if carrier and ahead and (carried := carrier.headers.attached_notes()):
                 self._next_notes = [_Note(*json.loads(note)) for note in carried]
@@ -203,6 +207,7 @@ class Pass:
         """For the first of `batches`. `position` is given if that one begins an execution."""
         return _Note(
             sum(map(sample_count, batches[0])) if batches else None,
+            self.step.row_shapes(batches[0] if batches else None),
             not batches and bool(getattr(self._model, self._stop_flag, False)),
             [] if position is None else [d.propose(position) for d in options.decisions],
         )
@@ -232,6 +237,8 @@ class Pass:
         if self.needs_broadcast:
             self.needs_broadcast = False
             self._synchronize()
+            if options.check:
+                options.check(self.step, options.method, batch and batch[0])
         return filled
 
     def _synchronize(self) -> None:
@@ -242,8 +249,10 @@ class Pass:
             self._state.average_moving_statistics()
             self._state.broadcast(self._training)
 
-    def _run_step(self, filled: Batch, counts: list[int], rank_counts: list[int]) -> None:
-        self._last = (self.step.run(filled, counts, rank_counts), counts)
+    def _run_step(
+        self, filled: Batch, counts: list[int], rank_counts: list[int], rows_match: bool = True
+    ) -> None:
+        self._last = (self.step.run(filled, counts, rank_counts, rows_match), counts)
         self._steps_run += 1
         if self._training:
             self._state.samples_since_averaging += sum(counts)

@@ -1,6 +1,7 @@
 """Runs a model's `train_step` or `test_step` on this process's replicas."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.errors import raising_interrupts
+from hvdtape._base.log import logger
 from hvdtape._base.ops import Adasum, Average, Sum
 from hvdtape._base.types import Nest
 from hvdtape._base.variables import local_copies
@@ -15,7 +17,8 @@ from hvdtape._engines.strategy import distribute_values, replica_count
 from hvdtape._keras.fit.batches import Batch, sample_count, zeros_like
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.layers.aggregation import aggregating
-from hvdtape._keras.losses.added import find_added_sums
+from hvdtape._keras.layers.idle import without_idle_batches
+from hvdtape._keras.losses.added import find_added_losses
 from hvdtape._keras.losses.joint import JointLoss
 from hvdtape._keras.metrics.sources import MetricSources, metric_variables
 from hvdtape._reduction.sample_weights import Factors, Part, Purpose, SampleWeights
@@ -34,7 +37,11 @@ class Step:
         self._weights = state.members.sample_weights or SampleWeights()
         self._loss = JointLoss(state, self._weights, training)
         self._aggregated: list[keras.Variable] = []
+        self.graph: tf.Graph | None = None
+        """Its first trace, unless the model runs eagerly."""
+        self.layers_that_add_losses: list[keras.Layer] = []
         self._spare: Nest = None
+        self._has_warned_of_shapes = False
         self._built = False
         self._holds_collectives = bool(model.run_eagerly)  # Only a trace could tell.
         self._forget_traces()
@@ -49,6 +56,12 @@ class Step:
         self._function = function(
             self._traced, jit_compile=self._model.jit_compile, reduce_retracing=True
         )
+
+    def row_shapes(self, batch: Batch | None) -> int:
+        """A digest of those that this rank will run the step with."""
+        data = next((part for part in batch or () if sample_count(part)), self._spare)
+        shapes = [tuple(getattr(part, "shape", ())[1:]) for part in tf.nest.flatten(data)]
+        return 0 if data is None else zlib.crc32(str(shapes).encode())
 
     def fill(self, batch: Batch | None, element_spec: Nest) -> Batch:
         """Gives idle replicas some data: they must run the step to join its collectives."""
@@ -76,7 +89,10 @@ class Step:
         traced = not model.run_eagerly
         outdated = traced and self._trace(batch)
         if self._state.members.hops:
-            self._loss.added_sums = find_added_sums(self._state, batch[0], self._training, traced)
+            added = find_added_losses(self._state, batch[0], self._training, traced)
+            self._loss.added_sums = frozenset(key for key, is_sum in added.items() if is_sum)
+            owners = {owner for owner, _ in added}
+            self.layers_that_add_losses = [m for m in compat.layers_of(model) if id(m) in owners]
         aggregated = self._state.aggregated_variables()
         outdated |= bool(self._loss.added_sums) or len(aggregated) != len(self._aggregated)
         self._aggregated = aggregated
@@ -92,16 +108,24 @@ class Step:
     def _trace(self, batch: Batch) -> bool:
         """Returns whether the step turned out to reduce its gradients in another way."""
         correction = self._loss.correction
-        graph = self._function.get_concrete_function(batch).graph  # type: ignore[attr-defined]
+        self.graph = graph = self._function.get_concrete_function(batch, True).graph  # type: ignore[attr-defined]
         if not self._training:
             self._holds_collectives = any(map(holds_uncompiled, graph.get_operations()))
         self._loss.learn_correction()
         return self._loss.correction != correction and self._loss.needs_all_ranks
 
-    def run(self, batch: Batch, counts: list[int], rank_counts: list[int]) -> Sequence[Nest]:
+    def run(
+        self,
+        batch: Batch,
+        counts: list[int],
+        rank_counts: list[int],
+        rows_match: bool = True,
+        eagerly: bool = False,
+    ) -> Sequence[Nest]:
         """Returns each replica's logs. One that counts no sample leaves no trace of its data.
 
         `counts` are the samples of this rank's replicas, and `rank_counts` those of all ranks.
+        `rows_match` says whether their rows have the same shapes.
         """
         if self._generation != self._state.generation:
             self._forget_traces()
@@ -111,9 +135,18 @@ class Step:
         def weigh_again() -> None:
             self._weights.set(self._factors(counts, rank_counts))
 
-        with self._weights.during_step(self._factors(counts, rank_counts)), raising_interrupts():
-            eager = self._model.run_eagerly
-            logs = self._on_replicas(batch, weigh_again) if eager else self._function(batch)
+        eager = eagerly or self._model.run_eagerly
+        with (
+            without_idle_batches(self._state, rank_counts),
+            self._weights.during_step(self._factors(counts, rank_counts)),
+            raising_interrupts(),
+        ):
+            if eager:
+                logs = self._on_replicas(batch, weigh_again, rows_match)
+            else:
+                logs = self._function(batch, rows_match or not self._loss.pools)
+        if self._loss.pools and not rows_match:
+            self._warn_of_shapes()
         if eager and self._loss.learn_correction():
             raise RuntimeError(
                 "This step reduces its gradients in its own way, which with run_eagerly=True came "
@@ -123,6 +156,15 @@ class Step:
         for copy in self._data_dependent(idle):
             copy.assign(before.get(copy.ref(), tf.zeros_like(copy)))
         return logs
+
+    def _warn_of_shapes(self) -> None:
+        if not self._has_warned_of_shapes and self._state.rank == 0:
+            logger.warning(
+                "The loss does not split by samples, and the ranks' rows differ in shape, so each "
+                "rank pools over its own. Pad all batches alike, or return a loss for each token "
+                "and let a Keras mask or ignore_class leave out the padding."
+            )
+        self._has_warned_of_shapes = True
 
     def _factors(self, counts: list[int], rank_counts: list[int]) -> Factors:
         active = tuple(float(count > 0) for count in counts)
@@ -154,15 +196,17 @@ class Step:
                 yield from (copies[index % len(copies)] for index in replicas)
 
     @tf.autograph.experimental.do_not_convert
-    def _traced(self, batch: Batch) -> Sequence[Nest]:
-        return self._on_replicas(batch, lambda: None)
+    def _traced(self, batch: Batch, may_gather: bool) -> Sequence[Nest]:
+        return self._on_replicas(batch, lambda: None, may_gather)
 
-    def _on_replicas(self, batch: Batch, on_keras_mean: Callable[[], None]) -> Sequence[Nest]:
+    def _on_replicas(
+        self, batch: Batch, on_keras_mean: Callable[[], None], may_gather: bool
+    ) -> Sequence[Nest]:
         strategy, processes = self._strategy, self._state.processes
         with contextlib.ExitStack() as stack:
             if self._aggregated and processes:
                 stack.enter_context(aggregating(self._aggregated, processes, self._weights))
-            stack.enter_context(self._loss.applied(on_keras_mean))
+            stack.enter_context(self._loss.applied(on_keras_mean, may_gather))
             note = stack.enter_context(self.sources.watching(self._model))
             data = batch[0] if self._replicas == 1 else distribute_values(strategy, batch)
             outputs = strategy.run(self._on_replica, args=(data, note))

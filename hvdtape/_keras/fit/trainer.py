@@ -17,6 +17,7 @@ from hvdtape._keras.fit.iterators import Iterators
 from hvdtape._keras.fit.passes import JointDecision, Pass, PassOptions
 from hvdtape._keras.fit.rates import Rates
 from hvdtape._keras.fit.state import ModelState, optimizers_of
+from hvdtape._keras.fit.step import Step
 from hvdtape._keras.layers.batch_norm import synchronize_layers
 from hvdtape._keras.metrics.logs import parse_method
 from hvdtape._public.arguments import Among
@@ -86,6 +87,8 @@ class Trainer:
         self.hook_options: HookOptions | None = None
         """Set by `distribute`. Horovod's callbacks leave the hooking to the script."""
         self.method = "auto"
+        self.check: Callable[[Step, str, Nest], None] | None = None
+        """For the first step of a `fit`."""
         self.scope = Scope()
         self._passes: dict[bool, Pass] = {}
         self._data = {training: _Data() for training in (False, True)}
@@ -179,10 +182,10 @@ class Trainer:
             getattr(type(model), f"make_{kind}_function")(model, force=True)
             self._passes[training] = Pass(self.state, training)
             compat.replace(model, entry, _Dispatch(self._run, training, compat.get(model, entry)))
-        self._method()  # A bad one raises before any step.
+        self.log_method()  # A bad one raises before any step.
         return compat.get(model, entry)
 
-    def _method(self) -> str:
+    def log_method(self) -> str:
         # The public property raises until it has been set.
         attribute = compat.get(self.model, "Model._distribute_reduction_method") or "auto"
         return parse_method(attribute if self.method == "auto" else self.method)
@@ -198,11 +201,12 @@ class Trainer:
         scope, epoch = self.scope, self._data[training].epoch()
         decisions: list[JointDecision] = [self.rates, *scope.decisions]
         return PassOptions(
-            self._method(),
+            self.log_method(),
             scope.exact_train_logs if training else scope.exact_test_logs,
             decisions if training else [],
             looks_ahead=scope.looks_ahead and epoch is not None,
             step_limit=epoch.num_batches if epoch else None,
+            check=self.check if training and scope.in_fit else None,
         )
 
     def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:

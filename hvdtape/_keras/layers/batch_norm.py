@@ -93,7 +93,8 @@ def _moments(
     spread = total(tf.square(inputs - tf.stop_gradient(mean)))
     # One message. In float64, a variance survives the subtraction of a large squared mean.
     n, mean, spread = (tf.cast(tf.reshape(t, [-1]), tf.float64) for t in (count, mean, spread))
-    sums = tf.stack([n, n * mean, spread + n * mean**2])
+    center = tf.stop_gradient(mean)  # In this form, the sum of squares is right to every order.
+    sums = tf.stack([n, n * mean, spread + n * center * (2 * mean - center)])
     n, first, second = tf.unstack(allreduce(sums, op=Sum, process_set=process_set))
     mean = tf.math.divide_no_nan(first, n)
     variance = tf.maximum(tf.math.divide_no_nan(second, n) - mean**2, 0)

@@ -18,6 +18,9 @@ from hvdtape._base.ops import Adasum, Average, ReduceOp, Sum
 from hvdtape._base.types import Nest
 from hvdtape._job import current
 from hvdtape._keras.fit.state import ModelState
+from hvdtape._keras.losses.pooled import form_of, gathered
+from hvdtape._keras.losses.row_mixing import Form
+from hvdtape._keras.metrics.trackers import weighing_trackers
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
 from hvdtape._reduction.sample_weights import Part, SampleWeights
@@ -64,14 +67,18 @@ class JointLoss:
         self.is_keras_mean = self._is_stock
         """Whether the step's gradients come from losses that Keras has scaled for a strategy."""
         self.needs_all_ranks = False
+        self.pools = False
+        """Whether a compiled loss has turned out not to split by samples."""
+        self._may_gather, self._gathers = True, 0
         self._corrected = Correction.NONE
         self._rows: tf.Tensor | None = None
         self._reductions_before = collections.Counter(weights.gradient_reductions)
         self._on_keras_mean: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
-    def applied(self, on_keras_mean: Callable[[], None]) -> Iterator[None]:
-        """Holds for one trace or one eager step."""
+    def applied(self, on_keras_mean: Callable[[], None], may_gather: bool) -> Iterator[None]:
+        """Holds for one trace or one eager step. Rows of different shapes cannot be gathered."""
+        self._may_gather, self._gathers = may_gather, self._weights.gathers
         self._reductions_before = collections.Counter(self._weights.gradient_reductions)
         self._on_keras_mean, self._corrected = on_keras_mean, Correction.NONE
         with contextlib.ExitStack() as stack:
@@ -79,6 +86,7 @@ class JointLoss:
                 self._wrap_compiled_loss(stack)
                 self._wrap_attributes(stack)
                 self._wrap_added_losses(stack)
+                stack.enter_context(weighing_trackers(self._model, self._share))
             yield
         self._rows = None
 
@@ -103,7 +111,7 @@ class JointLoss:
             return
 
         def wrap() -> None:
-            term = functools.partial(_Term, self._compiled_term, stack)
+            term = functools.partial(_Term, self._compiled_term, stack, compute=self._compute)
             stack.enter_context(compat.wrapping_losses(compile_loss, term))
             for tracker in getattr(compile_loss, "metrics", ()):
                 update = functools.partial(self._track, tracker.update_state)
@@ -125,7 +133,9 @@ class JointLoss:
         for name, value in list(attributes.items()):
             if isinstance(value, keras.losses.Loss) and value is not compiled:
                 correct = self._correct if name == "loss" else self._correct_if_masked
-                attributes[name] = _Term(correct, stack, value)
+                attributes[name] = _Term(
+                    correct, stack, value, self._compute if name == "loss" else None
+                )
                 stack.callback(attributes.__setitem__, name, value)
 
     def _wrap_added_losses(self, stack: contextlib.ExitStack) -> None:
@@ -149,6 +159,42 @@ class JointLoss:
 
         for layer in compat.layers_of(self._model) if self.added_sums else ():
             wrap(layer)
+
+    def _compute(
+        self, loss: keras.Loss, y_true: Nest, y_pred: Nest, sample_weight: Nest
+    ) -> tf.Tensor | None:
+        """The value of a loss that reduces the batch by itself. None for any other."""
+        # A step may gather by itself, or scale its loss for a strategy.
+        has_gathered = self._weights.gathers > self._gathers
+        is_users_job = has_gathered if self._replicas == 1 else not self._is_stock
+        form = form_of(loss, y_true, y_pred) if self.correction and not is_users_job else None
+        if form in (None, Form.EACH_ROW):
+            return None
+        self._see_keras_mean()
+        self._rows = _rows(y_pred)
+        masks = [compat.get(batch, "Tensor._keras_mask") for batch in tf.nest.flatten(y_pred)]
+        is_weighted = any(found is not None for found in (sample_weight, *masks))
+        if (
+            form in (Form.MEAN, Form.SUM) and not is_weighted
+        ):  # Keras scales no scalar for a strategy.
+            value = loss(y_true, y_pred)
+            if form is Form.SUM:
+                return self._scale(
+                    value, self._inverse_part() / self._keras_divisor, Correction.ALL
+                )
+            return value / self._keras_divisor
+        self.pools = self.needs_all_ranks = True
+        if not self._may_gather:
+            return None
+        with self._keeping_added_losses():
+            arguments = gathered(self._process_set, y_true, y_pred, sample_weight)
+        self._gathers = self._weights.gathers
+        self._corrected = max(self._corrected, Correction.MASKED_MEANS)
+        # Keras divides a mean over values by a strategy's replicas, and nothing else.
+        is_mean = loss.reduction not in ("sum", *_UNREDUCED) and (
+            is_weighted or form is Form.ALL_ROWS
+        )
+        return tf.reduce_sum(loss(*arguments)) / (1 if is_mean else self._keras_divisor)
 
     def _compiled_term(
         self, loss: keras.losses.Loss, value: tf.Tensor, count: tf.Tensor | None, y_pred: Nest
@@ -181,14 +227,24 @@ class JointLoss:
             return value
         self._see_keras_mean()
         self.needs_all_ranks = True
-        layers = compat.layers_of(self._model) if self._replicas > 1 else []
-        added = [(found := compat.get(layer, "Layer._losses"), list(found)) for layer in layers]
         route = current.route(self._process_set)
-        (mean,) = reduce_tensors(route, [count], Options(Average), route.weight(Sum))
-        for found, own in added:  # Meanwhile, the other replicas have run the same layers.
-            found[:] = own
+        with self._keeping_added_losses():
+            (mean,) = reduce_tensors(route, [count], Options(Average), route.weight(Sum))
         factor = tf.math.divide_no_nan(count, mean * self._weights.factor(Part.OF_REPLICA))
         return self._scale(value, factor, Correction.MASKED_MEANS)
+
+    @contextlib.contextmanager
+    def _keeping_added_losses(self) -> Iterator[None]:
+        """During a collective, the other replicas run the same layers."""
+        layers = compat.layers_of(self._model) if self._replicas > 1 else []
+        added = [(found := compat.get(layer, "Layer._losses"), list(found)) for layer in layers]
+        yield
+        for found, own in added:
+            found[:] = own
+
+    def _share(self) -> tf.Tensor:
+        self.needs_all_ranks = True
+        return self._weights.factor(Part.OF_REPLICA) / self._members
 
     def _inverse_part(self) -> tf.Tensor:
         """The samples of the combined batch, over this replica's."""
@@ -226,9 +282,14 @@ class _Term:
     """Stands in for a Keras loss, and has `correct` adjust what that returns."""
 
     def __init__(
-        self, correct: Callable[..., tf.Tensor], stack: contextlib.ExitStack, loss: keras.Loss
+        self,
+        correct: Callable[..., tf.Tensor],
+        stack: contextlib.ExitStack,
+        loss: keras.Loss,
+        compute: Callable[..., tf.Tensor | None] | None = None,
     ) -> None:
-        self._loss, self._correct = loss, correct
+        """If `compute` returns a value, that needs no correction."""
+        self._loss, self._correct, self._compute = loss, correct, compute
         self._unreduced: tf.Tensor | None = None
         call = loss.call
 
@@ -244,6 +305,9 @@ class _Term:
 
     @tf.autograph.experimental.do_not_convert
     def __call__(self, y_true: Nest, y_pred: Nest, sample_weight: Nest = None) -> tf.Tensor:
+        value = self._compute(self._loss, y_true, y_pred, sample_weight) if self._compute else None
+        if value is not None:
+            return value
         value = self._loss(y_true, y_pred, sample_weight)
         return self._correct(self._loss, value, self._count(y_pred, sample_weight), y_pred)
 

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -92,22 +93,33 @@ def _find_rules(metric: keras.Metric) -> dict[int, Rule]:
     variables = metric.variables
 
     def update(start: float, arguments: list[tf.Tensor]) -> list[np.ndarray]:
-        state = [tf.cast(tf.fill(v.shape, start), v.dtype) for v in variables]
+        state = [tf.cast(tf.fill(v.shape, min(start, _huge(v))), v.dtype) for v in variables]
         return [np.asarray(v, np.float64) for v in metric.stateless_update_state(state, *arguments)]
 
     for arguments in _trial_arguments(metric):
         try:
-            results = [update(start, arguments) for start in (-1024.0, 0.0, 1024.0)]
+            results = [update(start, arguments) for start in (-1024.0, 0.0, 1024.0, math.inf)]
         except Exception:  # It takes other shapes.
             continue
         if np.isfinite(np.concatenate([value.ravel() for value in results[1]])).all():
-            return {id(v): _rule(*found) for v, *found in zip(variables, *results, strict=True)}
+            return {
+                id(v): _rule(_huge(v), *found)
+                for v, *found in zip(variables, *results, strict=True)
+            }
     return dict.fromkeys(map(id, variables), Rule.UNKNOWN)
 
 
-def _rule(low: np.ndarray, zero: np.ndarray, high: np.ndarray) -> Rule:
-    """From a variable's values after one update from -1024, 0 and 1024."""
-    if np.allclose([low + 1024, high - 1024], zero, rtol=1e-2, atol=1):
+def _huge(variable: keras.Variable) -> float:
+    """So large that a sum loses a batch in it, and any decay shows."""
+    return 2.0**80 if variable.dtype in ("float32", "float64", "bfloat16") else 1024.0
+
+
+def _rule(
+    huge: float, low: np.ndarray, zero: np.ndarray, high: np.ndarray, top: np.ndarray
+) -> Rule:
+    """From a variable's values after one update from -1024, 0, 1024 and `huge`."""
+    decays = huge > 1024 and (top != huge).any()
+    if np.allclose([low + 1024, high - 1024], zero, rtol=1e-2, atol=1) and not decays:
         return Rule.SUM
     if np.allclose([zero, high], [np.maximum(low, 0), np.maximum(low, 1024)]):
         return Rule.MAX

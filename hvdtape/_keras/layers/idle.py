@@ -1,0 +1,31 @@
+"""Keeps the stand-in batch of a rank whose data has ended out of its layers' variables."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import keras
+
+from hvdtape._base.variables import assign_locally, identity, unwrap
+from hvdtape._collectives.tensors import broadcast
+from hvdtape._keras.fit.state import ModelState
+from hvdtape._keras.layers.aggregation import has_aggregation, layer_variables
+from hvdtape._state.compare import differing
+
+
+@contextlib.contextmanager
+def without_idle_batches(state: ModelState, rank_counts: Sequence[int]) -> Iterator[None]:
+    """Around a step. If a variable was equal on all ranks, an idle one takes the new value from a
+    rank that had data. Otherwise it keeps its old one."""
+    processes, variables = state.processes, []
+    if processes and any(rank_counts) and not all(rank_counts):
+        found = layer_variables(state.model, exempt=(keras.layers.BatchNormalization,))
+        variables = [variable for variable in found if not has_aggregation(variable)]
+    own = {identity(v): unwrap(v).read_value() for v in differing(processes, variables)}
+    yield
+    for variable in differing(processes, variables):
+        assert processes
+        if (value := own.get(identity(variable))) is None:
+            leader = next(rank for rank, count in enumerate(rank_counts) if count)
+            value = broadcast(processes, unwrap(variable).read_value(), leader)
+        if not rank_counts[processes.rank]:
+            assign_locally(variable, value)

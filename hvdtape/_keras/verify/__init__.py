@@ -1,0 +1,1 @@
+"""Runs a step on the ranks and in one process, and compares."""

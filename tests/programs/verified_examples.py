@@ -1,0 +1,31 @@
+"""Runs each example up to the line that trains, and has `hvd.verify` check its step instead."""
+
+import runpy
+import sys
+import tempfile
+
+import hvdtape as hvd
+from tests import jobs
+
+EXAMPLES = [  # Each with that line's start, and the arguments for `verify`.
+    ("anywhere", "model.fit(", "model, train"),
+    ("keras_fit", "model.fit(", "model, *hvd.shard(train)"),
+    ("elastic_fit", "@hvd.elastic.run", "model, *hvd.shard(task.load()[0])"),
+    ("language_model", "hvd.distribute(model).fit(", "hvd.distribute(model), data"),
+    ("language_model", "hvd.verify(", "gradients_of, data"),
+    ("custom_loop", "for epoch in", "train_step, *hvd.shard((images, labels))"),
+    ("sharded_embeddings", "losses = [", "train_step, batches[0], worth[batches[0, :, 0]]"),
+    ("combined", "for epoch in", "train_step, dataset"),
+]
+
+folder = jobs.ROOT / "examples"
+assert {name for name, *_ in EXAMPLES} == {path.stem for path in folder.glob("*.py")} - {"task"}
+sys.path.insert(0, str(folder))
+for name, line, arguments in EXAMPLES:
+    source, sys.argv = (folder / f"{name}.py").read_text(), [name]
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as file:  # AutoGraph reads the source.
+        file.write(f"{source[: source.index(line)]}unchecked = hvd.verify({arguments})\n")
+        file.flush()
+        unchecked = runpy.run_path(file.name)["unchecked"]
+    if hvd.rank() == 0:
+        print(f"{name} passes, but for {unchecked}", flush=True)
