@@ -80,6 +80,16 @@ def test_ranks_that_make_no_step_keep_the_place_in_the_epoch(tmp_path):
 
 
 @slow
+def test_the_job_survives_a_rank_0_that_is_killed_while_it_publishes_a_backup(tmp_path):
+    with Cluster(tmp_path, [A, B], "fit", "--rank-0-dies-publishing") as cluster:
+        cluster.wait_for_steps(1, count=2 * SAMPLES // BATCH + 1)
+        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        assert "left: it got SIGKILL" in cluster.finish()
+    assert metadata["ranks"] == 1
+    assert_replayed(cluster, most_undone=1)
+
+
+@slow
 @pytest.mark.parametrize("way", ["two fits", "loop", "callbacks"])
 def test_announced_changes_lose_nothing_even_within_a_window(tmp_path, way):
     with Cluster(tmp_path, HOSTS, way, "--accumulation", 5, "--powersgd") as cluster:

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._communicator import locality
+from hvdtape._state.backup_files import BackupFiles
 from tests.elastic import BATCH, build, data, flat
 
 parser = argparse.ArgumentParser()
@@ -21,6 +22,7 @@ parser.add_argument("way", choices=["fit", "two fits", "loop", "callbacks"])
 parser.add_argument("--accumulation", type=int)
 parser.add_argument("--powersgd", action="store_true")
 parser.add_argument("--last-rank-dies-in-step", type=int)
+parser.add_argument("--rank-0-dies-publishing", action="store_true")
 parser.add_argument("--xla", action="store_true")
 arguments = parser.parse_args()
 folder = arguments.folder
@@ -68,6 +70,16 @@ average_of_ranks = tf.function(lambda: hvd.allreduce(hvd.rank() + 1.0))
 matrix, codec = tf.Variable(tf.zeros([16, 16])), hvd.Compression.powersgd(1, start_step=2)
 
 
+def die_publishing(files):
+    name = "latest.weights.h5"
+    Path(files.folder, "written", name).replace(Path(files.folder, name))
+    signal.raise_signal(signal.SIGKILL)
+
+
+if is_first and arguments.rank_0_dies_publishing:
+    BackupFiles._publish = die_publishing
+
+
 def begin():
     global attempt
     attempt = hvd.broadcast_object(time.time())
@@ -81,7 +93,9 @@ def fit():
     callbacks = [
         Stops(),
         keras.callbacks.CSVLogger(folder / "log.csv"),
-        keras.callbacks.BackupAndRestore(str(folder / "backup"), save_freq=10**6),
+        keras.callbacks.BackupAndRestore(
+            str(folder / "backup"), "epoch" if arguments.rank_0_dies_publishing else 10**6
+        ),
     ]
     options = {"verbose": 0, "shuffle": False}
     if arguments.way == "two fits":

@@ -21,6 +21,7 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
+gc.set_threshold(50_000)  # A trace makes many objects, and frees few.
 
 
 @pytest.fixture(params=["eager", "graph"])
