@@ -27,7 +27,7 @@ targets = tokens[:, 1:]
 inputs = np.where(targets > 0, tokens[:, :-1], 0)
 data = tf.data.Dataset.from_tensor_slices(hvd.shard((inputs, targets)))
 data = data.batch(arguments.batch // hvd.size())
-cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0)
 
 
 def make_model() -> keras.Model:

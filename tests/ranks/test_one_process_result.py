@@ -22,6 +22,7 @@ from tests.ranks.test_losses import assert_like_one_process, both_ways, sgd
 from tests.ranks.world import RANK, SIZE, logged, several_ranks, slow
 
 QUIET = {"verbose": 0, "shuffle": False}
+do_not_convert = tf.autograph.experimental.do_not_convert
 two_ranks = pytest.mark.skipif(SIZE != 2, reason="its values are those of two ranks")
 
 
@@ -116,7 +117,7 @@ class Watching(keras.Model):
         self.seen, self.largest, self.steps = (
             self.add_weight(shape, "zeros", trainable=False) for shape in ((4,), (), ())
         )
-        self.amax = self.add_weight((), "zeros")
+        self.amax, self.w = self.add_weight((), "zeros"), self.add_weight((), "zeros")
         self.amax.overwrite_with_gradient = True
         self.built = True
 
@@ -126,7 +127,7 @@ class Watching(keras.Model):
         self.seen.assign(seen)
         self.largest.assign(self.largest + x[0])
         self.steps.assign_add(1)
-        self.optimizer.apply([x[0]], [self.amax])
+        self.optimizer.apply([x[0], x[0]], [self.amax, self.w])
         return {}
 
 
@@ -145,7 +146,8 @@ def test_nothing_of_a_stand_in_batch_is_used(options, idle):
         rows, batch_size=1, callbacks=keras.callbacks.LambdaCallback(on_epoch_end=note), **QUIET
     )
     assert_close([model.seen.numpy(), model.amax.numpy()], [[100] * 4, 100])
-    assert found == [[rows.sum(), 2]]
+    if model.largest.aggregation == "none":  # Keras 3.5 knows only "mean" and the like.
+        assert found == [[rows.sum(), 2]]
 
 
 @two_ranks
@@ -192,8 +194,16 @@ def test_each_collective_is_right_to_second_order(name, xla_when_slow):
 
     x = tf.constant(np.random.default_rng(0).uniform(0.5, 1.2, (SIZE, SIZE, 2)), tf.float32)
     (ours, stacked), scales = COLLECTIVES[name], tf.range(1.0, SIZE + 1)[:, None, None]
-    found = xla_when_slow(lambda own: penalty_gradient(ours, own, RANK + 1.0))(x[RANK])
+    step = do_not_convert(lambda own: penalty_gradient(ours, own, RANK + 1.0))
+    found = xla_when_slow(step)(x[RANK])
     assert_close(found, penalty_gradient(stacked, x, scales)[RANK], 1e-4)
+
+
+class PlainMoments(keras.layers.BatchNormalization):
+    """Older releases of Keras stop the gradient at the mean, which is right only to first order."""
+
+    def _moments(self, inputs, mask):
+        return tf.reduce_mean(inputs, 0), tf.math.reduce_variance(inputs, 0)
 
 
 class Penalized(keras.Model):
@@ -207,7 +217,7 @@ class Penalized(keras.Model):
 @pytest.mark.parametrize("options", [{"run_eagerly": True}, slow({})], ids=str)
 def test_a_gradient_penalty_through_batch_norm_on_uneven_batches(options):
     def make(seed, run_eagerly=False):
-        norm = keras.layers.BatchNormalization(synchronized=bool(made))
+        norm = hvd.SyncBatchNormalization() if made else PlainMoments()
         made.append(compiled(mlp(seed, Penalized, norm), sgd(), run_eagerly=run_eagerly))
         return made[-1]
 

@@ -217,6 +217,29 @@ def test_masked_and_added_losses_equal_one_process(strategy, reduction):
     assert_same_weights(model, reference, 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loss",
+    [
+        keras.losses.Dice(),
+        lambda y, p: tf.reduce_mean((y - p) ** 2),
+        lambda y, p: tf.reduce_sum((y - p) ** 2),
+        lambda y, p: tf.reduce_logsumexp(tf.matmul(y, p, transpose_b=True), axis=1),
+    ],
+    ids=["dice", "mean", "sum", "contrastive"],
+)
+def test_a_loss_that_reduces_the_batch_by_itself(strategy, loss):
+    def make(seed, **options):
+        return compiled(mlp(seed), keras.optimizers.SGD(0.02), loss=loss, **options)
+
+    data, reference = regression(9), make(0, run_eagerly=True)
+    with strategy.scope():
+        model, part = hvd.distribute(make(RANK)), batches(*hvd.shard(data), size=8 // RANKS)
+    found = model.fit(part, **QUIET).history
+    assert_close(found, reference.fit(batches(*data, size=8), **QUIET).history, 1e-4)
+    assert_same_weights(model, reference, 1e-4)
+
+
 def test_a_given_weight_and_a_metrics_result(strategy):
     w, optimizer = setup(strategy)
     with strategy.scope():
@@ -283,6 +306,22 @@ def test_one_process_writes_and_all_resume(strategy, tmp_path):
     train(1, backup(), keras.callbacks.ModelCheckpoint(tmp_path / "model.keras"))
     assert (tmp_path / "model.keras").exists() == (RANK == WORKER == 0)
     assert_same_weights(train(2, backup()), train(2))
+
+
+@pytest.mark.slow
+def test_an_epoch_resumes_with_its_window_and_each_replicas_metrics(strategy, tmp_path):
+    def train(*callbacks):
+        with strategy.scope():
+            model = compiled(mlp(), keras.optimizers.SGD(0.1, 0.9), metrics=["mae"])
+            hvd.distribute(model, backward_passes_per_step=2)
+        history = model.fit(batches(*regression(48), size=8), callbacks=callbacks, **QUIET)
+        return history.history, model.get_weights()
+
+    backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"), save_freq=3)
+    crash = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: 1 / (4 - batch))
+    with pytest.raises(ZeroDivisionError):
+        train(backup, crash)
+    assert_close(train(backup), train(), 1e-5)
 
 
 def test_product_and_adasum_span_the_replicas_and_alltoall_is_refused(strategy):
