@@ -5,3 +5,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # These need ranks or devices from the start, so test_launches.py runs them.
 _NEEDS = {"ranks": "TEST_RANKS", "strategies": "TEST_STRATEGY"}
 collect_ignore = [folder for folder, variable in _NEEDS.items() if variable not in os.environ]
+
+
+def pytest_collection_modifyitems(items):
+    """The longest launch starts first, so that the other tests run beside it and not before."""
+    items.sort(key=lambda item: item.name != "test_the_behaviour_on_two_ranks")

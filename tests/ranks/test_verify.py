@@ -206,6 +206,16 @@ def test_fit_goes_on_if_the_trial_fails_on_one_rank():
     assert_close(model.get_weights(), reference.get_weights(), 1e-5)
 
 
+def test_fit_does_not_repeat_an_eager_step_of_the_users():
+    def counted(y, prediction):
+        calls.append(len(y))
+        return mean_error(y, prediction)
+
+    calls, model = [], compiled(mlp(kind=stepping(counted)), run_eagerly=True)
+    hvd.distribute(model).fit(*regression(4, RANK), **QUIET)
+    assert calls == [4]
+
+
 def test_fit_warns_of_a_clip_before_the_reduction():
     class Clipping(Scalar):
         def train_step(self, x):

@@ -19,6 +19,8 @@ from hvdtape._keras.fit.state import BuiltFor, ModelState
 from hvdtape._state.inventory import Entry, Inventory, Kind, Placement
 from hvdtape._state.snapshot import Snapshot, copy_to_host, restore
 
+_BUILT = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.WINDOW)
+
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
@@ -131,9 +133,6 @@ class Resumption:
                 stock(*args, **kwargs)
 
         self._call.cleanup.enter_context(compat.replacing(callback, hook, unless_replayed))
-
-
-_BUILT = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.WINDOW)
 
 
 def _signature(entry: Entry) -> tuple[str, Placement]:

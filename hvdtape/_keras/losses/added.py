@@ -43,7 +43,7 @@ def find_added_losses(
             )
     notes = state.exchange("added losses", own)
     if any(len(note[0]) != len(once) for note in notes):
-        return dict.fromkeys(once, False)
+        return {}
     small, large = np.abs(notes).sum(axis=0)
     is_sum = large > np.sqrt(_REPEATS) * small
     unknown = [key for key, size in zip(once, small + large, strict=True) if not size]

@@ -133,9 +133,8 @@ class JointLoss:
         for name, value in list(attributes.items()):
             if isinstance(value, keras.losses.Loss) and value is not compiled:
                 correct = self._correct if name == "loss" else self._correct_if_masked
-                attributes[name] = _Term(
-                    correct, stack, value, self._compute if name == "loss" else None
-                )
+                compute = self._compute if name == "loss" else None
+                attributes[name] = _Term(correct, stack, value, compute)
                 stack.callback(attributes.__setitem__, name, value)
 
     def _wrap_added_losses(self, stack: contextlib.ExitStack) -> None:
@@ -174,15 +173,10 @@ class JointLoss:
         self._rows = _rows(y_pred)
         masks = [compat.get(batch, "Tensor._keras_mask") for batch in tf.nest.flatten(y_pred)]
         is_weighted = any(found is not None for found in (sample_weight, *masks))
-        if (
-            form in (Form.MEAN, Form.SUM) and not is_weighted
-        ):  # Keras scales no scalar for a strategy.
-            value = loss(y_true, y_pred)
-            if form is Form.SUM:
-                return self._scale(
-                    value, self._inverse_part() / self._keras_divisor, Correction.ALL
-                )
-            return value / self._keras_divisor
+        if form in (Form.MEAN, Form.SUM) and not is_weighted:
+            value = loss(y_true, y_pred) / self._keras_divisor  # Keras divides no scalar.
+            is_sum = form is Form.SUM
+            return self._scale(value, self._inverse_part(), Correction.ALL) if is_sum else value
         self.pools = self.needs_all_ranks = True
         if not self._may_gather:
             return None

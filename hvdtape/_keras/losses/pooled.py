@@ -30,6 +30,8 @@ def form_of(loss: keras.Loss, y_true: Nest, y_pred: Nest) -> Form | None:
         and getattr(vars(loss).get("fn"), "__name__", "") not in _POOLED_IN_KERAS
     ):
         return Form.EACH_ROW
+    if type(loss).__call__ is not keras.Loss.__call__:
+        return None
     if loss not in _forms:
         _forms[loss] = None
 

@@ -49,17 +49,15 @@ class FirstStepCheck:
     def __call__(self, step: Step, method: str, batch: Nest) -> None:
         """Collective, before a pass's first step. It warns, once for each compiled model."""
         state, model = self._state, self._state.model
-        if not state.processes or state.members.replicas or not _has_own_parts(model, step):
+        if not state.processes or state.members.replicas or not _is_due(model, step):
             return
-        is_new, self._checked_optimizer = (
-            model.optimizer is not self._checked_optimizer,
-            model.optimizer,
-        )
+        is_new = model.optimizer is not self._checked_optimizer
+        self._checked_optimizer = model.optimizer
         if not all(state.exchange("whether to verify", is_new)):  # An elastic job has newcomers.
             return
         try:
             difference, unchecked = verify_step(state, step, method, batch)
-        except Exception as error:  # Training went on before there was this check.
+        except Exception as error:  # A check must not end a job that would have run.
             if isinstance(error, tf.errors.OpError) and is_lost_connection(error):
                 raise
             difference, unchecked = None, [f"the step, because {error}"]
@@ -81,10 +79,10 @@ def _meet_again(state: ModelState) -> None:
     state.exchange("the end of verify", None)
 
 
-def _has_own_parts(model: keras.Model, step: Step) -> bool:
+def _is_due(model: keras.Model, step: Step) -> bool:
     methods = ((getattr(model, name), getattr(keras.Model, name)) for name in _METHODS)
     if any(getattr(own, "__func__", None) is not stock for own, stock in methods):
-        return True
+        return not model.run_eagerly  # Only a trace shows what such a step changes.
     compiled = [vars(model).get("loss"), compat.compiled_metrics(model), model.metrics]
     parts = [part for part in tf.nest.flatten(compiled) if not isinstance(part, str | None)]
     layers = step.layers_that_add_losses

@@ -1,4 +1,4 @@
-"""`verify`."""
+"""`hvd.verify`, for a model or a custom loop's function."""
 
 import contextlib
 import inspect

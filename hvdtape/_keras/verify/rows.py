@@ -16,6 +16,7 @@ from hvdtape._public.objects import allgather_object
 
 ROWS = (2, 3)
 """For the first two ranks. The others take part as ranks whose data has ended."""
+_SHUFFLES = ("ShuffleDatasetV3", "RandomDatasetV2")
 
 
 class Parts(NamedTuple):
@@ -98,9 +99,6 @@ def _with_own_seeds(dataset: tf.data.Dataset) -> tf.data.Dataset:
         node.ClearField("attr")
     copy = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return tf.data.experimental.from_variant(copy, dataset.element_spec)
-
-
-_SHUFFLES = ("ShuffleDatasetV3", "RandomDatasetV2")
 
 
 def _has_rows(part: Nest) -> bool:

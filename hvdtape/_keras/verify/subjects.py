@@ -62,14 +62,9 @@ class ModelStep:
         own, step = [counts[self._state.rank]], self._step
         with self._prepared():
             logs = step.run((batch,), own, counts, eagerly=True)
-            options: dict[str, Keyword] = {
-                "position": 1,
-                "method": self._method,
-                "keep_state": False,
-            }
-            workers = self._state.workers
+            combine = functools.partial(log_tools.combine, self._model, self._state.workers)
             return self._logs(
-                log_tools.combine(self._model, workers, step.sources, logs, own, **options)
+                combine(step.sources, logs, own, position=1, method=self._method, keep_state=False)
             )
 
     def _logs(self, logs: Nest) -> dict[str, Nest]:
@@ -118,10 +113,8 @@ class OwnStep:
         self._has_local = False
         with without_traces(), current.acting_alone(), trial.recording():
             graph = tf.function(lambda: self._call(batch) and None).get_concrete_function().graph
-        self.effect, self.variables = (
-            lasting_effect(graph),
-            sorted(graph.variables, key=creation_number),
-        )
+        self.effect = lasting_effect(graph)
+        self.variables = sorted(graph.variables, key=creation_number)
         dtypes = {tensor.dtype.name for op in graph.get_operations() for tensor in op.outputs}
         self.is_half_precision = not dtypes.isdisjoint(_HALF)
         self._statistics = [v for v in self.variables if "moving_mean" in v.name]
