@@ -29,7 +29,7 @@ from hvdtape._public.builds import (
     nccl_built,
     rocm_built,
 )
-from hvdtape._public.data import lockstep, shard, unshard
+from hvdtape._public.data import lockstep, shard, shard_files, unshard
 from hvdtape._public.exchanges import alltoall, grouped_reducescatter, reducescatter
 from hvdtape._public.objects import allgather_object, broadcast_object, broadcast_object_fn
 from hvdtape._public.optimizer import DistributedOptimizer, PartialDistributedOptimizer
@@ -125,6 +125,7 @@ __all__ = [
     "rocm_built",
     "run",
     "shard",
+    "shard_files",
     "shutdown",
     "size",
     "size_op",

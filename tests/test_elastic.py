@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests import jobs
+from tests import records as files
 from tests.elastic import BATCH, HOSTS, SAMPLES, Cluster
 from tests.models import assert_close
 
@@ -38,21 +39,17 @@ def assert_replayed(cluster, most_undone, accumulation=None):
 
 
 def assert_whole_epochs(cluster):
-    """Each epoch saw every sample, and less than a combined batch twice for each change."""
+    """Each epoch saw every sample once."""
     records = [record for step in cluster.steps()[0] for record in step]
     for _, epoch in itertools.groupby(records, lambda record: record["epoch"]):
-        found = list(epoch)
-        samples = [sample for record in found for sample in record["samples"]]
-        changes = len({record["attempt"] for record in found}) - 1
-        assert set(samples) == set(range(SAMPLES))
-        assert len(samples) - SAMPLES <= changes * (len(HOSTS) * BATCH - 1)
+        assert sorted(n for record in epoch for n in record["samples"]) == list(range(SAMPLES))
     with (cluster.folder / "log.csv").open() as file:
         logged = [int(row["epoch"]) for row in csv.DictReader(file)]
     assert list(dict.fromkeys(logged)) == list(range(records[-1]["epoch"] + 1))
 
 
 def test_fit_goes_on_when_a_worker_joins_and_rank_0_is_killed(tmp_path):
-    with Cluster(tmp_path, [A, B], "fit", shared=[A, B]) as cluster:
+    with Cluster(tmp_path, [A, B], "fit", "--shuffle", shared=[A, B]) as cluster:
         first = cluster.wait_for_steps(2)[0]["host"]
         change_hosts(cluster, HOSTS)
         cluster.wait_for_steps(2, since=strike(cluster, first))
@@ -70,13 +67,23 @@ def test_fit_goes_on_when_a_worker_joins_and_rank_0_is_killed(tmp_path):
 
 @slow
 def test_ranks_that_make_no_step_keep_the_place_in_the_epoch(tmp_path):
-    """Three ranks reach sample 18. Two round that down to 16, but one is lost before a step."""
+    """Three ranks reach sample 18. Two go on from there, but one is lost before a step."""
     with Cluster(tmp_path, HOSTS, "fit", "--last-rank-dies-in-step", 3) as cluster:
         resumed = cluster.wait_for_steps(1)[0]
         cluster.finish()
     assert {record["size"] for record in cluster.records() if record["step"] == 3} == {1, 2, 3}
     assert (resumed["step"], resumed["samples"]) == (3, [18, 19])
     assert_replayed(cluster, most_undone=0)
+
+
+@slow
+def test_shuffled_files_are_seen_once_although_a_worker_is_killed(tmp_path):
+    files.write(tmp_path, [30, 0, 5, SAMPLES - 35])
+    with Cluster(tmp_path, HOSTS, "fit", "--files", "--last-rank-dies-in-step", 3) as cluster:
+        cluster.wait_for_steps(1, count=SAMPLES)
+        cluster.finish()
+    assert_replayed(cluster, most_undone=0)
+    assert_whole_epochs(cluster)
 
 
 @slow

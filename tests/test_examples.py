@@ -72,6 +72,19 @@ def test_a_sharded_table_equals_one_process(engine, ranks):
 def test_every_example_passes_verify():
     output = jobs.succeed("mpi4py", 2, "-m", "tests.programs.verified_examples")
     gaps = dict(re.findall(r"^(\w+) passes, but for \[(.+)\]", output, re.M))
-    assert output.count("passes, but for") == 8
+    assert output.count("passes, but for") == 9
     assert "in one process" in gaps.pop("sharded_embeddings")  # No rank holds its whole table.
     assert set(gaps.values()) == {"'unequal batches, for which it needs `weight`'"}
+
+
+@pytest.mark.slow
+def test_training_from_files_is_pre_empted_and_goes_on_with_more_ranks(tmp_path):
+    arguments = ["examples/tfrecords.py", tmp_path, "--epochs", "60"]
+    job = jobs.start("mpi4py", 2, *arguments)
+    job.wait_for("Epoch 3/")
+    next(p for p in job.processes() if p.info["environ"].get("PMIX_RANK") == "1").terminate()
+    assert "All ranks have stopped" in job.finish().output
+    output = jobs.succeed("mpi4py", 3, *arguments)
+    assert "Epoch 2/" not in output
+    assert "repeats" not in output
+    assert figure(output, "test accuracy") >= 96

@@ -1,4 +1,4 @@
-"""Every private TensorFlow and Keras name that hvdtape uses, and every method that it replaces.
+"""Every private name of TensorFlow, Keras and Grain that is used, and every method replaced.
 
 Each is checked when it is first needed, so a release that drops one fails with a message
 instead of training wrongly.
@@ -38,9 +38,13 @@ TABLE = {
     "keras.src.random.seed_generator.global_seed_generator": Use.IMPORTED,
     "keras.src.saving.saving_lib.H5IOStore": Use.IMPORTED,
     "keras.src.saving.saving_lib._save_state": Use.IMPORTED,
+    "keras.src.trainers.data_adapters.array_slicing.TensorflowSparseWrapper": Use.IMPORTED,
+    "keras.src.trainers.data_adapters.array_slicing.convert_to_sliceable": Use.IMPORTED,
+    "keras.src.trainers.data_adapters.array_slicing.slice_tensorflow_sparse_wrapper": Use.IMPORTED,
     "keras.src.utils.tracking.is_tracking_enabled": Use.IMPORTED,
     "keras.src.losses.loss.apply_mask": Use.IMPORTED,
     "tensorflow.core.function.polymorphism.function_cache.FunctionCache": Use.IMPORTED,
+    "tensorflow.python.data.ops.iterator_ops.OwnedIterator": Use.IMPORTED,
     "tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def": Use.IMPORTED,
     "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
     "tensorflow.python.eager.context.context": Use.IMPORTED,
@@ -62,11 +66,17 @@ TABLE = {
     "ConcreteFunction._call_flat": Use.READ,
     "Context._rng": Use.OPTIONAL,
     "CrossDeviceOps._launchers": Use.READ,
+    "Dataset._batch_size": Use.OPTIONAL,
+    "Dataset._flat_structure": Use.READ,
     "Dataset._inputs": Use.READ,
+    "Dataset._seed": Use.READ,
+    "Dataset._seed2": Use.READ,
+    "Dataset._tensors": Use.READ,
     "Function.cached_definition": Use.READ,
     "Graph._add_function_recursive": Use.READ,
     "Graph._create_op_internal": Use.READ,
     "Graph._get_function": Use.READ,
+    "Iterator._iterator_resource": Use.READ,
     "Operation._add_control_input": Use.READ,
     "Operation._control_outputs": Use.READ,
     "Operation._set_attr": Use.READ,
@@ -82,8 +92,14 @@ TABLE = {
     "CompileLoss.flat_losses": Use.READ,
     "CompileMetrics._user_metrics": Use.OPTIONAL,
     "CompileMetrics._user_weighted_metrics": Use.OPTIONAL,
-    "EpochIterator._distributed_dataset": Use.READ,
+    "DataAdapter._dataset": Use.OPTIONAL,
+    "DataAdapter._inputs": Use.OPTIONAL,
+    "DataAdapter._shuffle": Use.READ,
+    "EpochIterator._current_iterator": Use.OPTIONAL,
+    "EpochIterator._distributed_dataset": Use.REPLACED,
     "EpochIterator._epoch_iterator": Use.OPTIONAL,
+    "EpochIterator._num_batches": Use.REPLACED,
+    "EpochIterator._steps_seen": Use.REPLACED,
     "Layer._flatten_layers": Use.READ,
     "Layer._get_own_losses": Use.REPLACED,
     "Layer._losses": Use.READ,
@@ -122,6 +138,15 @@ TABLE = {
     "Optimizer.save_own_variables": Use.REPLACED,
     "Optimizer.scale_loss": Use.REPLACED,
     "LossScaleOptimizer.dynamic_scale": Use.READ,
+    "TensorBoard._start_batch": Use.READ,
+    "TensorBoard._stop_batch": Use.READ,
+    "GrainDataset._batch_size": Use.OPTIONAL,
+    "GrainDataset._parents": Use.REPLACED,
+    "GrainDataset._reseed_each_epoch": Use.OPTIONAL,
+    "GrainDataset._seed": Use.READ,
+    "GrainDataset._start": Use.OPTIONAL,
+    "GrainDataset._step": Use.OPTIONAL,
+    "GrainDataset._update_length": Use.OPTIONAL,
 }
 
 CALLBACK_STATE = {
@@ -355,6 +380,40 @@ def create_op(
 
 def _find_function(graph: tf.Graph, name: str) -> object:
     return get(graph, "Graph._get_function")(name) or _find_function(graph.outer_graph, name)
+
+
+# Data.
+
+
+def owned_iterator_class() -> type:
+    return _load("tensorflow.python.data.ops.iterator_ops.OwnedIterator")
+
+
+def row_gatherer(arrays: object) -> Callable[[tf.Tensor], object]:
+    """Takes rows by their indices, from arrays that are converted as `fit` converts them."""
+    module = "keras.src.trainers.data_adapters.array_slicing"
+    converted = _load(f"{module}.convert_to_sliceable")(arrays, target_backend="tensorflow")
+    sparse = _load(f"{module}.TensorflowSparseWrapper")
+
+    def gather(data: object, rows: tf.Tensor) -> object:
+        if isinstance(data, sparse):
+            return _load(f"{module}.slice_tensorflow_sparse_wrapper")(data, rows)
+        if isinstance(data, dict):
+            return {name: gather(part, rows) for name, part in data.items()}
+        if isinstance(data, list | tuple):
+            parts = [gather(part, rows) for part in data]
+            return getattr(data, "_make", tuple)(parts)
+        return None if data is None else tf.gather(data, rows)
+
+    return functools.partial(gather, converted)
+
+
+def with_grain_parent(dataset: _Value, parent: object) -> _Value:
+    """Gives a copy of one of Grain's datasets another input."""
+    replace(dataset, "GrainDataset._parents", (parent,))
+    if update := get(dataset, "GrainDataset._update_length"):
+        update()
+    return dataset
 
 
 # Keras: variables and optimizers.

@@ -48,7 +48,7 @@ class ElasticFit(keras.callbacks.Callback):
         self._earlier = (record and record.snapshot) or {}
         self._snapshots: SnapshotsInPlace | None = None
         self._others_callbacks: Snapshot = {}
-        self._executions = self._combined_batch = 0
+        self._executions = 0
         if self.resumes:
             self._state.root = journal.root
             continue_logs(call)
@@ -71,7 +71,6 @@ class ElasticFit(keras.callbacks.Callback):
     def on_train_begin(self, logs: Nest = None) -> None:
         if self.resumes:
             Resumption(self._call, self.progress, self._load).begin()
-        self._call.trainer.current_pass(training=True).on_first_batch = self._executions_done
         self._share_callbacks()
 
     def on_epoch_begin(self, epoch: int, logs: Nest = None) -> None:
@@ -89,8 +88,6 @@ class ElasticFit(keras.callbacks.Callback):
         if any(proposals) or is_first or window is None or window.is_empty():
             self._record(
                 batch=position * steps,
-                # Ranks that make no step must not hand on the place as they rounded it.
-                samples=max(self.progress.samples, position * self._combined_batch),
                 is_in_epoch=True,
                 is_settled=any(proposals) or is_first,
             )
@@ -106,19 +103,11 @@ class ElasticFit(keras.callbacks.Callback):
         self._record(
             epoch=epoch + 1,
             batch=0,
-            samples=0,
             is_in_epoch=False,
             is_settled=False,
             is_stopped=bool(self.model.stop_training),
             history=[*self.progress.history, (epoch, to_json(logs))],
         )
-
-    def _executions_done(self, first_batch: int) -> int | None:
-        """Rounds down, so that no sample is passed over."""
-        self._combined_batch = sum(self._state.exchange("the first batch", first_batch))
-        if self.resumes and self._combined_batch and not self._call.has_fixed_steps:
-            return self.progress.samples // self._combined_batch
-        return None
 
     def _load(self, inventory: Inventory) -> Snapshot:
         state, earlier = self._state, self._earlier
@@ -142,6 +131,8 @@ class ElasticFit(keras.callbacks.Callback):
         if self._snapshots is None:
             self._snapshots = SnapshotsInPlace(self._call.inventory())
             changes |= layout_of(self._state)
+        if self._call.data:
+            changes["data"] = self._call.data.place
         self.progress = dataclasses.replace(self.progress, **changes)
         snapshot = self._others_callbacks | self._snapshots.take()
         write_backup = self.backup.write_alone if self.backup else None

@@ -23,8 +23,6 @@ class ElasticProgress(Progress):
 
     is_finished: bool = False
     steps: int = 0
-    samples: int = 0
-    """Those of all ranks that are done in this epoch, divided by `steps_per_execution`."""
     is_settled: bool = False
     """Whether every rank holds the mean of all ranks' residuals."""
     history: Sequence[tuple[int, Mapping[str, Json]]] = ()

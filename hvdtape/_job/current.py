@@ -17,6 +17,7 @@ from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines import strategy as strategies
 from hvdtape._engines.launcher import find_launcher
 from hvdtape._engines.protocol import ProcessEngine, Topology
+from hvdtape._job.step_times import times
 from hvdtape._job.timeline import Timeline
 from hvdtape._native.ledger import Ledger
 from hvdtape._reduction.route import Route
@@ -74,6 +75,10 @@ class Stats:
     """Completed collectives of every kind, hvdtape's own control messages included."""
     seconds_waiting: float = 0.0
     """Time on the host, from when a collective had all its inputs until it ended."""
+    seconds_waiting_for_data: float = 0.0
+    """In `fit`, `evaluate` and `lockstep`."""
+    seconds_computing: float = 0.0
+    """In their steps, less the time in collectives."""
 
 
 _job: Job | None = None
@@ -132,9 +137,11 @@ def stats() -> Stats:
     """Reads this process's counters. Subtract two readings to measure a part of a run.
 
     Returns:
-        A record of `reductions`, `collectives`, `bytes_sent` and `seconds_waiting`. A set of
-        gradients is one reduction, and `collectives` also counts hvdtape's own messages. Bytes are
-        payload, and a plain allreduce counts as a ring would send it.
+        A record of `reductions`, `collectives` and `bytes_sent`. A set of gradients is one
+        reduction, and `collectives` also counts hvdtape's own messages. Bytes are payload, and a
+        plain allreduce counts as a ring would send it. `seconds_waiting` is the time in
+        collectives. `fit`, `evaluate` and `lockstep` on several ranks also count
+        `seconds_waiting_for_data` and `seconds_computing`.
 
     Examples:
         >>> before = hvd.stats()
@@ -148,7 +155,13 @@ def stats() -> Stats:
         sum(found.bytes_sent for found in totals),
         sum(found.calls_ended for found in totals),
         sum((found.seconds_waited for found in totals), 0.0),
+        times.seconds_waiting_for_data,
+        times.seconds_computing,
     )
+
+
+def seconds_waited() -> float:
+    return sum((ledger.read().seconds_waited for ledger in _ledgers), 0.0)
 
 
 def processes(

@@ -1,4 +1,4 @@
-"""Records every rank's collectives, and writes them in the Trace Event Format."""
+"""Records every rank's collectives and steps, and writes them in the Trace Event Format."""
 
 import json
 import time
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hvdtape._base.types import Json
 from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._job.step_times import times
 from hvdtape._native.ledger import Span
 
 
@@ -31,6 +32,7 @@ class Timeline:
             raise ValueError(problem)
         # The ranks have just met, so this is one moment, however their clocks differ.
         self._path, self._origin = path.absolute(), time.time()
+        times.spans = []
         for communicator in filter(None, [world, *sets]):
             self.follow(communicator)
 
@@ -51,6 +53,9 @@ class Timeline:
             own.append(_label("thread_name", name, pid=rank, tid=track))
             for span in communicator.ledger.stop_recording():
                 own += self._events(span, pid=rank, tid=track)
+        steps, times.spans = times.spans or [], None
+        own.append(_label("thread_name", "steps", pid=rank, tid=len(followed)))
+        own += [e for span in steps for e in self._events(span, pid=rank, tid=len(followed))]
         ranks = world.exchange_json("stop_timeline", own) if world else [own]
         if rank == 0:
             path.write_text(json.dumps({"traceEvents": [e for events in ranks for e in events]}))

@@ -13,12 +13,13 @@ from hvdtape._base import compat
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._base.variables import local_copies
 from hvdtape._communicator.calls import Call
+from hvdtape._data.parts import is_grain, is_sharded_by_batch
+from hvdtape._data.records import Records
 from hvdtape._job import current
 from hvdtape._keras.fit.batches import sample_count
 from hvdtape._keras.fit.trainer import process_set_of
 from hvdtape._keras.metrics.states import describe, total_states
 from hvdtape._public.arguments import Among
-from hvdtape._public.data import is_sharded_by_batch
 from hvdtape._public.objects import allgather_object
 from hvdtape._state.packing import pack, unpack
 
@@ -30,7 +31,7 @@ def predict(
 
     Args:
         model: A Keras model. It need not be compiled or distributed.
-        data: This rank's part, from `shard`. It may be empty.
+        data: This rank's part, from `shard` or `shard_files`. It may be empty.
         process_set: As for `shard`. It defaults to the one that trains the model.
         **options: Those of `model.predict`. Only rank 0 shows progress.
 
@@ -47,8 +48,10 @@ def predict(
     if processes is None:
         return model.predict(data, **options)
     by_batch, outputs = is_sharded_by_batch(data), None
-    data, is_empty = _peek(data)
-    with _batch_sizes(model) as batch_sizes:
+    by_rank = isinstance(data, Records)
+    naming = data.files.naming_damage() if by_rank else contextlib.nullcontext()
+    with naming, _batch_sizes(model) as batch_sizes:
+        data, is_empty = _peek(data.one_pass(0) if by_rank else data)
         if not is_empty:
             outputs = model.predict(data, **options | ({"verbose": 0} if processes.rank else {}))
     sizes = np.array(batch_sizes) if by_batch else np.ones(sum(batch_sizes), np.int8)
@@ -56,11 +59,11 @@ def predict(
     parts = [found for found, _ in ranks if found is not None]
     if not parts:
         raise ValueError("No rank has any data to predict on.")
-    # Rank r's k-th row or batch was number k * size + r.
+    # Rank r's k-th row or batch was number k * size + r. Of files, each rank has one stretch.
     places = [
         np.repeat(np.arange(len(n)) * len(ranks) + r, n) for r, (_, n) in enumerate(ranks) if len(n)
     ]
-    order = np.argsort(np.concatenate(places), kind="stable")
+    order = np.argsort(np.concatenate(places) * (not by_rank), kind="stable")
 
     def join(*pieces: np.ndarray | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
         if isinstance(pieces[0], np.ndarray):
@@ -127,6 +130,8 @@ def _peek(data: Nest) -> tuple[Nest, bool]:
     if isinstance(data, tf.data.Dataset):
         known = int(data.cardinality())
         return data, not list(data.take(1)) if known == tf.data.UNKNOWN_CARDINALITY else not known
+    if is_grain(data):
+        return data, not list(itertools.islice(data, 1))
     if isinstance(data, keras.utils.PyDataset):
         return data, data.num_batches == 0
     return data, not np.shape(tf.nest.flatten(data)[0])[0]

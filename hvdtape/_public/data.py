@@ -1,17 +1,19 @@
 """Divides data between the ranks, and keeps their loops in step."""
 
 import itertools
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar, cast
 
-import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
+from hvdtape._base.numbers import whole_number
 from hvdtape._base.types import Nest
 from hvdtape._communicator.communicator import Communicator
+from hvdtape._data.files import Files, Paths
+from hvdtape._data.parts import part_of
+from hvdtape._data.records import Records
 from hvdtape._job import current
+from hvdtape._job.step_times import times
 from hvdtape._public.arguments import Among
 from hvdtape._public.tensors import allgather_over
 
@@ -27,10 +29,10 @@ def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
     replicas and workers do not count here.
 
     Args:
-        dataset: What `fit` takes: an array, a pandas object, a `tf.data.Dataset`, a `PyDataset` or
-            a generator, or a tuple or dict of those. A list is divided like an array, unless it
-            stands in a tuple or dict whose arrays all have the same number of rows. It is then a
-            model's inputs or outputs, and each of its arrays is divided.
+        dataset: What `fit` takes: an array, a pandas object, a dataset of `tf.data` or Grain, a
+            `PyDataset` or a generator, or a tuple or dict of those. A list is divided like an
+            array, unless it stands in a tuple or dict whose arrays all have the same number of
+            rows. It is then a model's inputs or outputs, and each of its arrays is divided.
         process_set: The ranks among which it is divided, if not all.
 
     Returns:
@@ -42,89 +44,45 @@ def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
     """
     processes = current.processes(process_set=process_set)
     rank, size = (processes.rank, processes.size) if processes else (0, 1)
-    rows = {_row_count(part) for part in _parts(dataset) if part is not None}
-    opens_lists = not isinstance(dataset, list) and len(rows) == 1 and None not in rows
-
-    def divide(data: Nest) -> Nest:
-        if isinstance(data, dict):
-            return {name: divide(part) for name, part in data.items()}
-        if isinstance(data, tuple) or (opens_lists and isinstance(data, list)):
-            parts = list(map(divide, data))
-            return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
-        return _part_of(data, rank, size)
-
-    return divide(dataset)
+    return part_of(dataset, rank, size)
 
 
-def _parts(data: Nest) -> Iterator[Nest]:
-    if isinstance(data, dict | tuple | list):
-        for part in data.values() if isinstance(data, dict) else data:
-            yield from _parts(part)
-    else:
-        yield data
+@tf.autograph.experimental.do_not_convert
+def shard_files(
+    files: Paths,
+    read: Callable[[tf.Tensor], tf.data.Dataset] = tf.data.TFRecordDataset,
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    process_set: Among = None,
+) -> tf.data.Dataset:
+    """This rank's records. In each pass, the ranks together see every record once.
 
+    Every rank calls it, with the same files. Each reads little more than its share of them.
 
-def _row_count(data: Nest) -> int | None:
-    shape = getattr(data, "shape", ())
-    return next(iter(shape), None)
+    Args:
+        files: A pattern or path as `tf.io.gfile` takes it, or several.
+        read: Makes a dataset of one file's records, always in the same order, from a tensor with
+            its path.
+        shuffle: Whether each pass deals the files anew. For the records, call `shuffle` after it.
+        seed: For that, and for each later `shuffle` that is given none. All ranks need the same.
+        process_set: The ranks among which the records are divided, if not all.
 
+    Returns:
+        A `tf.data.Dataset`, in which `fit` keeps its place even if the number of ranks changes.
 
-def _part_of(data: Nest, rank: int, size: int) -> Nest:
-    if data is None:
-        return None
-    if isinstance(data, tf.data.Dataset):
-        return data.shard(size, rank) if size > 1 else data
-    if isinstance(data, keras.utils.PyDataset):
-        return _PyDatasetPart(data, rank, size) if size > 1 else data
-    if isinstance(data, types.GeneratorType):
-        return (batch for batch in itertools.islice(data, rank, None, size))
-    if isinstance(data, tf.SparseTensor):
-        own = tf.sparse.retain(data, data.indices[:, 0] % size == rank)
-        step = tf.one_hot(0, data.shape.rank, size, 1, dtype=tf.int64)
-        rows = len(range(rank, data.shape[0], size))
-        return tf.SparseTensor(own.indices // step, own.values, [rows, *data.shape[1:]])
-    try:
-        return (data.iloc if hasattr(data, "iloc") else data)[rank::size]
-    except TypeError:
-        raise TypeError(
-            f"A {type(data).__name__} cannot be sharded. Pass a tf.data.Dataset, a PyDataset, an "
-            "array or a list, or pick this rank's part with hvd.rank() and hvd.size()."
-        ) from None
-
-
-class _PyDatasetPart(keras.utils.PyDataset):
-    def __init__(self, whole: keras.utils.PyDataset, rank: int, size: int) -> None:
-        super().__init__(whole.workers, whole.use_multiprocessing, whole.max_queue_size)
-        self._whole, self._rank, self._size = whole, rank, size
-
-    @property
-    def num_batches(self) -> int | None:
-        count = self._whole.num_batches
-        return None if count is None else len(range(self._rank, count, self._size))
-
-    def __len__(self) -> int:
-        return len(range(self._rank, len(self._whole), self._size))
-
-    def __getitem__(self, index: int) -> Nest:
-        if index >= (count if (count := self.num_batches) is not None else index + 1):
-            raise IndexError(index)
-        return self._whole[self._rank + index * self._size]
-
-    def on_epoch_begin(self) -> None:
-        self._whole.on_epoch_begin()
-
-    def on_epoch_end(self) -> None:
-        self._whole.on_epoch_end()
-
-
-def is_sharded_by_batch(data: Nest) -> bool:
-    """Whether `shard` dealt out whole batches of it, and not rows."""
-    while isinstance(data, tf.data.Dataset):
-        kind = type(data).__name__
-        if "Shard" in kind or "Batch" in kind:
-            return "Shard" in kind
-        data = next(iter(compat.get(data, "Dataset._inputs")()), None)
-    return isinstance(data, keras.utils.PyDataset | types.GeneratorType)
+    Examples:
+        >>> if hvd.rank() == 0:
+        ...     _ = tf.io.write_file("letters.txt", "a\\nb\\nc\\nd")
+        >>> hvd.barrier()
+        >>> lines = hvd.shard_files("letters.*", tf.data.TextLineDataset)
+        >>> hvd.allgather_object([line.numpy().decode() for line in lines])
+        [['a', 'b'], ['c', 'd']]
+    """
+    if not tf.executing_eagerly():
+        raise RuntimeError("hvd.shard_files looks at the files. Call it outside the tf.function.")
+    seed, processes = whole_number("seed", seed, 0), current.processes(process_set=process_set)
+    return Records(Files(files, read, bool(shuffle), seed % 2**32, processes))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -176,12 +134,16 @@ def lockstep(iterable: Iterable[Element], *, process_set: Among = None) -> Itera
     if tf.inside_function():
         raise RuntimeError("hvd.lockstep is a Python loop. Use it outside the tf.function.")
     workers = current.workers(process_set=process_set)
+    if isinstance(iterable, Records):
+        iterable.agree_on_next_pass()
     return _in_step(iter(iterable), workers) if workers else iter(iterable)
 
 
 def _in_step(iterator: Iterator[Element], workers: Communicator) -> Iterator[Element]:
-    while True:
-        element = next(iterator, _END)
+    for turn in itertools.count():
+        with times.waiting_for_data(is_typical=turn > 0):
+            element = next(iterator, _END)
         if any(workers.exchange_json("lockstep", element is _END)):
             return
-        yield cast(Element, element)
+        with times.computing(current.seconds_waited, workers.engine.rank == 0):
+            yield cast(Element, element)

@@ -44,6 +44,7 @@ class Kind(enum.Enum):
     CODEC = "codec"
     METRIC = "metric"
     CALLBACK = "callback"
+    DATA = "data"
 
     @classmethod
     def of_key(cls, key: str) -> "Kind":

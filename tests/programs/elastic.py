@@ -15,6 +15,7 @@ import hvdtape as hvd
 from hvdtape._communicator import locality
 from hvdtape._state.backup_files import BackupFiles
 from tests.elastic import BATCH, build, data, flat
+from tests.records import parse
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
@@ -23,6 +24,8 @@ parser.add_argument("--accumulation", type=int)
 parser.add_argument("--powersgd", action="store_true")
 parser.add_argument("--last-rank-dies-in-step", type=int)
 parser.add_argument("--rank-0-dies-publishing", action="store_true")
+parser.add_argument("--shuffle", action="store_true")
+parser.add_argument("--files", action="store_true")
 parser.add_argument("--xla", action="store_true")
 arguments = parser.parse_args()
 folder = arguments.folder
@@ -97,7 +100,10 @@ def fit():
             str(folder / "backup"), "epoch" if arguments.rank_0_dies_publishing else 10**6
         ),
     ]
-    options = {"verbose": 0, "shuffle": False}
+    options = {"verbose": 0, "shuffle": arguments.shuffle}
+    if arguments.files:
+        rows = hvd.shard_files(folder / "part-*", shuffle=True).map(parse).shuffle(9).batch(BATCH)
+        x, y = rows.map(lambda numbers: tuple(tf.gather(part, numbers) for part in data())), None
     if arguments.way == "two fits":
         assert model.fit(x, y, BATCH, 1, **options).epoch == [0]
     history = model.fit(x, y, BATCH, 10**6, callbacks=callbacks, **options)

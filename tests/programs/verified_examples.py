@@ -10,6 +10,7 @@ from tests import jobs
 EXAMPLES = [  # Each with that line's start, and the arguments for `verify`.
     ("anywhere", "model.fit(", "model, train"),
     ("keras_fit", "model.fit(", "model, *hvd.shard(train)"),
+    ("tfrecords", "backup = ", "model, batches"),
     ("elastic_fit", "@hvd.elastic.run", "model, *hvd.shard(task.load()[0])"),
     ("language_model", "hvd.distribute(model).fit(", "hvd.distribute(model), data"),
     ("language_model", "hvd.verify(", "gradients_of, data"),
@@ -20,9 +21,12 @@ EXAMPLES = [  # Each with that line's start, and the arguments for `verify`.
 
 folder = jobs.ROOT / "examples"
 assert {name for name, *_ in EXAMPLES} == {path.stem for path in folder.glob("*.py")} - {"task"}
+scratch = tempfile.TemporaryDirectory()
 sys.path.insert(0, str(folder))
 for name, line, arguments in EXAMPLES:
     source, sys.argv = (folder / f"{name}.py").read_text(), [name]
+    if name == "tfrecords":
+        sys.argv.append(hvd.broadcast_object(scratch.name))
     with tempfile.NamedTemporaryFile("w", suffix=".py") as file:  # AutoGraph reads the source.
         file.write(f"{source[: source.index(line)]}unchecked = hvd.verify({arguments})\n")
         file.flush()

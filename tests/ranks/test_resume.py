@@ -103,7 +103,7 @@ def test_a_shuffled_epoch_resumes_in_its_order(tmp_path, kind):
     assert_same_weights(train(backup), train())
 
 
-def test_on_another_number_of_ranks_the_epoch_starts_again(tmp_path):
+def test_an_older_backup_on_another_number_of_ranks_starts_its_epoch_again(tmp_path):
     def train(*callbacks):
         model = hvd.distribute(compiled(mlp(), run_eagerly=True))
         model.fit(*regression(6, RANK), callbacks=[backup, *callbacks], **QUIET)
@@ -117,7 +117,7 @@ def test_on_another_number_of_ranks_the_epoch_starts_again(tmp_path):
         file = tmp_path / "training_metadata.json"
         metadata = json.loads(file.read_text())
         assert (metadata["batch"], metadata["ranks"]) == (2, SIZE)
-        file.write_text(json.dumps(sealed(metadata | {"ranks": SIZE + 1})))
+        file.write_text(json.dumps(sealed(metadata | {"ranks": SIZE + 1, "data": None})))
     with logged() as messages:
         assert updates_of(train().optimizer) == 2 + 3
     assert any("epoch 1 starts again" in message for message in messages) == (RANK == 0)

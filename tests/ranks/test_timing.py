@@ -10,6 +10,7 @@ import hvdtape as hvd
 from hvdtape._base.ops import Sum
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.mpi import MpiEngine
+from hvdtape._job.step_times import times
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
 from hvdtape._reduction.route import Route
@@ -59,7 +60,7 @@ def test_a_rank_that_is_steadily_late_is_named_once():
     second = ProcessCommunicator(MpiEngine(), timeout=5)  # Its watchdog looks four times as often.
     named = f"Rank {SIZE - 1} is steadily late"
     deadline, more = time.monotonic() + 120, 20
-    with logged(stragglers=True) as messages:
+    with logged(of_speed=True) as messages:
         while more:
             time.sleep(0.05 * LAST)
             ends = named in messages_of(messages) or time.monotonic() > deadline
@@ -80,3 +81,16 @@ def test_a_step_is_timed_although_ops_must_be_deterministic():
         assert hvd.stats().seconds_waiting > before
     finally:
         config.disable_op_determinism()
+
+
+def test_a_loop_that_waits_for_its_input_says_so_once():
+    def slowly():
+        for number in range(30):
+            time.sleep(0.15 * (not hvd.broadcast_object(times.has_warned)))
+            yield number
+
+    before, times.has_warned = hvd.stats(), False
+    with logged(of_speed=True) as messages:
+        assert len(list(hvd.lockstep(slowly()))) == 30
+    assert messages_of(messages).count("The input bounds this job") == (RANK == 0)
+    assert hvd.stats().seconds_waiting_for_data > before.seconds_waiting_for_data + 0.1

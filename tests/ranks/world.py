@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 
 import keras
 import pytest
@@ -78,12 +79,12 @@ def mismatch(pattern):
 
 
 @contextlib.contextmanager
-def logged(level=logging.WARNING, stragglers=False):
-    """On a busy machine, a rank may be named as late at any time."""
+def logged(level=logging.WARNING, of_speed=False):
+    """On a busy machine, a rank or the input may be called slow at any time."""
     messages, logger = [], logging.getLogger("hvdtape")
     handler, previous = logging.Handler(), logger.level
     handler.emit = lambda record: messages.append(record.getMessage())
-    handler.addFilter(lambda record: stragglers or "steadily late" not in str(record.msg))
+    handler.addFilter(lambda record: of_speed or not re.search("is steadily|bounds", record.msg))
     logger.addHandler(handler)
     logger.setLevel(level)
     try:

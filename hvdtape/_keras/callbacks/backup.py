@@ -16,7 +16,7 @@ from hvdtape._base.variables import VariableSet
 from hvdtape._keras.callbacks.restore import StoredFit, on_keeper
 from hvdtape._keras.callbacks.selection import BackupSettings
 from hvdtape._keras.fit.call import FitCall
-from hvdtape._keras.fit.resumption import Progress, layout_of
+from hvdtape._keras.fit.resumption import ITERATOR, Progress, layout_of
 from hvdtape._keras.fit.state import optimizers_of
 from hvdtape._keras.layers.aggregation import layer_variables
 from hvdtape._keras.metrics.logs import to_json
@@ -128,11 +128,15 @@ class Backup(keras.callbacks.Callback):
         # Such as a recurrent layer's state, which belongs to its rank's batches.
         apart = VariableSet(differing(state.workers, layer_variables(state.model, exempt=())))
         own = copy_to_host(inventory.where(lambda e: e.placement in OWN or e.holder in apart))
+        assert self._call.data
+        if (iterator := self._call.data.feed.state()) is not None:
+            own[ITERATOR] = iterator
         is_keeper = state.rank == self._call.keeper
         ranks = dict(enumerate(gather_snapshots(state.workers, {} if is_keeper else own)))
         if is_keeper:
+            place = self._call.data.place
             logs = to_json(self._call.trainer.current_pass(training=True).logs)
-            progress = dataclasses.replace(progress, logs=logs, **layout_of(state))
+            progress = dataclasses.replace(progress, logs=logs, data=place, **layout_of(state))
             write = self._stage(progress, inventory, ranks | {state.rank: own})
             executor = ThreadPoolExecutor(1, "hvdtape-backup")
             self._writing = executor.submit(write)

@@ -77,7 +77,7 @@ class StoredFit:
         Resumption(self._call, progress, self._load).begin()
 
     def _batches_to_skip(self, steps: int | None) -> int:
-        """None are skipped if the data is now divided in another way."""
+        """An older backup has no place in the data, and so fits only the same division."""
         progress, size = self.progress, len(self._call.job.notes)
         then, now = (progress.ranks or size, self._metadata.get("steps", steps)), (size, steps)
         if self._metadata.get("sharded") and self._ranks_with_parts() != set(range(size)):
@@ -94,7 +94,7 @@ class StoredFit:
                 progress.epoch + 1,
                 progress.batch,
             )
-        if not progress.batch or then == now:
+        if progress.data or not progress.batch or then == now:
             return progress.batch
         logger.warning(
             "The backup was written with %s ranks and %s steps, and this job has %s ranks and %s "
@@ -123,7 +123,7 @@ class StoredFit:
                 own.setdefault(key, value)
         for entry in inventory.where(lambda entry: entry.key in self._metadata.get("sharded", ())):
             state.local.add(entry.holder)  # With no step to run, no tape would say so.
-        return own if self.progress.batch else only(own, *set(Kind) - {Kind.METRIC})
+        return own
 
     def _load_on_keeper(self, inventory: Inventory) -> Snapshot:
         """Returns what no broadcast of variables would bring to the others."""

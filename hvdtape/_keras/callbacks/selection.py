@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape._base.types import Json, Nest
+from hvdtape._keras.callbacks.profile import RankProfile
 from hvdtape._keras.fit.state import ModelState
 
 _WRITERS = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "ProgbarLogger", "RemoteMonitor")
@@ -69,12 +70,14 @@ class JobCallbacks:
     def callbacks(self) -> list[keras.callbacks.Callback]:
         """Those given here, less each writer that an earlier rank has too."""
         taken = {kind for note in self.notes[: self._rank] for kind in note["writers"] if kind}
-        return [
+        own = [
             callback
             for callback in self._given
             if _writer_kind(callback) not in taken
             and not isinstance(callback, keras.callbacks.BackupAndRestore)
         ]
+        boards = [c for c in self._given if _writer_kind(c) == "TensorBoard" and c not in own]
+        return own + [found for c in boards if (found := RankProfile(c, self._rank)).first]
 
 
 def _writer_kind(callback: keras.callbacks.Callback) -> str | None:

@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 import keras
 
 from hvdtape._base.types import Keyword, Nest
+from hvdtape._data.records import reading_together
 from hvdtape._keras.callbacks.agreement import Agreement
 from hvdtape._keras.callbacks.selection import JobCallbacks
 from hvdtape._keras.callbacks.states import callback_entries
+from hvdtape._keras.fit.epochs import EpochIterator, Epochs
+from hvdtape._keras.fit.split import joint_split
 from hvdtape._keras.fit.trainer import Scope, Trainer
 from hvdtape._state.inventory import Entry, Inventory
 
@@ -25,6 +28,7 @@ class FitCall:
         facts = {
             "initial_epoch": int(arguments.get("initial_epoch", 0)),
             "epochs": self.epochs,
+            "split": not has_data and float(arguments.get("validation_split") or 0),
             "validation": validates and str(arguments.get("validation_freq", 1)),
         }
         self.trainer, self.state = trainer, trainer.state
@@ -38,7 +42,8 @@ class FitCall:
         """The rank that keeps the backups."""
         self.state.root = self.keeper or 0
         self.first_epoch: int = job.notes[self.state.root]["initial_epoch"]
-        self.has_fixed_steps = bool(arguments.get("steps_per_epoch"))
+        self.data: Epochs | None = None
+        """Set once Keras has looked at it, unless Keras's own step function runs."""
         self.callbacks = job.callbacks()
         self.cleanup = contextlib.ExitStack()
         """It runs when the call ends, in whatever way."""
@@ -70,12 +75,25 @@ class FitCall:
             looks_ahead=not (job.any("acts_on_batches") or job.any("stops_on_nan")),
             decisions=decisions,
             after_steps=agreement.after_steps,
+            take_data=functools.partial(self._take_data, bool(decisions)),
         )
         self.cleanup.callback(trainer.current_pass(training=True).drop_resumption)
-        with trainer.within(scope):
+        if all_validate and self.state.processes and job.same("split"):
+            arguments |= joint_split(arguments, self.state)
+        data = [arguments.get("x"), arguments.get("validation_data") if all_validate else None]
+        self.cleanup.callback(setattr, self, "data", None)
+        with reading_together(*data), trainer.within(scope):
             history = self._stock(**arguments)
+        if self.data:
+            self.data.end()
         self.state.broadcast(training=False)  # A callback on one rank may have restored weights.
         return history
+
+    def _take_data(self, keeps_place: bool, stock: EpochIterator) -> Epochs:
+        self.data = Epochs(
+            self.state, stock, self._arguments.get("x"), self.first_epoch, keeps_place
+        )
+        return self.data
 
     @functools.cached_property
     def _callback_entries(self) -> list[Entry]:

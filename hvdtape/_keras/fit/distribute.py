@@ -9,6 +9,7 @@ import keras
 
 from hvdtape._base import compat
 from hvdtape._base.types import Keyword, Nest
+from hvdtape._data.records import reading_together
 from hvdtape._job import current
 from hvdtape._keras.callbacks.backup import Backup
 from hvdtape._keras.callbacks.selection import JobCallbacks
@@ -120,5 +121,6 @@ def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
         }
         trainer.current_pass(training=False).begin(needs_broadcast=not scope.in_fit)
         scope = dataclasses.replace(scope, exact_test_logs=job.any("reads_test_batches"))
-    with trainer.within(scope):
+    data = arguments.get("x") if together and not validation else None
+    with reading_together(data), trainer.within(scope):
         return stock(**arguments)

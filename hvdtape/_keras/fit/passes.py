@@ -10,9 +10,13 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from hvdtape._base.types import Json, Nest
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.strategy import replica_count
+from hvdtape._job import current
+from hvdtape._job.step_times import times
 from hvdtape._keras.fit.batches import Batch, fetch, sample_count
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.fit.step import Step
@@ -40,6 +44,10 @@ class PassOptions:
     """After how many steps Keras will end the pass, if it knows."""
     check: Callable[[Step, str, Nest], None] | None = None
     """Gets the method and this rank's first batch, once the ranks' state is equal."""
+    on_step: Callable[[np.ndarray], None] | None = None
+    """Gets each rank's samples, which are -1 if it had no batch."""
+    ends_together: bool = False
+    """Whether Keras learns that the data has ended only once every rank's has."""
 
 
 class _Note(NamedTuple):
@@ -59,8 +67,7 @@ class Pass:
         self.executions_to_skip = 0
         self.is_skipping = False
         """Whether the last execution was passed over."""
-        self.on_first_batch: Callable[[int], int | None] | None = None
-        """Every rank calls it once, with its samples. It may return new `executions_to_skip`."""
+        self._reads_skipped = True
         self._restore: Callable[[], None] | None = None
         self._has_compared = False
         self.logs: Nest = {}
@@ -80,13 +87,13 @@ class Pass:
         self.needs_broadcast = needs_broadcast
 
     def resume(self, batch: int, logs: Nest, restore: Callable[[], None]) -> None:
-        """`restore` runs once the step's variables exist, and broadcasts them too."""
+        """The data is at its place. `restore` runs once the step's variables exist."""
         self.executions_to_skip = batch // self._model.steps_per_execution
-        self.logs, self._restore = logs, restore
+        self.logs, self._restore, self._reads_skipped = logs, restore, False
 
     def drop_resumption(self) -> None:
         self.executions_to_skip, self.is_skipping = 0, False
-        self.on_first_batch = self._restore = None
+        self._restore, self._reads_skipped = None, True
 
     def restart(self) -> None:
         self._position = self._steps_run = 0
@@ -100,23 +107,28 @@ class Pass:
         self._spec = getattr(iterator, "element_spec", None)
         alone = self._spec is None  # From train_on_batch or test_on_batch.
         if alone:
-            options = dataclasses.replace(options, exact_batch_logs=True, looks_ahead=False)
-        batches, self._next_batches = self._next_batches, None
-        if not (batches := self.fetch(iterator) if batches is None else batches):
-            raise StopIteration
-        self._see_first(batches[0])
+            options = dataclasses.replace(
+                options, exact_batch_logs=True, looks_ahead=False, on_step=None
+            )
         self.is_skipping = self.will_skip
         if self.is_skipping:
+            if self._reads_skipped and not self._fetch(iterator):
+                raise StopIteration
             self._position += 1
-        else:
-            self._run_execution(batches, iterator, options)
+            return self.logs
+        batches, self._next_batches = self._next_batches, None
+        batches = self._fetch(iterator) if batches is None else batches
+        has_run = (batches or options.ends_together) and self._run_execution(
+            batches, iterator, options
+        )
+        if not (batches or has_run or self._stopped):
+            raise StopIteration
         if alone:
             self.restart()
         return self.logs
 
     def finish(self, logs: Nest, element_spec: Nest, options: PassOptions) -> Nest:
         """Takes part in the steps that other ranks still have, and returns the pass's logs."""
-        self._see_first(())
         self._position = max(self._position, self.executions_to_skip)
         self.executions_to_skip = 0
         self._spec = element_spec if self._spec is None else self._spec
@@ -134,13 +146,9 @@ class Pass:
         self.restart()
         return logs
 
-    def fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
-        return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
-
-    def _see_first(self, batch: Batch) -> None:
-        notify, self.on_first_batch = self.on_first_batch, None
-        if notify and (done := notify(sum(map(sample_count, batch)))) is not None:
-            self.executions_to_skip = done
+    def _fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
+        with times.waiting_for_data(is_typical=self._steps_run > 0):
+            return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
 
     def _runs_in_step(self, batch: Batch | None, options: PassOptions) -> bool:
         """Otherwise each rank evaluates at its own pace, and they meet at the end."""
@@ -190,6 +198,8 @@ class Pass:
             counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
             rows_match = len({note.row_shapes for note in notes} - {0}) <= 1
             self._run_step(filled, counts, [note.samples or 0 for note in notes], rows_match)
+            if options.on_step:
+                options.on_step(np.array([-1 if n.samples is None else n.samples for n in notes]))
             # A step that only accumulates makes no call, and so has carried nothing.
             if carrier and ahead and (carried := carrier.headers.attached_notes()):
                 self._next_notes = [_Note(*json.loads(note)) for note in carried]
@@ -225,7 +235,7 @@ class Pass:
         if not options.looks_ahead:
             return None
         goes_on = options.step_limit is None or position * steps < options.step_limit
-        self._next_batches = self.fetch(iterator) if iterator is not None and goes_on else None
+        self._next_batches = self._fetch(iterator) if iterator is not None and goes_on else None
         return self._note(self._next_batches or [], options, position)
 
     def _prepare(self, batch: Batch | None, options: PassOptions) -> Batch:
@@ -252,7 +262,8 @@ class Pass:
     def _run_step(
         self, filled: Batch, counts: list[int], rank_counts: list[int], rows_match: bool = True
     ) -> None:
-        self._last = (self.step.run(filled, counts, rank_counts, rows_match), counts)
+        with times.computing(current.seconds_waited, self._training and self._state.rank == 0):
+            self._last = (self.step.run(filled, counts, rank_counts, rows_match), counts)
         self._steps_run += 1
         if self._training:
             self._state.samples_since_averaging += sum(counts)

@@ -17,9 +17,11 @@ from hvdtape._base.types import Json, Keyword
 from hvdtape._keras.fit.call import FitCall
 from hvdtape._keras.fit.state import BuiltFor, ModelState
 from hvdtape._state.inventory import Entry, Inventory, Kind, Placement
-from hvdtape._state.snapshot import Snapshot, copy_to_host, restore
+from hvdtape._state.snapshot import Snapshot, copy_to_host, only, restore
 
 _BUILT = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.WINDOW)
+ITERATOR = "data.iterator"
+"""The key of a rank's iterator, which is too costly for any snapshot but a backup's."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Progress:
     """Whether the callbacks had begun the epoch."""
     is_stopped: bool = False
     logs: Mapping[str, Json] = dataclasses.field(default_factory=dict)
+    data: Json = None
+    """The fields of its `Place`. An older backup has none."""
     ranks: int = 0
     built_for: BuiltFor = ()
     build_config: Json = None
@@ -83,19 +87,22 @@ class Resumption:
         self._restored = set(map(_signature, inventory))
         # A newcomer may get some variables only with its first step.
         sizes = self._state.exchange("the variables so far", len(inventory.of(*_BUILT).entries))
-        self.restore(broadcasts=not progress.is_in_epoch and len(set(sizes)) == 1)
+        own = self.restore(broadcasts=not progress.is_in_epoch and len(set(sizes)) == 1)
+        assert call.data
+        batch = call.data.resume(epoch, progress.batch, progress.data, own.get(ITERATOR))
+        self._progress = dataclasses.replace(progress, batch=batch)
         current = call.trainer.current_pass(training=True)
-        current.resume(progress.batch, progress.logs, self._restore_before_step)
-        call.trainer.skip_epochs(epoch - call.first_epoch)
-        for callback in call.callbacks if progress.batch else ():
+        current.resume(batch, progress.logs, self._restore_before_step)
+        for callback in call.callbacks if batch else ():
             self._mute(callback, "Callback.on_train_batch_begin", lambda: current.will_skip)
             self._mute(callback, "Callback.on_train_batch_end", lambda: current.is_skipping)
 
-    def restore(self, newer: Snapshot | None = None, broadcasts: bool = True) -> None:
+    def restore(self, newer: Snapshot | None = None, broadcasts: bool = True) -> Snapshot:
         state, newer = self._state, newer or {}
         self._make_variables()
         inventory = self._call.inventory()
         own = self._load(inventory)
+        own = own if self._progress.batch else only(own, *set(Kind) - {Kind.METRIC})
         state.samples_since_averaging = 0
         for hook in state.hooks:
             if state.rank == state.root:
@@ -108,6 +115,7 @@ class Resumption:
         if broadcasts:
             state.broadcast(training=True)
         restore(inventory, {key: newer.get(key, value) for key, value in own.items()})
+        return own
 
     def _restore_before_step(self) -> None:
         """By now the step has made all its variables, and has named the local ones."""

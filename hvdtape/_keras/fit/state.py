@@ -47,7 +47,9 @@ class ModelState:
         self.samples_since_averaging = 0
         self.generation = 0
         """Grows when a broadcast changes values that traces hold as constants."""
-        self._has_warned_of_drift = False
+        self.passes_done = 0
+        """Over arrays and files, whose order depends on it."""
+        self.has_warned_of_same_data = self._has_warned_of_drift = False
 
     @property
     def hooks(self) -> list[Hook]:

@@ -82,7 +82,7 @@ class Step:
         if self._strategy.num_replicas_in_sync > 1 or (model.run_eagerly and not model.built):
             self._build_symbolically(batch)
         elif model.run_eagerly and needs_metrics:
-            with contextlib.suppress(RuntimeError):  # Such a model may run only eagerly.
+            with contextlib.suppress(Exception):  # It may run only eagerly, or in its own step.
                 self._build_symbolically(batch)
         self._loss.logs_by_default = method == "auto"
         self._aggregated = self._state.aggregated_variables()

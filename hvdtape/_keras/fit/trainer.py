@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import keras
 
@@ -13,6 +13,7 @@ from hvdtape._base import compat
 from hvdtape._base.types import Nest
 from hvdtape._engines.strategy import worker_count
 from hvdtape._job import current
+from hvdtape._keras.fit.epochs import EpochIterator, Epochs
 from hvdtape._keras.fit.iterators import Iterators
 from hvdtape._keras.fit.passes import JointDecision, Pass, PassOptions
 from hvdtape._keras.fit.rates import Rates
@@ -27,20 +28,12 @@ from hvdtape._training.hook import HookOptions, hook_of
 StepFunction = Callable[[Iterator[Nest]], Nest]
 
 
-class EpochIterator(Protocol):
-    num_batches: int | None
-    steps_per_epoch: int | None
-
-    def enumerate_epoch(self) -> Iterator[Nest]: ...
-
-    def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]: ...
-
-
 class _Data(NamedTuple):
     """What is known of a pass's data, without keeping that alive after the pass."""
 
     epoch: Callable[[], EpochIterator | None] = lambda: None
     element_spec: Nest = None
+    epochs: Callable[[], Epochs | None] = lambda: None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +52,7 @@ class Scope:
     decisions: Sequence[JointDecision] = ()
     after_steps: Callable[[], None] | None = None
     """Runs after an epoch's last training step."""
+    take_data: Callable[[EpochIterator], Epochs] | None = None
 
 
 def attach(model: keras.Model) -> "Trainer":
@@ -118,23 +112,6 @@ class Trainer:
         (self._make_train_function if training else self._make_test_function)()
         return self._passes[training]
 
-    def skip_epochs(self, count: int) -> None:
-        """Begins and ends so many epochs of the data, which brings a seeded shuffle up to date.
-
-        It reads no batch, except once to learn the data's length, as Keras does.
-        """
-        epochs = self._data[True].epoch()
-        if epochs is None or epochs.steps_per_epoch:  # Such an epoch goes on where the last ended.
-            return
-        # Keras counts the step that finds such data's end, so each of its epochs ends by running
-        # out. An epoch that ends otherwise makes one more iterator, and so one more shuffle.
-        runs_out = epochs.num_batches is None
-        for _ in range(count):
-            with epochs.catch_stop_iteration():
-                for *_, iterator in epochs.enumerate_epoch():
-                    if runs_out and (epochs.num_batches or not self._passes[True].fetch(iterator)):
-                        raise StopIteration
-
     def hook_optimizers(self) -> None:
         for optimizer in optimizers_of(self.model):
             if self.hook_options and not hook_of(optimizer):
@@ -164,7 +141,10 @@ class Trainer:
             self._stock_build(iterator=iterator, data_batch=data_batch)
         if iterator is not None:
             spec = compat.get(iterator, "EpochIterator._distributed_dataset").element_spec
-            self._data[not self.scope.in_evaluate] = _Data(weakref.ref(iterator), spec)
+            training, data = not self.scope.in_evaluate, _Data(weakref.ref(iterator), spec)
+            if training and self.scope.take_data and self._is_joint(training):
+                data = data._replace(epochs=weakref.ref(self.scope.take_data(iterator)))
+            self._data[training] = data
 
     def _make_train_function(self, force: bool = False) -> StepFunction:
         self.hook_optimizers()
@@ -198,7 +178,8 @@ class Trainer:
         return several and (self.hook_options is not None if together is None else together)
 
     def _options(self, training: bool) -> PassOptions:
-        scope, epoch = self.scope, self._data[training].epoch()
+        scope, data = self.scope, self._data[training]
+        epoch, epochs = data.epoch(), data.epochs() if scope.in_fit else None
         decisions: list[JointDecision] = [self.rates, *scope.decisions]
         return PassOptions(
             self.log_method(),
@@ -207,6 +188,8 @@ class Trainer:
             looks_ahead=scope.looks_ahead and epoch is not None,
             step_limit=epoch.num_batches if epoch else None,
             check=self.check if training and scope.in_fit else None,
+            on_step=epochs.feed.count if epochs else None,
+            ends_together=bool(epochs and epochs.ends_together),
         )
 
     def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:
@@ -224,6 +207,8 @@ class Trainer:
         spec = self._data[training].element_spec
         logs = self._passes[training].finish(logs, spec, self._options(training))
         if training:
+            if epochs := self._data[training].epochs():
+                epochs.end_epoch()
             self.state.end_epoch()
             if self.scope.after_steps:
                 self.scope.after_steps()

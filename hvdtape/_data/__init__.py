@@ -1,0 +1,1 @@
+"""Divides data between the ranks, and keeps the place in it."""

@@ -1,0 +1,227 @@
+"""The files that all ranks agree on, and how many records each is taken to hold."""
+
+import collections
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.placement import HOST
+from hvdtape._base.types import Json
+from hvdtape._communicator.calls import digest_of
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._data.deal import END, Run, hand
+
+Paths = str | os.PathLike[str] | Iterable[str | bytes | os.PathLike[str]]
+_QUICK_TO_COUNT = 256 << 20
+"""Bytes for each rank."""
+
+
+class Files:
+    def __init__(
+        self,
+        files: Paths,
+        read: Callable[[tf.Tensor], tf.data.Dataset],
+        shuffle: bool,
+        seed: int,
+        ranks: Communicator | None,
+    ) -> None:
+        """Collective. Whatever is wrong on one rank raises on all."""
+        self.seed, self._shuffle = seed, shuffle
+        self.rank, self.size = (int(ranks.engine.rank), ranks.size) if ranks else (0, 1)
+        self._ranks = ranks
+        self._opened: collections.deque[int] = collections.deque(maxlen=64)
+        self._read = as_function(read, tf.TensorSpec([], tf.string))
+        if not isinstance(self._read.structured_outputs, tf.data.Dataset):
+            raise TypeError("`read` must return a tf.data.Dataset of one file's records.")
+        self.paths, self._bytes = self._agree(files)
+        self.digest = digest_of([self.paths, self._bytes, shuffle, seed])
+        self.counts = {file: 0 for file, size in enumerate(self._bytes) if not size}
+        """The exact numbers of records, as far as they are known."""
+        self.lengths, self.head_start = self._estimate()
+        """The number for every file, and how many records rank 0 has read to guess them."""
+
+    def deal(self, number: int, lengths: Sequence[int]) -> list[Run]:
+        """All the runs of one pass."""
+        order = np.arange(len(self.paths))
+        if self._shuffle:
+            np.random.RandomState([self.seed, number]).shuffle(order)  # Its stream is frozen.
+        return [Run(file, 0, END) for file in order.tolist() if lengths[file]]
+
+    def hand(self, number: int) -> list[Run]:
+        runs = self.deal(number, self.lengths)
+        return hand(runs, self.lengths, self.rank, self.size, self.head_start)
+
+    def count(self, file: int) -> int:
+        if file not in self.counts:
+            try:
+                with tf.device(HOST):
+                    records = self._read(tf.constant(self.paths[file]))
+                    self.counts[file] = int(records.reduce(np.int64(0), _one_more))
+            except tf.errors.OpError as error:
+                raise tf.errors.DataLossError(
+                    None,
+                    None,
+                    f"{self.paths[file]} cannot be read. Replace it or leave it out. If it is "
+                    "compressed or no TFRecord file, pass a `read` that fits. TensorFlow says: "
+                    f"{error.message}",
+                ) from None
+        return self.counts[file]
+
+    def read(self, runs_of: Callable[[int], Sequence[Run]], number: tf.Tensor) -> tf.data.Dataset:
+        """The records of `runs_of(number)`. A file is opened once for its adjacent runs."""
+
+        def plan(number: np.int64) -> list[np.ndarray]:
+            parts: list[list[int]] = []
+            for file, start, stop in runs_of(int(number)):
+                if parts and parts[-1][0] == file and parts[-1][-1] <= start:
+                    parts[-1] += [start, stop]
+                else:
+                    parts.append([file, start, stop])
+            columns = (list(itertools.chain(*parts)), list(map(len, parts)))
+            return [np.array(column, np.int64) for column in columns]
+
+        found = tf.numpy_function(plan, [number], [tf.int64] * 2)
+        parts = tf.RaggedTensor.from_row_lengths(*(tf.reshape(column, [-1]) for column in found))
+        read_part = tf.autograph.experimental.do_not_convert(self._read_part)
+        return tf.data.Dataset.from_tensor_slices(parts).flat_map(read_part)
+
+    @contextlib.contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        """TensorFlow's error names no file, and the reading has gone on since."""
+        try:
+            yield
+        except tf.errors.DataLossError:
+            for file in dict.fromkeys(reversed(list(self._opened))):
+                self.counts.pop(file, None)
+                self.count(file)
+            raise
+
+    def exchange(self, note: Json) -> list[Json]:
+        return self._ranks.exchange_json("shard_files", note) if self._ranks else [note]
+
+    def together(self, work: Callable[[], Json]) -> list[Json]:
+        """Collective. Returns each rank's result, or raises on all ranks."""
+        try:
+            own = [None, work()]
+        except FileNotFoundError as error:
+            own = ["missing", str(error)]
+        except tf.errors.DataLossError as error:
+            own = ["damaged", error.message]
+        notes = self.exchange(own)
+        for rank, (kind, message) in enumerate(notes):
+            if kind == "missing":
+                raise FileNotFoundError(f"On rank {rank}, {message}")
+            if kind == "damaged":
+                raise tf.errors.DataLossError(None, None, f"On rank {rank}, {message}")
+        return [result for _, result in notes]
+
+    def _read_part(self, part: tf.Tensor) -> tf.data.Dataset:
+        """`part` holds a file's number, and then the start and stop of each run."""
+
+        def open_file(file: np.int64) -> bytes:
+            self._opened.append(int(file))
+            return os.fsencode(self.paths[file])
+
+        path = tf.reshape(tf.numpy_function(open_file, [part[0]], tf.string), [])
+        records, bounds = self._read(path).take(part[-1]).skip(part[1]), part[1:]
+
+        @tf.autograph.experimental.do_not_convert
+        def is_in_a_run(index: tf.Tensor, _: object) -> tf.Tensor:
+            return tf.searchsorted(bounds, [index], "right")[0] % 2 == 1
+
+        def without_gaps() -> tf.data.Dataset:
+            return records.enumerate(part[1]).filter(is_in_a_run).map(_second)
+
+        return tf.cond(tf.size(bounds) > 2, without_gaps, lambda: records)
+
+    def _agree(self, files: Paths) -> tuple[list[str], list[int]]:
+        own: dict[str, int] = {}
+
+        def look() -> int:
+            own.update(_find(files))
+            return digest_of([list(own.items()), self._shuffle, self.seed])
+
+        if len(set(self.together(look))) > 1:
+            own = _same_on_all(self.exchange([own, self._shuffle, self.seed]))
+        return list(own), list(own.values())
+
+    def _estimate(self) -> tuple[list[int], int]:
+        """Counting every file would read it twice, so one that is typical stands for the rest.
+        Bytes are a poor guide where a few small files make up a share, and those are counted."""
+        sizes, share = self._bytes, sum(self._bytes) / self.size
+        if self.size == 1 or not share:
+            return sizes, 0
+        by_size = sorted(set(range(len(sizes))) - set(self.counts), key=lambda f: (sizes[f], f))
+        halfway = np.searchsorted(np.cumsum([sizes[file] for file in by_size]), sum(sizes) / 2)
+        counts_all = 3 * max(sizes) > share and share <= _QUICK_TO_COUNT
+        chosen = by_size if counts_all else [by_size[halfway]]
+        own = chosen[self.rank :: self.size]
+        for counted in self.together(lambda: [(file, self.count(file)) for file in own]):
+            self.counts.update(counted)
+        typical = self.counts[by_size[halfway]]
+        density = typical / sizes[by_size[halfway]]
+        guesses = (max(round(size * density), 1) for size in sizes)
+        lengths = [self.counts.get(file, guess) for file, guess in enumerate(guesses)]
+        return lengths, 0 if counts_all else typical
+
+
+def as_function(
+    make: Callable[..., tf.data.Dataset], spec: tf.TypeSpec
+) -> tf.types.experimental.ConcreteFunction:
+    """Traced now and never again, because what a user's lambda refers to may change."""
+
+    @compat.leave_unconverted
+    def call(argument: object) -> tf.data.Dataset:
+        return make(argument)
+
+    with tf.device(HOST):
+        return tf.function(call).get_concrete_function(spec)
+
+
+def _find(files: Paths) -> dict[str, int]:
+    """Each file's bytes."""
+    found: dict[str, int] = {}
+    given = [files] if isinstance(files, str | bytes | os.PathLike) else list(files)
+    if not given:
+        raise FileNotFoundError("hvd.shard_files got no file. Pass a pattern or some paths.")
+    for pattern in map(os.fsdecode, given):
+        paths = [pattern] if tf.io.gfile.exists(pattern) else []
+        with contextlib.suppress(tf.errors.NotFoundError):
+            paths = paths or sorted(tf.io.gfile.glob(pattern))
+        if not (paths := [path for path in paths if not tf.io.gfile.isdir(path)]):
+            raise FileNotFoundError(
+                f"no file matches {pattern!r}. Check the path, and that every host has the files."
+            )
+        found |= {path: int(tf.io.gfile.stat(path).length) for path in paths}
+    return found
+
+
+def _same_on_all(notes: list[Json]) -> dict[str, int]:
+    """The first rank's files, if the others have them too, in whatever order."""
+    first, *options = notes[0]
+    for rank, (own, *own_options) in enumerate(notes):
+        if own_options != options:
+            raise ValueError("The ranks give hvd.shard_files different `shuffle` or `seed`.")
+        if odd := sorted(first.items() ^ own.items()):
+            path = odd[0][0]
+            views = [f"{f[path]} bytes" if path in f else "no such file" for f in (first, own)]
+            raise ValueError(
+                f"The ranks see different files: of {path}, rank 0 has {views[0]}, and rank {rank} "
+                f"has {views[1]}. Give every rank all the files, under the same paths."
+            )
+    return dict(first)
+
+
+@tf.autograph.experimental.do_not_convert
+def _one_more(count: tf.Tensor, _: object) -> tf.Tensor:
+    return count + 1
+
+
+@tf.autograph.experimental.do_not_convert
+def _second(_: tf.Tensor, record: object) -> object:
+    return record

@@ -1,0 +1,166 @@
+"""Takes every n-th item of whatever `fit` takes."""
+
+import itertools
+import os
+import types
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from hvdtape._base.log import logger
+from hvdtape._base.types import Nest
+from hvdtape._data import lineage
+from hvdtape._data.records import Records
+
+
+def part_of(whole: Nest, rank: int, size: int) -> Nest:
+    rows = {row_count(part) for part in _leaves(whole) if part is not None}
+    opens_lists = not isinstance(whole, list) and len(rows) == 1 and None not in rows
+
+    def divide(data: Nest) -> Nest:
+        if isinstance(data, dict):
+            return {name: divide(part) for name, part in data.items()}
+        if isinstance(data, tuple) or (opens_lists and isinstance(data, list)):
+            _require_one_label_each(data)
+            parts = list(map(divide, data))
+            return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
+        return _items(data, rank, size)
+
+    return divide(whole)
+
+
+def row_count(data: Nest) -> int | None:
+    return next(iter(getattr(data, "shape", ())), None)
+
+
+def rows_of(array: Nest, rows: slice) -> Nest:
+    if not isinstance(array, tf.SparseTensor):
+        return (array.iloc if hasattr(array, "iloc") else array)[rows]
+    chosen, row = range(array.shape[0])[rows], array.indices[:, 0]
+    within = (row >= chosen.start) & (row < chosen.stop)
+    own = tf.sparse.retain(array, within & ((row - chosen.start) % chosen.step == 0))
+    places = tf.concat([(own.indices[:, :1] - chosen.start) // chosen.step, own.indices[:, 1:]], 1)
+    return tf.SparseTensor(places, own.values, [len(chosen), *array.shape[1:]])
+
+
+def is_grain(data: object, *kinds: str) -> bool:
+    """Without importing it."""
+    classes = (found for found in type(data).__mro__ if found.__module__.startswith("grain."))
+    return any(found.__name__ in (kinds or ("MapDataset", "IterDataset")) for found in classes)
+
+
+def is_sharded_by_batch(data: Nest) -> bool:
+    """Whether `shard` dealt out whole batches of it, and not rows."""
+    if isinstance(data, tf.data.Dataset):
+        return lineage.is_sharded_by_batch(data)
+    if is_grain(data):
+        from hvdtape._data import grain_source
+
+        return grain_source.is_sharded_by_batch(data)
+    return isinstance(data, keras.utils.PyDataset | types.GeneratorType)
+
+
+def is_part_of_batches(data: object) -> bool:
+    """Whether it is what `part_of` has made of a generator or a `PyDataset`."""
+    return isinstance(data, _PyDatasetPart) or getattr(data, "gi_code", None) is _every_nth.__code__
+
+
+class _PyDatasetPart(keras.utils.PyDataset):
+    def __init__(self, whole: keras.utils.PyDataset, rank: int, size: int) -> None:
+        super().__init__(whole.workers, whole.use_multiprocessing, whole.max_queue_size)
+        self._whole, self._rank, self._size = whole, rank, size
+
+    @property
+    def num_batches(self) -> int | None:
+        count = self._whole.num_batches
+        return None if count is None else len(range(self._rank, count, self._size))
+
+    def __len__(self) -> int:
+        return len(range(self._rank, len(self._whole), self._size))
+
+    def __getitem__(self, index: int) -> Nest:
+        if index >= (count if (count := self.num_batches) is not None else index + 1):
+            raise IndexError(index)
+        return self._whole[self._rank + index * self._size]
+
+    def on_epoch_begin(self) -> None:
+        self._whole.on_epoch_begin()
+
+    def on_epoch_end(self) -> None:
+        self._whole.on_epoch_end()
+
+
+def _items(data: Nest, rank: int, size: int) -> Nest:
+    if data is None:
+        return None
+    if isinstance(data, str | bytes | os.PathLike):
+        raise TypeError(
+            f"hvd.shard got the text {data!r}. For the records of files, use hvd.shard_files."
+        )
+    if isinstance(data, tf.data.Dataset):
+        return _elements(data, rank, size)
+    if isinstance(data, keras.utils.PyDataset):
+        return _PyDatasetPart(data, rank, size) if size > 1 else data
+    if isinstance(data, types.GeneratorType):
+        return _every_nth(data, rank, size)
+    if is_grain(data, "IterDataset"):
+        from hvdtape._data import grain_source
+
+        return grain_source.part_of_stream(data, rank, size)
+    if is_grain(data, "DataLoader"):
+        raise TypeError("A DataLoader shards by itself. Give its sampler ShardOptions.")
+    try:
+        return rows_of(data, slice(rank, None, size))
+    except TypeError:
+        raise TypeError(
+            f"A {type(data).__name__} cannot be sharded. Pass a tf.data.Dataset, a PyDataset, an "
+            "array or a list, or pick this rank's part with hvd.rank() and hvd.size()."
+        ) from None
+
+
+def _every_nth(batches: Iterator[Nest], rank: int, size: int) -> Iterator[Nest]:
+    yield from itertools.islice(batches, rank, None, size)
+
+
+def _elements(dataset: tf.data.Dataset, rank: int, size: int) -> tf.data.Dataset:
+    if isinstance(dataset, Records):
+        raise ValueError(
+            "This dataset is from hvd.shard_files, and so is already this rank's part."
+        )
+    if size == 1:
+        return dataset
+    if tf.executing_eagerly() and lineage.is_shuffled_by_chance(dataset):
+        logger.warning(
+            "hvd.shard got a dataset that each rank has shuffled in its own way, so some samples "
+            "will be seen twice and others never. Give the shuffle, list_files or the loader a "
+            "`seed`, or shuffle after hvd.shard."
+        )
+    return dataset.shard(size, rank)
+
+
+def _leaves(data: Nest) -> Iterator[Nest]:
+    if isinstance(data, dict | tuple | list):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from _leaves(part)
+    else:
+        yield data
+
+
+def _require_one_label_each(data: Nest) -> None:
+    """A tuple of tuples, or a longer one, may hold several splits."""
+    if len(data) not in (2, 3) or all(isinstance(part, tuple) for part in data):
+        return
+    lengths = list(filter(None, map(_possible_lengths, data)))
+    if lengths and not set.intersection(*lengths):
+        raise ValueError(
+            f"hvd.shard got inputs and labels of unequal length: {[max(n) for n in lengths]}. Give "
+            "each as many rows, or call hvd.shard once for each if they do not belong together."
+        )
+
+
+def _possible_lengths(data: Nest) -> set[int]:
+    """A list holds either samples or a model's inputs."""
+    rows = {count for count in map(row_count, _leaves(data)) if count is not None}
+    lists = data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]
+    return rows | {len(found) for found in lists if isinstance(found, list)}

@@ -1,0 +1,181 @@
+"""Has Keras's epochs read from a feed, and end their passes on all ranks together."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.log import logger
+from hvdtape._base.types import Json, Nest
+from hvdtape._data.array_source import ArraySource
+from hvdtape._data.feed import Feed, Reader
+from hvdtape._data.file_source import FileSource
+from hvdtape._data.parts import is_grain, is_part_of_batches
+from hvdtape._data.records import Records
+from hvdtape._data.source import DatasetSource, Place, Ranks, Source
+from hvdtape._engines.strategy import worker_count
+from hvdtape._keras.fit.batches import sample_count
+from hvdtape._keras.fit.state import ModelState
+
+_DATASET, _LENGTH = "EpochIterator._distributed_dataset", "EpochIterator._num_batches"
+_ITERATOR = "EpochIterator._current_iterator"
+
+
+class Adapter(Protocol):
+    batch_size: int
+    num_batches: int | None
+
+    def on_epoch_begin(self) -> None: ...
+
+    def on_epoch_end(self) -> None: ...
+
+
+class EpochIterator(Protocol):
+    data_adapter: Adapter
+    num_batches: int | None
+    steps_per_epoch: int | None
+
+    def enumerate_epoch(self) -> Iterator[Nest]: ...
+
+    def catch_stop_iteration(self) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Epochs:
+    """The training data of one `fit`. With `steps_per_epoch`, a pass may span many epochs."""
+
+    def __init__(
+        self,
+        state: ModelState,
+        stock: EpochIterator,
+        given: Nest,
+        first_epoch: int,
+        keeps_place: bool,
+    ) -> None:
+        """Collective. `given` is the `x` of `fit`."""
+        self._state, self._stock = state, weakref.ref(stock)
+        self._first_epoch = first_epoch
+        self._resumed: Reader | None = None
+        size = state.workers.size if state.workers else 1
+        batches, ranks = compat.get(stock, _DATASET), Ranks(state.rank, size, state.exchange)
+        source = _source(given, stock.data_adapter, batches, ranks, state.model.distribute_strategy)
+        self._batches = None if source.is_numbered else batches
+        number = max(first_epoch, state.passes_done) if source.is_numbered else 0
+        self.feed = Feed(source, batches.element_spec, ranks, number, self._sample_count)
+        self.feed.keeps_place = keeps_place
+        if size > 1 and state.processes and not state.has_warned_of_same_data:
+            self.feed.on_same_data = self._warn_of_same_data
+        compat.replace(stock, _DATASET, self)
+        own = [stock.steps_per_epoch, stock.data_adapter.num_batches]
+        steps, lengths = zip(*state.exchange("the epoch's length", own), strict=True)
+        self.ends_together = bool(steps[0]) and len(set(steps)) == 1
+        """Whether a rank whose data has ended waits for the others, from epoch to epoch."""
+        self._length = own[1]
+        if self.ends_together:
+            self._length = None if None in lengths else max(lengths)
+
+    def __iter__(self) -> Reader:
+        if self.ends_together:
+            self._set_length()
+        resumed, self._resumed = self._resumed, None
+        return resumed or iter(self.feed)
+
+    @property
+    def place(self) -> Json:
+        return vars(self.feed.place)
+
+    def end_epoch(self) -> None:
+        stock, feed = self._stock(), self.feed
+        assert stock
+        reader = feed.reader()
+        if not (stock.steps_per_epoch and reader and compat.get(stock, _ITERATOR) is reader):
+            feed.end_pass()
+        if feed.source.is_numbered:  # Keras takes the first pass's length for that of all.
+            self._set_length()
+
+    def end(self) -> None:
+        """The next `fit` gets other passes."""
+        if self.feed.source.is_numbered:
+            place = self.feed.place
+            self._state.passes_done = place.number + any(place.batches)
+
+    def resume(self, epoch: int, batch: int, stored: Json, state: Nest) -> int:
+        """Collective. Returns how many of the epoch's steps count as done."""
+        stock, feed = self._stock(), self.feed
+        assert stock
+        size, together = len(feed.place.batches), self._state.model.steps_per_execution
+        place = Place(**stored) if stored else Place(batches=[batch] * size)
+        self._catch_up(stock, epoch - self._first_epoch, place.number)
+        if (found := feed.resume(place, state, together)) is None:
+            return batch
+        reader, passed_over = found
+        self._set_length()
+        if not stock.steps_per_epoch:
+            self._resumed = reader
+            return batch if passed_over is None else passed_over
+        batches = feed.place.batches
+        done = max(batches) if self.ends_together else batches[self._state.rank]
+        compat.replace(stock, _ITERATOR, reader)
+        compat.replace(stock, "EpochIterator._steps_seen", done + -done % together - batch)
+        return batch
+
+    def _catch_up(self, stock: EpochIterator, epochs: int, passes: int) -> None:
+        """Makes the iterators that Keras would have made, which brings seeds up to date."""
+        if self._batches is None:
+            return
+        if stock.steps_per_epoch:
+            for _ in range(passes):
+                iter(self._batches)
+            for _ in range(epochs):
+                stock.data_adapter.on_epoch_begin()
+                stock.data_adapter.on_epoch_end()
+        else:
+            # An epoch that does not end by running out makes one more iterator.
+            for _ in range(passes := epochs):
+                with stock.catch_stop_iteration():
+                    for _ in stock.enumerate_epoch():
+                        if not self._length:
+                            raise StopIteration
+                self._set_length()
+        self.feed.source.catch_up(passes)
+
+    def _set_length(self) -> None:
+        compat.replace(self._stock(), _LENGTH, None if self.feed.is_rest else self._length)
+
+    def _sample_count(self, batch: Nest) -> int:
+        local = self._state.model.distribute_strategy.experimental_local_results
+        return sum(map(sample_count, local(batch)))
+
+    def _warn_of_same_data(self) -> None:
+        self._state.has_warned_of_same_data = True
+        if self._state.rank == 0:
+            logger.warning(
+                "All ranks were given the same data, so each sample is trained on once by every "
+                "rank. Give each its own part, with hvd.shard or hvd.shard_files."
+            )
+
+
+def _source(
+    given: Nest, adapter: Adapter, batches: Nest, ranks: Ranks, strategy: tf.distribute.Strategy
+) -> Source:
+    data, arrays = (compat.get(adapter, f"DataAdapter.{name}") for name in ("_dataset", "_inputs"))
+    distribute: Callable[[Nest], Nest] = strategy.experimental_distribute_dataset
+    if worker_count(strategy) > 1:  # The strategy divides the data.
+        return Source(batches)
+    if arrays is not None and (shuffle := compat.get(adapter, "DataAdapter._shuffle")) != "batch":
+        return ArraySource(arrays, adapter.batch_size, bool(shuffle), ranks, distribute)
+    if isinstance(data, Records) and (data.files.rank, data.files.size) == ranks[:2]:
+        return FileSource(data, distribute)
+    if isinstance(data, tf.data.Dataset):
+        return DatasetSource(batches, data, ranks.size)
+    specs = tf.nest.flatten(batches.element_spec)
+    if is_grain(data) and all(isinstance(spec, tf.TensorSpec) for spec in specs):
+        from hvdtape._data.grain_source import GrainSource
+
+        return GrainSource(data, batches.element_spec, ranks)
+    source = Source(batches)
+    is_part = is_part_of_batches(given) or ranks.size == 1
+    source.keeps_order_of_whole = is_part and not getattr(adapter, "shuffle", False)
+    return source

@@ -1,0 +1,225 @@
+"""`shard_files`, and the warnings about data that is not divided as it should be."""
+
+import collections
+import os
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import hvdtape as hvd
+from hvdtape._job.step_times import times
+from tests import records
+from tests.models import assert_close, assert_same_weights, batches, compiled, mlp, regression
+from tests.ranks.world import LAST, RANK, SIZE, logged, several_ranks, slow
+
+QUIET = {"verbose": 0, "shuffle": False}
+
+
+def written(folder, counts, kind="tfrecord"):
+    return hvd.broadcast_object(records.write(folder, counts, kind) if RANK == 0 else None)
+
+
+def of_all_ranks(dataset):
+    return hvd.allgather_object([int(number) for number in dataset])
+
+
+@pytest.mark.many_ranks
+@pytest.mark.parametrize(
+    ("counts", "kind"),
+    [
+        ([200, 10, 150, 0, 60, 15, 40, 25], "tfrecord"),
+        ([3, 480, 0, 17], "gzip"),
+        ([500], "text"),
+        slow([0, 0], "tfrecord"),
+        ([1], "tfrecord"),
+    ],
+)
+def test_every_record_is_seen_once_and_the_shares_are_even(shared_folder, counts, kind):
+    pattern = written(shared_folder, counts, kind)
+    parts = of_all_ranks(hvd.shard_files(pattern, records.READERS[kind]).map(records.parse))
+    assert [number for part in parts for number in part] == list(range(sum(counts)))
+    assert max(map(len, parts)) <= np.ceil(1.1 * sum(counts) / SIZE)
+
+
+@pytest.mark.many_ranks
+def test_a_rank_reads_little_more_than_its_share(shared_folder):
+    counts, reads = [40 + index % 5 for index in range(4 * SIZE + 1)], []
+
+    def read(path):
+        def note(record):
+            return tf.numpy_function(lambda r: reads.append(r) or r, [record], tf.string)
+
+        return tf.data.TFRecordDataset(path).map(note)
+
+    own = list(hvd.shard_files(written(shared_folder, counts), read, shuffle=True))
+    assert sum(hvd.allgather_object(len(own))) == sum(counts)
+    assert len(reads) <= 1.25 * sum(counts) / SIZE
+
+
+def test_each_pass_is_dealt_anew_even_after_one_rank_has_had_a_look(shared_folder):
+    data = hvd.shard_files(written(shared_folder, [5] * 8 * SIZE), shuffle=True).map(records.parse)
+    first, second = of_all_ranks(data), of_all_ranks(data)
+    if LAST:
+        next(iter(data))
+    third = of_all_ranks(hvd.lockstep(data))
+    assert first != second != third
+    for parts in (first, second, third):
+        assert sorted(number for part in parts for number in part) == list(range(40 * SIZE))
+
+
+def test_later_stages_are_those_of_tf_data(shared_folder):
+    data = hvd.shard_files(written(shared_folder, [4] * SIZE)).map(records.parse)
+    for factor in (2, 5):
+        data = data.map(lambda number: number * factor if number > 0 else number)  # noqa: B023
+    data = data.filter(lambda number: number != 10).cache().shuffle(9).repeat(2).batch(99)
+    found = sorted(np.concatenate(hvd.allgather_object(next(iter(data)).numpy())))
+    assert found == sorted([10 * number for number in range(4 * SIZE) if number != 1] * 2)
+
+
+def test_predictions_come_in_the_order_of_the_files(shared_folder):
+    data = hvd.shard_files(written(shared_folder, [3, 4, 2])).map(records.parse).batch(2)
+    doubler = compiled(keras.Sequential([keras.layers.Rescaling(2)]), run_eagerly=True)
+    assert_close(hvd.predict(doubler, data, verbose=0), 2 * np.arange(9))
+
+
+def test_files_that_are_missing_or_differ_are_named(shared_folder):
+    written(shared_folder, [3, 4])
+    with pytest.raises(FileNotFoundError, match=r"no file matches .*/other-\*"):
+        hvd.shard_files(f"{shared_folder}/{'other' if LAST else 'part'}-*")
+    paths = sorted(shared_folder.iterdir())
+    if SIZE > 1:
+        with pytest.raises(ValueError, match=f"part-0001, .* rank {SIZE - 1} has no such file"):
+            hvd.shard_files(paths[:1] if LAST else paths)
+    parts = of_all_ranks(hvd.shard_files(paths[::-1] if RANK else paths).map(records.parse))
+    assert [number for part in parts for number in part] == list(range(7))
+
+
+@pytest.mark.parametrize("files", [2, 8 * SIZE])
+def test_a_damaged_file_is_named(shared_folder, files):
+    pattern = written(shared_folder, [20] * files)
+    damaged = shared_folder / "part-0000"
+    if RANK == 0:
+        os.truncate(damaged, damaged.stat().st_size - 3)
+    hvd.barrier()
+    try:
+        message = str(len(list(hvd.shard_files(pattern))))
+    except tf.errors.DataLossError as error:
+        message = error.message
+    assert f"{damaged} cannot be read" in hvd.allgather_object(message)[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "error", "message"),
+    [
+        ("data.csv", TypeError, "use hvd.shard_files"),
+        ((np.ones((5, 2)), np.ones(4)), ValueError, r"unequal length: \[5, 4\]"),
+        (({"a": np.ones(5)}, [1, 2]), ValueError, "unequal length"),
+    ],
+)
+def test_shard_refuses_what_it_would_garble(data, error, message):
+    with pytest.raises(error, match=message):
+        hvd.shard(data)
+
+
+def test_shard_still_takes_several_splits_at_once():
+    train, test = (np.arange(4 * SIZE),) * 2, (np.arange(SIZE),) * 2
+    for parts in (hvd.shard((train, test)), hvd.shard({0: train, 1: test})):
+        assert [len(parts[0][1]), len(parts[1][0])] == [4, 1]
+
+
+@several_ranks
+@pytest.mark.parametrize("seed", [None, 3])
+def test_shard_warns_of_a_shuffle_that_differs_between_ranks(tmp_path, seed):
+    tf.random.set_seed(None)
+    for name in ("a/1.png", "b/2.png"):
+        tf.io.write_file(str(tmp_path / name), tf.io.encode_png(tf.zeros([2, 2, 3], tf.uint8)))
+    for make in (
+        lambda: tf.data.Dataset.range(9).shuffle(9, seed).batch(2),
+        lambda: tf.data.Dataset.list_files(f"{tmp_path}/*/*", seed=seed),
+        lambda: keras.utils.image_dataset_from_directory(tmp_path, seed=seed, verbose=False),
+    ):
+        with logged() as messages:
+            hvd.shard(make())
+        assert sum("in its own way" in message for message in messages) == (seed is None)
+
+
+def warnings_of_fit(*data, **options):
+    model = hvd.distribute(compiled(mlp(), run_eagerly=True))
+    with logged() as messages:
+        for _ in range(2):
+            model.fit(*data, epochs=2, verbose=0, **options)
+    return collections.Counter(message.partition(",")[0] for message in messages)
+
+
+@several_ranks
+def test_fit_warns_of_the_same_data_and_of_seeds_that_differ():
+    data, once = regression(4 * SIZE), int(RANK == 0)
+    rows = tf.data.Dataset.from_tensor_slices(data)
+    same = collections.Counter({"All ranks were given the same data": once})
+    assert warnings_of_fit(*data) == same
+    assert warnings_of_fit(rows.batch(4)) == same
+    assert warnings_of_fit(rows.shuffle(99, RANK).batch(4)) == same
+    assert not warnings_of_fit(*hvd.shard(data))
+    assert not warnings_of_fit(*hvd.shard((np.ones((8, 4)), np.ones(8))))
+    assert not warnings_of_fit(hvd.shard(rows).shuffle(99).batch(4))
+    found = warnings_of_fit(hvd.shard(rows.shuffle(99, RANK + 1)).batch(4))
+    assert sum("in its own way" in message for message in found) == once
+
+
+@pytest.mark.parametrize(("rows", "fraction"), [(10, 0.3), (5, 0.1)])
+def test_validation_split_holds_out_the_rows_that_one_process_does(rows, fraction):
+    data, options = regression(rows), {"validation_split": fraction, "epochs": 2, **QUIET}
+    model, reference = (compiled(mlp(), run_eagerly=True) for _ in range(2))
+    found = hvd.distribute(model).fit(*hvd.shard(data), 2, **options)
+    assert_close(found.history, reference.fit(*data, 2 * SIZE, **options).history, 1e-5)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("kind", ["arrays", "dataset", "dataset of unknown length"])
+@pytest.mark.parametrize(("rows", "steps"), [(SIZE + 1, 1), slow(4 * SIZE + 1, 2)])
+def test_with_steps_per_epoch_all_ranks_start_their_data_again_together(kind, rows, steps):
+    def train(model, data, size):
+        dataset = batches(*data, size=size)
+        given = {"arrays": (*data, size), "dataset": [dataset]}
+        data = given.get(kind, [dataset.filter(lambda *_: True)])
+        model.fit(*data, steps_per_epoch=steps, epochs=5, **QUIET)
+        return model
+
+    data = regression(rows)
+    model = train(hvd.distribute(compiled(mlp(), run_eagerly=True)), hvd.shard(data), 1)
+    assert_same_weights(model, train(compiled(mlp(), run_eagerly=True), data, SIZE))
+
+
+@several_ranks
+@pytest.mark.slow
+def test_a_job_that_waits_for_its_input_says_so_once(shared_folder):
+    def slowly():
+        for _ in range(40):
+            time.sleep(0.15)
+            yield regression(2, RANK)
+
+    model, path = hvd.distribute(compiled(mlp())), shared_folder / "timeline.json"
+    before, times.has_warned = hvd.stats(), False
+    hvd.start_timeline(path)
+    with logged(of_speed=True) as messages:
+        model.fit(slowly(), **QUIET)
+    hvd.stop_timeline()
+    hvd.barrier()
+    after = hvd.stats()
+    assert sum("The input bounds this job" in message for message in messages) == (RANK == 0)
+    assert after.seconds_waiting_for_data > before.seconds_waiting_for_data + 1
+    assert after.seconds_computing > before.seconds_computing
+    assert path.read_text().count('"name": "step"') == 40 * SIZE
+    assert '"waiting for data"' in path.read_text()
+    hvd.barrier()
+
+
+def test_each_rank_writes_its_own_profile(shared_folder):
+    board = keras.callbacks.TensorBoard(shared_folder, write_graph=False, profile_batch=(2, 3))
+    model = hvd.distribute(compiled(mlp(), run_eagerly=True))
+    model.fit(*regression(8, RANK), 2, callbacks=[board], **QUIET)
+    assert list(shared_folder.glob(f"{f'rank{RANK}' if RANK else 'train'}/**/*.xplane.pb"))
+    hvd.barrier()
