@@ -52,8 +52,11 @@ def compose(
     dataset = compose(read, earlier, rank, number, is_rest)
     if last.kind == "shuffle":
         buffer_size, seed, reshuffles = last.values
-        return _shuffle(dataset, buffer_size, seed, number * int(reshuffles) * 2**20 + rank + 1)
-    return last.apply(dataset) if last.apply else dataset.batch(*last.values)
+        result = _shuffle(dataset, buffer_size, seed, number * int(reshuffles) * 2**20 + rank + 1)
+    else:
+        result = last.apply(dataset) if last.apply else dataset.batch(*last.values)
+    result.hvdtape_made_from = (dataset, last)  # Their Python callbacks live as long as they do.
+    return result
 
 
 def outline(stages: Sequence[Stage]) -> list[Json] | None:

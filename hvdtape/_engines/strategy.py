@@ -91,8 +91,9 @@ class ReplicaEngine:
         return total if divisor == 1 else total / divisor
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        gathered = self._context.all_gather(_widen(tensor), axis=0)
-        return _narrow(gathered, tensor)
+        if tensor.shape[0]:
+            return self._gather(tensor)
+        return self._gather(_with_spare_row(tensor, tf.equal(self.rank, self.size - 1)))[:-1]
 
     def alltoall(self, tensor: tf.Tensor, key: str, splits: tf.Tensor | None = None) -> tf.Tensor:
         assert splits is None
@@ -100,7 +101,17 @@ class ReplicaEngine:
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
         rows = tf.cast(tf.equal(self.rank, root), tf.int32)
-        return self.allgather(tensor[None][:rows], key)[0]
+        return self._gather(tensor[None][:rows])[0]
+
+    def _gather(self, tensor: tf.Tensor) -> tf.Tensor:
+        return _narrow(self._context.all_gather(_widen(tensor), axis=0), tensor)
+
+
+def _with_spare_row(tensor: tf.Tensor, is_last: tf.Tensor | bool) -> tf.Tensor:
+    """TensorFlow crashes in a gather for which nobody has a row."""
+    shape = tf.concat([[tf.cast(is_last, tf.int32)], tf.shape(tensor)[1:]], 0)
+    padded = tf.concat([tensor, tf.zeros(shape, tensor.dtype)], 0)
+    return tf.ensure_shape(padded, [None, *tensor.shape[1:]])
 
 
 def _in_pairs(tensor: tf.Tensor) -> bool:
@@ -177,11 +188,11 @@ class WorkerEngine:
         return total if divisor == 1 else total / divisor
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        wide = _widen(tensor)
+        wide = _with_spare_row(_widen(tensor), self.rank == self.size - 1)
         spec = tf.TensorSpec([None, *wide.shape[1:]], wide.dtype)
         if spec not in self._gathers:  # Called eagerly, `gather` would trace anew each time.
             self._gathers[spec] = tf.function(self._gather, input_signature=[spec], autograph=False)
-        return _narrow(self._gathers[spec](wide), tensor)
+        return _narrow(self._gathers[spec](wide)[:-1], tensor)
 
     def _gather(self, tensor: tf.Tensor) -> tf.Tensor:
         once = distribute_values(self._strategy, [tensor] + [tensor[:0]] * (self._devices - 1))

@@ -153,7 +153,7 @@ def test_on_the_same_ranks_the_steps_are_those_of_an_unbroken_run(job, source):
 def test_a_pass_that_spans_epochs_resumes(job, source, together):
     options = {"batch": 5, "epochs": 5, "steps_per_epoch": 2, "together": together}
     unbroken = job(SOURCES[source], **options)
-    parts = [job(SOURCES[source], steps, **options) for steps in (2, 4, 10**6)]
+    parts = [job(SOURCES[source], steps, **options) for steps in (2, 3, 10**6)]
     assert list(itertools.chain(*parts)) == unbroken
 
 

@@ -240,6 +240,12 @@ def test_a_loss_that_reduces_the_batch_by_itself(strategy, loss):
     assert_same_weights(model, reference, 1e-4)
 
 
+@pytest.mark.core
+def test_a_gather_for_which_no_replica_has_a_row(strategy):
+    gather = tf.function(lambda: strategy.run(lambda: hvd.allgather(tf.zeros([0, 2]))))
+    assert strategy.experimental_local_results(gather())[0].shape == (0, 2)
+
+
 def test_a_given_weight_and_a_metrics_result(strategy):
     w, optimizer = setup(strategy)
     with strategy.scope():
