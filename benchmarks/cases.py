@@ -230,6 +230,65 @@ def training_step(rounds: int) -> Samples:
     return in_turns(steps, rounds, calls=8)
 
 
+def sharded_step(model: str, rounds: int, calls: int) -> Samples:
+    """A whole step with Adam. Horovod's best has XLA on both sides of its allreduce, or none."""
+    random = np.random.default_rng(hvd.rank())
+    narrow = workloads.narrow_model(), tf.constant(random.standard_normal((32, 64), np.float32))
+    network, x = narrow if model == "narrow" else workloads.REAL_MODELS[model](random)
+    variables, start, moved = network.trainable_variables, network.get_weights(), {}
+
+    def gradients(x: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((network(x) - x) ** 2)
+        return tape.gradient(loss, variables)
+
+    def step(
+        name: str, wrap: Callable, hook: Callable = id, reduce: Callable | None = None
+    ) -> Step:
+        hook(optimizer := keras.optimizers.Adam(1e-3, epsilon=1e-2))  # Large, to show a scale.
+        optimizer.build(variables)
+        update = functools.partial(optimizer.apply, trainable_variables=variables)
+        if reduce:
+            first, second = wrap(gradients), wrap(lambda totals: update(totals))
+            train = tf.function(lambda x: second(reduce(first(x))))
+        else:
+            train = wrap(lambda x: update(gradients(x)))
+        network.set_weights(start)
+        with turn_of(name):
+            train(x)
+        moved[name] = np.concatenate(
+            [np.ravel(v - w) for v, w in zip(variables, start, strict=True)]
+        )
+        return functools.partial(train, x)
+
+    sharding = functools.partial(hvd.DistributedOptimizer, shard_optimizer_state=True)
+    steps = {}
+    for how, wrap in WRAPPERS.items():
+        for name, hook in {"sharded, ": sharding, "": hvd.DistributedOptimizer}.items():
+            steps[f"hvdtape, {name}{how}"] = step(f"hvdtape, {name}{how}", wrap, hook)
+        for name, peer in horovod_peers(("none",)).items():
+            halves = functools.partial(tf.function, jit_compile=how == "XLA")
+            steps[f"{name}, {how}"] = step(f"{name}, {how}", halves, reduce=peer)
+    for name in steps:
+        check(name, [moved[name]], [moved["Horovod grouped, none, no XLA"]], 1e-2)
+    steps[f"{ALONE}, XLA"] = step(f"{ALONE}, XLA", WRAPPERS["XLA"])
+    return in_turns(steps, rounds, calls)
+
+
+def sharded_state() -> Samples:
+    """Adam's state on the fullest rank, over an equal share. The table is most of the last model."""
+    models = {name: workloads.gradient_shapes(name) for name in ("ResNet50", "MobileNetV2")}
+    models["a table"] = [(400_000, 64), *workloads.gradient_shapes("MobileNetV2")]
+    found = {}
+    for name, shapes in models.items():
+        variables = [keras.Variable("zeros", shape) for shape in shapes]
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(), shard_optimizer_state=True)
+        optimizer.build(variables)
+        own, whole = (sum(np.prod(v.shape) for v in vs) for vs in (optimizer.variables, variables))
+        found[f"{name}, %"] = [max(hvd.allgather_object(100 * own * hvd.size() / (2 * whole)))]
+    return found
+
+
 def real_step(model: str, rounds: int) -> Samples:
     """A whole step with SGD and no XLA. All contenders train one model, at a rate of zero."""
     network, x = workloads.REAL_MODELS[model](np.random.default_rng(hvd.rank()))
@@ -365,12 +424,12 @@ def memory(compression: str, steps: int) -> Any:
     }
 
 
-def fit_memory(distributed: bool, layers: int, jit_compile: bool) -> Samples:
+def fit_memory(distributed: bool, layers: int, jit_compile: bool, shards: bool = False) -> Samples:
     """The whole process's peak, with Adam."""
     model, x = workloads.wide_model(layers), np.ones((4 * 30, 1024), np.float32)
     model.compile("adam", "mse", jit_compile=jit_compile)
     if distributed:
-        hvd.distribute(model, compression="fp16")
+        hvd.distribute(model, compression="fp16", shard_optimizer_state=shards)
     model.fit(x, x, batch_size=4, verbose=0)
     return {"peak MB": [max(hvd.allgather_object(peak_megabytes()))]}
 
@@ -468,7 +527,7 @@ def mirrored(rounds: int) -> Any:
 CASES = (
     *(gradients, powersgd, small_tensors, buckets, sparse, scaling, memory, many_models),
     *(training_step, real_step, fit_and_loop, overlap, fit_alone, mirrored),
-    *(bytes_between_hosts, fit_memory, short_fit, backup_pause),
+    *(bytes_between_hosts, fit_memory, short_fit, backup_pause, sharded_step, sharded_state),
 )
 
 if __name__ == "__main__":

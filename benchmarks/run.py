@@ -75,6 +75,20 @@ LAUNCHES = {
         for name, engine in (("stock", None), ("mpi", "mpi"), ("horovod", "horovod"))
     },
     **{
+        f"peak 1000 MB sharded{ranks}": Launch(
+            "horovod",
+            "fit_memory",
+            {"distributed": True, "layers": 238, "jit_compile": False, "shards": True},
+            ranks,
+        )
+        for ranks in (2, 4)
+    },
+    **{f"state {ranks}": Launch("mpi", "sharded_state", {}, ranks) for ranks in (2, 4, 8)},
+    **on_both("sharded narrow", "sharded_step", {"model": "narrow", "rounds": 15, "calls": 8}),
+    **on_both(
+        "sharded transformer", "sharded_step", {"model": "transformer", "rounds": 7, "calls": 2}
+    ),
+    **{
         f"short {count}": Launch("horovod", "short_fit", {"variables": count, "rounds": rounds})
         for count, rounds in ((140, 3), (600, 1), (2000, 1))
     },
@@ -168,7 +182,13 @@ def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[st
             yield "over two hosts of one rank", found["MB"] / single["MB"], "<= 1.05"
         case "peak" if stock := medians.get(f"{name.rpartition(' ')[0]} stock"):
             if stock is not found:
-                yield "over stock Keras", found["peak MB"] / stock["peak MB"], "<= 1.1"
+                target = {"2": "<= 0.85", "4": "<= 0.75"}.get(name[-1], "<= 1.1")
+                yield "over stock Keras", found["peak MB"] / stock["peak MB"], target
+        case "state":
+            yield "the fullest rank over its share", max(found.values()) / 100, "<= 1.1"
+        case "sharded":
+            target = ">= 3" if "narrow" in name else ">= 1.5"
+            yield "with XLA, against Horovod's best", speed_up("sharded, XLA", ""), target
         case "short":
             yield "over stock Keras", found["hvdtape"] / found["stock"], "<= 1.25"
         case "backup":

@@ -32,7 +32,11 @@ from hvdtape._public.builds import (
 from hvdtape._public.data import lockstep, shard, shard_files, unshard
 from hvdtape._public.exchanges import alltoall, grouped_reducescatter, reducescatter
 from hvdtape._public.objects import allgather_object, broadcast_object, broadcast_object_fn
-from hvdtape._public.optimizer import DistributedOptimizer, PartialDistributedOptimizer
+from hvdtape._public.optimizer import (
+    DistributedOptimizer,
+    PartialDistributedOptimizer,
+    gathered_state,
+)
 from hvdtape._public.reductions import allreduce, grouped_allreduce, join
 from hvdtape._public.tape import DistributedGradientTape, PartialDistributedGradientTape
 from hvdtape._public.tensors import allgather, barrier, broadcast, grouped_allgather
@@ -95,6 +99,7 @@ __all__ = [
     "distribute",
     "elastic",
     "function",
+    "gathered_state",
     "global_process_set",
     "gloo_built",
     "gloo_enabled",

@@ -89,7 +89,9 @@ def test_bench_times_a_step_with_each_way_to_communicate(ranks):
     arguments = ["-m", "hvdtape", "bench", "--step", "tiny", "--repeats", "1"]
     output = jobs.succeed("horovod-mpi", ranks, *arguments)
     rows = dict(re.findall(r"^(\S.*?) +[\d.]+ +[\d.]+ +([\d.]+)%$", output, re.M))
-    ours = [f"hvdtape, {name}" for name in ("none", "fp16", "bf16", "int8", "powersgd")]
+    ours = [
+        f"hvdtape, {name}" for name in ("none", "fp16", "bf16", "int8", "powersgd", "sharded state")
+    ]
     assert list(rows) == ["no communication", "Horovod grouped", *ours]
     assert rows["no communication"] == "100.0"
 

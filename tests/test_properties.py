@@ -1,4 +1,4 @@
-"""Seeded property tests of the codecs, the bucket plan, the names of ops, and the deal of files."""
+"""Seeded property tests of the codecs, of op names, and of plans for buckets, files and shards."""
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ from hvdtape._communicator.calls import Call
 from hvdtape._data.deal import END, Run, hand
 from hvdtape._reduction.packing import pack, unpack
 from hvdtape._reduction.plan import Item, plan_buckets, plan_waves
+from hvdtape._training.sharded.plan import Weight, plan_rounds
 from tests.models import assert_close
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -135,3 +136,25 @@ def test_a_rank_gets_and_reads_little_more_than_its_share(size, files_each, spre
         read = sum(min(stop, counts[file]) for file, _, stop in own)
         assert read - own[0].start <= 1.1 * share
         assert read + 1000 * (rank == 0) <= (1.26 if rank == size - 1 else 1.25) * share + 1
+
+
+@quick
+@given(
+    st.lists(st.integers(1, 9) | st.integers(10**3, 10**7), min_size=1, max_size=60),
+    st.sampled_from([0, 10**9]),
+    st.sampled_from([2, 3, 4, 8, 64]),
+    st.booleans(),
+)
+def test_each_value_has_one_owner_and_no_rank_much_more_than_its_share(sizes, table, ranks, mixed):
+    sizes = [*sizes, table, 10**5]
+    weights = [Weight(size, "float32", 2 * size, size % 2) for size in sizes]
+    weights += [Weight(1000, "float32", 1000, None)] * 3 * mixed
+    parts = [part for found in plan_rounds(weights, ranks) for part in found.parts]
+    reached, loads = [0] * len(weights), np.zeros(ranks)
+    for piece, part in sorted((piece, found) for found in parts for piece in found.pieces):
+        assert piece.start == reached[piece.weight]
+        assert len({weights[other.weight].family for other in part.pieces}) == 1
+        reached[piece.weight] += piece.size
+        loads[part.owner] += piece.size * weights[piece.weight].state / weights[piece.weight].size
+    assert reached == [weight.size for weight in weights]
+    assert loads.max() <= 1.1 * loads.mean()

@@ -5,6 +5,7 @@ instead of training wrongly.
 """
 
 import contextlib
+import copy
 import enum
 import functools
 import gc
@@ -59,6 +60,7 @@ TABLE = {
     "tensorflow.python.ops.handle_data_util.get_resource_handle_data": Use.IMPORTED,
     "tensorflow.python.ops.resource_variable_ops.ResourceVariable": Use.IMPORTED,
     "tensorflow.python.saved_model.save_context.save_context": Use.IMPORTED,
+    "tensorflow.python.checkpoint.tensor_callable.Callable": Use.IMPORTED,
     "CollectiveLauncher._get_ordering_token": Use.READ,
     "CollectiveLauncher._group_key": Use.READ,
     "CollectiveLauncher._group_size": Use.READ,
@@ -83,10 +85,14 @@ TABLE = {
     "StrategyExtended._cross_device_ops": Use.READ,
     "Tensor._keras_mask": Use.OPTIONAL,
     "TypeSpec._value_specs": Use.OPTIONAL,
+    "Variable._restore_from_tensors": Use.READ,
+    "Variable._serialize_to_tensors": Use.READ,
     "Variable._unique_id": Use.READ,
+    "Variable._value": Use.REPLACED,
     "BatchNormalization._moments": Use.REPLACED,
     "Callback.on_train_batch_begin": Use.REPLACED,
     "Callback.on_train_batch_end": Use.REPLACED,
+    "Callback.set_model": Use.REPLACED,
     "CompileLoss._flat_losses": Use.OPTIONAL,
     "CompileLoss.build": Use.REPLACED,
     "CompileLoss.flat_losses": Use.READ,
@@ -125,18 +131,36 @@ TABLE = {
     "Model.test_function": Use.REPLACED,
     "Model.train_function": Use.REPLACED,
     "evaluate._use_cached_eval_dataset": Use.OPTIONAL,
+    "Muon._should_use_adamw": Use.READ,
     "Optimizer._accumulated_gradients": Use.READ,
     "Optimizer._all_reduce_sum_gradients": Use.REPLACED,
+    "Optimizer._backend_update_step": Use.REPLACED,
+    "Optimizer._clip_gradients": Use.REPLACED,
     "Optimizer._distribution_strategy": Use.READ,
+    "Optimizer._exclude_from_weight_decay": Use.OPTIONAL,
+    "Optimizer._lookup_dependency": Use.REPLACED,
+    "Optimizer._model_variables_moving_average": Use.OPTIONAL,
+    "Optimizer._trackable_children": Use.REPLACED,
+    "Optimizer._trainable_variables_indices": Use.READ,
+    "Optimizer._untrack_variable": Use.READ,
+    "Optimizer._use_weight_decay": Use.READ,
+    "Optimizer._var_key": Use.READ,
     "Optimizer._iterations": Use.READ,
     "Optimizer._learning_rate": Use.READ,
     "Optimizer._trainable_variables": Use.READ,
     "Optimizer._variables": Use.READ,
+    "Optimizer.add_variable": Use.REPLACED,
     "Optimizer.apply": Use.REPLACED,
     "Optimizer.apply_gradients": Use.REPLACED,
+    "Optimizer.assign": Use.REPLACED,
     "Optimizer.build": Use.REPLACED,
+    "Optimizer.finalize_variable_values": Use.REPLACED,
+    "Optimizer.load_own_variables": Use.REPLACED,
     "Optimizer.save_own_variables": Use.REPLACED,
     "Optimizer.scale_loss": Use.REPLACED,
+    "Optimizer.set_weights": Use.REPLACED,
+    "SwapEMAWeights._finalize_ema_values": Use.REPLACED,
+    "SwapEMAWeights._swap_variables": Use.REPLACED,
     "LossScaleOptimizer.dynamic_scale": Use.READ,
     "TensorBoard._start_batch": Use.READ,
     "TensorBoard._stop_batch": Use.READ,
@@ -443,9 +467,18 @@ def optimizer_strategy(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     return get(optimizer, "Optimizer._distribution_strategy")
 
 
+def built_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(get(optimizer, "Optimizer._trainable_variables"))
+
+
+def stand_for(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+    """It is built for parts of these."""
+    vars(optimizer)["hvdtape_optimized"] = tuple(variables)
+
+
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """The variables that the optimizer was built for."""
-    variables = list(get(optimizer, "Optimizer._trainable_variables"))
+    """The variables that the optimizer trains."""
+    variables = list(vars(optimizer).get("hvdtape_optimized") or built_variables(optimizer))
     is_wrapper = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     if is_wrapper and optimizer.built and not variables:  # In Keras 3.5 it keeps no list.
         return optimized_variables(optimizer.inner_optimizer)
@@ -455,7 +488,92 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 def optimizer_attributes(optimizer: keras.Optimizer) -> list[object]:
     """All that an optimizer holds, but for the base class's two lists of variables."""
     lists = [get(optimizer, f"Optimizer.{name}") for name in ("_variables", "_trainable_variables")]
-    return [value for value in vars(optimizer).values() if not any(value is v for v in lists)]
+    held = (v for name, v in vars(optimizer).items() if not name.startswith(("_self_", "hvdtape_")))
+    return [value for value in held if not any(value is v for v in lists)]
+
+
+def unbuilt_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """With all its settings, of which a config would lose some, and with no method replaced."""
+    rate = get(optimizer, "Optimizer._learning_rate")
+    other = object.__new__(type(optimizer))
+    is_variable = learning_rate_variable(optimizer) is not None
+    keras.Optimizer.__init__(other, float(rate) if is_variable else rate, name=optimizer.name)
+    for name, value in list(vars(optimizer).items()):
+        is_plain = value is None or isinstance(value, int | float | str)
+        is_ours = callable(value) and hasattr(keras.Optimizer, name)
+        if is_plain or not (name in vars(other) or is_ours or name.startswith("_self_")):
+            is_container = isinstance(value, list | dict | set)
+            setattr(other, name, _plain_container(value) if is_container else value)
+    other.built = False
+    return other
+
+
+def _plain_container(container: list | dict | set) -> object:
+    kind = next(kind for kind in (list, dict, set) if isinstance(container, kind))
+    return kind(container) if hasattr(container, "tracker") else copy.copy(container)
+
+
+def unbuild(optimizer: keras.Optimizer) -> None:
+    """Drops all variables but the counter and the learning rate."""
+    kept = {id(call_counter(optimizer)), id(learning_rate_variable(optimizer))}
+    dropped = {id(v): v for v in optimizer.variables if id(v) not in kept}
+    for variable in dropped.values():
+        get(optimizer, "Optimizer._untrack_variable")(variable)
+    for name, value in list(vars(optimizer).items()):
+        if id(value) in dropped:
+            delattr(optimizer, name)
+        elif isinstance(value, list | dict) and not name.startswith("_self_"):
+            held = list(value.values() if isinstance(value, dict) else value)
+            if any(isinstance(v, keras_variable_class()) for v in tf.nest.flatten(held)) and (
+                value is not get(optimizer, "Optimizer._variables")
+            ):
+                setattr(optimizer, name, {} if isinstance(value, dict) else [])
+    get(optimizer, "Optimizer._trainable_variables_indices").clear()
+    optimizer.built = False
+
+
+@contextlib.contextmanager
+def showing_variables_of(optimizer: keras.Optimizer, other: keras.Optimizer) -> Iterator[None]:
+    name = _name("Optimizer._variables")
+    own, vars(optimizer)[name] = vars(optimizer)[name], other.variables
+    try:
+        yield
+    finally:
+        vars(optimizer)[name] = own
+
+
+def checkpoint_as(optimizer: keras.Optimizer, other: keras.Optimizer) -> None:
+    """Has `tf.train.Checkpoint` save and restore another optimizer in its place."""
+    for entry in ("Optimizer._trackable_children", "Optimizer._lookup_dependency"):
+        replace(optimizer, entry, get(other, entry))
+
+
+def checkpoint_entry(read: Callable[[], tf.Tensor], dtype: str) -> dict[str, object]:
+    """That of a variable in host memory, which is read only when it is saved."""
+    make = _load("tensorflow.python.checkpoint.tensor_callable.Callable")
+    return {"VARIABLE_VALUE": make(read, tf.as_dtype(dtype), plain_variable(0, "CPU:0").device)}
+
+
+def keys_for(optimizer: keras.Optimizer, variable: keras.Variable) -> list[object]:
+    """Those under which an optimizer may keep a variable's state."""
+    own = get(optimizer, "Optimizer._var_key")(variable)
+    return [own, id(variable), getattr(variable, "path", None) or variable.name]
+
+
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """Unless the user has excluded it. The optimizer is built for it."""
+    return bool(get(optimizer, "Optimizer._use_weight_decay")(variable))
+
+
+def exclude_from_decay(optimizer: keras.Optimizer, variable: keras.Variable) -> None:
+    """Unlike Keras's method, it adds to the earlier exclusions."""
+    key = get(optimizer, "Optimizer._var_key")(variable)
+    get(optimizer, "Optimizer._exclude_from_weight_decay").add(key)
+
+
+def add_accumulators(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+    sums = [optimizer.add_variable_from_reference(v, "gradient_accumulator") for v in variables]
+    vars(optimizer)[_name("Optimizer._accumulated_gradients")] = sums
 
 
 def call_counter(optimizer: keras.Optimizer) -> keras.Variable:

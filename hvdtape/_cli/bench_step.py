@@ -88,4 +88,11 @@ def make_steps(shape: Shape) -> dict[str, Step]:
             hvd.DistributedGradientTape, compression=codec, sparse_as_dense=True
         )
         steps[f"hvdtape, {name}"] = through(tape)
+    sharded = keras.optimizers.Adam(1e-5)
+    hvd.DistributedOptimizer(sharded, shard_optimizer_state=True)
+    step = hvd.function(
+        lambda batch: sharded.apply(gradients(tf.GradientTape(), batch), variables),
+        jit_compile=True,
+    )
+    steps["hvdtape, sharded state"] = functools.partial(step, tokens)
     return steps

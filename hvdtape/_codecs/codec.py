@@ -69,6 +69,9 @@ class Codec(abc.ABC):
     """Any state lives in the object, because a tape is made anew for each step."""
 
     keeps_state = False
+    can_be_joined = True
+    """Whether a rank that has joined can take part in its calls."""
+    reduces_to_owners = False
 
     def __init__(self, name: str, encoding: Encoding | None = None) -> None:
         """With an `encoding`, the native library does its work for tensors in host memory."""
@@ -96,6 +99,10 @@ class Codec(abc.ABC):
     def reduce(self, wire: Wire, payload: Payload) -> Transfer:
         """Sums the members' weighted vectors, and divides. All must get the same bits."""
 
+    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
+        """As `reduce`, but member i gets only the i-th of equal parts, which are whole blocks."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         """Encodes rows, such as a sparse gradient's, and decodes those that `send` returns."""
@@ -103,6 +110,8 @@ class Codec(abc.ABC):
 
 class Uncompressed(Codec):
     """It alone also takes minima, maxima and products."""
+
+    reduces_to_owners = True
 
     def layout(self, dtype: tf.DType) -> Layout:
         summed = reducible(dtype)
@@ -115,6 +124,10 @@ class Uncompressed(Codec):
             total = wire.allreduce(payload.vector, payload.op)
         yield
         return total
+
+    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
+        total = wire.reducescatter(wire.weigh(payload.vector, payload.weight))
+        return total if payload.divisor == 1 else total / payload.divisor
 
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         return send(rows)

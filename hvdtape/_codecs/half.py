@@ -39,8 +39,19 @@ class HalfPrecision(ScaledCodec):
         return values * _power_of_two(tf.cast(encoded[:, -1:], tf.int32))
 
     def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        chosen = wire.engine.prefers_allreduce if self._by_allreduce is None else self._by_allreduce
-        return (_by_allreduce if chosen else super().reduce)(wire, payload)
+        return (_by_allreduce if self._engine_sums(wire) else super().reduce)(wire, payload)
+
+    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
+        if not (self._engine_sums(wire) and wire.engine.sums_float16):
+            return super().reduce_to_owners(wire, payload)
+        inputs = weighted(payload)
+        peaks = wire.allreduce(wire.compiled(_peaks)(*inputs), Max, narrow=True)
+        total = wire.reducescatter(wire.compiled(_shrink, wire.size)(peaks, *inputs))
+        own = tf.split(peaks, wire.size)[wire.engine.rank]
+        return tf.reshape(wire.compiled(_expand, wire.size, payload.divisor)(own, total), [-1])
+
+    def _engine_sums(self, wire: Wire) -> bool:
+        return wire.engine.prefers_allreduce if self._by_allreduce is None else self._by_allreduce
 
 
 def _by_allreduce(wire: Wire, payload: Payload) -> Transfer:

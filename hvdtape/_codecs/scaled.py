@@ -21,6 +21,8 @@ _MAX_PIECE_BYTES = 256 << 20  # Eagerly, encoding takes several times a piece's 
 
 
 class ScaledCodec(Codec):
+    reduces_to_owners = True
+
     @abc.abstractmethod
     def encode(self, rows: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         """Turns a float32 matrix into one of integers. `seed` is a uint32."""
@@ -46,6 +48,11 @@ class ScaledCodec(Codec):
         yield
         return unpad(wire.compiled(self.decode)(encoded), payload.vector)
 
+    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
+        encode = wire.compiled(self._encode_parts, wire.size)
+        parts = wire.alltoall(encode(self.seed(wire, payload.number), *weighted(payload)))
+        return tf.reshape(wire.compiled(self._sum, wire.size, payload.divisor)(parts), [-1])
+
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         shape = rows.shape[1:]
         if not shape.num_elements():
@@ -62,11 +69,14 @@ class ScaledCodec(Codec):
     def _sum_parts(
         self, members: int, divisor: int, seed: tf.Tensor, parts: tf.Tensor
     ) -> tf.Tensor:
+        return self.encode(self._sum(members, divisor, parts), ~seed)
+
+    def _sum(self, members: int, divisor: int, parts: tf.Tensor) -> tf.Tensor:
         if members <= 8:  # On a CPU, XLA adds a few terms much faster than it reduces an axis.
             total = tf.add_n([self.decode(part) for part in tf.split(parts, members)])
         else:
             total = tf.reduce_sum(tf.reshape(self.decode(parts), [members, -1, BLOCK]), axis=0)
-        return self.encode(total / divisor, ~seed)
+        return total / divisor
 
 
 def weighted(payload: Payload) -> list[tf.Tensor]:

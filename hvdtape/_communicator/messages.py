@@ -9,9 +9,11 @@ from hvdtape._base.ops import ReduceOp, Sum
 from hvdtape._base.placement import HOST
 from hvdtape._base.types import Json
 from hvdtape._communicator import pieces
-from hvdtape._engines.protocol import Engine
+from hvdtape._engines.protocol import Engine, ScattersSums
 
-Collective = Literal["allreduce", "allgather", "alltoall", "broadcast", "allgatherv", "alltoallv"]
+Collective = Literal[
+    "allreduce", "reducescatter", "allgather", "alltoall", "broadcast", "allgatherv", "alltoallv"
+]
 
 
 class Message(NamedTuple):
@@ -29,6 +31,10 @@ class Message(NamedTuple):
         match self.collective:
             case "allreduce":
                 return engine.allreduce(tensor, self.key, self.op, self.divisor)
+            case "reducescatter" if isinstance(engine, ScattersSums):
+                return engine.reducescatter(tensor, self.key)
+            case "reducescatter":
+                return tf.add_n(tf.split(engine.alltoall(tensor, self.key), engine.size))
             case "allgather":
                 return engine.allgather(tensor, self.key)
             case "alltoall":

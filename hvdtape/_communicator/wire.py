@@ -82,6 +82,12 @@ class Wire:
         total = self._send(message, [sent], 2 * (self.size - 1) / self.size, sent.shape)
         return tf.cast(total, tensor.dtype)
 
+    def reducescatter(self, tensor: tf.Tensor) -> tf.Tensor:
+        """The sum of this member's rows. All have equally many, of a dtype that the engine sums."""
+        message = Message("reducescatter", f"{next(self._keys)}_reducescatter")
+        shape = tf.TensorShape([tensor.shape[0] // self.size, *tensor.shape[1:]])
+        return self._send(message, [tensor], (self.size - 1) / self.size, shape)
+
     def reduce_in_place(
         self,
         tensors: Sequence[tf.Tensor],
@@ -105,6 +111,9 @@ class Wire:
         """An alltoall whose lengths a trace knows. It is left to the caller to count."""
         message = Message("alltoall", f"{next(self._keys)}_parts", splits=tuple(lengths))
         return self._send(message, [vector], 0, tf.TensorShape([incoming]))
+
+    def count_bytes(self, count: int) -> None:
+        self._fixed_bytes += count
 
     def count_as_ring(self, tensor: tf.Tensor, reduction: ops.Reduction) -> None:
         self._count(tensor, 2 * (self.size - 1) / self.size, reduction.encoded_bytes)

@@ -141,6 +141,9 @@ class HorovodEngine:
         )
         return total if divisor == 1 or in_place else total / divisor
 
+    def reducescatter(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        return self._run("horovod_reducescatter", tensor, key, reduce_op=self._horovod.Sum)
+
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         return self._run("horovod_allgather", tensor, key)
 

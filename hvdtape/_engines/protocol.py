@@ -1,7 +1,7 @@
 """What an engine must offer."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import tensorflow as tf
 
@@ -47,6 +47,14 @@ class Engine(Protocol):
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
         """The tensor of member `root`."""
+
+
+@runtime_checkable
+class ScattersSums(Protocol):
+    """An engine with a collective for what is otherwise an `alltoall` and a sum."""
+
+    def reducescatter(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
+        """Member i gets the sum of the i-th of `size` equal parts."""
 
 
 class RollCall(Protocol):

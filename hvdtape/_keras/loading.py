@@ -1,5 +1,7 @@
 """Horovod's `load_model`."""
 
+import json
+import zipfile
 from pathlib import Path
 
 import keras
@@ -57,8 +59,22 @@ def load_hooked(
         raise ValueError("legacy_opts=True cannot work on Keras 3. Leave it out.")
     current.processes()
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
-    model = keras.saving.load_model(filepath, custom_objects=known)
+    in_parts = options.shard_optimizer_state and zipfile.is_zipfile(filepath)
+    model = keras.saving.load_model(filepath, custom_objects=known, compile=not in_parts)
+    if in_parts:
+        _compile_unbuilt(model, filepath, known)
     if getattr(model, "optimizer", None) is not None:
         optimizer.hook(model.optimizer, options)
+        if in_parts:
+            model.optimizer.build(model.trainable_variables)
+            model.load_weights(filepath)
     synchronize_layers(model, options.process_set)
     return model
+
+
+def _compile_unbuilt(model: keras.Model, filepath: str | Path, known: dict[str, object]) -> None:
+    """Keras's own loading would make the optimizer's whole state."""
+    with zipfile.ZipFile(filepath) as archive:
+        config = json.loads(archive.read("config.json")).get("compile_config")
+    if config:
+        model.compile(**keras.saving.deserialize_keras_object(config, known))

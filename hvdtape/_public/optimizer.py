@@ -1,6 +1,8 @@
 """The public way to hook an optimizer."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import keras
 
@@ -13,7 +15,7 @@ from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._training.accumulate import keras_steps
-from hvdtape._training.hook import Hook, HookOptions, hook_of
+from hvdtape._training.hook import Hook, HookOptions, hook_of, sharding_of
 from hvdtape._training.optimizers import leaves, scales_loss
 
 
@@ -29,6 +31,7 @@ def DistributedOptimizer(
     bucket_bytes: int | None = None,
     process_set: Among = None,
     scale_local_gradients: bool = False,
+    shard_optimizer_state: bool = False,
     **horovod_keywords: object,
 ) -> keras.Optimizer:
     """Hooks a Keras optimizer, so that it reduces its gradients before it clips or applies them.
@@ -49,6 +52,8 @@ def DistributedOptimizer(
         bucket_bytes: As for the tape.
         process_set: As for the tape.
         scale_local_gradients: As for the tape.
+        shard_optimizer_state: Whether each rank keeps and updates only its part of the optimizer's
+            state. To save it, see `gathered_state`.
         **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
@@ -72,6 +77,7 @@ def DistributedOptimizer(
         bucket_bytes=bucket_bytes,
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
+        shard_optimizer_state=shard_optimizer_state,
         **horovod_keywords,
     )
     return hook_outermost(optimizer, options)
@@ -110,6 +116,35 @@ def PartialDistributedOptimizer(
     return hooked
 
 
+@contextlib.contextmanager
+def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
+    """A context that all ranks enter, and in which any one can save a sharded optimizer's state.
+
+    The state is gathered one tensor at a time, into a temporary file on each rank. Meanwhile
+    `optimizer.variables` are those of stock Keras. For any other optimizer it does nothing.
+
+    Args:
+        optimizer: What `DistributedOptimizer` has returned, or a distributed model's optimizer.
+
+    Returns:
+        The context manager.
+
+    Examples:
+        >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        >>> model.compile("adam", "mse")
+        >>> x = hvd.shard(np.arange(4.0)[:, None])
+        >>> history = hvd.distribute(model, shard_optimizer_state=True).fit(x, x, verbose=0)
+        >>> with hvd.gathered_state(model.optimizer):
+        ...     if hvd.rank() == 0:
+        ...         model.save("model.keras")
+    """
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        raise TypeError(f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass model.optimizer.")
+    sharding = sharding_of(optimizer)
+    with sharding.state.gathered() if sharding else contextlib.nullcontext():
+        yield
+
+
 def hook_outermost(optimizer: keras.Optimizer, options: HookOptions) -> keras.Optimizer:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(
@@ -126,11 +161,27 @@ def hook_outermost(optimizer: keras.Optimizer, options: HookOptions) -> keras.Op
 
 
 def hook(optimizer: keras.Optimizer, options: HookOptions, added_scaling: bool = False) -> None:
+    if options.shard_optimizer_state:
+        _require_steady_ranks(optimizer)
     Hook(optimizer, options, functools.partial(current.route, options.process_set), added_scaling)
     has_schedule = any(compat.learning_rate_variable(leaf) is None for leaf in leaves(optimizer))
     is_first = not current.is_initialized() or current.job().topology.rank == 0
     if has_schedule and keras_steps(optimizer) > 1 and is_first:
         _warn_of_schedule()
+
+
+def _require_steady_ranks(optimizer: keras.Optimizer) -> None:
+    if compat.optimizer_strategy(optimizer).num_replicas_in_sync > 1:
+        raise ValueError(
+            "shard_optimizer_state cannot work under a tf.distribute strategy, whose replicas all "
+            "hold the same variables. Start one process per device with horovodrun."
+        )
+    if current.is_initialized() and current.job().membership:
+        raise ValueError(
+            "shard_optimizer_state cannot work in an elastic job, because a lost worker's part of "
+            "the state would be lost with it. Leave it out, or restart from BackupAndRestore, "
+            "whose backups fit any number of ranks."
+        )
 
 
 @functools.cache
@@ -153,6 +204,7 @@ def hook_options(
     bucket_bytes: int | None = None,
     process_set: Among = None,
     scale_local_gradients: bool = False,
+    shard_optimizer_state: bool = False,
     **horovod_keywords: object,
 ) -> HookOptions:
     check_horovod_keywords("DistributedOptimizer", horovod_keywords)
@@ -163,4 +215,5 @@ def hook_options(
         bool(skip_gradients_aggregation),
         None if current.is_global(process_set) else process_set,
         bool(scale_local_gradients),
+        bool(shard_optimizer_state),
     )

@@ -14,6 +14,7 @@ from hvdtape._job import current
 from hvdtape._public.arguments import Among
 from hvdtape._reduction.options import check_horovod_keywords
 from hvdtape._state.preprocessing import caching_owners, refresh
+from hvdtape._training.sharded.whole_state import whole_state_of
 
 
 @tf.autograph.experimental.do_not_convert
@@ -27,8 +28,8 @@ def broadcast_variables(
 ) -> None:
     """Assigns the values of `root_rank` to every rank's variables.
 
-    Keras's random seed states are left out, so that dropout masks stay different. A
-    `Normalization` layer takes up its new values.
+    Keras's random seed states are left out, so that dropout masks stay different. So is a
+    rank's part of a sharded optimizer's state. A `Normalization` layer takes up its new values.
 
     Args:
         variables: Keras or TensorFlow variables, in the same order on every rank.
@@ -44,6 +45,10 @@ def broadcast_variables(
         5
     """
     check_horovod_keywords("broadcast_variables", horovod_keywords)
+    variables = _listed(variables)
+    for state in dict.fromkeys(filter(None, map(whole_state_of, variables))):
+        with tf.init_scope():
+            state.require_loaded_alike()
     chosen = _shared(variables)
     workers = _workers_of(chosen, process_set)
     root = current.place_of_root(root_rank, workers, process_set)
@@ -101,7 +106,7 @@ def _broadcast(workers: Communicator, variables: list[Variable], root: int) -> N
 def assert_in_sync(variables: Iterable[Variable], *, process_set: Among = None) -> None:
     """Raises on every rank, naming the variables whose bits differ between ranks or replicas.
 
-    Only a checksum of each is sent. Keras's random seed states are left out.
+    Only a checksum of each is sent. Seed states and sharded optimizer state are left out.
 
     Args:
         variables: Keras or TensorFlow variables, in the same order on every rank.
@@ -112,12 +117,12 @@ def assert_in_sync(variables: Iterable[Variable], *, process_set: Among = None) 
         >>> hvd.broadcast_variables([w])
         >>> hvd.assert_in_sync([w])
     """
-    chosen = _shared(variables)
+    chosen = _shared(_listed(variables))
     workers = _workers_of(chosen, process_set)
     once_per_process(lambda: require_equal(workers, chosen))
 
 
-def _shared(variables: Iterable[Variable]) -> list[Variable]:
+def _listed(variables: Iterable[Variable]) -> list[Variable]:
     found = [variables] if is_variable(variables) else tf.nest.flatten(list(variables))
     for variable in found:
         if not is_variable(variable):
@@ -125,7 +130,11 @@ def _shared(variables: Iterable[Variable]) -> list[Variable]:
                 f"`variables` holds a {type(variable).__name__}. Pass variables, such as "
                 "model.variables and optimizer.variables."
             )
-    return [variable for variable in found if not is_seed(variable)]
+    return list(found)
+
+
+def _shared(variables: Sequence[Variable]) -> list[Variable]:
+    return [v for v in variables if not (is_seed(v) or whole_state_of(v))]
 
 
 def _workers_of(variables: Sequence[Variable], process_set: Among) -> Communicator | None:

@@ -13,12 +13,12 @@ from hvdtape._communicator.weights import Weight
 from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import Reduction
 from hvdtape._reduction.between_hosts import is_worthwhile, reduce_between_hosts
-from hvdtape._reduction.pacing import defer, deferrable_ops
+from hvdtape._reduction.pacing import WAVES_AHEAD, defer, deferrable_ops
 from hvdtape._reduction.packing import cast, pack, unpack
 from hvdtape._reduction.plan import Bucket, Item, plan_buckets, plan_waves
 
 _LEAST_WAVE_BYTES = 16 << 20
-_MOST_WAVES, _WAVES_AHEAD = 32, 2
+_MOST_WAVES = 32
 
 
 class _Family(NamedTuple):
@@ -111,10 +111,10 @@ def _reduce_in_place(
     totals, numbers = list(tensors), itertools.count()
     backwards = plan_waves(sizes, _LEAST_WAVE_BYTES, _MOST_WAVES)
     waves = [sorted(len(tensors) - 1 - back for back in wave) for wave in backwards]
-    producers = deferrable_ops(tensors) if len(waves) > _WAVES_AHEAD else []
+    producers = deferrable_ops(tensors) if len(waves) > WAVES_AHEAD else []
     for index, places in enumerate(waves):
-        if index >= _WAVES_AHEAD:
-            earlier = totals[waves[index - _WAVES_AHEAD][0]]
+        if index >= WAVES_AHEAD:
+            earlier = totals[waves[index - WAVES_AHEAD][0]]
             defer([producers[place] for place in places], until=earlier)
         ready = [tensors[place] for place in places]
         for family in dict.fromkeys(families[place] for place in places):

@@ -11,6 +11,7 @@ import tensorflow as tf
 from hvdtape._base import compat
 from hvdtape._base.placement import will_be_split
 
+WAVES_AHEAD = 2
 _REARRANGING = ("Cast", "Identity", "Reshape", "Transpose")
 
 

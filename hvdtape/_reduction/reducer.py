@@ -143,7 +143,7 @@ class Reduction:
             tensors,
             self.kinds,
             self.labels,
-            stand_in_plan=stand_in_plan,
+            stand_in_plan=stand_in_plan if options.codec.can_be_joined else None,
         )
         return dataclasses.replace(call, order=order).named(options.given_name)
 

@@ -17,7 +17,7 @@ from hvdtape._base.types import Nest, Variable
 from hvdtape._base.variables import VariableSet, identity, is_overwritten, is_seed
 from hvdtape._codecs.state import RESIDUAL, named_parts
 from hvdtape._training.accumulate import Window
-from hvdtape._training.hook import hook_of
+from hvdtape._training.hook import hook_of, sharding_of
 from hvdtape._training.optimizers import leaves, slots_of
 
 
@@ -26,6 +26,7 @@ class Placement(enum.Enum):
     AVERAGED = "each rank's own, but only their mean matters"
     PER_RANK = "each rank's own, which a new rank can do without"
     SHARDED = "a part of the model that no other rank has"
+    SPLIT = "a part of the optimizer's state, which files hold whole"
 
 
 SHARED = (Placement.REPLICATED, Placement.AVERAGED)
@@ -135,8 +136,12 @@ def take_inventory(
         add(f"rate.{place}", rate, Placement.REPLICATED)
     for number, optimizer in enumerate(optimizers):
         for inner, part in [*enumerate(leaves(optimizer)), ("outer", optimizer)]:
-            for place, variable in enumerate(part.variables):
-                add(f"optimizer.{number}.{inner}.{place}", variable, Placement.REPLICATED)
+            sharding, start = sharding_of(optimizer), f"optimizer.{number}.{inner}"
+            whole = sharding.state.stock_places(part) if sharding else None
+            for place, variable in whole or enumerate(part.variables):
+                add(f"{start}.{place}", variable, Placement.REPLICATED)
+            for place, variable in enumerate(part.variables if whole else ()):
+                add(f"{start}.part{place}", variable, Placement.SPLIT)
     for place, seed in enumerate(filter(is_seed, variables)):
         add(f"seed.{place}", seed, Placement.PER_RANK)
     for place, variable in enumerate(variables):

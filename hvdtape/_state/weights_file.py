@@ -12,6 +12,7 @@ import numpy as np
 from hvdtape._base import compat, fork
 from hvdtape._base.types import Nest, Variable
 from hvdtape._base.variables import identity, is_variable, local_copies
+from hvdtape._training.sharded.stock_view import Spilled, ViewVariable
 
 
 class WeightsFile:
@@ -53,11 +54,14 @@ class WeightsFile:
                     group = store.create_group(f"{path}/vars")
                 for name, value in values.items():
                     with fork.holding_off():
-                        dataset = group.create_dataset(name, data=value)
+                        array = value.read() if isinstance(value, Spilled) else value
+                        dataset = group.create_dataset(name, data=array)
                         if value.dtype.name == "bfloat16":
                             dataset.attrs["dtype"] = "bfloat16"
 
-    def _copy(self, value: Nest) -> np.ndarray:
+    def _copy(self, value: Nest) -> np.ndarray | Spilled:
+        if isinstance(value, ViewVariable) and value.spilled:
+            return value.spilled
         if not is_variable(value):
             return np.array(keras.ops.convert_to_numpy(value))
         if identity(value) not in self.copies:

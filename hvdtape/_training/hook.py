@@ -29,6 +29,7 @@ from hvdtape._training.loss_scaling import ScaledLosses
 from hvdtape._training.marks import Mark, mark, mark_of
 from hvdtape._training.optimizers import leaves, loss_scale, scale_gradients, scales_loss
 from hvdtape._training.reduce import Reduce
+from hvdtape._training.sharded.update import Sharding
 from hvdtape._training.update import Stock, Update
 
 Given: TypeAlias = tf.types.experimental.TensorLike | None
@@ -43,12 +44,17 @@ class HookOptions:
     skip_gradients_aggregation: bool
     process_set: Ranks | None
     scale_local_gradients: bool
+    shard_optimizer_state: bool = False
     horovod_style: bool = False
 
 
 def hook_of(optimizer: keras.Optimizer) -> "Hook | None":
     owner = getattr(vars(optimizer).get("apply"), "__self__", None)
     return owner if isinstance(owner, Hook) else None
+
+
+def sharding_of(optimizer: keras.Optimizer) -> Sharding | None:
+    return hook.sharding if (hook := hook_of(optimizer)) else None
 
 
 class Hook:
@@ -80,9 +86,14 @@ class Hook:
         self._average = steps > 1 or options.average_aggregated_gradients
         self._steps = max(steps, options.backward_passes_per_step)
         window = f"{self._steps}{' (summed)' * (self._steps > 1 and not self._average)}"
+        settings: tuple[tuple[str, str], ...]
         settings = (("accumulation steps", window), ("loss scaling", str(scales_loss(optimizer))))
+        settings += (("shard_optimizer_state", "True"),) * options.shard_optimizer_state
         self._window: Window | None = None
         self._reduce = Reduce(dataclasses.replace(options.reduction, extra_settings=settings))
+        self.sharding = None
+        if options.shard_optimizer_state and find_route().workers:
+            self.sharding = Sharding(optimizer, self._reduce.local, find_route)
         self._update = Update(optimizer)
         self._scaled_losses = ScaledLosses(optimizer) if added_scaling else None
         compat.replace(optimizer, "Optimizer.apply", self.apply)
@@ -200,6 +211,7 @@ class Hook:
             use_horovod_style()
         route, reduce = self._find_route(), self._reduce
         processes = route.workers if isinstance(route.workers, ProcessCommunicator) else None
+        pending = reduce.pending(gradients, variables, skip)  # It learns which are local.
         self._update.prepare(variables)
         from_tape = Mark.REDUCED in map(mark_of, gradients)
         if weight is not None and (skip or from_tape):
@@ -211,7 +223,6 @@ class Hook:
             reduce.compare_settings(processes)
         elif processes and skip and trial.recorded.get() is None:
             processes.watch_if_reduced_by_hand([v for v in variables if v not in reduce.local])
-        pending = reduce.pending(gradients, variables, skip)
         weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
         if self.options.scale_local_gradients and not skip:
             gradients = reduce.scale_local(route, gradients, variables)
@@ -224,12 +235,21 @@ class Hook:
             recorded += zip(totals, variables, strict=True)
             return
 
+        sharding, codec = self.sharding, None
+        if sharding:
+            sharding.require_known(variables)
+            codec = sharding.scattering(reduce.options)
+
         def update(totals: list[Gradient], updated: list[Variable]) -> None:
-            totals = reduce.settle_local(route, totals, updated, scales_loss(self.optimizer))
-            self._update.run(stock, totals, updated)
+            can_skip = scales_loss(self.optimizer) and not sharding
+            totals = reduce.settle_local(route, totals, updated, can_skip)
+            if sharding:
+                sharding.update(totals, updated, codec, self._update.run)
+            else:
+                self._update.run(stock, totals, updated)
 
         if (window := self.window) is None:
-            update(reduce.run(route, gradients, variables, pending, weighed), variables)
+            update(reduce.run(route, gradients, variables, pending, weighed, codec), variables)
             return
         window.add(gradients, variables, pending, weighed)
         given = dict(zip(map(identity, variables), pending, strict=True))
@@ -239,7 +259,7 @@ class Hook:
             flags = given | window.unreduced
             still_pending = [flags.get(identity(v), False) for v in window.variables]
             totals = reduce.run(
-                route, sums, window.variables, still_pending, Weighing(None, weight_sum)
+                route, sums, window.variables, still_pending, Weighing(None, weight_sum), codec
             )
             pairs = zip(totals, window.variables, strict=True)
             update(*_unzip((g, v) for g, v in pairs if g is not None or identity(v) in given))

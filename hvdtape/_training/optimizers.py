@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import identity, is_overwritten, is_variable, label
+from hvdtape._base.variables import identity, is_overwritten, is_variable
 from hvdtape._reduction.reducer import scale
 
 
@@ -37,19 +37,36 @@ def scale_gradients(
 
 
 def slots_of(optimizer: keras.Optimizer, variables: Iterable[Variable]) -> list[Variable]:
-    """The state that an optimizer keeps for these variables, such as their momentum.
+    """The state that an optimizer keeps for these variables, such as their momentum."""
+    wanted = set(map(identity, variables))
+    owners = [(leaf, owners_of(leaf)) for leaf in leaves(optimizer) if wanted]
+    return [v for leaf, found in owners for v in leaf.variables if found.get(id(v)) in wanted]
 
-    It is found by its place: in a list with an entry for each optimized variable, or in a dict
-    under the variable's path or id.
+
+def owners_of(leaf: keras.Optimizer) -> dict[int, int]:
+    """For the `id` of each such state, the identity of its variable. Accumulated sums are none.
+
+    It is found by its place: in a list with an entry for each variable that the optimizer was built
+    for, or in a dict under the variable's path or id.
     """
-    wanted, entries = set(map(identity, variables)), []
-    for leaf in leaves(optimizer):
-        optimized = compat.optimized_variables(leaf)
-        chosen = {index: v for index, v in enumerate(optimized) if identity(v) in wanted}
-        for held in compat.optimizer_attributes(leaf) if chosen else ():
-            if isinstance(held, Mapping):
-                entries += [held.get(key) for v in chosen.values() for key in (id(v), label(v))]
-            elif isinstance(held, list | tuple) and len(held) == len(optimized):
-                entries += [held[index] for index in chosen]
-    found = {identity(entry) for entry in tf.nest.flatten(entries) if is_variable(entry)}
-    return [variable for variable in optimizer.variables if identity(variable) in found]
+    built, owners = compat.built_variables(leaf), {}
+    sums = compat.accumulators(leaf) if leaf.built and leaf.gradient_accumulation_steps else []
+
+    def search(held: object) -> None:
+        entries = []
+        if isinstance(held, Mapping):
+            keys = [(v, key) for v in built for key in compat.keys_for(leaf, v) if key in held]
+            entries = [(variable, held[key]) for variable, key in keys]
+            for inner in () if keys else held.values():
+                search(inner)
+        elif isinstance(held, list | tuple) and len(held) == len(built):
+            entries = list(zip(built, held, strict=True))
+        for variable, entry in entries:
+            found = filter(is_variable, tf.nest.flatten(entry))
+            owners.update(dict.fromkeys(map(id, found), identity(variable)))
+
+    for attribute in compat.optimizer_attributes(leaf):
+        search(attribute)
+    for total in sums:
+        owners.pop(id(total), None)
+    return owners

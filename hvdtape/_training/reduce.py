@@ -1,13 +1,17 @@
 """The hook's second part: reduces those gradients that are still this rank's own."""
 
+import contextlib
+import dataclasses
 import weakref
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.ops import Sum
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import VariableSet
+from hvdtape._codecs.codec import Codec
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._reduction.given_weights import Weighing
@@ -55,15 +59,18 @@ class Reduce:
         variables: Sequence[Variable],
         pending: Sequence[bool],
         weighing: Weighing,
+        codec: Codec | None = None,
     ) -> list[Gradient]:
+        """A `codec` stands in for that of the options. Its results have no gradients."""
         chosen = [index for index, flag in enumerate(pending) if flag]
-        totals = reduce_gradients(
-            route,
-            [gradients[i] for i in chosen],
-            [variables[i] for i in chosen],
-            self.options,
-            weighing,
-        )
+        with compat.stop_recording() if codec else contextlib.nullcontext():
+            totals = reduce_gradients(
+                route,
+                [gradients[i] for i in chosen],
+                [variables[i] for i in chosen],
+                dataclasses.replace(self.options, codec=codec) if codec else self.options,
+                weighing,
+            )
         found = dict(zip(chosen, totals, strict=True))
         return [found.get(index, gradient) for index, gradient in enumerate(gradients)]
 

@@ -6,6 +6,7 @@ the last call gets as inputs the old values of all that the step writes. A step 
 or earlier then changes nothing.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,9 +23,10 @@ from hvdtape._xla.custom_calls import ELEMENT_TYPES, Value, make_custom_call
 if TYPE_CHECKING:
     from tensorflow.core.framework.function_pb2 import FunctionDef
 
-_AGREE, _ALLREDUCE, _END = _NATIVE = ("HvdtapeAgree", "HvdtapeAllreduce", "HvdtapeEnd")
+_AGREE, _SHARE, _REDUCTIONS = "HvdtapeAgree", "HvdtapeShare", ("HvdtapeAllreduce", "HvdtapeReduce")
+_NATIVE = (_AGREE, *_REDUCTIONS, _SHARE, "HvdtapeEnd")
 _BOOKKEEPING = ("Const", "Identity", "Placeholder", "ReadVariableOp", "AssignAddVariableOp")
-_FIRST_TENSOR = 3  # Among an allreduce's inputs.
+_FIRST_TENSOR = 3  # Among a reduction's inputs.
 # XLA must copy what is written before the last collective. Beyond this, cutting the step is better.
 _MOST_COPIED_BYTES = 4 << 20
 
@@ -68,7 +70,7 @@ class OneProgram(NamedTuple):
             more: dict[str, Value] = dict(old_values) if op is holder else {}
             if index:  # Each takes the token of the one before, whatever its process set.
                 nodes[op.name].input[0] = f"{self.native[index - 1].name}:output:0"
-            if op.type == _AGREE and (following := self.native[index + 1]).type == _ALLREDUCE:
+            if op.type == _AGREE and (following := self.native[index + 1]).type in _REDUCTIONS:
                 # The wait is not to begin before a backward pass ends, with its first gradient.
                 more[nodes[following.name].input[_FIRST_TENSOR]] = following.inputs[_FIRST_TENSOR]
             make_custom_call(nodes[op.name], op, more)
@@ -77,8 +79,7 @@ class OneProgram(NamedTuple):
     def _holder(self) -> tf.Operation:
         """The last call's first reduction, so that updates can free gradients during the others.
         Only a lost rank can fail those, which an elastic job alone survives."""
-        start = max(index for index, op in enumerate(self.native) if op.type == _AGREE)
-        agree, *reductions, _ = self.native[start:]
+        agree, *reductions, _ = _last_call(self.native)
         return reductions[-1 if is_elastic() else 0] if reductions else agree
 
 
@@ -95,10 +96,17 @@ def as_one_program(whole: Traced, uncompiled: Sequence[tf.Operation]) -> OneProg
     if not all(v.shape.is_fully_defined() and v.dtype in ELEMENT_TYPES for v in values):
         return None
     operations = whole.graph.get_operations()
-    earlier = set(operations[: operations.index(native[-1])])
+    earlier = set(operations[: operations.index(_last_call(native)[-1])])
     copied = [found.spec for found in written if not earlier.isdisjoint(found.writers)]
     copied_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in copied)
     return OneProgram(whole, native, written) if copied_bytes <= _MOST_COPIED_BYTES else None
+
+
+def _last_call(native: Sequence[tf.Operation]) -> Sequence[tf.Operation]:
+    """Its ops. One that shares updated weights only ends what the ranks have agreed on before."""
+    starts = [index for index, op in enumerate(native) if op.type == _AGREE]
+    calls = [native[first:end] for first, end in itertools.pairwise([*starts, len(native)])]
+    return next((call for call in reversed(calls) if call[1].type != _SHARE), calls[0])
 
 
 def _written(graph: tf.Graph) -> list[_Written]:

@@ -121,6 +121,26 @@ void test_one_host(Group& group) {
   }
 }
 
+// Rank 0 owns nothing, and each other a stretch that is longer than the one before.
+void test_owners(Group& group) {
+  const auto start_of = [](size_t rank) { return rank < 2 ? 0 : rank * rank * 20'001; };
+  for (const Format format : kFormats) {
+    Floats values = values_of(group.rank(), start_of(group.size()));
+    const Operand whole = in_place(values);
+    Ownership pieces(group.size());
+    for (size_t rank = 1; rank < group.size(); ++rank) {
+      const size_t first = start_of(rank) * sizeof(float);
+      const size_t rest = (start_of(rank + 1) * sizeof(float)) - first - 12;
+      pieces[rank] = {{whole.input + first, whole.result + first, 12},
+                      {whole.input + first + 12, whole.result + first + 12, rest}};
+    }
+    reduce_to_owners(group, sum_in(format, group.rank()), pieces);
+    for (Operand& piece : pieces[group.rank()]) piece.result = nullptr;
+    share_from_owners(group, pieces);
+    require_sum(values, group.size(), format);
+  }
+}
+
 // Ranks 0 to 2 share a host, and rank 3 has its own. Copies stand for the engine.
 void test_two_hosts(Format format) {
   constexpr size_t kLength = 100'001, kRanks = 4;
@@ -210,6 +230,7 @@ void test_ledger() {
 
 int main() {
   for (const size_t size : {2, 3, 5}) on_ranks(size, test_one_host);
+  for (const size_t size : {2, 3, 5}) on_ranks(size, test_owners);
   for (const Format format : kFormats) test_two_hosts(format);
   test_faults();
   test_ledger();

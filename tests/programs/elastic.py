@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._communicator import locality
+from hvdtape._job import current
 from hvdtape._state.backup_files import BackupFiles
 from tests.elastic import BATCH, build, data, flat
 from tests.records import parse
@@ -52,7 +53,8 @@ def record(step, samples):
 class Recording(keras.Model):
     def train_step(self, batch):
         x, y = batch
-        numbers = tf.numpy_function(record, [self.optimizer.variables[0], x[:, 0]], x.dtype)
+        own = current.route().counted_rows(x[:, 0])  # None, on a rank whose data has ended.
+        numbers = tf.numpy_function(record, [self.optimizer.variables[0], own], x.dtype)
         with tf.control_dependencies([numbers]):
             return super().train_step((tf.identity(x), y))
 

@@ -16,7 +16,7 @@ from hvdtape._data import feed
 from tests import records
 from tests.models import KERAS, Rows, Scalar, compiled
 from tests.ranks.moments import Crash
-from tests.ranks.world import RANK, SIZE, logged, several_ranks, slow
+from tests.ranks.world import RANK, SIZE, logged, process_set, several_ranks, slow
 
 Dataset = tf.data.Dataset
 COUNTS = [9, 0, 21, 4, 1, 13]
@@ -43,10 +43,8 @@ class Recording(Scalar):
 @pytest.fixture(scope="module")
 def sets():
     """The first n ranks, by n."""
-    added = {size: hvd.add_process_set(list(range(size))) for size in range(1, SIZE)}
-    yield added | {SIZE: hvd.global_process_set}
-    for found in added.values():
-        hvd.remove_process_set(found)
+    with contextlib.ExitStack() as stack:
+        yield {n: stack.enter_context(process_set(list(range(n)))) for n in range(1, SIZE + 1)}
 
 
 @pytest.fixture

@@ -122,6 +122,19 @@ def test_powersgd_sends_twice_and_the_host_reads_nothing(xla):
 
 
 @on_horovod
+@pytest.mark.parametrize("compression", ["none", FP16_BY_ALLREDUCE], ids=str)
+@pytest.mark.parametrize("xla", [False, True])
+def test_sharded_state_takes_a_reducescatter_and_an_allgather_on_the_device(xla, compression):
+    wrap = hvd.function(jit_compile=xla)
+    _, graph = custom_step(wrap, compression=compression, shard_optimizer_state=True)
+    messages = graph.of("HorovodReducescatter", "HorovodAllgather")
+    on_device = [node.op for node in messages if node.device.endswith(DEVICE)]
+    assert sorted(on_device) == ["HorovodAllgather", "HorovodReducescatter"]
+    assert not graph.of("HorovodAlltoall", "EagerPyFunc", "PyFunc", "Switch")
+    assert graph.crossing[DEVICE] == []
+
+
+@on_horovod
 def test_a_step_of_fit_takes_one_round_too():
     with tf.device(DEVICE):
         model = hvd.distribute(compiled(stack(), jit_compile=True), bucket_bytes=64)

@@ -54,6 +54,16 @@ def on_horovod(test):
     return pytest.mark.graph_ops(skip(over_an_engine(test)))
 
 
+@contextlib.contextmanager
+def process_set(ranks):
+    if len(ranks) == SIZE:
+        yield hvd.global_process_set
+        return
+    added = hvd.add_process_set(ranks)
+    yield added
+    hvd.remove_process_set(added)
+
+
 def weight(value=0.0, **options):
     return keras.Variable(tf.constant(value).numpy(), **options)
 

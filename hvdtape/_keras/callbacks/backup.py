@@ -133,7 +133,10 @@ class Backup(keras.callbacks.Callback):
             own[ITERATOR] = iterator
         is_keeper = state.rank == self._call.keeper
         ranks = dict(enumerate(gather_snapshots(state.workers, {} if is_keeper else own)))
-        if is_keeper:
+        assert self._call.keeper is not None
+        with state.gathered([self._call.keeper]):
+            if not is_keeper:
+                return
             place = self._call.data.place
             logs = to_json(self._call.trainer.current_pass(training=True).logs)
             progress = dataclasses.replace(progress, logs=logs, data=place, **layout_of(state))

@@ -1,5 +1,6 @@
 """Finds the backup that a `fit` goes on from, and hands each rank its part."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable
@@ -71,6 +72,10 @@ class StoredFit:
         state, model, progress = self._state, self._state.model, self.progress
         batch = on_keeper(self._call, lambda: self._batches_to_skip(steps))
         self.progress = progress = dataclasses.replace(progress, batch=batch)
+        keys = {f"weight.{place}": weight for place, weight in enumerate(model.weights)}
+        for hook in (hook for hook in state.hooks if hook.sharding):  # Before it is built.
+            for key in set(keys).intersection(self._metadata.get("sharded", ())):
+                hook.register_local_var(keys[key])
         if "built_for" not in self._metadata and model.built:  # As stock Keras does.
             places = {id(variable): place for place, variable in enumerate(model.weights)}
             state.build_optimizers([[places[id(v)] for v in model.trainable_weights]])
@@ -112,7 +117,10 @@ class StoredFit:
 
     def _load(self, inventory: Inventory) -> Snapshot:
         state, sent = self._state, {}
-        on_keeper(self._call, lambda: sent.update(self._load_on_keeper(inventory)))
+        with contextlib.ExitStack() as stack:
+            for sharding in state.shardings:
+                stack.enter_context(sharding.state.loading_on(state.root))
+            on_keeper(self._call, lambda: sent.update(self._load_on_keeper(inventory)))
         state.model.reset_metrics()  # The weights file has the keeper's.
         own: Snapshot = {}
         for name, value in broadcast_snapshot(state.workers, sent, state.root).items():

@@ -51,6 +51,7 @@ class JobCallbacks:
                 "reads_test_batches": any(
                     _reads_batches(c, "on_test_batch_{}") for c in self._given
                 ),
+                "swaps": any(isinstance(c, keras.callbacks.SwapEMAWeights) for c in self._given),
                 "stops_on_nan": any(
                     isinstance(c, keras.callbacks.TerminateOnNaN) for c in self._given
                 ),

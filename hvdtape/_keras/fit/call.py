@@ -11,6 +11,7 @@ from hvdtape._base.types import Keyword, Nest
 from hvdtape._data.records import reading_together
 from hvdtape._keras.callbacks.agreement import Agreement
 from hvdtape._keras.callbacks.selection import JobCallbacks
+from hvdtape._keras.callbacks.sharded import Checkpoints, swap_together
 from hvdtape._keras.callbacks.states import callback_entries
 from hvdtape._keras.fit.epochs import EpochIterator, Epochs
 from hvdtape._keras.fit.split import joint_split
@@ -22,6 +23,7 @@ class FitCall:
     def __init__(
         self, trainer: Trainer, stock: Callable[..., Nest], arguments: dict[str, Keyword]
     ) -> None:
+        trainer.hook_optimizers()
         has_data = arguments.get("validation_data") is not None
         validates = has_data or bool(arguments.get("validation_split"))
         self.epochs = int(arguments.get("epochs", 1))
@@ -58,8 +60,20 @@ class FitCall:
         trainer, job, all_validate = self.trainer, self.job, self.job.same("validation")
         is_one_sided = not job.same("changers") or not all_validate
         agreement = Agreement(self.state, is_one_sided and job.any("changers"), all_validate)
+        callbacks, checkpoints = self.callbacks, None
+        swap_together(self.state, job, callbacks, self.cleanup)
+        if self.state.shardings and any("ModelCheckpoint" in n["writers"] for n in job.notes):
+            checkpoints = Checkpoints(self.state, job)
+            callbacks = checkpoints.surround(callbacks, self.cleanup)
+        after_batches = [checkpoints] if checkpoints and job.any("reads_train_batches") else []
+
+        def after_steps() -> None:
+            for found in after_batches:
+                found.meet()
+            agreement.after_steps()
+
         arguments = self._arguments | {
-            "callbacks": [*self.callbacks, agreement, *decisions],
+            "callbacks": [*callbacks, agreement, *decisions],
             "initial_epoch": self.first_epoch,
             **({"verbose": 0} if self.state.rank else {}),
         }
@@ -72,9 +86,11 @@ class FitCall:
             same_callbacks=job.same("types"),
             exact_train_logs=job.any("reads_train_batches"),
             exact_test_logs=job.any("reads_test_batches"),
-            looks_ahead=not (job.any("acts_on_batches") or job.any("stops_on_nan")),
-            decisions=decisions,
-            after_steps=agreement.after_steps,
+            looks_ahead=not (
+                job.any("acts_on_batches") or job.any("stops_on_nan") or after_batches
+            ),
+            decisions=[*after_batches, *decisions],
+            after_steps=after_steps,
             take_data=functools.partial(self._take_data, bool(decisions)),
         )
         self.cleanup.callback(trainer.current_pass(training=True).drop_resumption)

@@ -1,5 +1,6 @@
 """`distribute`, and the `fit` and `evaluate` that it gives a model."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,6 +14,7 @@ from hvdtape._data.records import reading_together
 from hvdtape._job import current
 from hvdtape._keras.callbacks.backup import Backup
 from hvdtape._keras.callbacks.selection import JobCallbacks
+from hvdtape._keras.callbacks.sharded import swap_together
 from hvdtape._keras.fit.call import FitCall, supervisor
 from hvdtape._keras.fit.trainer import Trainer, attach
 from hvdtape._keras.layers.batch_norm import synchronize_layers
@@ -113,14 +115,16 @@ def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
     # What only some ranks do, each of them does alone.
     together = scope.all_validate if validation else scope.same_callbacks
     scope = dataclasses.replace(scope, in_evaluate=True, evaluates_together=together)
+    cleanup = contextlib.ExitStack()
     if together and not validation:
         job = JobCallbacks(trainer.state, "evaluate", arguments.get("callbacks"), {})
         arguments |= {
             "callbacks": job.callbacks(),
             **({"verbose": 0} if trainer.state.rank else {}),
         }
+        swap_together(trainer.state, job, arguments["callbacks"], cleanup)
         trainer.current_pass(training=False).begin(needs_broadcast=not scope.in_fit)
         scope = dataclasses.replace(scope, exact_test_logs=job.any("reads_test_batches"))
     data = arguments.get("x") if together and not validation else None
-    with reading_together(data), trainer.within(scope):
+    with cleanup, reading_together(data), trainer.within(scope):
         return stock(**arguments)

@@ -1,6 +1,7 @@
 """What a model holds on each rank during `fit`, and when that is brought into agreement."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 
 import keras
 
@@ -19,6 +20,7 @@ from hvdtape._state.inventory import Entry, Inventory, Kind, Placement, take_inv
 from hvdtape._state.preprocessing import caching_layers, is_adapted, refresh, require_same_state
 from hvdtape._training.hook import Hook, hook_of
 from hvdtape._training.optimizers import leaves
+from hvdtape._training.sharded.update import Sharding
 
 BuiltFor = Sequence[Sequence[int | None]]
 """For each optimizer, the places of its variables among the model's weights."""
@@ -54,6 +56,18 @@ class ModelState:
     @property
     def hooks(self) -> list[Hook]:
         return [hook for hook in map(hook_of, optimizers_of(self.model)) if hook]
+
+    @property
+    def shardings(self) -> list[Sharding]:
+        return [hook.sharding for hook in self.hooks if hook.sharding]
+
+    @contextlib.contextmanager
+    def gathered(self, receivers: Collection[int]) -> Iterator[None]:
+        """Collective. These ranks can then save the state of optimizers that is sharded."""
+        with contextlib.ExitStack() as stack:
+            for sharding in self.shardings:
+                stack.enter_context(sharding.state.gathered(receivers))
+            yield
 
     @property
     def workers(self) -> Communicator | None:
@@ -118,6 +132,8 @@ class ModelState:
         if training:
             # The root may have loaded optimizer state for which the others have no variables yet.
             self.build_optimizers(self.exchange("optimizers", self.built_for())[self.root])
+            for sharding in self.shardings:
+                sharding.state.require_loaded_alike()
             inventory = self.inventory()
             sync.settle_windows(workers, inventory, self.root)
             sync.separate_seeds(workers, inventory)

@@ -92,10 +92,8 @@ class Trainer:
         compat.replace(model, "Model.make_test_function", self._make_test_function)
         compat.replace(model, "Model.evaluate", self.evaluate)
         self._stock_build = compat.replace(model, "Model._maybe_symbolic_build", self._see_data)
-        if worker_count(strategy) > 1:
-            for entry in ("Model.save", "Model.save_weights"):
-                save = functools.partial(_save_alone, compat.get(model, entry))
-                compat.replace(model, entry, save)
+        for entry in ("Model.save", "Model.save_weights"):
+            compat.replace(model, entry, self._saving(compat.get(model, entry)))
 
     def follow_job(self) -> "Trainer":
         """After `shutdown` and `init`, drops what was traced for the ranks of before."""
@@ -133,6 +131,18 @@ class Trainer:
                 compat.replace(epoch, "EpochIterator._epoch_iterator", None)
             if not (previous.in_fit or previous.in_evaluate):
                 self._iterators.free_all()
+
+    def _saving(self, stock: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(stock)
+        def save(*args: object, **kwargs: object) -> object:
+            for sharding in self.state.shardings:  # Before Keras empties the file.
+                sharding.state.require_whole()
+            # A file includes the metrics' variables, and reading those would wait for every worker.
+            has_workers = worker_count(self.model.distribute_strategy) > 1
+            with compat.reading_local_copies() if has_workers else contextlib.nullcontext():
+                return stock(*args, **kwargs)
+
+        return save
 
     def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
         """Under a strategy Keras builds from the mean of the replicas' first batches, which fails
@@ -217,9 +227,3 @@ class Trainer:
 
 class _Dispatch(functools.partial):
     """A step function of ours. `compile()` drops it, and Keras's own then takes its place."""
-
-
-def _save_alone(save: Callable[..., object], *args: object, **kwargs: object) -> object:
-    """A file includes the metrics' variables, and reading those would wait for every worker."""
-    with compat.reading_local_copies():
-        return save(*args, **kwargs)

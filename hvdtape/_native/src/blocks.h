@@ -10,7 +10,7 @@
 
 namespace hvdtape {
 
-// The result may be the input's own memory, or null if it is only read.
+// The result may be the input's own memory. Either is null if it is not used.
 struct Operand {
   const std::byte* input;
   std::byte* result;
@@ -58,7 +58,7 @@ class Blocks {
     }
     const Operand& operand = operands_[last_];
     const std::size_t offset = (block - starts_[last_]) * block_bytes_;
-    return {.input = operand.input + offset,
+    return {.input = operand.input != nullptr ? operand.input + offset : nullptr,
             .result = operand.result != nullptr ? operand.result + offset : nullptr,
             .bytes = std::min(block_bytes_, operand.bytes - offset)};
   }

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <string>
+#include <utility>
 
 #include "exchanges.h"
 #include "reductions.h"
@@ -239,6 +240,70 @@ void swap_on_host(Frame& frame) {
   });
 }
 
+// Where a piece lies in a whole tensor, and in the part that its owner has, in bytes. An op may
+// lack the whole, and has the part only on the owner.
+struct Piece {
+  int64_t owner, whole, part, bytes, start, offset;
+};
+
+// Results have the size that their pieces reach.
+std::vector<std::span<std::byte>> allocate_results(Frame& frame, std::span<const Piece> pieces,
+                                                   int64_t Piece::* tensor,
+                                                   int64_t Piece::* start) {
+  std::vector<int64_t> sizes(frame.result_count() - 1);
+  for (const Piece& piece : pieces) {
+    if (piece.*tensor < 0) continue;
+    int64_t& size = sizes.at(piece.*tensor);
+    size = std::max(size, piece.*start + piece.bytes);
+  }
+  std::vector<std::span<std::byte>> results;
+  results.reserve(sizes.size());
+  for (const int64_t size : sizes) results.push_back(frame.result(results.size() + 1, size));
+  return results;
+}
+
+const std::byte* within_input(Frame& frame, int64_t index, int64_t start, int64_t bytes) {
+  const auto values = frame.input(index);
+  if (std::cmp_greater(start + bytes, values.size())) {
+    throw Error(Code::kInternal, "A piece does not fit its tensor.");
+  }
+  return values.data() + start;
+}
+
+// The pieces follow the settings. Inputs: the factor, and the wholes. Results: this rank's parts.
+void reduce_parts(Frame& frame) {
+  const auto reduction = start<Reduction>(frame);
+  const auto group = find<Group>(reduction.group);
+  const auto pieces = view<Piece>(after_settings<Reduction>(frame));
+  const auto parts = allocate_results(frame, pieces, &Piece::part, &Piece::offset);
+  Ownership owned(group->size());
+  for (const Piece& piece : pieces) {
+    owned.at(piece.owner)
+        .push_back({.input = within_input(frame, piece.whole + 3, piece.start, piece.bytes),
+                    .result = piece.part < 0 ? nullptr : parts[piece.part].data() + piece.offset,
+                    .bytes = static_cast<size_t>(piece.bytes)});
+  }
+  as_part_of_wait(reduction.ledger, [&] {
+    reduce_to_owners(*group, reduction.arithmetic(read<float>(frame, 2)), owned);
+  });
+}
+
+// The pieces follow the settings. Inputs: this rank's parts. Results: the wholes, as vectors.
+void share_parts(Frame& frame) {
+  const auto exchange = start<Exchange>(frame);
+  const auto group = find<Group>(exchange.group);
+  const auto pieces = view<Piece>(after_settings<Exchange>(frame));
+  const auto wholes = allocate_results(frame, pieces, &Piece::whole, &Piece::start);
+  Ownership owned(group->size());
+  for (const auto& [owner, whole, part, bytes, first, offset] : pieces) {
+    owned.at(owner).push_back(
+        {.input = part < 0 ? nullptr : within_input(frame, part + 2, offset, bytes),
+         .result = whole < 0 ? nullptr : wholes[whole].data() + first,
+         .bytes = static_cast<size_t>(bytes)});
+  }
+  as_part_of_wait(exchange.ledger, [&] { share_from_owners(*group, owned); });
+}
+
 constexpr Op kOps[] = {
     {.name = "HvdtapeBegin", .run = begin, .is_stateful = false, .runs_in_xla = false},
     {.name = "HvdtapeMark", .run = mark, .is_stateful = false, .runs_in_xla = false},
@@ -247,6 +312,8 @@ constexpr Op kOps[] = {
     {.name = "HvdtapeEnd", .run = end, .is_stateful = true, .runs_in_xla = true},
     {.name = "HvdtapeCalls", .run = count_calls, .is_stateful = true, .runs_in_xla = false},
     {.name = "HvdtapeAllreduce", .run = reduce_on_host, .is_stateful = true, .runs_in_xla = true},
+    {.name = "HvdtapeReduce", .run = reduce_parts, .is_stateful = true, .runs_in_xla = true},
+    {.name = "HvdtapeShare", .run = share_parts, .is_stateful = true, .runs_in_xla = true},
     {.name = "HvdtapeAllgather", .run = gather_on_host, .is_stateful = true, .runs_in_xla = false},
     {.name = "HvdtapeAlltoall", .run = swap_on_host, .is_stateful = true, .runs_in_xla = false},
     {.name = "HvdtapeScatter", .run = make_cargo, .is_stateful = true, .runs_in_xla = false},

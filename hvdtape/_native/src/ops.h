@@ -37,7 +37,7 @@ struct Op {
   bool runs_in_xla;
 };
 
-constexpr std::size_t kOpCount = 14;
+constexpr std::size_t kOpCount = 16;
 std::span<const Op, kOpCount> all_ops();
 
 // Python's part in a call that a graph makes: it logs the call, or finds out why the ranks

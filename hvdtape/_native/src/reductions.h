@@ -22,6 +22,16 @@ struct Arithmetic {
 // A whole reduction among the ranks of one host.
 void allreduce(Group& group, const Arithmetic& arithmetic, std::vector<Operand> operands);
 
+// For each rank, the pieces of tensors that it owns.
+using Ownership = std::vector<std::vector<Operand>>;
+
+// An allreduce's first half. All pieces need an input, and this rank's own a result.
+void reduce_to_owners(Group& group, const Arithmetic& arithmetic, const Ownership& pieces);
+
+// Its second half, which keeps every bit. This rank's own pieces need an input, and may have a
+// result. All others need one.
+void share_from_owners(Group& group, const Ownership& pieces);
+
 // Between hosts, the blocks are cut into equal shards, one for each rank of the job to sum.
 // A shard's courier is the rank of this host that sends it there and gets the result. A rank's
 // cargo is the rows of all the shards that it carries, in order.

@@ -4,7 +4,15 @@
 
 namespace hvdtape {
 
-enum class Collective : std::uint8_t { kAllreduce, kScatter, kGather, kAllgather, kAlltoall };
+enum class Collective : std::uint8_t {
+  kAllreduce,
+  kScatter,
+  kGather,
+  kAllgather,
+  kAlltoall,
+  kReduce,
+  kShare
+};
 
 // All that decides how many rounds a collective has, and what its boxes hold.
 constexpr std::uint64_t signature(Collective collective, Format format = {},

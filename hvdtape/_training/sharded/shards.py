@@ -1,0 +1,262 @@
+"""Builds one optimizer for this rank's parts, and moves values between them and the weights."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import VariableSet, identity, is_overwritten, unwrap
+from hvdtape._communicator.calls import Call, digest_of
+from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.wire import Wire
+from hvdtape._training.optimizers import owners_of
+from hvdtape._training.sharded.abilities import updates_by_element
+from hvdtape._training.sharded.plan import Part, Piece, Weight, plan_rounds
+from hvdtape._training.sharded.stock_view import ViewVariable, stock_view
+from hvdtape._training.sharded.transfers import join, share, values_of
+
+_AVERAGES = "Optimizer._model_variables_moving_average"
+
+
+class Shards:
+    def __init__(
+        self,
+        leaf: keras.Optimizer,
+        weights: Sequence[Variable],
+        local: VariableSet,
+        rank: int,
+        size: int,
+    ) -> None:
+        """`leaf` is an optimizer that is not built, and wraps no other."""
+        self.leaf, self.weights, self.rank = leaf, list(weights), rank
+        self.view = view = stock_view(leaf, weights)
+        self._view_states = _states(view)
+        described = [
+            Weight(
+                0 if weight in local or is_overwritten(weight) else int(np.prod(weight.shape)),
+                unwrap(weight).dtype.name,
+                sum(int(np.prod(state.shape)) for state in self._view_states[identity(weight)]),
+                compat.decays(view, weight) if updates_by_element(leaf, weight) else None,
+            )
+            for weight in weights
+        ]
+        self.rounds = plan_rounds(described, size)
+        self._digest = str(digest_of(described))
+        self.unsharded = [w for w, found in zip(weights, described, strict=True) if not found.size]
+        """Local variables, and those that a gradient overwrites. Every rank updates its own."""
+        own = (
+            part for found in reversed(self.rounds) for part in found.parts if part.owner == rank
+        )
+        self.parts = {part: self._variable_for(part) for part in own}
+        """Those that the first round brings come last."""
+        # A rank may own no gradient of a step, but Keras must count it, or skip it.
+        self.spare = _stand_in(tf.zeros([1], unwrap(weights[0]).dtype), "spare")
+        self._build()
+        self.states = _states(leaf)
+        """Of each variable that it is built for, by its identity."""
+        self.split: list[ViewVariable] = []
+        """The view's variables of which this rank has a part, or nothing."""
+        self._split_places: dict[int, tuple[int, int]] = {}
+        """By the `id` of each: its weight's number, and its place among that weight's states."""
+        self._connect_view()
+        self._averages = compat.get(leaf, _AVERAGES)
+        if self._averages is not None:
+            vars(leaf)[_AVERAGES.partition(".")[2]] = _Withheld()
+
+    def gradient_of(
+        self, part: Part, gradients: Mapping[int, Gradient], scattered: set[int]
+    ) -> tuple[Gradient, list[Piece]]:
+        """Also returns the pieces that have none. `gradients` go by their weights' identities."""
+        keys = [identity(self.weights[piece.weight]) for piece in part.pieces]
+        missing = [
+            p for p, key in zip(part.pieces, keys, strict=True) if gradients.get(key) is None
+        ]
+        if len(missing) == len(keys):
+            return None, missing
+        if not part.is_stand_in:
+            whole, shape = gradients[keys[0]], self.parts[part].shape
+            return tf.reshape(whole, shape) if keys[0] in scattered else whole, missing
+        arrived = {p: key for p, key in zip(part.pieces, keys, strict=True) if key in scattered}
+        if len(arrived) == len(keys):
+            return gradients[keys[0]], missing
+        values = {piece: tf.zeros([piece.size], self.parts[part].dtype) for piece in missing}
+        if arrived:
+            sums = tf.split(gradients[next(iter(arrived.values()))], [p.size for p in arrived])
+            values.update(zip(arrived, sums, strict=True))
+        pairs = zip(part.pieces, keys, strict=True)
+        return join(
+            [values[p] if p in values else _slice(p, gradients[k]) for p, k in pairs]
+        ), missing
+
+    @contextlib.contextmanager
+    def updating(self, missing: Mapping[Part, Sequence[Piece]]) -> Iterator[None]:
+        """Keras may now change the parts, but not the values and states of these pieces."""
+        for part, variable in self.parts.items():
+            if part.is_stand_in:
+                unwrap(variable).assign(self._values_of(part), read_value=False)
+        kept = [
+            (unwrap(variable), tf.convert_to_tensor(variable), part, pieces)
+            for part, pieces in missing.items()
+            for variable in (self.parts[part], *self.states[identity(self.parts[part])])
+        ]
+        stock = compat.get(self.leaf, "Optimizer._backend_update_step")
+
+        def update_step(*args: object, **kwargs: object) -> None:
+            stock(*args, **kwargs)
+            for variable, before, part, pieces in kept:
+                flags = tf.repeat([p in pieces for p in part.pieces], [p.size for p in part.pieces])
+                variable.assign(tf.where(flags, before, variable))
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(
+                compat.replacing(self.leaf, "Optimizer._backend_update_step", update_step)
+            )
+            if self._averages is not None:
+                name = _AVERAGES.partition(".")[2]
+                stack.callback(vars(self.leaf).update, {name: vars(self.leaf)[name]})
+                vars(self.leaf)[name] = self._averages
+            yield
+
+    def share(
+        self, processes: Communicator, finish: Callable[[Variable, tf.Tensor], tf.Tensor]
+    ) -> None:
+        """Collective. `finish` gets each weight that was updated in pieces, and its values."""
+        own = [[p for p in found.parts if p.owner == self.rank] for found in self.rounds]
+
+        def send(wire: Wire, inputs: Tensors) -> Tensors:
+            take = iter(inputs).__next__
+            for found, parts in zip(self.rounds, own, strict=True):
+                dtype = unwrap(self.weights[found.weights[0]]).dtype
+                in_pieces = {p.weight for s in found.parts if s.is_stand_in for p in s.pieces}
+                for index, vector in share(wire, found, [take() for _ in parts], dtype).items():
+                    weight = self.weights[index]
+                    values = vector if len(weight.shape) == 1 else tf.reshape(vector, weight.shape)
+                    values = finish(weight, values) if index in in_pieces else values
+                    unwrap(weight).assign(values, read_value=False)
+            return []
+
+        inputs = [tf.convert_to_tensor(self.parts[part]) for parts in own for part in parts]
+        processes.run(Call("the updated weights", (("plan", self._digest),)), send, inputs)
+
+    def own_values(self, whole: ViewVariable) -> tf.Tensor:
+        """This rank's stretch of it, as a vector."""
+        for state, piece, offset in self._holders(whole):
+            vector = tf.reshape(state, [-1])
+            return vector if piece is None else vector[offset : offset + piece.size]
+        return tf.zeros([0], whole.dtype)
+
+    def take_own(self, whole: ViewVariable, values: np.ndarray) -> None:
+        for state, piece, offset in self._holders(whole):
+            if piece is None:
+                state.assign(values)
+            else:
+                own = values.reshape(-1)[piece.start : piece.start + piece.size]
+                unwrap(state)[offset : offset + piece.size].assign(own)
+
+    def _holders(self, whole: ViewVariable) -> list[tuple[Variable, Piece | None, int]]:
+        """This rank's state that has some of it, if any. A piece is given unless it has all."""
+        index, place = self._split_places[id(whole)]
+        if index not in self._own_pieces:
+            return []
+        part, piece, offset = self._own_pieces[index]
+        state = self.states[identity(self.parts[part])][place]
+        return [(state, piece if part.is_stand_in else None, offset)]
+
+    @functools.cached_property
+    def _own_pieces(self) -> dict[int, tuple[Part, Piece, int]]:
+        found = {}
+        for part in self.parts:
+            offset = 0
+            for piece in part.pieces:
+                found[piece.weight], offset = (part, piece, offset), offset + piece.size
+        return found
+
+    def _values_of(self, part: Part) -> tf.Tensor:
+        wholes = (tf.convert_to_tensor(unwrap(self.weights[p.weight])) for p in part.pieces)
+        return join(list(map(values_of, part.pieces, wholes)))
+
+    def _variable_for(self, part: Part) -> Variable:
+        first = self.weights[part.pieces[0].weight]
+        if not part.is_stand_in:
+            return first
+        # Patterns that exclude from weight decay then match it only if they match all its pieces.
+        name = first.name.rpartition("/")[2].replace(":", "_")
+        with tf.device(unwrap(first).device):
+            variable = _stand_in(self._values_of(part), name)
+        if not compat.decays(self.view, first):
+            compat.exclude_from_decay(self.leaf, variable)
+        return variable
+
+    def _build(self) -> None:
+        """Sums of gradients stay whole, so that a window needs no message before its end."""
+        leaf, steps = self.leaf, self.leaf.gradient_accumulation_steps
+        leaf.gradient_accumulation_steps = None
+        type(leaf).build(leaf, [self.spare, *self.unsharded, *self.parts.values()])
+        leaf.gradient_accumulation_steps, leaf.built = steps, True
+        if steps:
+            compat.add_accumulators(leaf, self.weights)
+        compat.stand_for(leaf, self.weights)
+
+    def _connect_view(self) -> None:
+        view, leaf, unsharded = self.view, self.leaf, VariableSet(self.unsharded)
+        pairs = list(zip(_sums(view), _sums(leaf), strict=True))
+        for index, weight in enumerate(self.weights):
+            wholes = self._view_states[identity(weight)]
+            if weight in unsharded:
+                pairs += zip(wholes, self.states[identity(weight)], strict=True)
+            else:
+                self.split += wholes
+                self._split_places |= {id(w): (index, place) for place, w in enumerate(wholes)}
+        others = self._view_states[None], self.states[None]
+        if len(others[0]) != len(others[1]) or any(len(whole.shape) for whole in others[0]):
+            raise ValueError(
+                f"shard_optimizer_state cannot tell which state of {type(leaf).__name__} belongs "
+                "to which variable. Make it with add_variable_from_reference, and keep it in "
+                "lists that have one entry for each variable."
+            )
+        for whole, own in [*pairs, *zip(*others, strict=True)]:
+            whole.kept = own
+
+
+class _Withheld:
+    def __iter__(self) -> Iterator[Variable]:
+        raise RuntimeError(
+            "With shard_optimizer_state=True, no rank has all the moving averages. Use "
+            "finalize_variable_values, or give SwapEMAWeights to the fit of a model that "
+            "hvd.distribute has prepared, on every rank."
+        )
+
+
+def _stand_in(values: tf.Tensor, name: str) -> Variable:
+    return keras.Variable(values, dtype=values.dtype.name, name=name)
+
+
+def _sums(optimizer: keras.Optimizer) -> list[Variable]:
+    return compat.accumulators(optimizer) if optimizer.gradient_accumulation_steps else []
+
+
+def _states(optimizer: keras.Optimizer) -> dict[int | None, list[Variable]]:
+    """By the identity of the variable that they are for, or under None."""
+    owners, sums = owners_of(optimizer), set(map(id, _sums(optimizer)))
+    found = collections.defaultdict(list)
+    for state in optimizer.variables:
+        if id(state) not in sums:
+            found[owners.get(id(state))].append(state)
+    return found
+
+
+def _slice(piece: Piece, whole: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    """Of a sparse gradient, only the rows that the piece touches are made dense."""
+    if not isinstance(whole, tf.IndexedSlices):
+        return values_of(piece, whole)
+    width = whole.values.shape[1:].num_elements()
+    first, rows = piece.start // width, -(-(piece.start % width + piece.size) // width)
+    places = tf.where(whole.indices < first + rows, whole.indices - first, -1)
+    dense = tf.math.unsorted_segment_sum(whole.values, places, rows)  # It drops those below zero.
+    return values_of(piece._replace(start=piece.start % width), dense)

@@ -1,0 +1,126 @@
+"""The variables that stock Keras would have, as a view that holds none of their values."""
+
+import contextlib
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.placement import HOST
+from hvdtape._base.types import Keyword, Variable
+
+ONLY_A_PART = (
+    "This rank holds only a part of the optimizer's state, because of shard_optimizer_state=True. "
+    "Have all ranks enter `with hvd.gathered_state(optimizer):`, and let one save inside it."
+)
+
+
+class Spill:
+    """Arrays in a temporary file, so that they take no memory."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def add(self, array: np.ndarray) -> "Spilled":
+        offset = self.file.seek(0, os.SEEK_END)
+        self.file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self.file.flush()
+        return Spilled(self, offset, array.shape, array.dtype)
+
+
+class Spilled(NamedTuple):
+    spill: Spill
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def read(self) -> np.ndarray:
+        count = int(np.prod(self.shape)) * self.dtype.itemsize
+        if not count:
+            return np.zeros(self.shape, self.dtype)
+        mapped = np.memmap(self.spill.file, np.uint8, "r", self.offset, (count,))
+        return np.asarray(mapped).view(self.dtype).reshape(self.shape)
+
+
+class ViewVariable(compat.keras_variable_class()):  # type: ignore[misc]
+    """Stands for one of them. Until it is connected, it is zero and ignores what it is given."""
+
+    kept: Variable | None = None
+    """This rank's variable, if that is whole."""
+    take: Callable[[np.ndarray], None] | None = None
+    """Otherwise, what gives the ranks' parts new values."""
+    spilled: Spilled | None = None
+    whole_shape: tf.TensorShape
+
+    @classmethod
+    def make_of(cls, variable: Variable, shape: Sequence[int]) -> None:
+        """In place, because the optimizer holds it in lists of its own."""
+        compat.replace(variable, "Variable._value", None)
+        variable.__class__, variable.whole_shape = cls, tf.TensorShape(shape)
+
+    @property
+    def shape(self) -> tf.TensorShape:
+        return self.whole_shape
+
+    @property
+    def value(self) -> tf.Variable:
+        if self.kept is not None:
+            return self.kept.value
+        return compat.plain_variable(self.numpy(), HOST)
+
+    def numpy(self) -> np.ndarray:
+        if self.kept is not None:
+            return np.asarray(self.kept.numpy())
+        if self.spilled:
+            return self.spilled.read()
+        if self.take:
+            raise RuntimeError(ONLY_A_PART)
+        return np.zeros(self.shape, tf.as_dtype(self.dtype).as_numpy_dtype)
+
+    def assign(self, value: Keyword) -> None:
+        if self.kept is not None:
+            self.kept.assign(value)
+        elif self.take:
+            array = np.asarray(value, tf.as_dtype(self.dtype).as_numpy_dtype)
+            if array.shape != tuple(self.shape):
+                raise ValueError(f"{self.path} has the shape {self.shape}, and got {array.shape}.")
+            self.take(array)
+
+    def _serialize_to_tensors(self) -> dict[str, object]:
+        """A restore asks for this too, and reads no value."""
+        return compat.checkpoint_entry(lambda: self.value.read_value(), self.dtype)
+
+    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
+        self.assign(*tensors.values())
+
+
+def stock_view(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> keras.Optimizer:
+    """A copy that is built for these variables."""
+    view = compat.unbuilt_copy(optimizer)
+
+    def add_variable(
+        shape: Sequence[int],
+        initializer: object = None,
+        dtype: str | None = None,
+        name: str | None = None,
+        **_: object,
+    ) -> Variable:
+        variable = type(view).add_variable(view, (), dtype=dtype, name=name)
+        ViewVariable.make_of(variable, shape)
+        return variable
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(compat.replacing(view, "Optimizer.add_variable", add_variable))
+        stack.enter_context(compat.replacing(view, "Optimizer.assign", lambda *_: None))
+        view.build(list(variables))
+    view.built = True
+    for variable in view.variables:
+        ViewVariable.make_of(variable, variable.shape)
+    return view

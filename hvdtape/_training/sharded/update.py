@@ -1,0 +1,274 @@
+"""The step of a hooked optimizer whose state is sharded, from the reduced gradients on."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NoReturn
+
+import keras
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.ops import Adasum, Sum
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import VariableSet, identity, is_overwritten, label, unwrap
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._reduction.options import Options
+from hvdtape._reduction.reducer import reduce_tensors, scale
+from hvdtape._reduction.route import Route
+from hvdtape._training.accumulate import keras_steps
+from hvdtape._training.optimizers import leaves, loss_scale, scales_loss
+from hvdtape._training.sharded.abilities import require_separable
+from hvdtape._training.sharded.plan import Part, Piece
+from hvdtape._training.sharded.scattering import Scattering
+from hvdtape._training.sharded.shards import Shards
+from hvdtape._training.sharded.whole_state import WholeState
+
+Apply = Callable[[list[Gradient], list[Variable]], None]
+
+
+class Sharding:
+    def __init__(
+        self, optimizer: keras.Optimizer, local: VariableSet, find_route: Callable[[], Route]
+    ) -> None:
+        """`local` may still grow, until the optimizer is built."""
+        self._optimizer, self._local, self._find_route = optimizer, local, find_route
+        workers = find_route().workers
+        assert workers
+        self._rank, self._size = int(workers.engine.rank), workers.size
+        self._shards: dict[int, Shards] = {}
+        self.state = WholeState(self._processes)
+        steps = {leaf.gradient_accumulation_steps for leaf in leaves(optimizer)}
+        if keras_steps(optimizer) == 1 and steps != {None}:
+            raise ValueError(
+                "shard_optimizer_state needs the same gradient_accumulation_steps in all of the "
+                "optimizers that this one holds."
+            )
+        for leaf in leaves(optimizer):
+            require_separable(leaf)
+        self._inner = optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
+        for found in {optimizer, self._inner}.difference(leaves(optimizer)):
+            self.state.guard(found)
+        for leaf in leaves(optimizer):
+            self._take_over(leaf)
+
+    def scattering(self, options: Options) -> Scattering | None:
+        """None if all ranks must get the whole sums, as with PowerSGD and Adasum."""
+        if options.op is Adasum or not options.codec.reduces_to_owners:
+            return None
+        rounds = [(found, s.weights) for s in self._shards.values() for found in s.rounds]
+        return Scattering(options.codec, rounds)
+
+    def require_known(self, variables: Sequence[Variable]) -> None:
+        """Before a step sends anything."""
+        self._processes()
+        known = VariableSet(w for shards in self._shards.values() for w in shards.weights)
+        unsharded = VariableSet(w for shards in self._shards.values() for w in shards.unsharded)
+        for variable in variables:
+            if variable not in known:
+                raise ValueError(
+                    f"The optimizer was not built for {label(variable)!r}. Call optimizer.build "
+                    "with all the variables that it will update."
+                )
+            if variable in self._local and variable not in unsharded:
+                raise ValueError(
+                    f"{label(variable)!r} is local, but its state has been sharded. Call "
+                    "register_local_var before the optimizer is built."
+                )
+
+    def update(
+        self,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+        codec: Scattering | None,
+        run: Callable[[Apply, list[Gradient], list[Variable]], None],
+    ) -> None:
+        """`run` calls its first argument with the other two, as the hook's way into Keras."""
+        given = {identity(v): g for g, v in zip(gradients, variables, strict=True) if g is not None}
+        if not given:
+            raise ValueError("No gradients provided for any variable.")
+        scattered = codec.scattered if codec else set()
+        updates = [_LeafUpdate(shards, given, scattered) for shards in self._shards.values()]
+        updates = [found for found in updates if found.is_needed]
+        overflows = self._agree(updates)
+        parts, part_gradients = [], []
+        for found in updates:
+            spare = tf.zeros([1], unwrap(found.shards.spare).dtype)
+            if overflows is not None:
+                spare = tf.where(overflows, tf.cast(float("nan"), spare.dtype), spare)
+            parts += [found.shards.spare, *found.variables]
+            part_gradients += [spare, *found.gradients]
+
+        def finish(weight: Variable, values: tf.Tensor) -> tf.Tensor:
+            if identity(weight) not in given or getattr(weight, "constraint", None) is None:
+                return values
+            constrained = tf.cast(weight.constraint(values), values.dtype)
+            return constrained if overflows is None else tf.where(overflows, values, constrained)
+
+        with contextlib.ExitStack() as stack:
+            for found in updates:
+                stack.enter_context(found.shards.updating(found.missing))
+                if found.clips:
+                    entry = "Optimizer._clip_gradients"
+                    stack.enter_context(compat.replacing(found.shards.leaf, entry, list))
+            run(functools.partial(self._apply, updates), part_gradients, parts)
+        for found in updates:
+            found.shards.share(self._processes(), finish)
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Collective. What Keras does to the parts meanwhile, it does to the weights."""
+        with contextlib.ExitStack() as stack:
+            for shards in self._shards.values():
+                stack.enter_context(shards.updating({}))
+            yield
+        for shards in self._shards.values():
+            shards.share(self._processes(), lambda _, values: values)
+
+    def _processes(self) -> Communicator:
+        workers = self._find_route().workers
+        if workers is None or (workers.engine.rank, workers.size) != (self._rank, self._size):
+            raise RuntimeError(
+                f"This optimizer's state was sharded among {self._size} ranks, which are not "
+                "those of the job now. Save it in hvd.gathered_state before hvd.shutdown()."
+            )
+        return workers
+
+    def _agree(self, updates: Sequence["_LeafUpdate"]) -> tf.Tensor | None:
+        """Clips by the norms of whole gradients, and returns whether any rank's overflow."""
+        factor, clipping = loss_scale(self._optimizer), [u for u in updates if u.clips]
+        sums = [found.squares(factor, self._local) for found in clipping]
+        if scales_loss(self._optimizer):
+            values = [_values(g) for found in updates for g in found.gradients]
+            finite = tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(v)) for v in values)])
+            sums.append(tf.where(finite, 0.0, 1.0))
+        totals = reduce_tensors(Route(workers=self._processes()), sums, Options(Sum))
+        for found, total in zip(clipping, totals, strict=False):
+            found.clip(total, factor)
+        return tf.greater(totals[-1], 0) if scales_loss(self._optimizer) else None
+
+    def _apply(
+        self, updates: Sequence["_LeafUpdate"], gradients: list[Gradient], parts: list[Variable]
+    ) -> None:
+        """An optimizer that holds several knows only the model's variables, and not the parts."""
+        inner = self._inner
+
+        def apply_each(grads: list[Gradient], trainable_variables: list[Variable]) -> None:
+            start = 0
+            for found in updates:
+                end = start + 1 + len(found.variables)
+                found.shards.leaf.apply(grads[start:end], trainable_variables[start:end])
+                start = end
+            compat.call_counter(inner).assign_add(1)
+
+        if inner in leaves(inner):
+            type(self._optimizer).apply(self._optimizer, gradients, parts)
+        elif inner is self._optimizer:
+            apply_each(gradients, parts)
+        else:
+            with compat.replacing(inner, "Optimizer.apply", apply_each):
+                type(self._optimizer).apply(self._optimizer, gradients, parts)
+
+    def _take_over(self, leaf: keras.Optimizer) -> None:
+        finalize = leaf.finalize_variable_values
+
+        def build(variables: Sequence[Variable]) -> None:
+            if id(leaf) not in self._shards:
+                with tf.init_scope():
+                    shards = Shards(leaf, variables, self._local, self._rank, self._size)
+                self._shards[id(leaf)] = shards
+                self.state.add(shards)
+                compat.checkpoint_as(leaf, shards.view)
+
+        def finalize_parts(var_list: Sequence[Variable]) -> None:
+            if leaf.use_ema:
+                with self.editing():
+                    finalize(compat.built_variables(leaf))
+
+        def refuse_checkpoint(*args: object, **kwargs: object) -> NoReturn:
+            raise RuntimeError(
+                "With shard_optimizer_state=True, build the optimizer before it meets a checkpoint."
+            )
+
+        compat.replace(leaf, "Optimizer.build", build)
+        compat.replace(leaf, "Optimizer.finalize_variable_values", finalize_parts)
+        compat.replace(leaf, "Optimizer._trackable_children", refuse_checkpoint)
+        self.state.guard(leaf)
+        if leaf.built:
+            weights, whole = compat.built_variables(leaf), leaf.variables
+            compat.unbuild(leaf)
+            build(weights)
+            for view in self._shards[id(leaf)].view.variables:
+                view.assign(whole.pop(0).numpy())
+
+
+class _LeafUpdate:
+    """The gradients of one optimizer's parts on this rank."""
+
+    def __init__(self, shards: Shards, given: Mapping[int, Gradient], scattered: set[int]) -> None:
+        self.shards, leaf = shards, shards.leaf
+        self.is_needed = any(identity(weight) in given for weight in shards.weights)
+        self.clips = (leaf.clipnorm or leaf.global_clipnorm or 0) > 0
+        self.variables = [weight for weight in shards.unsharded if identity(weight) in given]
+        self.gradients = [given[identity(weight)] for weight in self.variables]
+        self.missing: dict[Part, Sequence[Piece]] = {}
+        self._parts: list[Part | None] = [None] * len(self.variables)
+        for part, variable in shards.parts.items():
+            gradient, missing = shards.gradient_of(part, given, scattered)
+            if gradient is not None:
+                self.variables.append(variable)
+                self.gradients.append(gradient)
+                self._parts.append(part)
+                self.missing |= {part: missing} if missing else {}
+
+    def squares(self, factor: tf.Tensor | None, local: VariableSet) -> tf.Tensor:
+        """This rank's terms of each weight's squared norm, or of the global one."""
+        terms = [tf.constant(0.0)] * (len(self.shards.weights) if self._each else 1)
+        for gradient, variable, part in zip(
+            self.gradients, self.variables, self._parts, strict=True
+        ):
+            if self._each:
+                for piece, values in zip(*self._in_pieces(gradient, part), strict=True):
+                    terms[piece.weight] = _square(values, factor)
+            elif part or (variable in local and not is_overwritten(variable)):
+                terms[0] += _square(gradient, factor)
+        return tf.stack(terms)
+
+    def clip(self, squares: tf.Tensor, factor: tf.Tensor | None) -> None:
+        limit = self.shards.leaf.clipnorm or self.shards.leaf.global_clipnorm
+
+        def shrinking(square: tf.Tensor) -> tf.Tensor:
+            norm = tf.sqrt(square)
+            return limit / tf.maximum(norm, limit) + (0 if self._each else norm - norm)
+
+        factors = shrinking(squares)
+        for place, (gradient, part) in enumerate(zip(self.gradients, self._parts, strict=True)):
+            if is_overwritten(self.variables[place]):
+                continue
+            if not self._each:
+                self.gradients[place] = scale(gradient, factors[0])
+            elif part is None:
+                self.gradients[place] = scale(gradient, shrinking(_square(gradient, factor)))
+            else:
+                pairs = zip(*self._in_pieces(gradient, part), strict=True)
+                scaled = [scale(values, factors[piece.weight]) for piece, values in pairs]
+                self.gradients[place] = scaled[0] if len(scaled) == 1 else tf.concat(scaled, 0)
+
+    @property
+    def _each(self) -> bool:
+        return bool(self.shards.leaf.clipnorm)
+
+    @staticmethod
+    def _in_pieces(gradient: Gradient, part: Part | None) -> tuple[Sequence[Piece], list[Gradient]]:
+        if part is None or len(part.pieces) == 1:
+            return (part.pieces, [gradient]) if part else ((), [])
+        return part.pieces, tf.split(gradient, [piece.size for piece in part.pieces])
+
+
+def _values(gradient: Gradient) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _square(gradient: Gradient, loss_factor: tf.Tensor | None) -> tf.Tensor:
+    values = tf.cast(_values(gradient), tf.float32)
+    return tf.reduce_sum(tf.square(values if loss_factor is None else values / loss_factor))

@@ -1,0 +1,139 @@
+"""Saves and loads sharded state as stock Keras's, one tensor at a time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.placement import HOST
+from hvdtape._base.types import Keyword, Variable
+from hvdtape._base.variables import identity
+from hvdtape._collectives.tensors import allgather, broadcast
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._training.sharded.shards import Shards
+from hvdtape._training.sharded.stock_view import ONLY_A_PART, Spill, ViewVariable
+
+_FILE_METHODS = ("save_own_variables", "load_own_variables", "set_weights")
+
+
+class WholeState:
+    def __init__(self, processes: Callable[[], Communicator]) -> None:
+        self._processes = processes
+        self._all: list[Shards] = []
+        self._spill: Spill | None = None
+        """Set while what is loaded waits for the other ranks."""
+        self._loaded_step = 0
+        self.is_gathered = False
+
+    def guard(self, optimizer: keras.Optimizer) -> None:
+        """An optimizer's file holds the variables of those inside it too."""
+        for name in _FILE_METHODS:
+            stock = getattr(optimizer, name)
+            compat.replace(optimizer, f"Optimizer.{name}", self._in_view(stock))
+
+    def add(self, shards: Shards) -> None:
+        self._all.append(shards)
+        for whole in shards.split:
+            whole.take = functools.partial(self._take, shards, whole)
+        kept = {identity(v) for v in shards.view.variables if v.kept is not None}
+        for state in shards.leaf.variables:
+            if identity(state) not in kept:
+                state.hvdtape_whole_state = self
+
+    def require_whole(self) -> None:
+        if not self.is_gathered and any(shards.split for shards in self._all):
+            raise RuntimeError(ONLY_A_PART)
+
+    def require_loaded_alike(self) -> None:
+        """Collective. No broadcast brings the others their parts of what one rank has loaded."""
+        steps = self._processes().exchange_json("the loaded state", self._loaded_step)
+        if len(set(steps)) > 1:
+            raise ValueError(
+                "Only some ranks have loaded the optimizer's state. With shard_optimizer_state, "
+                "each takes its own part from the file, so load it on every rank."
+            )
+
+    @contextlib.contextmanager
+    def gathered(self, receivers: Collection[int] | None = None) -> Iterator[None]:
+        """Collective. On the receivers, which are all by default, it goes to a temporary file."""
+        processes = self._processes()
+        spill = Spill() if receivers is None or processes.engine.rank in receivers else None
+        if processes.exchange_json("gathered_state", self.is_gathered)[0]:
+            yield
+            return
+        try:
+            for shards, whole in self._split():
+                with tf.device(HOST):
+                    (vector,), _ = allgather(processes, [tf.identity(shards.own_values(whole))])
+                if spill:
+                    whole.spilled = spill.add(np.asarray(vector).reshape(whole.shape))
+            self.is_gathered = spill is not None
+            with self.as_in_stock() if spill else contextlib.nullcontext():
+                yield
+        finally:
+            self.is_gathered = False
+            for _, whole in self._split():
+                whole.spilled = None
+
+    @contextlib.contextmanager
+    def loading_on(self, root: int) -> Iterator[None]:
+        """Collective at its end, when each rank gets its part of what the root has loaded."""
+        processes, self._spill = self._processes(), Spill()
+        try:
+            yield
+            loaded = [whole.spilled is not None for _, whole in self._split()]
+            loaded = processes.exchange_json("the loaded state", loaded)[root]
+            for (shards, whole), has_values in zip(self._split(), loaded, strict=True):
+                if has_values:
+                    with tf.device(HOST):
+                        own = whole.spilled.read() if whole.spilled else None
+                        sent = tf.zeros(whole.shape, whole.dtype) if own is None else own
+                        values = broadcast(processes, tf.convert_to_tensor(sent), root)
+                    shards.take_own(whole, np.asarray(values))
+        finally:
+            self._spill, self._loaded_step = None, 0
+            for _, whole in self._split():
+                whole.spilled = None
+
+    @contextlib.contextmanager
+    def as_in_stock(self) -> Iterator[None]:
+        """The optimizers' `variables` are now those of their views."""
+        with contextlib.ExitStack() as stack:
+            for shards in self._all:
+                stack.enter_context(compat.showing_variables_of(shards.leaf, shards.view))
+            yield
+
+    def stock_places(self, leaf: keras.Optimizer) -> Sequence[tuple[int, Variable]] | None:
+        """The variables that this rank has whole, with their places in stock Keras's list."""
+        for shards in (shards for shards in self._all if shards.leaf is leaf):
+            listed = enumerate(shards.view.variables)
+            return [(place, v.kept) for place, v in listed if v.kept is not None]
+        return None
+
+    def _split(self) -> list[tuple[Shards, ViewVariable]]:
+        return [(shards, whole) for shards in self._all for whole in shards.split]
+
+    def _take(self, shards: Shards, whole: ViewVariable, values: np.ndarray) -> None:
+        if self._spill:
+            whole.spilled = self._spill.add(values)
+            return
+        shards.take_own(whole, values)
+        whole.spilled = whole.spilled and whole.spilled.spill.add(values)
+        self._loaded_step = int(compat.call_counter(shards.leaf))
+
+    def _in_view(self, stock: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(stock)
+        def method(*args: Keyword, **kwargs: Keyword) -> object:
+            with self.as_in_stock():
+                return stock(*args, **kwargs)
+
+        return method
+
+
+def whole_state_of(variable: Variable) -> WholeState | None:
+    """Unless it is None, the variable is one rank's part of that."""
+    return getattr(variable, "hvdtape_whole_state", None)
