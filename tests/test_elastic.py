@@ -54,6 +54,7 @@ def test_fit_goes_on_when_a_worker_joins_and_rank_0_is_killed(tmp_path):
         change_hosts(cluster, HOSTS)
         cluster.wait_for_steps(2, since=strike(cluster, first))
         output = cluster.finish()
+    assert "shard_optimizer_state cannot work in an elastic job" in output
     averages = re.findall(r"on (\d) ranks the average is ([\d.]+)", output)
     assert sorted(averages) == [("2", "1.5")] * 4 + [("3", "2.0")] * 3
     joined, left = re.findall(

@@ -88,3 +88,12 @@ def test_training_from_files_is_pre_empted_and_goes_on_with_more_ranks(tmp_path)
     assert "Epoch 2/" not in output
     assert "repeats" not in output
     assert figure(output, "test accuracy") >= 96
+
+
+@pytest.mark.slow
+def test_a_model_that_fits_its_memory_only_with_sharded_state():
+    output = jobs.succeed("mpi4py", 4, "examples/large_model.py")
+    assert figure(output, "last loss") < 0.8 * figure(output, "first loss")
+    result = jobs.run("mpi4py", 4, "examples/large_model.py", "--no-sharding")
+    assert result.status != 0
+    assert re.search("OOM|ResourceExhausted|MemoryError|bad_alloc", result.output)

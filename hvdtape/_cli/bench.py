@@ -126,9 +126,9 @@ def _step_table(seconds: dict[str, dict[str, float]], ranks: int, model: str) ->
     alone = next(iter(times.values()))
     return "\n".join([
         f"A training step of the {model} transformer on {ranks} ranks, engine {backend}",
-        f"{'communication':<18}{'ms':>9}{'slowdown':>11}{'scaling efficiency':>20}",
+        f"{'communication':<24}{'ms':>9}{'slowdown':>11}{'scaling efficiency':>20}",
         *(
-            f"{name:<18}{time * 1e3:>9.1f}{time / alone:>11.3f}{alone / time:>20.1%}"
+            f"{name:<24}{time * 1e3:>9.1f}{time / alone:>11.3f}{alone / time:>20.1%}"
             for name, time in times.items()
         ),
     ])  # fmt: skip

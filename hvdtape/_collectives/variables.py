@@ -1,5 +1,6 @@
 """Makes the members' variables equal, and checks that they are."""
 
+import ctypes
 import dataclasses
 from collections.abc import Sequence
 
@@ -49,6 +50,9 @@ def assign_from(
     for number, group in enumerate(_in_groups(variables)):
         part = (("part", str(number)),) * bool(number)
         assign(dataclasses.replace(whole, settings=whole.settings + part), group)
+        if number and tf.executing_eagerly():
+            # The C library seldom reuses the aligned buffers that the variables have given up.
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def assign_reduced(

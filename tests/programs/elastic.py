@@ -34,6 +34,10 @@ if os.environ["HOROVOD_HOSTNAME"] in os.environ["TEST_SHARED_HOSTS"].split():
     locality._host = lambda: "shared"
 hvd.init()
 attempt = epoch = 0
+try:
+    hvd.DistributedOptimizer(keras.optimizers.SGD(), shard_optimizer_state=True)
+except ValueError as refusal:
+    print(refusal)
 
 
 def record(step, samples):

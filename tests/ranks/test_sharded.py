@@ -289,6 +289,13 @@ def test_under_xla_the_step_is_one_program_and_a_mismatch_changes_nothing():
     assert_close([*variables, *optimizer.variables], before, 0)
 
 
+@several_ranks
+def test_verify_passes_a_sharded_step_and_changes_nothing():
+    model = hvd.distribute(compiled(mlp(), optimizers.Adam()), shard_optimizer_state=True)
+    assert hvd.verify(model, *hvd.shard(regression(4 * SIZE))) == []
+    assert not any(state.any() for state in whole_state(model.optimizer)[2:])
+
+
 def datasets_of(path):
     found = {}
     with h5py.File(path) as file:
