@@ -276,7 +276,7 @@ def sharded_step(model: str, rounds: int, calls: int) -> Samples:
 
 
 def sharded_state() -> Samples:
-    """Adam's state on the fullest rank, over an equal share. The table is most of the last model."""
+    """Adam's state on the fullest rank, over an equal share. One table is most of a model."""
     models = {name: workloads.gradient_shapes(name) for name in ("ResNet50", "MobileNetV2")}
     models["a table"] = [(400_000, 64), *workloads.gradient_shapes("MobileNetV2")]
     found = {}

@@ -16,8 +16,10 @@ COPY hvdtape /source/hvdtape
 RUN pip install --no-cache-dir "/source[cuda,openmpi,examples]" && hvdtape install-horovod --nccl
 
 FROM ${BASE_IMAGE}
+# NCCL looks for the InfiniBand libraries as it starts, and without them falls back on TCP.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends openssh-client openssh-server python3 \
+        ibverbs-providers libibverbs1 librdmacm1 \
     && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_* \
     && useradd --create-home --uid 10001 --password '*' hvdtape
 COPY --from=build /opt/venv /opt/venv

@@ -7,6 +7,7 @@ spec:
   slotsPerWorker: 1
   # The operator makes a key pair for this job, and mounts it here.
   sshAuthMountPath: /run/secrets/ssh
+  launcherCreationPolicy: WaitForWorkersReady
   runPolicy:
     cleanPodPolicy: Running
   mpiReplicaSpecs:
@@ -28,6 +29,9 @@ spec:
             - name: worker
               image: hvdtape:gpu
               args: [sleep, infinity]
+              readinessProbe:
+                tcpSocket: {port: 2222}
+                periodSeconds: 2
               resources:
                 limits:
                   nvidia.com/gpu: 1

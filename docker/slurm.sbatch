@@ -4,6 +4,8 @@
 #SBATCH --job-name=hvdtape
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
+# The default of one CPU would be shared by the input pipeline, Horovod's thread and the step.
+#SBATCH --cpus-per-task=8
 # --gpus-per-task would hide the neighbours' GPUs from NCCL. hvd.init() gives each rank its own.
 #SBATCH --gpus-per-node=4
 #SBATCH --time=01:00:00
@@ -13,7 +15,8 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-launch=(srun --mpi=pmix --kill-on-bad-exit)
+# Some versions of srun do not take that number from the job.
+launch=(srun --mpi=pmix --kill-on-bad-exit --cpus-per-task "$SLURM_CPUS_PER_TASK")
 status=0
 "${launch[@]}" hvdtape doctor &&
     "${launch[@]}" python examples/keras_fit.py --backup-dir backup "$@" || status=$?

@@ -17,7 +17,7 @@ import hvdtape as hvd
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--no-sharding", dest="shards", action="store_false")
-parser.add_argument("--megabytes", type=int, default=1400, help="what a rank may add to its memory")
+parser.add_argument("--megabytes", type=int, default=1720, help="what a rank may add to its memory")
 arguments = parser.parse_args()
 
 hvd.init()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from hvdtape._communicator.locality import expects_shared_memory_alone, obstacle_in_environment
 from hvdtape._elastic.membership import Membership
+from hvdtape._engines import rendezvous
 from hvdtape._engines.horovod import start_horovod
 from hvdtape._engines.launcher import (
     GLOO,
@@ -88,7 +89,9 @@ def start(
     sets.global_process_set.ranks = list(range(job.topology.size))
     sets.global_process_set.mpi_comm = world
     lifecycle.install(job)
-    devices.pin_gpu(job.topology, has_nccl=bool(job.engine and job.engine.has_nccl))
+    if job.topology.rank == 0:
+        rendezvous.warn_if_open()
+    devices.set_up(job.topology, has_nccl=bool(job.engine and job.engine.has_nccl))
     if first_sets:
         sets.add_at_start(first_sets, world)
 

@@ -7,7 +7,15 @@ source "$(dirname "$0")/common.sh"
 
 require nvidia-smi mpirun
 gpus=$(nvidia-smi --list-gpus | wc -l)
-export HVDTAPE_BACKEND=horovod TF_FORCE_GPU_ALLOW_GROWTH=true
+export HVDTAPE_BACKEND=horovod
+
+echo "With the settings that users get, a rank to each GPU"
+unset TF_FORCE_GPU_ALLOW_GROWTH TF_DEVICE_MIN_SYS_MEMORY_IN_MB
+mpirun --bind-to none -np "$gpus" python -m hvdtape doctor
+mpirun --bind-to none -np "$gpus" python -m hvdtape bench --step "$@"
+
+echo "On two ranks, and several jobs at once, which must share the GPUs' memory"
+export TF_FORCE_GPU_ALLOW_GROWTH=true
 launch=(mpirun --bind-to none -np 2)
 if ((gpus == 1)); then
     # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over
@@ -27,5 +35,4 @@ find tests/ranks -name 'test_*.py' -printf '%s %p\n' | sort --numeric-sort --rev
         xargs --max-args 1 --max-procs "$((($(nproc) + 1) / 2))" \
         "${launch[@]}" python -m pytest -xsq -W ignore -p no:cacheprovider
 
-mpirun --bind-to none -np "$gpus" python -m hvdtape bench --step "$@"
 echo "All GPU checks passed."

@@ -38,5 +38,6 @@ chmod 644 "$folder"/keys/*
 # shellcheck disable=SC2016
 unshare --net --pid --fork --mount-proc sh -c 'ip link set lo up && exec "$@"' sh \
     buildah --storage-driver vfs --root "$folder/store" --runroot "$folder/run" \
-    run --volume "$folder/keys:/run/secrets/ssh:ro" "$container" -- with-ssh.sh ssh 127.0.0.1 hvdtape --help
+    run --volume "$folder/keys:/run/secrets/ssh:ro" --env LD_LIBRARY_PATH=/opt/lib --env NCCL_DEBUG=WARN \
+    "$container" -- with-ssh.sh ssh 127.0.0.1 'hvdtape --help && [ "$LD_LIBRARY_PATH $NCCL_DEBUG" = "/opt/lib WARN" ]'
 echo "The image works."

@@ -55,7 +55,7 @@ await() {
     done
 }
 submit() {
-    sbatch --parsable --nodes 1 --ntasks-per-node 2 --output "$1.out" \
+    sbatch --parsable --nodes 1 --ntasks-per-node 2 --cpus-per-task 1 --output "$1.out" \
         "$root/docker/slurm.sbatch" --epochs 60 --save "$1.keras"
 }
 has() { [[ $(scontrol show job "$job") == *"$1"* ]]; }

@@ -1,6 +1,7 @@
 """Choosing GPUs. This machine may have none, so TensorFlow's list of them is made up."""
 
 import logging
+import os
 
 import pytest
 import tensorflow as tf
@@ -66,3 +67,37 @@ def test_slurm_hiding_the_neighbours_gpus_gets_a_warning(gpus, monkeypatch, capl
     monkeypatch.setattr(logging.getLogger("hvdtape"), "propagate", True)
     devices.pin_gpu(Topology(size=local_size, local_size=local_size), has_nccl=True)
     assert ("--gpus-per-node" in caplog.text) == (local_size == 4)
+
+
+RESERVE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
+
+
+@pytest.mark.parametrize(
+    ("has_nccl", "chosen", "expected"),
+    [(True, None, "3072"), (True, "0", "0"), (False, None, None)],
+)
+def test_nccl_gets_room_unless_the_user_has_chosen(gpus, monkeypatch, has_nccl, chosen, expected):
+    monkeypatch.setattr(os, "environ", {} if chosen is None else {RESERVE: chosen})
+    devices.set_up(SECOND_OF_TWO, has_nccl)
+    assert os.environ.get(RESERVE) == expected
+
+
+@pytest.mark.parametrize(
+    ("has_nccl", "variables", "sign"),
+    [
+        (True, {}, "Horovod was built with NCCL"),
+        (False, {"SLURM_GPUS_ON_NODE": "4"}, "Slurm has given"),
+        (False, {"CUDA_VISIBLE_DEVICES": "0,1"}, "CUDA_VISIBLE_DEVICES is 0,1"),
+        (True, {"CUDA_VISIBLE_DEVICES": "-1"}, None),
+        (False, {}, None),
+    ],
+)
+def test_a_job_that_was_meant_for_gpus_and_finds_none_says_so(
+    monkeypatch, caplog, tmp_path, has_nccl, variables, sign
+):
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
+    monkeypatch.setattr(devices, "_NVIDIA_DEVICE", tmp_path / "none")
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(logging.getLogger("hvdtape"), "propagate", True)
+    devices.set_up(Topology(), has_nccl)
+    assert (sign in caplog.text) if sign else not caplog.text

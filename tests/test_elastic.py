@@ -78,6 +78,24 @@ def test_ranks_that_make_no_step_keep_the_place_in_the_epoch(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("way", [["fit"], ["loop"], ["loop", "--xla"]], ids=" ".join)
+def test_a_wrong_sum_from_an_aborted_collective_is_not_kept(tmp_path, way):
+    with Cluster(tmp_path, [A, B], *way, "--aborted-sum-in-step", 3) as cluster:
+        assert cluster.wait_for_steps(1)[0]["step"] == 3
+        cluster.finish()
+    assert_replayed(cluster, most_undone=0)
+
+
+@slow
+def test_a_lasting_error_of_nccl_is_logged_and_ends_the_job(tmp_path):
+    with Cluster(tmp_path, [A, B], "fit", "--nccl-fails") as cluster:
+        result = cluster.job.finish(120)
+    assert result.status != 0
+    assert "WARNING: A collective failed, so the workers meet again: ncclComm" in result.output
+    assert "The same workers have failed 4 times with no progress" in result.output
+
+
+@slow
 def test_shuffled_files_are_seen_once_although_a_worker_is_killed(tmp_path):
     files.write(tmp_path, [30, 0, 5, SAMPLES - 35])
     with Cluster(tmp_path, HOSTS, "fit", "--files", "--last-rank-dies-in-step", 3) as cluster:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -127,6 +128,20 @@ def test_work_in_a_set_is_no_stall_and_a_stall_is_reported_for_its_set(engine):
     assert_ended(result, 40, "rank 1 is well", stall + r"Missing ranks: 2\.")
 
 
+@pytest.mark.parametrize(
+    ("engine", "way"),
+    [
+        ("mpi4py", "communicator"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in itertools.product(jobs.ENGINES, ["ranks", "mismatch"])
+        ),
+    ],
+)
+def test_init_with_process_sets_starts_no_device(engine, way):
+    jobs.succeed(engine, 3, "tests/programs/sets_at_start.py", way)
+
+
 @pytest.mark.slow
 @every_engine
 def test_a_slow_rank_gets_a_warning_after_a_minute_and_no_harm(engine):
@@ -186,6 +201,26 @@ def test_a_sigterm_and_a_kill_while_writing_lose_no_training(engine, tmp_path, u
     output = jobs.succeed(engine, 2, *RESUMABLE, tmp_path)
     assert re.findall(r"rank 1 begins epoch (\d)", output) == ["2", "3"]
     assert_close(np.load(tmp_path / "weights.npy"), unbroken)
+
+
+@pytest.mark.slow
+def test_a_sigterm_to_horovodrun_has_the_ranks_back_up_and_exit(tmp_path):
+    job = jobs.start("horovodrun", 2, *RESUMABLE, tmp_path, "--epochs", 10**6)
+    job.wait_for("begins epoch 1")
+    job.process.terminate()
+    result = job.finish(60)
+    assert result.status == 128 + signal.SIGTERM
+    assert "got SIGTERM. All ranks have stopped" in result.output
+    assert (tmp_path / "backup0" / "training_metadata.json").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_no_rank_outlives_horovodrun(number):
+    job = jobs.Job([*jobs.launcher("horovodrun", 2), "sh", "-c", "echo started; sleep 300"])
+    job.wait_for("started")
+    job.process.send_signal(number)
+    assert job.finish(60).status != 0
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import inspect
 import re
 
 import pytest
+import yaml
 
 import hvdtape as hvd
 from tests import jobs
@@ -69,3 +70,16 @@ def test_imports_point_down_the_map_of_the_code():
         if not owner.startswith("__"):
             imported = re.findall(r"(?:from hvdtape\.|from hvdtape import )(\w+)", path.read_text())
             assert [name for name in imported if level[name] < level[owner]] == [], path
+
+
+def test_the_recipes_give_a_rank_what_it_needs():
+    def recipe(name):
+        return (jobs.ROOT / "docker" / name).read_text()
+
+    assert re.search(r"^#SBATCH --cpus-per-task=[2-9]", recipe("slurm.sbatch"), re.M)
+    assert re.search(r"srun .*--cpus-per-task", recipe("slurm.sbatch"))
+    assert "ibverbs-providers" in recipe("gpu.Dockerfile").rpartition("FROM")[2]
+    job = yaml.safe_load(recipe("mpijob.yaml"))["spec"]
+    (worker,) = job["mpiReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
+    assert job["launcherCreationPolicy"] == "WaitForWorkersReady"
+    assert f"\nPort {worker['readinessProbe']['tcpSocket']['port']}\n" in recipe("sshd_config")

@@ -1,15 +1,20 @@
-"""Seeded property tests of the codecs, of op names, and of plans for buckets, files and shards."""
+"""Seeded property tests of the codecs, op names and notes, and of plans for buckets and shards."""
+
+import functools
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from hvdtape import Compression
+from hvdtape._codecs import half
 from hvdtape._communicator.calls import Call
+from hvdtape._communicator.notes import Notes, of_arrays
 from hvdtape._data.deal import END, Run, hand
+from hvdtape._keras.metrics.values import merge
 from hvdtape._reduction.packing import pack, unpack
 from hvdtape._reduction.plan import Item, plan_buckets, plan_waves
 from hvdtape._training.sharded.plan import Weight, plan_rounds
@@ -45,6 +50,58 @@ def test_inf_and_nan_pass_and_leave_other_rows_alone(codec, values, column, spec
     spoiled = round_trip(codec, values)
     np.testing.assert_array_equal(spoiled[1, column], special)
     np.testing.assert_array_equal(spoiled[::2], clean[::2])
+
+
+@pytest.mark.parametrize("ranks", [8, 16, 24, 64, 1024])
+@pytest.mark.parametrize("agree", [True, False])
+def test_a_ring_that_sums_in_float16_keeps_the_stated_bound(ranks, agree):
+    random = np.random.default_rng(0).uniform(1, 2, (1 if agree else ranks, 1024))
+    values = np.broadcast_to(random.astype("float32"), (ranks, 1024))
+    peaks = half._peaks(tf.constant(values.max(axis=0)))
+    terms = half._shrink(ranks, tf.tile(peaks, [ranks, 1]), tf.constant(values.ravel())).numpy()
+    total = functools.reduce(np.add, terms.reshape(ranks, -1, 256))
+    error = np.ravel(half._expand(ranks, ranks, peaks, total)) - values.mean(0, dtype="float64")
+    bound = half.error_of_float16_sum(ranks)
+    assert np.linalg.norm(error) <= bound * np.linalg.norm(values, axis=1).mean()
+
+
+def notes_of(texts):
+    lengths = np.array(list(map(len, texts)))
+    return Notes(np.frombuffer(b"".join(texts), np.uint8), np.cumsum(lengths) - lengths, lengths)
+
+
+@quick
+@given(st.lists(st.sampled_from([b"", b"\0", b"a", b"a\0", b"\0a", b"ab"]), min_size=1))
+def test_distinct_notes_are_found_under_their_first_member(texts):
+    assert list(notes_of(texts)) == texts
+    assert notes_of(texts).distinct() == {texts.index(text): text for text in texts}
+
+
+replica_counts = st.lists(st.integers(0, 3), min_size=1, max_size=2)
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(1, 2), replica_counts), min_size=1, max_size=9))
+def test_logs_are_combined_as_a_loop_over_the_ranks_would(ranks):
+    def combined(value_of, method):
+        texts = [
+            of_arrays([np.array([step, *ns]), *(value_of(r, i, n) for i, n in enumerate(ns))])
+            for r, (step, ns) in enumerate(ranks)
+        ]
+        return merge(notes_of(texts).stacks(), slice(1, None), method, by_process=True).numpy()
+
+    last = max(step for step, _ in ranks)
+    latest = {rank: counts for rank, (step, counts) in enumerate(ranks) if step == last}
+    active = [(r, i, n) for r, counts in latest.items() for i, n in enumerate(counts) if n]
+    assume(active)
+    rows = [10 * rank + replica for rank, replica, count in active for _ in range(count)]
+    assert combined(lambda r, i, n: np.full(n, 10 * r + i), "concat").tolist() == rows
+    pairs = np.array([[10.0 * rank + replica, 1] for rank, replica, _ in active])
+    shares = np.array([sum(latest[rank]) for rank, _, _ in active])
+    weighted = pairs[0] if len(active) == 1 else shares @ pairs / sum(map(sum, latest.values()))
+    methods = {"first": pairs[0], "sum": pairs.sum(0), "mean": pairs.mean(0), "auto": weighted}
+    for method, expected in methods.items():
+        assert_close(combined(lambda r, i, n: np.array([10.0 * r + i, 1]), method), expected)
 
 
 items = st.lists(

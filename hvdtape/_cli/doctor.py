@@ -183,6 +183,7 @@ def _collective_checks() -> dict[str, Callable[[], bool]]:
     import tensorflow as tf
 
     import hvdtape as hvd
+    from hvdtape._codecs.half import error_of_float16_sum
 
     everyone = np.stack([
         np.random.default_rng(rank).uniform(1, 2, 5000).astype("float32")
@@ -201,8 +202,15 @@ def _collective_checks() -> dict[str, Callable[[], bool]]:
 
         return step()
 
-    def close(found: tf.Tensor, expected: np.ndarray, tolerance: float = 1e-5) -> bool:
-        return found.shape == expected.shape and np.allclose(found, expected, rtol=tolerance)
+    def close(found: tf.Tensor, expected: np.ndarray) -> bool:
+        return found.shape == expected.shape and np.allclose(found, expected, rtol=1e-5)
+
+    def within_bound(compression: str, bound: float) -> bool:
+        """As the manual states it. Single values may stray further."""
+        if hvd.nccl_built():
+            bound = max(bound, error_of_float16_sum(hvd.size()))
+        error = np.linalg.norm(gradient(compression) - mean)
+        return bool(error <= bound * np.linalg.norm(everyone, axis=1).mean())
 
     return {
         "allreduce": lambda: close(hvd.allreduce(own, op="sum"), everyone.sum(axis=0)),
@@ -211,7 +219,7 @@ def _collective_checks() -> dict[str, Callable[[], bool]]:
         "allgather": lambda: close(hvd.allgather(own[None]), everyone),
         "broadcast": lambda: close(hvd.broadcast(own, hvd.size() - 1), everyone[-1]),
         "the tape": lambda: close(gradient("none"), mean),
-        "fp16": lambda: close(gradient("fp16"), mean, 2e-3),
-        "bf16": lambda: close(gradient("bf16"), mean, 2e-2),
-        "int8": lambda: close(gradient("int8"), mean, 4e-2),
+        "fp16": lambda: within_bound("fp16", 1e-3),
+        "bf16": lambda: within_bound("bf16", 8e-3),
+        "int8": lambda: within_bound("int8", 2e-2),
     }

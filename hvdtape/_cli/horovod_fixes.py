@@ -1,4 +1,4 @@
-"""The edits that let Horovod 0.28.1 build and run with current TensorFlow, gcc and Open MPI."""
+"""The edits that let Horovod 0.28.1 build with current tools, and run safely on a cluster."""
 
 import re
 from pathlib import Path
@@ -32,11 +32,83 @@ if (NonOwningPtr<UnboundBuffer> buf{rx_.ubuf}) buf->signalException(ex);
     if (NonOwningPtr<UnboundBuffer> buf{op.ubuf}) buf->signalException(ex);
   }"""
 
+_SEND_SECRET = """\
+std::vector<std::string> headers;
+      if (const char* secret = std::getenv("HOROVOD_STORE_SECRET")) {
+        headers.push_back(std::string("Authorization: Bearer ") + secret);
+      }
+      http::Response response = request.send(method, body, headers);"""
+_STORE = "horovod.runner.http.guarded"
+
 ADDED_FILES = {
-    "horovod/runner/elastic/heartbeats.py": (
-        Path(__file__).parents[1] / "_elastic" / "driver.py"
-    ).read_text(encoding="utf-8")
+    f"horovod/runner/{target}": (Path(__file__).parents[1] / source).read_text(encoding="utf-8")
+    for target, source in {
+        "elastic/heartbeats.py": "_elastic/driver.py",
+        "http/guarded.py": "_cli/added_to_horovod/store.py",
+        "mpirun.py": "_cli/added_to_horovod/mpirun.py",
+    }.items()
 }
+
+
+def _in_runner(name: str, edits: dict[str, str]) -> list[Fix]:
+    return [Fix(f"horovod/runner/{name}.py", old, new) for old, new in edits.items()]
+
+
+# Every request to a store carries the job's secret, and a store listens only where it is sought.
+_GUARDED_STORES = (
+    Fix(
+        "horovod/common/gloo/http_store.cc",
+        "http::Response response = request.send(method, body);",
+        _SEND_SECRET,
+    ),
+    *_in_runner(
+        "http/http_server",
+        {
+            "from http.server import HTTPServer, SimpleHTTPRequestHandler": (
+                f"from {_STORE} import GuardedHandler, HTTPServer, look_up"
+            ),
+            "(SimpleHTTPRequestHandler)": "(GuardedHandler)",
+            "self.server.cache.get(scope, {}).get(key)": (
+                "look_up(self.server.cache.get(scope, {}), key)"
+            ),
+            "handler_cls=RendezvousHandler):": "handler_cls=RendezvousHandler, host=''):",
+            "addr, handler_cls, self": "(host, addr[1]), handler_cls, self",
+            "def start_server(self):": "def start_server(self, host=''):",
+            "addr, KVStoreHandler, self": "(host, addr[1]), KVStoreHandler, self",
+        },
+    ),
+    *_in_runner(
+        "http/http_client",
+        {
+            "import codec": f"import codec\nfrom {_STORE} import credentials",
+            "Request(url)": "Request(url, headers=credentials())",
+            "Request(url, data": "Request(url, headers=credentials(), data",
+        },
+    ),
+    *_in_runner(
+        "launch",
+        {
+            "def _run(args):": (
+                f"def _run(args):\n    from {_STORE} import make_secret\n    make_secret()"
+            ),
+            ".start_server()": ".start_server(driver_ip)",
+        },
+    ),
+    *_in_runner(
+        "gloo_run",
+        {
+            "from horovod.runner.util.remote import": f"from {_STORE} import SECRET,",
+            "is_exportable(key)": "is_exportable(key) and key != SECRET",
+            "rendezvous.start()": "rendezvous.start(host=server_ip)",
+            "    global_rendezv_port = rendezvous.start(handler)\n": "",
+            "get_driver_ip(nics)": (
+                "get_driver_ip(nics)\n"
+                "    global_rendezv_port = rendezvous.start(handler, server_ip)"
+            ),
+            ".start_server()": ".start_server(server_ip)",
+        },
+    ),
+)
 FIXES = (
     # An opt-in, GPU-only XLA kernel, written against XLA internals that are gone.
     Fix(
@@ -110,6 +182,13 @@ FIXES = (
         "from horovod.runner.elastic.driver import ElasticDriver\n"
         "from horovod.runner.elastic.rendezvous import create_rendezvous_handler",
         "from horovod.runner.elastic.heartbeats import ElasticDriver, create_rendezvous_handler",
+    ),
+    *_GUARDED_STORES,
+    # A SIGTERM would end this shell, and leave the job running.
+    Fix(
+        "horovod/runner/mpi_run.py",
+        "os.execve('/bin/sh', ['/bin/sh', '-c', mpirun_command], env)",
+        "from horovod.runner import mpirun; mpirun.run(mpirun_command, env, impi_or_mpich)",
     ),
     # Open MPI 5 misreads these with one dash, or drops them in silence. Version 4 takes both.
     *(

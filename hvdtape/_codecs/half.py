@@ -5,7 +5,7 @@ from tensorflow import bitwise
 
 from hvdtape._base.ops import Max, Sum
 from hvdtape._codecs.codec import Payload, Transfer
-from hvdtape._codecs.scaled import ScaledCodec, blocks, peak_bits, unpad, weighted
+from hvdtape._codecs.scaled import ScaledCodec, blocks, from_bits, peak_bits, unpad, weighted
 from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import Encoding
 
@@ -36,7 +36,7 @@ class HalfPrecision(ScaledCodec):
 
     def decode(self, encoded: tf.Tensor) -> tf.Tensor:
         values = tf.cast(tf.bitcast(encoded[:, :-1], self._dtype), tf.float32)
-        return values * _power_of_two(tf.cast(encoded[:, -1:], tf.int32))
+        return values * _power_of_two(tf.cast(encoded[:, -1:], tf.int64))
 
     def reduce(self, wire: Wire, payload: Payload) -> Transfer:
         return (_by_allreduce if self._engine_sums(wire) else super().reduce)(wire, payload)
@@ -52,6 +52,12 @@ class HalfPrecision(ScaledCodec):
 
     def _engine_sums(self, wire: Wire) -> bool:
         return wire.engine.prefers_allreduce if self._by_allreduce is None else self._by_allreduce
+
+
+def error_of_float16_sum(members: int) -> float:
+    """The bound where the engine sums, and so rounds for each member. An `alltoall` would round
+    only twice, but send several times a ring's bytes between hosts with many GPUs."""
+    return max(1e-3, members * 1e-4)
 
 
 def _by_allreduce(wire: Wire, payload: Payload) -> Transfer:
@@ -75,12 +81,12 @@ def _peaks(vector: tf.Tensor, factor: tf.Tensor | None = None) -> tf.Tensor:
 def _shrink(
     members: int, peaks: tf.Tensor, vector: tf.Tensor, factor: tf.Tensor | None = None
 ) -> tf.Tensor:
-    exponent = _scale_exponent(tf.cast(peaks, tf.int32), members)
+    exponent = _scale_exponent(tf.cast(peaks, tf.int64), members)
     return tf.cast(blocks(vector, factor) * _power_of_two(-exponent), tf.float16)
 
 
 def _expand(members: int, divisor: int, peaks: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
-    exponent = _scale_exponent(tf.cast(peaks, tf.int32), members)
+    exponent = _scale_exponent(tf.cast(peaks, tf.int64), members)
     # A product, because devices may round a quotient differently.
     return tf.cast(total, tf.float32) * (1 / divisor) * _power_of_two(exponent)
 
@@ -97,4 +103,4 @@ def _scale_exponent(peak: tf.Tensor, members: int) -> tf.Tensor:
 
 
 def _power_of_two(exponent: tf.Tensor) -> tf.Tensor:
-    return tf.bitcast(bitwise.left_shift(exponent + _EXPONENT_BIAS, _MANTISSA_BITS), tf.float32)
+    return from_bits(bitwise.left_shift(exponent + _EXPONENT_BIAS, _MANTISSA_BITS))

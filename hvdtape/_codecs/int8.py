@@ -3,7 +3,7 @@
 import tensorflow as tf
 from tensorflow import bitwise
 
-from hvdtape._codecs.scaled import ScaledCodec, peak_bits
+from hvdtape._codecs.scaled import ScaledCodec, from_bits, peak_bits
 from hvdtape._communicator.wire import Wire
 
 
@@ -17,10 +17,10 @@ class Int8(ScaledCodec):
         return _mix(wire.call_number()) + bucket
 
     def encode(self, rows: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        exact = tf.bitcast(tf.bitcast(peak_bits(rows), tf.float32) / self._LARGEST, tf.int32)
+        exact = tf.cast(tf.bitcast(from_bits(peak_bits(rows)) / self._LARGEST, tf.int32), tf.int64)
         # Rounded up, so that the peak fits.
         bits = tf.clip_by_value(bitwise.right_shift(exact, 16) + 1, *self._SCALE_RANGE)
-        steps = rows * (1 / tf.bitcast(bitwise.left_shift(bits, 16), tf.float32))
+        steps = rows * (1 / from_bits(bitwise.left_shift(bits, 16)))
         # Rounding up as often as the fraction says makes the expected error zero.
         codes = tf.floor(steps + _uniform_like(rows, seed))
         limit = tf.where(tf.math.is_inf(rows), self._INFINITY, self._LARGEST)
@@ -30,15 +30,15 @@ class Int8(ScaledCodec):
 
     def decode(self, encoded: tf.Tensor) -> tf.Tensor:
         codes = tf.cast(encoded[:, :-2], tf.float32)
-        high, low = (tf.cast(byte, tf.int32) for byte in (encoded[:, -2:-1], encoded[:, -1:]))
-        scale = tf.bitcast(bitwise.left_shift(high * 256 + low + 128, 16), tf.float32)
+        high, low = (tf.cast(byte, tf.int64) for byte in (encoded[:, -2:-1], encoded[:, -1:]))
+        scale = from_bits(bitwise.left_shift(high * 256 + low + 128, 16))
         special = tf.where(codes == self._NAN, float("nan"), codes * float("inf"))
         return tf.where(tf.abs(codes) > self._LARGEST, special, codes * scale)
 
 
 def _uniform_like(rows: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     """Noise in [0, 1), uniform over seeds. Far cheaper than a general random generator."""
-    shape = tf.shape(rows)
+    shape = tf.shape(rows, tf.int64)
     row, column = (tf.cast(tf.range(shape[axis]), tf.uint32) for axis in (0, 1))
     # Each row starts at a point of its own and walks on by the golden ratio.
     walk = _mix(row + _mix(seed))[:, None] + column * 0x9E3779B9

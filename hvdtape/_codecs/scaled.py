@@ -97,11 +97,16 @@ def unpad(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def peak_bits(rows: tf.Tensor) -> tf.Tensor:
-    """The bits of each row's largest magnitude, as a column."""
-    bits = tf.bitcast(rows, tf.int32) & 0x7FFFFFFF
+    """The bits of each row's largest magnitude, as a column. It is of int64, as is all that is
+    computed from it, because outside XLA a GPU leaves arithmetic on int32 to the host."""
+    bits = tf.cast(tf.bitcast(rows, tf.int32) & 0x7FFFFFFF, tf.int64)
     if rows.shape[1] == BLOCK:  # On a CPU, XLA vectorizes this far better than a reduction.
         bits = functools.reduce(tf.maximum, tf.split(bits, 8, axis=1))
     return tf.reduce_max(bits, axis=1, keepdims=True)
+
+
+def from_bits(bits: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(tf.cast(bits, tf.int32), tf.float32)
 
 
 def _length(vector: tf.Tensor) -> int | tf.Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from hvdtape._base.checks import require
@@ -76,7 +77,7 @@ def _require_good_splits(is_bad: tf.Tensor, members: Sequence[int]) -> list[tf.O
     if len(members) == 1:  # A lone rank's step may be compiled whole, and XLA has no string ops.
         message = tf.constant(str(members[0]).join(_BAD_SPLITS))
     else:
-        names = tf.boolean_mask(tf.constant(list(map(str, members))), is_bad > 0)
+        names = tf.strings.as_string(tf.boolean_mask(np.array(members), is_bad > 0))
         listed = tf.strings.reduce_join(names, separator=", ")
         message = tf.strings.join([_BAD_SPLITS[0], listed, _BAD_SPLITS[1]])
     return require(tf.reduce_all(is_bad == 0), message)

@@ -109,11 +109,11 @@ class MismatchError(tf.errors.FailedPreconditionError, RuntimeError):
     """The ranks asked for different collectives. Raised on all of them; nothing was reduced."""
 
     kinds: Sequence[str] = ()
-    """Each rank's kinds of gradient, if nothing else differs and all of them can adapt."""
+    """The ranks' kinds of gradient, if nothing else differs and all of them can adapt."""
 
 
 def find_mismatch(calls: Mapping[int, Call], all_eager: bool) -> MismatchError | None:
-    """`calls` holds each rank's. Ranks that have joined agree with any call that allows it."""
+    """`calls` holds each under a rank that makes it. Joining agrees with any that allows it."""
     active = {rank: call for rank, call in calls.items() if call != JOIN}
     (rank, first), *others = active.items()
     for other, second in others:

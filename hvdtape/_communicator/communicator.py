@@ -12,8 +12,8 @@ from hvdtape._base.ops import Average, Sum
 from hvdtape._base.placement import on_host
 from hvdtape._base.traces import Traces
 from hvdtape._base.types import Json, Nest, Variable
+from hvdtape._communicator import notes
 from hvdtape._communicator.calls import Call
-from hvdtape._communicator.headers import gather_bytes
 from hvdtape._communicator.locality import Locality
 from hvdtape._communicator.transports import Transport
 from hvdtape._communicator.wire import Wire
@@ -65,12 +65,17 @@ class Communicator:
             self._count(wire, is_reduction)
         return results
 
-    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+    def exchange(self, call: Call, note: bytes) -> notes.Notes:
         """Eagerly gathers a note from each member."""
-        return gather_bytes(self.engine, note)
+        return notes.gather(self.engine, note)
 
     def exchange_json(self, name: str, note: Json) -> list[Json]:
         return [json.loads(text) for text in self.exchange(Call(name), json.dumps(note).encode())]
+
+    def poll(self, name: str, note: Json) -> dict[int, Json]:
+        """For each step: only the different notes, each under the first member that sent it."""
+        distinct = self.exchange(Call(name), json.dumps(note).encode()).distinct()
+        return {member: json.loads(text) for member, text in distinct.items()}
 
     def as_member(self, function: Callable[..., Result], *args: Nest) -> Result:
         """Runs `function` once for each member that lives in this process."""

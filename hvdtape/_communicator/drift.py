@@ -1,6 +1,7 @@
 """Notices when weights that get the same gradients on every rank are not the same."""
 
 import functools
+import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -15,10 +16,12 @@ from hvdtape._base.traces import Traced, trace
 from hvdtape._base.types import Variable
 from hvdtape._base.variables import identity, label, local_copies, unwrap
 from hvdtape._communicator.calls import Call
+from hvdtape._communicator.notes import Notes, of_arrays
 
 _FIRST = 10  # Not 0: Horovod scripts broadcast only after the first step.
 _INTERVAL = 100
 _SAMPLES = 15
+_CALL = Call("the check for drift", stand_in_plan="")
 # Not equal bits: two GPUs may round an update differently, as in the norm for clipping.
 _TOLERANCE, _ROUNDINGS = 1e-4, 4
 _EPSILON = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
@@ -33,7 +36,7 @@ def tolerance(variable: Variable) -> float:
 class _Ranks(Protocol):
     rank: int
 
-    def exchange(self, call: Call, note: bytes) -> list[bytes]: ...
+    def exchange(self, call: Call, note: bytes) -> Notes: ...
 
     def compiles_calls(self) -> bool: ...
 
@@ -138,8 +141,12 @@ class DriftCheck:
         if trained.checks == 2:  # Tracing pays only in a longer run.
             trained.sketch = trace(lambda: _sketch(variables), [])
         own = (trained.sketch() if trained.sketch else _sketch(variables)).numpy()
-        notes = self._ranks.exchange(Call("the check for drift", stand_in_plan=""), own.tobytes())
-        sketches = np.frombuffer(b"".join(notes), own.dtype).reshape(-1, *own.shape)
+        exchange = functools.partial(self._ranks.exchange, _CALL)
+        sketches = own[None]
+        digests = exchange(hashlib.sha256(own).digest()).without_empty().heads(np.dtype(np.int64))
+        if (digests != digests[0]).any():  # As a rule the bits are equal, and no more is sent.
+            (stack,) = exchange(of_arrays([own])).without_empty().stacks()
+            (sketches,) = stack.arrays
         with np.errstate(invalid="ignore"):
             limits = list(map(tolerance, variables)) * np.abs(sketches).max(axis=(0, 2))
             differs = np.ptp(sketches, axis=0).max(axis=1) > limits

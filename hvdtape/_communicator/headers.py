@@ -16,16 +16,16 @@ import tensorflow as tf
 from hvdtape._base.errors import is_horovod_style
 from hvdtape._base.log import logger
 from hvdtape._base.placement import HOST, on_host
-from hvdtape._communicator import pieces
+from hvdtape._communicator import notes
 from hvdtape._communicator.calls import JOIN, Call, find_mismatch
 from hvdtape._communicator.messages import EarlyMessage
+from hvdtape._communicator.notes import Notes
 from hvdtape._engines.protocol import Engine
 from hvdtape._native import library, ops
 from hvdtape._native.group import Group
-from hvdtape._native.ledger import HEADER_WORDS, Ledger, ranks_disagree
+from hvdtape._native.ledger import Ledger, ranks_disagree
 
-_OWN_KEYS, _WAITED, _SERIAL, _LENGTH, _NOTE = range(4, 9)
-_NOTE_BYTES = 8 * (HEADER_WORDS - _NOTE)
+_OWN_KEYS, _WAITED, _SERIAL, _NOTE = range(4, 8)
 
 
 class Headers:
@@ -39,15 +39,15 @@ class Headers:
 
     def attach(self, note: bytes) -> None:
         """Has the next calls carry a short note, which saves it a round of its own."""
-        assert len(note) <= _NOTE_BYTES
+        assert len(note) <= notes.SHORT_BYTES
         self._serial += 1
         self._ledger.attach(_words(note, self._serial))
 
-    def attached_notes(self) -> list[bytes] | None:
+    def attached_notes(self) -> Notes | None:
         """Every rank's note, if a call has carried this rank's since `attach`."""
         headers = self._ledger.last_headers(self.engine.size)
         has_it = headers[self.engine.rank, _SERIAL] == self._serial
-        return _notes(headers) if has_it else None
+        return self._notes(headers, b"") if has_it else None
 
     def seconds_waited(self) -> np.ndarray:
         """By each rank, up to the last call."""
@@ -59,14 +59,14 @@ class Headers:
         self._ledger.keep_headers(headers)
         return bool(headers[:, _OWN_KEYS].any())
 
-    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+    def exchange(self, call: Call, note: bytes) -> Notes:
         """Raises unless all ranks make `call`. Returns their notes, of any length."""
-        return self._all_notes(self._gather(call, note, False, eager=True)[0], note)
+        return self._notes(self._gather(call, note, False, eager=True)[0], note)
 
     def follow(self) -> tuple[Call, bool]:
         """For a rank that has joined: the others' next call, and whether it has its own keys."""
         headers, call = self._gather(JOIN, b"", own_keys=False, eager=True)
-        self._all_notes(headers, b"")
+        self._notes(headers, b"")
         return call, bool(headers[:, _OWN_KEYS].any())
 
     def differ_in_graph(self, call: Call, token: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -93,8 +93,10 @@ class Headers:
         """Every rank runs this if the headers differ. Returns the call that goes on although
         some ranks have joined, or raises and leaves no message under way."""
         own = json.dumps([call.to_json(), early, eager]).encode()
-        notes, lists, eagers = zip(*map(json.loads, gather_bytes(self.engine, own)), strict=True)
-        calls = dict(zip(self.members, map(Call.from_json, notes), strict=True))
+        distinct = notes.gather(self.engine, own).distinct()
+        described, lists, eagers = zip(*map(json.loads, distinct.values()), strict=True)
+        ranks = [self.members[member] for member in distinct]
+        calls = dict(zip(ranks, map(Call.from_json, described), strict=True))
         if (error := find_mismatch(calls, all(eagers))) is None:
             return next(found for found in calls.values() if found != JOIN)
         sent = {entry.message.key for entry in early}
@@ -103,7 +105,7 @@ class Headers:
                 sent.add(entry.message.key)
                 entry.answer(self.engine)
         if any(lists):  # An error cancels its step, so none raises until all have answered.
-            gather_bytes(self.engine, b"")
+            notes.gather(self.engine, b"")
         raise error
 
     def _gather(
@@ -117,29 +119,11 @@ class Headers:
             headers = np.asarray(self._send(tf.constant(header[None])).numpy())
         return headers, self.resolve(call, (), eager) if ranks_disagree(headers) else call
 
-    def _all_notes(self, headers: np.ndarray, own: bytes) -> list[bytes]:
-        if (lengths := headers[:, _LENGTH]).max() <= _NOTE_BYTES:
-            return _notes(headers)
-        with tf.device(HOST):
-            data, counts = tf.constant(np.frombuffer(own, np.uint8)), tf.constant(lengths)
-            joined = pieces.allgather(self.engine, data, "hvdtape_notes", counts).numpy()
-        return [note.tobytes() for note in np.split(joined, np.cumsum(lengths)[:-1])]
+    def _notes(self, headers: np.ndarray, own: bytes) -> Notes:
+        return notes.complete(self.engine, headers[:, _NOTE:], own)
 
     def _send(self, header: tf.Tensor) -> tf.Tensor:
         return self.engine.allgather(header, "hvdtape_header")
-
-
-def gather_bytes(engine: Engine, own: bytes) -> list[bytes]:
-    """Eagerly gathers a string of any length from each member."""
-    words = np.frombuffer(len(own).to_bytes(8, "little") + own + bytes(-len(own) % 8), np.int64)
-    with tf.device(HOST):
-        rest = engine.allgather(tf.constant(words), "hvdtape_bytes").numpy()
-    found = []
-    while len(rest):
-        length, end = int(rest[0]), 1 + (int(rest[0]) + 7) // 8
-        found.append(rest[1:end].tobytes()[:length])
-        rest = rest[end:]
-    return found
 
 
 def log_call(call: Call) -> None:
@@ -152,9 +136,4 @@ def _identity(call: Call, own_keys: bool) -> list[int]:
 
 def _words(note: bytes, serial: int = 0) -> np.ndarray:
     """A header's last words."""
-    text = np.frombuffer(note[:_NOTE_BYTES].ljust(_NOTE_BYTES, b"\0"), np.int64)
-    return np.array([serial, len(note), *text], np.int64)
-
-
-def _notes(headers: np.ndarray) -> list[bytes]:
-    return [header[_NOTE:].tobytes()[: header[_LENGTH]] for header in headers]
+    return np.append(serial, notes.first_words(note))

@@ -71,7 +71,7 @@ def expects_shared_memory_alone() -> bool:
 
 def find_locality(engine: ProcessEngine, exchange: _Exchange, silence_limit: float) -> Locality:
     """Collective. Either the members of every host share memory, or none do."""
-    own = _Member(_host(), bool(tf.config.get_visible_devices("GPU")), obstacle_in_environment())
+    own = _Member(_host(), _has_gpu(), obstacle_in_environment())
     members = [_Member(*found) for found in exchange("the search for hosts", own)]
     if any(member.has_gpu for member in members):
         return Locality(obstacle="the job has GPUs")
@@ -95,6 +95,10 @@ def find_locality(engine: ProcessEngine, exchange: _Exchange, silence_limit: flo
             SETTING,
         )
     return Locality(True, obstacle=problem)
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))
 
 
 def _host() -> str:

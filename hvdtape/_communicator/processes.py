@@ -21,6 +21,7 @@ from hvdtape._communicator.drift import DriftCheck
 from hvdtape._communicator.finite import FiniteCheck
 from hvdtape._communicator.headers import Headers, log_call
 from hvdtape._communicator.locality import find_locality
+from hvdtape._communicator.notes import Notes
 from hvdtape._communicator.order import CLOSED, Order
 from hvdtape._communicator.stragglers import StragglerCheck
 from hvdtape._communicator.transports import (
@@ -51,7 +52,7 @@ class ProcessCommunicator(Communicator):
         silence_limit: float = 0,
     ) -> None:
         """`calls_beside` counts the calls of this process's other communicators. Unless
-        `silence_limit` is 0, a rank of this host that is stopped for so long counts as lost."""
+        `silence_limit` is 0, the job is elastic, and a rank that is stopped for so long is lost."""
         super().__init__(engine)
         self.rank, self.members = engine.rank, engine.members
         self.headers = Headers(engine, self.members, self.ledger)
@@ -95,7 +96,7 @@ class ProcessCommunicator(Communicator):
 
         return self.as_member(run, inputs)
 
-    def exchange(self, call: Call, note: bytes) -> list[bytes]:
+    def exchange(self, call: Call, note: bytes) -> Notes:
         self.connect()
         with self.ledger.waiting(call.name):
             notes = self.headers.exchange(call, note)
@@ -166,11 +167,12 @@ class ProcessCommunicator(Communicator):
                     break
                 if call.stand_in_plan:
                     prefix = call.key if own_keys else call.slug
-                    stand_in(call, self._wire(Transport(self.headers.engine), prefix))
+                    stand_in(call, wire := self._wire(Transport(self.headers.engine), prefix))
+                    self._seal(wire)
         self._named_calls = TensorOrder()
         self.drift_check.restart()
         counts = self.exchange_json("the end of join", missed)
-        return max(rank for rank, n in zip(self.members, counts, strict=True) if n == min(counts))
+        return max(zip((-count for count in counts), self.members, strict=True))[1]
 
     def close(self) -> None:
         """Waits, at most for the timeout, until every rank is here. Then stops the engine."""
@@ -248,8 +250,15 @@ class ProcessCommunicator(Communicator):
             transport = PythonTransport(self._checks, call, inputs)
         wire = self._wire(transport, call.key)
         results = body(wire, inputs)
+        self._seal(wire)
         transport.end(wire.received, is_reduction, wire.bytes_sent)
         return results
+
+    def _seal(self, wire: Wire) -> None:
+        """When a worker is lost, Horovod aborts NCCL and passes off the partial sum as whole. So
+        in a job that would go on, a call ends with a message on the host, which then fails."""
+        if self._silence_limit and not self.locality.in_host_memory:
+            wire.await_all_members()
 
     def _run_eagerly(
         self,
@@ -262,7 +271,9 @@ class ProcessCommunicator(Communicator):
         def send(prefix: str, *tensors: tf.Tensor) -> Sequence[tf.Tensor | int]:
             has_graph_ops = self.engine.has_graph_ops or self.locality.is_one_host
             wire = self._wire(Transport(self.headers.engine, has_graph_ops), prefix)
-            return [*body(wire, list(tensors)), wire.bytes_sent]
+            results = body(wire, list(tensors))
+            self._seal(wire)
+            return [*results, wire.bytes_sent]
 
         graph = signature and self._graph_if_recurring(signature, functools.partial(send, call.key))
         with (

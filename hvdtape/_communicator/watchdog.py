@@ -93,6 +93,8 @@ class Watchdog:
             now = Position(totals.calls_begun, totals.waiting_in)
             if now != last:
                 self._calls_seen = self._calls_elsewhere()
+            elif self._engine.roll_call:
+                self._engine.roll_call.relay()
             elapsed = time.monotonic() - since
             is_due = bool(actions) and elapsed >= actions[0][0]
             if now != last or self._is_work_elsewhere(now, elapsed, is_due):
@@ -139,13 +141,12 @@ class Watchdog:
         ]
 
     def _answer_roll_call(self, now: Position, elapsed: float) -> bool:
-        if self._engine.roll_call:
-            self._engine.roll_call.post(now.begun)
-        return True
+        roll_call = self._engine.roll_call
+        return not roll_call or roll_call.post(now.begun) or elapsed >= self._warn_after
 
     def _warn(self, now: Position, elapsed: float) -> bool:
         present = self._present(now)
-        if self._engine.rank == min(present):
+        if self._engine.rank == min(present or [0]):
             situation = self._describe(now, elapsed, present)
             outcome = "The job goes on without them" if self.leave else "The job ends"
             logger.warning("%s %s after %g s (timeout).", situation, outcome, self._timeout)
@@ -184,17 +185,21 @@ class Watchdog:
         return max(self._posted().values(), default=0) > now.begun
 
     def _posted(self) -> dict[int, int]:
-        return self._engine.roll_call.read() if self._engine.roll_call else {}
+        return (self._engine.roll_call.read() if self._engine.roll_call else None) or {}
 
-    def _present(self, now: Position) -> set[int]:
-        posted = self._posted()
+    def _present(self, now: Position) -> set[int] | None:
+        """None if that is unknown."""
+        if not self._engine.roll_call or (posted := self._engine.roll_call.read()) is None:
+            return None
         return {rank for rank in posted if posted[rank] >= now.begun} | {self._engine.rank}
 
-    def _describe(self, now: Position, elapsed: float, present: set[int]) -> str:
-        missing = [rank for index, rank in enumerate(self._engine.members) if index not in present]
+    def _describe(self, now: Position, elapsed: float, present: set[int] | None) -> str:
+        members = self._engine.members
         if not self._engine.roll_call:
             who = "This MPI has no MPI_THREAD_MULTIPLE, so the missing ranks are unknown."
-        elif missing:
+        elif present is None:
+            who = "horovodrun does not answer the roll call, so the missing ranks are unknown."
+        elif missing := [rank for index, rank in enumerate(members) if index not in present]:
             who = f"Missing ranks: {', '.join(map(str, missing))}."
         else:
             who = "Every rank has entered it, so a link or a device is stuck."
@@ -202,7 +207,7 @@ class Watchdog:
             who += " To let one rank work on alone, first call hvd.shutdown() on all."
         where = str(now.waiting_in)
         if self._engine.size < self._engine.topology.size:
-            where += f" of the process set {list(self._engine.members)}"
+            where += f" of the process set {list(members)}"
         return f"Rank {self._rank} has waited {elapsed:.0f} s in {where}. {who}"
 
     def _print_stacks(self) -> None:

@@ -171,6 +171,12 @@ class Wire:
                 shape = tf.TensorShape([self.size, counts.shape[1]])
                 return self.confirm(self._send(message, [tf.identity(counts)], 0, shape))
 
+    def await_all_members(self) -> None:
+        """A message on the host, which each member sends once it has received all others."""
+        message = Message("allreduce", f"{next(self._keys)}_seal", on_host=True)
+        with on_host(), tf.control_dependencies(self.received):
+            self._send(message, [tf.identity([0])], 0, tf.TensorShape([1]))
+
     def cut(self) -> None:
         """Under XLA, lets the messages since the last cut leave while the step goes on."""
         if will_be_split() and (messages := self.received[self._before_cut :]):

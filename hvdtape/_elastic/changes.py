@@ -1,6 +1,6 @@
 """The changes to an elastic job that are announced, and so can wait for a step's end."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from types import FrameType
 
 from hvdtape._elastic.membership import Membership
@@ -11,7 +11,7 @@ _NONE, _HOSTS, _SIGTERM = range(3)
 class HostsUpdatedInterrupt(RuntimeError):
     """Raised on all ranks at the same point. `elastic.run` catches it."""
 
-    def __init__(self, wishes: Sequence[int] = ()) -> None:
+    def __init__(self, wishes: Collection[int] = ()) -> None:
         super().__init__("Workers are about to leave or join.")
         self.is_for_sigterm = _SIGTERM in wishes
 

@@ -14,7 +14,7 @@ from hvdtape._keras.fit.resumption import Resumption, continue_logs, layout_of
 from hvdtape._keras.metrics.logs import to_json
 from hvdtape._state.inventory import OWN, Inventory, Kind
 from hvdtape._state.snapshot import Snapshot, SnapshotsInPlace, copy_to_host, only, restore
-from hvdtape._state.sync import broadcast_snapshot, gather_snapshots
+from hvdtape._state.sync import broadcast_snapshot, distinct_snapshots
 
 
 def supervise(
@@ -79,20 +79,16 @@ class ElasticFit(keras.callbacks.Callback):
     def propose(self, position: int) -> int:
         return self._journal.changes.wish
 
-    def decide(self, proposals: list[int], leader: int | None, position: int) -> None:
+    def decide(self, proposals: dict[int, int], leader: int | None, position: int) -> None:
         steps, is_first = self.model.steps_per_execution, self._executions == 0
-        if any(proposals):
+        if changes := any(proposals.values()):
             self._state.settle(residuals=True)
         # Halfway through a window, a lost rank's sums would be lost with it.
         window = next((hook.window for hook in self._state.hooks), None)
-        if any(proposals) or is_first or window is None or window.is_empty():
-            self._record(
-                batch=position * steps,
-                is_in_epoch=True,
-                is_settled=any(proposals) or is_first,
-            )
-        if any(proposals):
-            raise HostsUpdatedInterrupt(proposals)
+        if changes or is_first or window is None or window.is_empty():
+            self._record(batch=position * steps, is_in_epoch=True, is_settled=changes or is_first)
+        if changes:
+            raise HostsUpdatedInterrupt(proposals.values())
         self._executions += 1
         if is_first:
             self._earlier, self._snapshots = {}, None  # An eager step makes variables as it goes.
@@ -122,7 +118,7 @@ class ElasticFit(keras.callbacks.Callback):
     def _share_callbacks(self) -> None:
         """A callback that runs on one rank, as a writer does, must outlive that rank."""
         own = copy_to_host(self._call.inventory().of(Kind.CALLBACK).placed(*OWN))
-        for found in reversed(gather_snapshots(self._state.workers, own)):
+        for found in reversed(distinct_snapshots(self._state.workers, own)):
             self._others_callbacks |= found
 
     def _record(self, **changes: Keyword) -> None:

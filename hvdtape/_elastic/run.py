@@ -1,7 +1,9 @@
 """`elastic.run`: repeats a function until it has ended on a job whose workers may change."""
 
+import collections
 import contextlib
 import functools
+import logging
 import signal
 import uuid
 from collections.abc import Callable
@@ -18,13 +20,14 @@ from hvdtape._elastic.fit import supervise
 from hvdtape._elastic.journal import Journal, active_journal
 from hvdtape._elastic.membership import Membership, leave
 from hvdtape._elastic.states import Handover, ObjectState, commits_of, take_over
-from hvdtape._engines.horovod import is_lost_connection
+from hvdtape._engines.horovod import is_from_nccl, lost_connection
 from hvdtape._engines.roll_calls import RendezvousRollCall
 from hvdtape._job import current, lifecycle
 from hvdtape._keras.fit.call import supervisor
 
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
+_MOST_FAILURES = 4
 
 
 def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -91,6 +94,7 @@ class _Run:
         self._members: list[_Note] = []
         self._progress_due: list[int] | None = None
         """How far the others had come, once this worker has met them."""
+        self._failures: collections.Counter[str] = collections.Counter()
 
     def repeat(self, work: Callable[[], Result]) -> Result:
         with contextlib.ExitStack() as stack:
@@ -107,10 +111,24 @@ class _Run:
                 except HostsUpdatedInterrupt as interrupt:
                     needs_backup = interrupt.is_for_sigterm  # There may be no one left to go on.
                 except tf.errors.OpError as error:
-                    if not is_lost_connection(error):
+                    if (cause := lost_connection(error)) is None:
                         raise
+                    self._count_failure(cause, error)
                     needs_backup = False
                 self._reset(needs_backup)
+
+    def _count_failure(self, cause: str, error: tf.errors.OpError) -> None:
+        """If the same workers fail at the same place again and again, none of them was lost."""
+        level = logging.WARNING if is_from_nccl(cause) else logging.INFO
+        logger.log(level, "A collective failed, so the workers meet again: %s", cause)
+        workers = [note.process for note in self._members]
+        place = str((workers, self._journal.progress, commits_of(self._state)))
+        self._failures[place] += 1
+        if self._failures[place] == _MOST_FAILURES:
+            raise RuntimeError(
+                f"The same workers have failed {_MOST_FAILURES} times with no progress. Check the "
+                f"network, and NCCL's settings with NCCL_DEBUG=INFO. The last error: {cause}"
+            ) from error
 
     def _attempt(self, work: Callable[[], Result]) -> Result:
         world = self._job.communicator
@@ -189,7 +207,7 @@ class _Run:
         def meanwhile() -> None:
             nonlocal has_spoken
             if (waiting := self._membership.status.waiting) and not has_spoken:
-                has_spoken, posted = True, steps.read()
+                has_spoken, posted = True, steps.read() or {}
                 if rank == max(sorted(waiting), key=lambda other: posted.get(other, 0)):
                     self._report_shortage(len(waiting))
             self._leave_if_terminated()

@@ -93,7 +93,7 @@ class ObjectState:
         journal, world = active_journal.get(), current.job().communicator
         if journal is None or world is None:
             return
-        if any(wishes := world.exchange_json("check_host_updates", journal.changes.wish)):
+        if any(wishes := world.poll("check_host_updates", journal.changes.wish).values()):
             self._save_for_change(world)
             self._count_commit()
             raise HostsUpdatedInterrupt(wishes)

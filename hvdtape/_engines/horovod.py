@@ -17,6 +17,7 @@ from hvdtape._base import compat
 from hvdtape._base.ops import ReduceOp
 from hvdtape._base.placement import HOST
 from hvdtape._base.traces import Traces, trace
+from hvdtape._engines import rendezvous
 from hvdtape._engines.launcher import is_elastic
 from hvdtape._engines.mpi import yield_when_idle
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
@@ -30,9 +31,9 @@ _LONGEST_SILENCE_SECONDS = 60
 _CYCLE, _FUSION = "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"
 _fixed: set[str] = set()
 """Those of these two that Horovod has been given. It keeps them for as long as the process."""
+_NCCL_ERROR = r"nccl\w+ failed|NCCL async"
 _LOST_CONNECTION = (
-    r"Horovod has (been shut down|not been init)|/gloo/|nccl\w+ failed|NCCL async"
-    r"|(has left|is silent in) the shared memory"
+    r"Horovod has (been shut down|not been init)|/gloo/|(has left|is silent in) the shared memory"
 )
 
 
@@ -62,8 +63,15 @@ def silence_limit(timeout: float) -> int:
     return int(os.environ.get(_GLOO_TIMEOUT) or math.ceil(min(timeout, _LONGEST_SILENCE_SECONDS)))
 
 
-def is_lost_connection(error: tf.errors.OpError) -> bool:
-    return bool(re.search(_LOST_CONNECTION, error.message))
+def lost_connection(error: tf.errors.OpError) -> str | None:
+    """The line that says so, if a lost worker may have caused the error."""
+    found = re.search(f".*({_NCCL_ERROR}|{_LOST_CONNECTION}).*", error.message)
+    return found[0].strip() if found else None
+
+
+def is_from_nccl(cause: str) -> bool:
+    """A wrong setting gives the same errors there as a lost worker."""
+    return bool(re.search(_NCCL_ERROR, cause))
 
 
 def stop_horovod() -> None:
@@ -101,7 +109,7 @@ def start_horovod(
     roll_call: RollCall | None = None
     if horovod.mpi_enabled():
         roll_call = MpiRollCall.open(comm)
-    elif "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
+    elif rendezvous.ADDRESS in os.environ:
         roll_call = RendezvousRollCall(horovod.rank(), horovod.size())
     return HorovodEngine(horovod, range(horovod.size()), 0, roll_call)
 
@@ -131,18 +139,21 @@ class HorovodEngine:
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
         # Horovod scales the sum in place, by a factor that is precise enough only for float32.
         in_place = tensor.dtype == tf.float32
-        total = self._run(
-            "horovod_allreduce",
-            tensor,
-            key,
-            reduce_op=getattr(self._horovod, op.value.title()),
-            prescale_factor=1.0,
-            postscale_factor=1 / divisor if in_place else 1.0,
-        )
+        with self._keeping_bits(tensor):
+            total = self._run(
+                "horovod_allreduce",
+                tensor,
+                key,
+                reduce_op=getattr(self._horovod, op.value.title()),
+                prescale_factor=1.0,
+                postscale_factor=1 / divisor if in_place else 1.0,
+            )
         return total if divisor == 1 or in_place else total / divisor
 
     def reducescatter(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
-        return self._run("horovod_reducescatter", tensor, key, reduce_op=self._horovod.Sum)
+        options = {"reduce_op": self._horovod.Sum, "prescale_factor": 1.0, "postscale_factor": 1.0}
+        with self._keeping_bits(tensor):
+            return self._run("horovod_reducescatter", tensor, key, **options)
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         return self._run("horovod_allgather", tensor, key)
@@ -175,6 +186,8 @@ class HorovodEngine:
 
     def shutdown(self) -> None:
         self._traces.clear()
+        if self.roll_call:
+            self.roll_call.close()
         if not self._set_id:
             self._horovod.shutdown()
 
@@ -183,6 +196,10 @@ class HorovodEngine:
             from mpi4py import MPI
 
             MPI.COMM_WORLD.Abort(1)
+
+    def _keeping_bits(self, tensor: tf.Tensor) -> contextlib.AbstractContextManager[object]:
+        """The kernel that fuses a GPU's tensors passes each value through a float64."""
+        return tf.device(HOST) if tensor.dtype == tf.int64 else contextlib.nullcontext()
 
     def _run(
         self, operation: str, tensor: tf.Tensor, key: str, *more: tf.Tensor, **options: object

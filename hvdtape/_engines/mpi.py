@@ -135,6 +135,8 @@ class MpiEngine:
         pass
 
     def shutdown(self) -> None:
+        if self.roll_call:
+            self.roll_call.close()
         self._world.Free()  # mpi4py finalizes MPI when the process exits.
 
     def abort(self) -> None:

@@ -60,10 +60,19 @@ class ScattersSums(Protocol):
 class RollCall(Protocol):
     """A way for ranks to say in which call they wait, while the collectives are stuck."""
 
-    def post(self, position: int) -> None: ...
+    def post(self, position: int) -> bool:
+        """Returns whether it got through."""
 
-    def read(self) -> dict[int, int]:
-        """The last position that each rank has posted."""
+    def read(self) -> dict[int, int] | None:
+        """The last position that each rank has posted, or None if there is no answer."""
+
+    def relay(self) -> None:
+        """Passes on what others have posted. Every rank calls it often while nothing moves."""
+
+    def gather(self, note: str) -> list[str] | None:
+        """Collective, and with no tensor. Each rank's note, or None on all if it cannot."""
+
+    def close(self) -> None: ...
 
     def subset(self, ranks: Sequence[int]) -> "RollCall | None":
         """As `ProcessEngine.subset`."""

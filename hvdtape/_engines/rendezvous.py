@@ -4,11 +4,26 @@ import contextlib
 import http.client
 import os
 
+from hvdtape._base.log import logger
 
-def request(method: str, path: str, body: str | None = None, timeout: float = 2.0) -> bytes:
+ADDRESS, SECRET = "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_STORE_SECRET"
+
+
+def request(method: str, path: str, body: str | None = None, timeout: float = 10.0) -> bytes:
     """A missing value is empty. Raises `OSError` if the store is out of reach."""
-    host = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
-    port = int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
+    host, port = os.environ[ADDRESS], int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
+    headers = {"Authorization": f"Bearer {os.environ.get(SECRET)}"}
     with contextlib.closing(http.client.HTTPConnection(host, port, timeout=timeout)) as connection:
-        connection.request(method, path, body)
-        return connection.getresponse().read()
+        connection.request(method, path, body, headers)
+        response = connection.getresponse()
+        if response.status == http.client.FORBIDDEN:
+            raise PermissionError(f"horovodrun refuses this process's {SECRET}.")
+        return response.read()
+
+
+def warn_if_open() -> None:
+    if ADDRESS in os.environ and SECRET not in os.environ:
+        logger.warning(
+            "The store of this horovodrun is open to all who reach its port, which lets them take "
+            "over the job and run code. Run `hvdtape install-horovod` again."
+        )

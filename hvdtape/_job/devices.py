@@ -4,12 +4,45 @@ import collections
 import ctypes
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import tensorflow as tf
 
 from hvdtape._base.log import logger
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.protocol import Topology
+
+_RESERVE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
+_RESERVED_MB = 3072  # By itself TensorFlow leaves at most 1.8 GB, for its own libraries.
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
+
+
+def set_up(topology: Topology, has_nccl: bool) -> None:
+    """Before TensorFlow starts its devices, and without starting them."""
+    if not tf.config.list_physical_devices("GPU"):
+        if topology.local_rank == 0 and (sign := _sign_of_gpus(has_nccl)):
+            logger.warning(
+                "TensorFlow finds no GPU, although %s, so it trains on CPUs. Run `hvdtape doctor` "
+                "to learn why, or set CUDA_VISIBLE_DEVICES=-1 if that is meant.",
+                sign,
+            )
+        return
+    if has_nccl:  # It allocates at its first collective. A limit that the user sets comes first.
+        os.environ.setdefault(_RESERVE, str(_RESERVED_MB))
+    pin_gpu(topology, has_nccl)
+
+
+def _sign_of_gpus(has_nccl: bool) -> str | None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
+        return None
+    signs = {
+        f"CUDA_VISIBLE_DEVICES is {visible}": visible,
+        "Slurm has given the job some": os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0",
+        "Horovod was built with NCCL": has_nccl,
+        "this host has NVIDIA's driver": _NVIDIA_DEVICE.exists(),
+    }
+    return next((sign for sign, holds in signs.items() if holds), None)
 
 
 def pin_gpu(topology: Topology, has_nccl: bool) -> None:

@@ -3,7 +3,9 @@
 import atexit
 import functools
 import os
+import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from types import TracebackType
@@ -35,6 +37,15 @@ def install(job: Job) -> None:
     # Registered after the engines' own handlers, so that it runs before them.
     atexit.register(_leave)
     log.configure(job.topology.rank)
+    _take_sigterm_from_launcher()
+
+
+def _take_sigterm_from_launcher() -> None:
+    """`horovodrun` passes it on as SIGUSR2, because Open MPI would kill the ranks at once."""
+    is_free = signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL
+    is_main = threading.current_thread() is threading.main_thread()
+    if "HOROVOD_SIGUSR2_IS_SIGTERM" in os.environ and is_free and is_main:
+        signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:

@@ -1,12 +1,13 @@
 """Process sets. Each is one more communicator, among some of the job's ranks."""
 
 import itertools
+import json
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from hvdtape._base.types import Ranks
-from hvdtape._communicator.calls import Call
+from hvdtape._communicator.calls import Call, find_mismatch
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._job import current, devices
 
@@ -94,6 +95,8 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
         raise NotImplementedError("Only hvd.init takes a set that is made from a communicator.")
     _compare("add_process_set", str(added.ranks))
     _add(added)
+    if communicator := current.job().sets[added]:
+        communicator.connect()  # Its members are all here now, and may not be at its first call.
     return added
 
 
@@ -122,9 +125,12 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def add_at_start(sets: Sequence[ProcessSet], world: "MPI.Intracomm | None") -> None:
-    """A set that is made from a communicator may be another one on each rank."""
-    job = current.job()
-    _compare("init", ", ".join("a communicator" if s.mpi_comm else str(s.ranks) for s in sets))
+    """It makes no tensor, after which a user could no longer set up the GPUs. A set that is made
+    from a communicator may be another one on each rank."""
+    described = ", ".join("a communicator" if s.mpi_comm else str(s.ranks) for s in sets)
+    calls = [Call("init", (("process sets", text),)) for text in _gather_at_start(described)]
+    if len(set(calls)) > 1 and (error := find_mismatch(dict(enumerate(calls)), all_eager=False)):
+        raise error
     for given in sets:
         if not given.mpi_comm:
             _add(given)
@@ -133,9 +139,18 @@ def add_at_start(sets: Sequence[ProcessSet], world: "MPI.Intracomm | None") -> N
 
         places = given.mpi_comm.group.Translate_ranks(None, (world or MPI.COMM_WORLD).group)
         given.ranks = own = sorted(places)
-        lists = job.communicator.exchange_json("process sets", own) if job.communicator else [own]
-        for ranks in sorted(set(map(tuple, lists))):
-            _add(given if list(ranks) == own else ProcessSet(ranks))
+        for ranks in sorted(map(json.loads, set(_gather_at_start(json.dumps(own))))):
+            _add(given if ranks == own else ProcessSet(ranks))
+
+
+def _gather_at_start(note: str) -> list[str]:
+    if (world := current.job().communicator) is None:
+        return [note]
+    if roll_call := world.engine.roll_call:
+        with world.ledger.waiting("init"):
+            if notes := roll_call.gather(note):
+                return notes
+    return world.exchange_json("init", note)
 
 
 def close(job: current.Job, process_set: Ranks) -> None:
@@ -167,6 +182,5 @@ def _add(process_set: ProcessSet) -> None:
     process_set.process_set_id = next(n for n in itertools.count(1) if n not in taken)
     job.sets[process_set] = communicator
     if communicator:
-        communicator.connect()  # Its members are all here now, and may not be at its first call.
         current.adopt(communicator)
         job.timeline.follow(communicator)

@@ -13,15 +13,15 @@ from hvdtape._base import compat
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._base.variables import local_copies
 from hvdtape._communicator.calls import Call
+from hvdtape._communicator.notes import Notes, of_arrays
 from hvdtape._data.parts import is_grain, is_sharded_by_batch
 from hvdtape._data.records import Records
 from hvdtape._job import current
 from hvdtape._keras.fit.batches import sample_count
 from hvdtape._keras.fit.trainer import process_set_of
-from hvdtape._keras.metrics.states import describe, total_states
+from hvdtape._keras.metrics.states import describe, replicas_of, total_states
 from hvdtape._public.arguments import Among
 from hvdtape._public.objects import allgather_object
-from hvdtape._state.packing import pack, unpack
 
 
 def predict(
@@ -95,30 +95,24 @@ def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
         raise TypeError(f"metric={metric!r} is no Keras metric. For a tensor, use hvd.allreduce.")
     if tf.inside_function():
         raise RuntimeError("hvd.metric_result reads the metric. Call it outside the tf.function.")
-    own = {
-        str(place): np.stack([copy.numpy() for copy in local_copies(variable)])
-        for place, variable in enumerate(metric.variables)
-    }
+    own = of_arrays([np.stack([c.numpy() for c in local_copies(v)]) for v in metric.variables])
     held = (getattr(variable.value, "distribute_strategy", None) for variable in metric.variables)
-    ranks = [own]
+    notes = Notes.alone(own)
     if workers := current.workers(next(filter(None, held), None), process_set):
-        call = Call("metric_result", (("metric", describe([metric])),))
-        ranks = list(map(unpack, workers.exchange(call, pack(own))))
-    fullest = max(ranks, key=len)
-    if not fullest and len(ranks) > 1:
+        notes = workers.exchange(Call("metric_result", (("metric", describe([metric])),)), own)
+    stacks = notes.stacks()
+    lengths = {len(stack.arrays) for stack in stacks}
+    if lengths == {0} and len(notes) > 1:
         raise ValueError(
             f"The metric {metric.name!r} has no Keras variables to combine. Keep its state in "
             "variables from add_variable, and update it before you ask for its result."
         )
-    if len(fullest) != min(map(len, ranks)):
+    if len(lengths) > 1:
         raise ValueError(
             f"Some rank has never updated {metric.name!r}, which makes its variables in its first "
             "update. Give every rank a batch, if need be with sample_weight=0."
         )
-    copies = {
-        id(variable): np.concatenate([rank[str(place)] for rank in ranks])
-        for place, variable in enumerate(metric.variables)
-    }
+    copies = {id(v): replicas_of(stacks, place) for place, v in enumerate(metric.variables)}
     return metric.stateless_result(list(total_states([metric], copies, may_guess=False).values()))
 
 

@@ -143,7 +143,7 @@ def _in_step(iterator: Iterator[Element], workers: Communicator) -> Iterator[Ele
     for turn in itertools.count():
         with times.waiting_for_data(is_typical=turn > 0):
             element = next(iterator, _END)
-        if any(workers.exchange_json("lockstep", element is _END)):
+        if any(workers.poll("lockstep", element is _END).values()):
             return
         with times.computing(current.seconds_waited, workers.engine.rank == 0):
             yield cast(Element, element)

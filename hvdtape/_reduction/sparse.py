@@ -45,7 +45,7 @@ def nonzero_rows(tensor: tf.Tensor) -> tf.IndexedSlices:
 
 
 def _merge_rows(values: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    unique, positions = tf.unique(indices)
+    unique, positions = tf.unique(indices, tf.int64)  # A GPU keeps int32 on the host.
     # Sorted segments are summed in a fixed order on a GPU too, so all ranks get the same bits.
     order = tf.argsort(positions, stable=True)
     return tf.sparse.segment_sum(values, order, tf.gather(positions, order)), unique

@@ -7,12 +7,15 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._base.ops import Average, Max
+from hvdtape._base.placement import HOST
 from hvdtape._base.types import Variable
 from hvdtape._base.variables import local_copies
+from hvdtape._collectives.exchanges import alltoall
 from hvdtape._collectives.tensors import broadcast_bytes
 from hvdtape._collectives.variables import assign_from, assign_reduced, gather_checksums
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._state.inventory import SHARED, Inventory, Kind, Placement
 from hvdtape._state.packing import pack, unpack
 from hvdtape._state.snapshot import Snapshot
@@ -57,7 +60,7 @@ def separate_seeds(workers: Communicator, inventory: Inventory) -> None:
     seeds = list(map(local_copies, inventory.of(Kind.SEED).variables))
     own = b"".join(copies[0].numpy().tobytes() for copies in seeds)
     rank = int(workers.engine.rank)
-    if own in workers.exchange(Call("seeds"), own)[:rank]:
+    if rank not in workers.exchange(Call("seeds"), own).distinct():
         for copy in (copy for copies in seeds for copy in copies):
             copy.assign_add(tf.constant([rank * 1_000_003, 0], copy.dtype))
 
@@ -70,10 +73,28 @@ def broadcast_snapshot(workers: Communicator | None, snapshot: Snapshot, root: i
     return unpack(broadcast_bytes(workers, own, root, "the training state"))
 
 
-def gather_snapshots(workers: Communicator | None, snapshot: Snapshot) -> list[Snapshot]:
+def distinct_snapshots(workers: Communicator | None, snapshot: Snapshot) -> list[Snapshot]:
+    """The ranks' different ones, on every rank."""
     if workers is None:
         return [snapshot]
-    return list(map(unpack, workers.exchange(Call("each rank's own state"), pack(snapshot))))
+    notes = workers.exchange(Call("each rank's own state"), pack(snapshot))
+    return list(map(unpack, notes.distinct().values()))
+
+
+def gather_snapshots(workers: Communicator | None, snapshot: Snapshot, root: int) -> list[Snapshot]:
+    """Each rank's, on `root`. Only a strategy's other workers get them too."""
+    if workers is None:
+        return [snapshot]
+    own = pack(snapshot)
+    if not isinstance(workers, ProcessCommunicator):
+        return list(map(unpack, workers.exchange(Call("each rank's own state"), own)))
+    with tf.device(HOST):
+        splits = tf.constant(len(own) * (np.arange(workers.size) == root))
+        data = tf.constant(np.frombuffer(own, np.uint8))
+        joined, lengths = alltoall(workers, data, splits, None)
+    if workers.rank != root:
+        return []
+    return [unpack(part.tobytes()) for part in np.split(joined.numpy(), np.cumsum(lengths)[:-1])]
 
 
 class OneSidedChanges:

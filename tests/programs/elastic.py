@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._communicator import locality
+from hvdtape._engines.horovod import HorovodEngine
 from hvdtape._job import current
 from hvdtape._state.backup_files import BackupFiles
 from tests.elastic import BATCH, build, data, flat
@@ -25,6 +26,8 @@ parser.add_argument("--accumulation", type=int)
 parser.add_argument("--powersgd", action="store_true")
 parser.add_argument("--last-rank-dies-in-step", type=int)
 parser.add_argument("--rank-0-dies-publishing", action="store_true")
+parser.add_argument("--aborted-sum-in-step", type=int)
+parser.add_argument("--nccl-fails", action="store_true")
 parser.add_argument("--shuffle", action="store_true")
 parser.add_argument("--files", action="store_true")
 parser.add_argument("--xla", action="store_true")
@@ -89,8 +92,32 @@ if is_first and arguments.rank_0_dies_publishing:
     BackupFiles._publish = die_publishing
 
 
+def as_when_nccl_is_aborted(total):
+    """The last rank dies once it has sent its terms, and the others get a wrong sum."""
+    last = json.loads((folder / f"record.{os.getpid()}").read_text().splitlines()[-1])
+    if (last["step"], last["size"]) != (arguments.aborted_sum_in_step, 2):
+        return total
+    if hvd.rank():
+        time.sleep(1)
+        signal.raise_signal(signal.SIGKILL)
+    return total + 1000
+
+
+def abortable_allreduce(engine, tensor, *options, stock=HorovodEngine.allreduce):
+    total = stock(engine, tensor, *options)
+    if tensor.dtype != tf.float64:
+        return total
+    return tf.numpy_function(as_when_nccl_is_aborted, [total], total.dtype)
+
+
+if arguments.aborted_sum_in_step:
+    locality._has_gpu, HorovodEngine.allreduce = lambda: True, abortable_allreduce
+
+
 def begin():
     global attempt
+    if arguments.nccl_fails:
+        raise tf.errors.UnknownError(None, None, "ncclCommInitRank failed: invalid usage")
     attempt = hvd.broadcast_object(time.time())
     print(f"on {hvd.size()} ranks the average is {average_of_ranks():.1f}", flush=True)
     return hvd.shard(data())

@@ -11,7 +11,18 @@ import hvdtape as hvd
 import hvdtape.tensorflow as horovod
 from hvdtape._engines.roll_calls import MpiRollCall
 from tests.models import assert_close, assert_same_weights, batches, compiled, mlp, regression
-from tests.ranks.world import LAST, OWN, RANK, SIZE, gradient, mismatch, several_ranks, slow, weight
+from tests.ranks.world import (
+    LAST,
+    OWN,
+    RANK,
+    SIZE,
+    communicator,
+    gradient,
+    mismatch,
+    several_ranks,
+    slow,
+    weight,
+)
 
 pytestmark = [pytest.mark.contract, pytest.mark.process_sets, several_ranks]
 MEMBERS = list(range(RANK % 2, SIZE, 2))
@@ -137,4 +148,46 @@ def test_a_roll_call_and_the_making_of_a_set_keep_their_messages_apart():
     hvd.barrier()
     assert roll_call.subset(everyone)
     hvd.barrier()
-    assert roll_call.read() == {rank: 10 + rank for rank in everyone}
+    assert heard(roll_call, SIZE) == {rank: 10 + rank for rank in everyone}
+
+
+def heard(roll_call, count):
+    """Every rank relays until all have heard from so many."""
+    for _ in range(1000):
+        if all(hvd.allgather_object(len(found := roll_call.read()) == count)):
+            break
+    return found
+
+
+@pytest.mark.many_ranks
+def test_a_roll_call_names_those_that_have_posted_and_their_last_position():
+    roll_call = communicator().engine.roll_call.subset(list(range(SIZE)))
+    if RANK % 3 == 0:
+        assert roll_call.post(-5)
+        assert roll_call.post(RANK + 1)
+    expected = {rank: rank + 1 for rank in range(0, SIZE, 3)}
+    for _ in range(SIZE):
+        found = heard(roll_call, len(expected))
+    assert found == expected
+    assert roll_call.gather("x" * RANK) == ["x" * rank for rank in range(SIZE)]
+    roll_call.close()
+
+
+@pytest.mark.skipif(SIZE < 3 or not hvd.mpi_enabled(), reason="needs MPI and a set of several")
+def test_a_removed_set_leaves_no_communicator_or_group_of_mpi():
+    from mpi4py import MPI
+
+    def next_handles():
+        """MPI gives out the lowest numbers that are free."""
+        made = [MPI.COMM_SELF.Dup() for _ in range(9)]
+        made += [MPI.COMM_WORLD.group.Incl([0]) for _ in range(9)]
+        numbers = [handle.py2f() for handle in made]
+        for handle in reversed(made):
+            handle.Free()
+        return sorted(numbers)
+
+    found = []
+    for _ in range(3):
+        hvd.remove_process_set(hvd.add_process_set([0, 1]))
+        found.append(next_handles())
+    assert found[1] == found[2]

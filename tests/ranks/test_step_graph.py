@@ -6,6 +6,7 @@ import keras
 import pytest
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.framework import kernels
 
 import hvdtape as hvd
 from tests.models import assert_same_weights, compiled, dense, regression
@@ -132,6 +133,43 @@ def test_sharded_state_takes_a_reducescatter_and_an_allgather_on_the_device(xla,
     assert sorted(on_device) == ["HorovodAllgather", "HorovodReducescatter"]
     assert not graph.of("HorovodAlltoall", "EagerPyFunc", "PyFunc", "Switch")
     assert graph.crossing[DEVICE] == []
+
+
+def is_computed_on_the_host(op):
+    """Whether TensorFlow's kernel for a GPU takes the first input in host memory."""
+    return any(
+        kernel.device_type in ("GPU", "DEFAULT")
+        and op.op_def.input_arg[0].name in kernel.host_memory_arg
+        and all(
+            op.get_attr(limit.name).as_datatype_enum in limit.allowed_values.list.type
+            for limit in kernel.constraint
+        )
+        for kernel in kernels.get_registered_kernels_for_op(op.type).kernel
+    )
+
+
+@on_horovod
+@pytest.mark.parametrize("compression", ["none", "fp16", "int8"])
+def test_a_gpu_would_keep_sparse_rows_on_the_device(compression):
+    def reduce(values, indices):
+        rows = tf.IndexedSlices(values, indices, tf.constant([100, 8]))
+        tf.reduce_max(tf.bitcast(values, tf.int32), name="witness")
+        return hvd.allreduce(rows, compression=compression)
+
+    specs = tf.TensorSpec([None, 8]), tf.TensorSpec([None], tf.int64)
+    graph = tf.function(reduce).get_concrete_function(*specs).graph
+    with_rows = [op for op in graph.get_operations() if op.inputs and None in op.inputs[0].shape]
+    on_host = [op.name for op in with_rows if is_computed_on_the_host(op)]
+    assert on_host == ["witness"] * tf.test.is_built_with_cuda()
+
+
+@on_horovod
+def test_sums_of_int64_avoid_the_kernel_that_would_round_them():
+    with tf.device(DEVICE):
+        step = tf.function(lambda: hvd.allreduce(tf.constant([2**60 + 1], tf.int64), op="sum"))
+        operations = step.get_concrete_function().graph.get_operations()
+        assert step() == SIZE * (2**60 + 1)
+    assert [op.device[-5:] for op in operations if op.type == "HorovodAllreduce"] == [HOST]
 
 
 @on_horovod

@@ -83,14 +83,14 @@ class Backup(keras.callbacks.Callback):
             return _WRITE_FAILED
         return _TERMINATED if self._is_terminated else _GO_ON
 
-    def decide(self, proposals: list[int], leader: int | None, position: int) -> None:
+    def decide(self, proposals: dict[int, int], leader: int | None, position: int) -> None:
         is_due = self._save_freq != "epoch" and self._steps_since_saving >= int(self._save_freq)
         batch = position * self.model.steps_per_execution
         self._act(proposals, is_due, Progress(self._epoch, batch, is_in_epoch=True))
         self._steps_since_saving += self.model.steps_per_execution
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
-        proposals = self._state.exchange("backup", self.propose(0))
+        proposals = dict(enumerate(self._state.exchange("backup", self.propose(0))))
         progress = Progress(epoch + 1, is_stopped=bool(self.model.stop_training))
         self._act(proposals, self._save_freq == "epoch", progress)
 
@@ -105,17 +105,17 @@ class Backup(keras.callbacks.Callback):
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         self._is_terminated = True
 
-    def _act(self, proposals: list[int], is_due: bool, progress: Progress) -> None:
-        if is_due or any(proposals):
+    def _act(self, proposals: dict[int, int], is_due: bool, progress: Progress) -> None:
+        if is_due or any(proposals.values()):
             on_keeper(self._call, self._wait)
             self._save(progress)
-        if _TERMINATED in proposals:
+        if terminated := [rank for rank in proposals if proposals[rank] == _TERMINATED]:
             on_keeper(self._call, self._wait)  # A launcher kills every rank once one has left.
             if self._state.rank == self._call.keeper:
                 logger.warning(
                     "Rank %d got SIGTERM. All ranks have stopped, and %s holds a backup. Start "
                     "the job again to carry on from it.",
-                    proposals.index(_TERMINATED),
+                    min(terminated),
                     self._files.folder,
                 )
             raise SystemExit(128 + signal.SIGTERM)
@@ -132,8 +132,9 @@ class Backup(keras.callbacks.Callback):
         if (iterator := self._call.data.feed.state()) is not None:
             own[ITERATOR] = iterator
         is_keeper = state.rank == self._call.keeper
-        ranks = dict(enumerate(gather_snapshots(state.workers, {} if is_keeper else own)))
         assert self._call.keeper is not None
+        gathered = gather_snapshots(state.workers, {} if is_keeper else own, self._call.keeper)
+        ranks = dict(enumerate(gathered))
         with state.gathered([self._call.keeper]):
             if not is_keeper:
                 return

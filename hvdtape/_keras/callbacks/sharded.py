@@ -45,16 +45,16 @@ class Checkpoints:
         return result
 
     def meet(self, *_: Nest) -> None:
-        self.decide(self._state.exchange("ModelCheckpoint", bool(self._saves)))
+        self.decide(dict(enumerate(self._state.exchange("ModelCheckpoint", bool(self._saves)))))
 
     def propose(self, position: int) -> bool:
         return bool(self._saves)
 
     def decide(
-        self, proposals: Sequence[bool], leader: int | None = None, position: int = 0
+        self, proposals: dict[int, bool], leader: int | None = None, position: int = 0
     ) -> None:
-        if any(proposals):
-            with self._state.gathered([proposals.index(True)]):
+        if writers := [rank for rank, saves in proposals.items() if saves]:
+            with self._state.gathered([min(writers)]):
                 while self._saves:
                     self._saves.pop(0)()
 

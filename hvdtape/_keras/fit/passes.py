@@ -6,13 +6,14 @@ ended goes on with a weight of zero.
 """
 
 import dataclasses
-import json
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from hvdtape._base.types import Json, Nest
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.notes import Notes
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.strategy import replica_count
 from hvdtape._job import current
@@ -20,7 +21,10 @@ from hvdtape._job.step_times import times
 from hvdtape._keras.fit.batches import Batch, fetch, sample_count
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.fit.step import Step
+from hvdtape._keras.fit.step_notes import StepNotes, step_note
 from hvdtape._keras.metrics import logs as log_tools
+
+_TRAINING_STEP, _TEST_STEP = Call("a training step"), Call("a test step")
 
 
 class JointDecision(Protocol):
@@ -28,9 +32,10 @@ class JointDecision(Protocol):
 
     def propose(self, position: int) -> Json: ...
 
-    def decide(self, proposals: list[Json], leader: int | None, position: int) -> None:
+    def decide(self, proposals: dict[int, Json], leader: int | None, position: int) -> None:
         """Runs on every rank. `leader` is the first that has data for the execution, or None if a
-        broadcast has just made the ranks' state equal."""
+        broadcast has just made the ranks' state equal. `proposals` is by rank, and may leave out
+        any other whose proposal an earlier rank has made."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,14 +53,6 @@ class PassOptions:
     """Gets each rank's samples, which are -1 if it had no batch."""
     ends_together: bool = False
     """Whether Keras learns that the data has ended only once every rank's has."""
-
-
-class _Note(NamedTuple):
-    samples: int | None
-    """None if the rank has no batch."""
-    row_shapes: int
-    stop: bool
-    proposals: list[Json]
 
 
 class Pass:
@@ -101,7 +98,7 @@ class Pass:
         self._stopped = self._is_prepared = False
         self._last: tuple[Sequence[Nest], list[int]] | None = None
         self._next_batches: list[Batch] | None = None
-        self._next_notes: list[_Note] | None = None
+        self._next_notes: StepNotes | None = None
 
     def execute(self, iterator: Iterator[Nest], options: PassOptions) -> Nest:
         self._spec = getattr(iterator, "element_spec", None)
@@ -139,7 +136,7 @@ class Pass:
             if self.needs_broadcast:  # No step has run, so its variables may not all exist yet.
                 self._synchronize()
         elif self._last is None:  # Its metrics must exist, and it must get the broadcast.
-            self._run_step(self._prepare(None, options), [0] * self._replicas, [0])
+            self._run_step(self._prepare(None, options), [0] * self._replicas, np.zeros(1, int))
             self._steps_run = 0
         if self._last is not None:
             logs = self._combine(options, keep_state=True)
@@ -179,30 +176,29 @@ class Pass:
             notes, self._next_notes = self._next_notes, None
             if notes is None:
                 own = self._note(batches[index:], options, self._position if index == 0 else None)
-                name = "a training step" if self._training else "a test step"
-                notes = [_Note(*n) for n in workers.exchange_json(name, own)] if workers else [own]
-            if any(note.stop for note in notes):
+                call = _TRAINING_STEP if self._training else _TEST_STEP
+                notes = StepNotes(workers.exchange(call, own) if workers else Notes.alone(own))
+            if notes.stop:
                 setattr(self._model, self._stop_flag, True)
                 self._stopped = True
-            leader = next((r for r, note in enumerate(notes) if note.samples is not None), None)
-            if self._stopped or leader is None:
+            if self._stopped or notes.leader is None:
                 break
             batch = batches[index] if index < len(batches) else None
-            leader = None if self.needs_broadcast else leader
+            leader = None if self.needs_broadcast else notes.leader
             filled = self._prepare(batch, options)
-            for place, decision in enumerate(options.decisions if index == 0 else ()):
-                decision.decide([note.proposals[place] for note in notes], leader, self._position)
+            if index == 0:
+                for decision, proposals in zip(options.decisions, notes.proposals(), strict=False):
+                    decision.decide(proposals, leader, self._position)
             ahead = carrier and self._note_ahead(batches, index + 1, iterator, options)
             if carrier and ahead:
-                carrier.headers.attach(json.dumps(ahead).encode())
+                carrier.headers.attach(ahead)
             counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
-            rows_match = len({note.row_shapes for note in notes} - {0}) <= 1
-            self._run_step(filled, counts, [note.samples or 0 for note in notes], rows_match)
+            self._run_step(filled, counts, np.maximum(notes.samples, 0), notes.rows_match)
             if options.on_step:
-                options.on_step(np.array([-1 if n.samples is None else n.samples for n in notes]))
+                options.on_step(notes.samples)
             # A step that only accumulates makes no call, and so has carried nothing.
             if carrier and ahead and (carried := carrier.headers.attached_notes()):
-                self._next_notes = [_Note(*json.loads(note)) for note in carried]
+                self._next_notes = StepNotes(carried)
         if self._steps_run == steps_before:
             return False
         self._position += 1
@@ -213,9 +209,9 @@ class Pass:
             self.logs = log_tools.running_logs(self._last[0], self.step.sources, options.method)
         return True
 
-    def _note(self, batches: list[Batch], options: PassOptions, position: int | None) -> _Note:
+    def _note(self, batches: list[Batch], options: PassOptions, position: int | None) -> bytes:
         """For the first of `batches`. `position` is given if that one begins an execution."""
-        return _Note(
+        return step_note(
             sum(map(sample_count, batches[0])) if batches else None,
             self.step.row_shapes(batches[0] if batches else None),
             not batches and bool(getattr(self._model, self._stop_flag, False)),
@@ -228,7 +224,7 @@ class Pass:
         index: int,
         iterator: Iterator[Nest] | None,
         options: PassOptions,
-    ) -> _Note | None:
+    ) -> bytes | None:
         steps, position = self._model.steps_per_execution, self._position + 1
         if index < steps:
             return self._note(batches[index:], options, None)
@@ -260,7 +256,7 @@ class Pass:
             self._state.broadcast(self._training)
 
     def _run_step(
-        self, filled: Batch, counts: list[int], rank_counts: list[int], rows_match: bool = True
+        self, filled: Batch, counts: list[int], rank_counts: np.ndarray, rows_match: bool = True
     ) -> None:
         with times.computing(current.seconds_waited, self._training and self._state.rank == 0):
             self._last = (self.step.run(filled, counts, rank_counts, rows_match), counts)

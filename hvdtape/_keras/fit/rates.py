@@ -35,9 +35,9 @@ class Rates:
             [float(v.numpy()) for v in rate_variables(optimizers_of(self._model))],
         ]
 
-    def decide(self, proposals: list[Json], leader: int | None, position: int) -> None:
+    def decide(self, proposals: dict[int, Json], leader: int | None, position: int) -> None:
         chosen = None if leader is None else proposals[leader]
-        if chosen is not None and any(own != chosen for own in proposals):
+        if chosen is not None and any(own != chosen for own in proposals.values()):
             factor, rates = chosen
             for variable, rate in zip(
                 rate_variables(optimizers_of(self._model)), rates, strict=True

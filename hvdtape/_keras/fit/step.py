@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtape._base import compat
@@ -118,7 +119,7 @@ class Step:
         self,
         batch: Batch,
         counts: list[int],
-        rank_counts: list[int],
+        rank_counts: np.ndarray,
         rows_match: bool = True,
         eagerly: bool = False,
     ) -> Sequence[Nest]:
@@ -166,9 +167,9 @@ class Step:
             )
         self._has_warned_of_shapes = True
 
-    def _factors(self, counts: list[int], rank_counts: list[int]) -> Factors:
+    def _factors(self, counts: list[int], rank_counts: np.ndarray) -> Factors:
         active = tuple(float(count > 0) for count in counts)
-        mean_per_rank = sum(rank_counts) / len(rank_counts) or 1
+        mean_per_rank = float(rank_counts.mean()) or 1
         of_replica = tuple(count * len(counts) / mean_per_rank for count in counts)
         of_rank = sum(counts) / mean_per_rank
         # Keras's loss is a mean over the replica. A user's own is taken to be over the rank.
@@ -182,7 +183,7 @@ class Step:
         factors: dict[Purpose, tuple[float, ...]] = {Sum: active, Average: average, None: default}
         factors |= {Adasum: active, Part.OF_REPLICA: of_replica, Part.OF_RANK: (of_rank,)}
         if self._aggregated and (processes := self._state.processes):
-            is_first = any(counts) and not any(rank_counts[: processes.rank])
+            is_first = any(counts) and not rank_counts[: processes.rank].any()
             factors[Part.IS_FIRST_RANK] = (float(is_first),)
         return factors
 

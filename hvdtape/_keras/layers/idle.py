@@ -1,9 +1,10 @@
 """Keeps the stand-in batch of a rank whose data has ended out of its layers' variables."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import keras
+import numpy as np
 
 from hvdtape._base.variables import assign_locally, identity, unwrap
 from hvdtape._collectives.tensors import broadcast
@@ -13,11 +14,11 @@ from hvdtape._state.compare import differing
 
 
 @contextlib.contextmanager
-def without_idle_batches(state: ModelState, rank_counts: Sequence[int]) -> Iterator[None]:
+def without_idle_batches(state: ModelState, rank_counts: np.ndarray) -> Iterator[None]:
     """Around a step. If a variable was equal on all ranks, an idle one takes the new value from a
     rank that had data. Otherwise it keeps its old one."""
     processes, variables = state.processes, []
-    if processes and any(rank_counts) and not all(rank_counts):
+    if processes and rank_counts.any() and not rank_counts.all():
         found = layer_variables(state.model, exempt=(keras.layers.BatchNormalization,))
         variables = [variable for variable in found if not has_aggregation(variable)]
     own = {identity(v): unwrap(v).read_value() for v in differing(processes, variables)}
@@ -25,7 +26,7 @@ def without_idle_batches(state: ModelState, rank_counts: Sequence[int]) -> Itera
     for variable in differing(processes, variables):
         assert processes
         if (value := own.get(identity(variable))) is None:
-            leader = next(rank for rank, count in enumerate(rank_counts) if count)
+            leader = int(rank_counts.nonzero()[0][0])
             value = broadcast(processes, unwrap(variable).read_value(), leader)
         if not rank_counts[processes.rank]:
             assign_locally(variable, value)

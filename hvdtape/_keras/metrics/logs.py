@@ -10,10 +10,11 @@ from hvdtape._base.types import Json, Nest
 from hvdtape._base.variables import local_copies
 from hvdtape._communicator.calls import Call, without_numbers
 from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.notes import Notes, of_arrays
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._keras.metrics.sources import MetricSources, metric_logs, metric_variables
-from hvdtape._keras.metrics.states import describe, total_states
-from hvdtape._state.packing import pack, unpack
+from hvdtape._keras.metrics.states import describe, replicas_of, total_states
+from hvdtape._keras.metrics.values import merge
 
 METHODS = ("auto", "sum", "mean", "first", "concat")
 
@@ -71,15 +72,9 @@ def combine(
         names,
         labels=tuple(v.path for v in variables),
     )
-    ranks = [own]
-    if workers:
-        messages = workers.exchange(call, pack({str(i): array for i, array in enumerate(own)}))
-        ranks = [list(unpack(message).values()) for message in messages]
-
-    copies = {
-        id(variable): np.concatenate([rank[1 + index] for rank in ranks])
-        for index, variable in enumerate(variables)
-    }
+    note = of_arrays(own)
+    stacks = (workers.exchange(call, note) if workers else Notes.alone(note)).stacks()
+    copies = {id(v): replicas_of(stacks, 1 + index) for index, v in enumerate(variables)}
     totals = total_states(model.metrics, copies, may_guess=True)
     if keep_state and isinstance(workers, ProcessCommunicator):
         for variable in variables:
@@ -88,47 +83,21 @@ def combine(
             for other in others:
                 other.assign(tf.zeros_like(other))
 
-    last = max(rank[0][0] for rank in ranks)
-    latest = [(rank[0][1:], rank[1 + len(states) :]) for rank in ranks if rank[0][0] == last]
-    width = len(values) // len(logs)
-    by_process = isinstance(workers, ProcessCommunicator)
-    merged = iter([
-        _plain([(n, found[index::width]) for n, found in latest], method, by_process)
+    width, by_process = len(values) // len(logs), isinstance(workers, ProcessCommunicator)
+    merged = (
+        merge(stacks, slice(1 + len(states) + index, None, width), method, by_process)
         for index in range(width)
-    ])  # fmt: skip
+    )
+    from_metrics = metric_logs(model, sources, totals) if isinstance(logs[0], dict) else {}
     result = tf.nest.map_structure(lambda v: None if v is None else next(merged), logs[0])
     if isinstance(result, dict):
-        exact = metric_logs(model, sources, totals)
-        found = {key: exact.get(key, value) for key, value in result.items()}
-        result = {key: _as_python(value) for key, value in found.items()}
+        return {key: _as_python(from_metrics.get(key, value)) for key, value in result.items()}
     return result
 
 
 def _as_python(value: Nest) -> Nest:
     is_number = tf.is_tensor(value) and value.shape.rank == 0 and value.dtype != tf.string
     return float(value) if is_number else value
-
-
-def _plain(
-    ranks: list[tuple[np.ndarray, list[np.ndarray]]], method: str, by_process: bool
-) -> tf.Tensor:
-    """`ranks` holds the counts and values of each rank's replicas."""
-    active = [[v for n, v in zip(*rank, strict=True) if n] for rank in ranks]
-    values = [value for rank in active for value in rank] or [ranks[0][1][0]]
-    if method == "concat":
-        return tf.constant(np.concatenate([np.atleast_1d(value) for value in values]))
-    if method == "first" or len(values) == 1:
-        return tf.constant(values[0])
-    if len({value.shape for value in values}) > 1:
-        raise ValueError(
-            f"The step returned values of shapes {[value.shape for value in values]}, which "
-            "cannot be added. Return scalars, or use distribute_reduction_method='concat'."
-        )
-    if method == "auto" and by_process:
-        sums = [np.sum(rank, axis=0) for rank in active if rank]
-        weights = [counts.sum() for counts, _ in ranks if counts.any()]
-        return tf.constant(np.average(sums, axis=0, weights=weights))
-    return tf.constant(np.mean(values, axis=0) if method == "mean" else np.sum(values, axis=0))
 
 
 def running_logs(logs: Sequence[Nest], sources: MetricSources, method: str) -> Nest:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from hvdtape._base.log import logger
 from hvdtape._communicator.calls import without_numbers
+from hvdtape._communicator.notes import Stack
 
 _ROWS = 4
 
@@ -32,6 +33,12 @@ _rules: weakref.WeakKeyDictionary[keras.Metric, dict[int, Rule]] = weakref.WeakK
 def describe(metrics: Sequence[keras.Metric]) -> str:
     """The same on ranks that have the same metrics."""
     return ", ".join(without_numbers(metric.name) for metric in _with_parts(metrics))
+
+
+def replicas_of(stacks: Sequence[Stack], place: int) -> np.ndarray:
+    """Joins that array of each rank, which has a row for each of its replicas."""
+    arrays = (stack.arrays[place] for stack in stacks)
+    return np.concatenate([a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]) for a in arrays])
 
 
 def total_states(

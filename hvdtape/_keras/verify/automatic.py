@@ -9,7 +9,7 @@ from hvdtape._base import compat
 from hvdtape._base.log import logger
 from hvdtape._base.types import Nest
 from hvdtape._communicator.calls import MismatchError
-from hvdtape._engines.horovod import is_lost_connection
+from hvdtape._engines.horovod import lost_connection
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.fit.step import Step
 from hvdtape._keras.losses.pooled import is_from_keras
@@ -58,7 +58,7 @@ class FirstStepCheck:
         try:
             difference, unchecked = verify_step(state, step, method, batch)
         except Exception as error:  # A check must not end a job that would have run.
-            if isinstance(error, tf.errors.OpError) and is_lost_connection(error):
+            if isinstance(error, tf.errors.OpError) and lost_connection(error):
                 raise
             difference, unchecked = None, [f"the step, because {error}"]
         _meet_again(state)

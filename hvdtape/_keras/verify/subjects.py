@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from hvdtape._base import compat
@@ -61,7 +62,7 @@ class ModelStep:
     def together(self, batch: Nest, counts: list[int]) -> dict[str, Nest]:
         own, step = [counts[self._state.rank]], self._step
         with self._prepared():
-            logs = step.run((batch,), own, counts, eagerly=True)
+            logs = step.run((batch,), own, np.array(counts), eagerly=True)
             combine = functools.partial(log_tools.combine, self._model, self._state.workers)
             return self._logs(
                 combine(step.sources, logs, own, position=1, method=self._method, keep_state=False)

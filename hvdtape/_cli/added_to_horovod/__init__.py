@@ -1,0 +1,1 @@
+"""Files that `install-horovod` puts into Horovod's build. They import nothing of hvdtape."""

@@ -1,0 +1,39 @@
+"""Runs `mpirun` for `horovodrun`, so that a SIGTERM reaches the ranks and leaves them time."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from typing import NoReturn
+
+_PR_SET_PDEATHSIG = 1
+_SECONDS_FOR_CTRL_C = 5
+
+
+def run(command: str, environment: Mapping[str, str], passes_sigterm_on: bool) -> NoReturn:
+    """`command` is Horovod's, for a shell. Open MPI kills its ranks a second after a SIGTERM,
+    but passes SIGUSR2 on. A rank is told to take the one for the other."""
+    if passes_sigterm_on:
+        os.execve("/bin/sh", ["/bin/sh", "-c", f"exec {command}"], environment)
+    prctl, arguments = ctypes.CDLL(None).prctl, command.removeprefix("mpirun")
+    mpirun = subprocess.Popen(
+        ["/bin/sh", "-c", f"exec mpirun -x HOROVOD_SIGUSR2_IS_SIGTERM=1 {arguments}"],
+        env=environment,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # If this process is killed.
+    )
+
+    def end_soon(*_: object) -> None:
+        # A terminal has told mpirun too, which leaves its ranks behind if it is told twice.
+        timer = threading.Timer(_SECONDS_FOR_CTRL_C, mpirun.terminate)
+        timer.daemon = True
+        timer.start()
+
+    signal.signal(signal.SIGINT, end_soon)
+    signal.signal(signal.SIGTERM, lambda *_: mpirun.send_signal(signal.SIGUSR2))
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda received, _: mpirun.send_signal(received))
+    status = mpirun.wait()
+    sys.exit(status if status >= 0 else 128 - status)
