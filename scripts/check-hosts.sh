@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Trains on two "hosts", started from a third: network namespaces, each with its own address and
-# host name. It tries horovodrun with MPI and with Gloo, the MPIJob's command, and an elastic job
-# that loses a link. Run it as root.
+# Trains on up to four "hosts", started from a fifth: network namespaces, each with its own address
+# and host name. It tries horovodrun with MPI and with Gloo, 16 ranks, the MPIJob's command, and an
+# elastic job that loses a link. Run it as root, with 12 GB of memory.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 require ip ssh ssh-keygen unshare /usr/sbin/sshd
@@ -9,7 +9,7 @@ isolate "$@"
 
 mkdir -p /run/sshd /run/keys /run/netns /run/bin /run/etc/{upper,work}
 mount -t overlay none -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work /etc
-printf '127.0.0.1 localhost\n10.77.0.1 a\n10.77.0.2 b\n10.77.0.3 launcher\n' >/etc/hosts
+{ echo 127.0.0.1 localhost && printf '10.77.0.%d %s\n' 1 a 2 b 3 c 4 d 5 launcher; } >/etc/hosts
 for key in host user; do ssh-keygen -q -t ed25519 -N "" -f "/run/keys/$key"; done
 echo "* $(cat /run/keys/host.pub)" >/run/keys/known_hosts
 echo 'UserKnownHostsFile /run/keys/known_hosts' >/etc/ssh/ssh_config
@@ -34,7 +34,7 @@ on() {
     ip netns exec "$1" unshare --uts sh -c 'hostname "$0" && mount -t tmpfs none /dev/shm && exec "$@"' "$@"
 }
 ip link add switch up type bridge
-for host in a:1 b:2 launcher:3; do
+for host in a:1 b:2 c:3 d:4 launcher:5; do
     name=${host%:*}
     ip netns add "$name"
     ip link add "to-$name" up master switch type veth peer eth0 netns "$name"
@@ -50,7 +50,7 @@ done
 # expect_hosts HOSTS COMMAND...: runs it on the launcher. HOSTS names each rank's host.
 expect_hosts() {
     : >/run/ranks
-    on launcher timeout 300 "${@:2}"
+    on launcher timeout 600 "${@:2}"
     found=$(sort --numeric-sort /run/ranks | cut -d' ' -f2 | xargs)
     [[ $found == "$1" ]] || { echo "The ranks ran on $found, and not on $1." >&2 && exit 1; }
 }
@@ -58,8 +58,13 @@ expect_hosts() {
 for way in "--mpi horovod" "--mpi mpi" "--gloo horovod"; do
     echo "horovodrun ${way% *}, engine ${way#* }, with an SSH port and key of its own"
     HVDTAPE_BACKEND=${way#* } expect_hosts "a a b b" horovodrun --disable-cache "${way% *}" \
-        -p 2222 -i /run/keys/user -np 4 -H a:2,b:2 python -m tests.programs.two_hosts
+        -p 2222 -i /run/keys/user -np 4 -H a:2,b:2 python -m tests.programs.several_hosts aabb
 done
+
+echo "16 ranks on four hosts"
+expect_hosts "a a a a b b b b c c c c d d d d" horovodrun --disable-cache --mpi --cycle-time-ms 10 \
+    -p 2222 -i /run/keys/user -np 16 -H a:4,b:4,c:4,d:4 \
+    python -m tests.programs.several_hosts aaaabbbbccccdddd
 
 echo "The MPIJob's command, with the names, files and variables that its operator sets"
 printf 'Port 2222\nIdentityFile /run/keys/user\n' >>/etc/ssh/ssh_config

@@ -63,12 +63,13 @@ class Notes:
         """For notes from `of_arrays`."""
         stacks = []
         for members in self._groups(0, _DIGEST_BYTES):
-            layout = self[members[0]][_DIGEST_BYTES:].partition(b"\n")[0]
-            start, arrays = _DIGEST_BYTES + len(layout) + 1, []
-            for dtype, shape, size in json.loads(layout):
-                rows = self._columns(start, start + size, members)
-                arrays.append(np.ndarray((len(members), *shape), dtype, rows))
-                start += size
+            first = self[members[0]]
+            end = first.index(b"\n", _DIGEST_BYTES)
+            fields = [
+                ("", dtype, tuple(shape)) for dtype, shape in json.loads(first[_DIGEST_BYTES:end])
+            ]
+            records = np.ndarray(len(members), fields, self._columns(end + 1, len(first), members))
+            arrays = [records[name] for name in records.dtype.names or ()]
             stacks.append(Stack(members, arrays))
         return stacks
 
@@ -96,7 +97,7 @@ def of_arrays(values: Sequence[np.ndarray]) -> bytes:
     arrays = [value.astype(np.float32) if value.dtype.kind == "V" else value for value in values]
     if any(array.dtype.hasobject for array in arrays):
         raise TypeError("Only numbers and single strings can be combined. Log something else.")
-    layout = json.dumps([(array.dtype.str, array.shape, array.nbytes) for array in arrays]).encode()
+    layout = json.dumps([(array.dtype.str, array.shape) for array in arrays]).encode()
     digest = hashlib.sha256(layout).digest()[:_DIGEST_BYTES]
     return b"".join([digest, layout, b"\n", *(array.tobytes() for array in arrays)])
 

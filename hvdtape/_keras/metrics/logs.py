@@ -1,5 +1,6 @@
 """Turns the replicas' metric state and plain return values into the logs of the whole job."""
 
+import itertools
 from collections.abc import Sequence
 
 import keras
@@ -84,15 +85,21 @@ def combine(
                 other.assign(tf.zeros_like(other))
 
     width, by_process = len(values) // len(logs), isinstance(workers, ProcessCommunicator)
-    merged = (
-        merge(stacks, slice(1 + len(states) + index, None, width), method, by_process)
-        for index in range(width)
+    places = itertools.count(1 + len(states))
+    slices = tf.nest.map_structure(
+        lambda value: None if value is None else slice(next(places), None, width), logs[0]
     )
-    from_metrics = metric_logs(model, sources, totals) if isinstance(logs[0], dict) else {}
-    result = tf.nest.map_structure(lambda v: None if v is None else next(merged), logs[0])
-    if isinstance(result, dict):
-        return {key: _as_python(from_metrics.get(key, value)) for key, value in result.items()}
-    return result
+
+    def merged(replicas: slice | None) -> tf.Tensor | None:
+        return replicas and merge(stacks, replicas, method, by_process)
+
+    if not isinstance(slices, dict):
+        return tf.nest.map_structure(merged, slices)
+    exact = metric_logs(model, sources, totals)
+    return {
+        key: _as_python(exact[key] if key in exact else tf.nest.map_structure(merged, found))
+        for key, found in slices.items()
+    }
 
 
 def _as_python(value: Nest) -> Nest:
