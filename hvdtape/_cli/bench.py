@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from hvdtape._engines.launcher import GLOO, find_launcher, horovod_is_installed
 
 _WORTHWHILE = 1.1  # A smaller gain is within the noise, and not worth a lossy format.
-_STEPS_PER_TIMING = 5  # In a row, because a host runs ahead of its GPU.
+_STEPS_PER_TIMING = 5  # In a row, because a step may return before its GPU is done.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
