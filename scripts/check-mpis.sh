@@ -9,19 +9,16 @@ checkout=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 (($#)) || set -- mpich impi-devel
 for wheel; do (
     PATH=${PATH#"$root/.venv/bin:"}
-    use_environment "$work/$wheel" "$wheel" mpi4py
+    use_environment "$work/$wheel" --no-warn-conflicts "$wheel" mpi4py cmake
     # TensorFlow and the rest come from the checkout's environment.
     own=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     printf '%s\n' "$checkout" "$root" >"$own/checkout.pth"
     export I_MPI_ROOT=$VIRTUAL_ENV LD_LIBRARY_PATH=$VIRTUAL_ENV/lib
     export HVDTAPE_SHARED_MEMORY=0 TEST_RANKS=2
-    for engine in ${ENGINES:-mpi4py horovod-mpi}; do
-        export TEST_ENGINE=$engine HVDTAPE_BACKEND=mpi
-        if [[ $engine == horovod-mpi ]]; then
-            python -m hvdtape install-horovod
-            HVDTAPE_BACKEND=horovod
-        fi
-        python -c 'from mpi4py import MPI; print(MPI.Get_library_version().splitlines()[0])'
+    python -c 'from mpi4py import MPI; print(MPI.Get_library_version().splitlines()[0])'
+    python -m hvdtape install-horovod
+    for engine in mpi4py:mpi horovod-mpi:horovod; do
+        export TEST_ENGINE=${engine%:*} HVDTAPE_BACKEND=${engine#*:}
         timeout 1800 mpiexec -n 2 python -m pytest -xq -W ignore -p no:cacheprovider \
             tests/ranks -m "contract and not slow"
         echo "A stall names the missing rank."

@@ -180,6 +180,10 @@ class ProcessCommunicator(Communicator):
             return
         self.finite_check.look_everywhere()
         self.exchange(SHUTDOWN, b"")
+        if self.engine.roll_call:
+            self.engine.roll_call.close()
+        # Once one rank has stopped Horovod, that may end MPI on all, so none may still use it.
+        self.exchange(SHUTDOWN, b"")
         self._drop_traces()
         with self.ledger.waiting(SHUTDOWN.name, begins=False):
             self.engine.shutdown()
