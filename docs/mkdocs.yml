@@ -47,9 +47,12 @@ nav:
   - Tutorial: docs/tutorial.md
   - docs/custom-loops.md
   - docs/fit.md
+  - docs/fine-tuning.md
+  - docs/data.md
   - docs/verify.md
   - docs/backups.md
   - docs/compression.md
+  - docs/sharded-state.md
   - docs/elastic.md
   - docs/parallelism.md
   - docs/engines.md

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from hvdtape._base.versions import warn_if_untested
 from hvdtape._communicator.locality import expects_shared_memory_alone, obstacle_in_environment
 from hvdtape._elastic.membership import Membership
 from hvdtape._engines import rendezvous
@@ -91,6 +92,7 @@ def start(
     lifecycle.install(job)
     if job.topology.rank == 0:
         rendezvous.warn_if_open()
+        warn_if_untested()
     devices.set_up(job.topology, has_nccl=bool(job.engine and job.engine.has_nccl))
     if first_sets:
         sets.add_at_start(first_sets, world)

@@ -3,7 +3,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # These need ranks or devices from the start, so test_launches.py runs them.
-_NEEDS = {"ranks": "TEST_RANKS", "strategies": "TEST_STRATEGY"}
+_NEEDS = {"ranks": "TEST_RANKS", "strategies": "TEST_STRATEGY", "keras2": "TEST_RANKS"}
 collect_ignore = [folder for folder, variable in _NEEDS.items() if variable not in os.environ]
 
 

@@ -43,6 +43,8 @@ class Cluster:
         silence=None,
         cooldown=False,
         shared=(),
+        program="elastic",
+        **variables,
     ):
         """The hosts in `shared` act as one, and share memory."""
         self.folder = folder
@@ -53,11 +55,12 @@ class Cluster:
         options = ["-np", len(hosts), "--min-np", least, "--max-np", 3, "--network-interface", "lo"]
         options += ["--blacklist-cooldown-range", 1, 1] * cooldown
         options += ["--gloo-timeout-seconds", silence] if silence else []
-        program = [sys.executable, "-m", "tests.programs.elastic", folder, *arguments]
+        command = [sys.executable, "-m", f"tests.programs.{program}", folder, *arguments]
         self.job = jobs.Job(
-            ["horovodrun", *options, "--host-discovery-script", script, *program],
+            ["horovodrun", *options, "--host-discovery-script", script, *command],
             HVDTAPE_TIMEOUT=str(timeout),
             TEST_SHARED_HOSTS=" ".join(shared),
+            **variables,
         )
 
     def __enter__(self):

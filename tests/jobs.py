@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -115,6 +116,16 @@ def succeed(engine, ranks, *arguments, **options):
     result = run(engine, ranks, *arguments, **options)
     assert result.status == 0, result.output
     return result.output
+
+
+def quietly(engine, ranks, *arguments, **options):
+    """A healthy run warns of nothing, though on a busy machine a rank or its input may be slow."""
+    output = succeed(engine, ranks, *arguments, **options)
+    warnings = re.findall(
+        r".*(?:\[hvdtape \d+\] WARNING|AutoGraph|hvdtape\S*.*Warning|retracing).*", output
+    )
+    assert [line for line in warnings if not re.search("is steadily|bounds", line)] == []
+    return output
 
 
 def succeed_on_workers(*arguments, deadline=DEADLINE, **variables):

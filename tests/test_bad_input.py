@@ -1,3 +1,4 @@
+import logging
 import re
 
 import keras
@@ -59,6 +60,11 @@ CASES = {
     ),
     "`session` belongs": lambda: hvd.tensorflow.broadcast_object(1, 0, object()),
     "num_proc=0": lambda: hvd.run(print, num_proc=0),
+    "np=0": lambda: hvd.run(print, np=0),
+    "cannot be sent to the ranks.*Make datasets.* inside fn": lambda: hvd.run(
+        len, [tf.data.Dataset.range(3)]
+    ),
+    "model=None is no Keras model": lambda: hvd.predict(None, [1.0]),
     "needs `_iterations`.*tested": lambda: compat.call_counter(object()),
 }
 
@@ -92,7 +98,14 @@ def test_other_strategies_are_refused(kind, monkeypatch):
 
 
 def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere():
-    own = {"._compressor", "._exit", "._commits", "._save_for_change", "._take_over"}
+    own = {
+        "._compressor",
+        "._exit",
+        "._commits",
+        "._save_for_change",
+        "._take_over",
+        "._undo_training",
+    }
     sources = {path: path.read_text() for path in (jobs.ROOT / "hvdtape").rglob("*.py")}
     for entry in compat.TABLE:
         last = entry.rpartition(".")[2].removeprefix("train").removeprefix("test")
@@ -102,6 +115,16 @@ def test_every_name_in_the_table_is_used_and_no_private_name_is_used_elsewhere()
         code = re.sub(r'^ *(from|import) .*|"hvdtape\..*"|"[A-Z]\w+\._\w+"', "", text, flags=re.M)
         if path.name not in ("compat.py", "driver.py"):  # That is part of Horovod.
             assert set(re.findall(private, code)) <= own, path
+
+
+def test_a_newer_keras_than_any_tested_gets_one_line(monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("hvdtape"), "propagate", True)
+    monkeypatch.setattr(keras, "__version__", "3.100.0")
+    hvd.shutdown()
+    hvd.init()
+    hvd.init()
+    assert caplog.text.count("has not been tested with") == 1
+    assert "Keras 3.100.0" in caplog.text
 
 
 @pytest.mark.slow

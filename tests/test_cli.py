@@ -10,7 +10,7 @@ from tests import jobs
 
 
 def test_help_does_not_import_tensorflow():
-    output = jobs.succeed(None, 1, "-X", "importtime", "-m", "hvdtape", "--help")
+    output = jobs.quietly(None, 1, "-X", "importtime", "-m", "hvdtape", "--help")
     assert "install-horovod" in output
     assert not re.search(r"\| +(tensorflow|keras)\b", output)
 
@@ -53,7 +53,7 @@ def test_doctor_alone(capsys):
     ("setting", "path"), [("1", "shared memory alone"), ("0", "because HVDTAPE_SHARED_MEMORY is 0")]
 )
 def test_doctor_checks_a_job(setting, path):
-    output = jobs.succeed(
+    output = jobs.quietly(
         "horovod-mpi", 2, "-m", "hvdtape", "doctor", HVDTAPE_SHARED_MEMORY=setting
     )
     assert path in output
@@ -76,7 +76,7 @@ def test_doctor_flags_a_rank_with_another_version(tmp_path):
 
 @pytest.mark.slow
 def test_bench_measures_each_engine_and_compression():
-    output = jobs.succeed(
+    output = jobs.quietly(
         "mpi4py", 2, "-m", "hvdtape", "bench", "--megabytes", "1", "--repeats", "1"
     )
     rows = re.findall(r"^(horovod|mpi) +(none|fp16|bf16|int8|powersgd) +\d", output, re.M)
@@ -87,7 +87,7 @@ def test_bench_measures_each_engine_and_compression():
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_bench_times_a_step_with_each_way_to_communicate(ranks):
     arguments = ["-m", "hvdtape", "bench", "--step", "tiny", "--repeats", "1"]
-    output = jobs.succeed("horovod-mpi", ranks, *arguments)
+    output = jobs.quietly("horovod-mpi", ranks, *arguments)
     rows = dict(re.findall(r"^(\S.*?) +[\d.]+ +[\d.]+ +([\d.]+)%$", output, re.M))
     ours = [
         f"hvdtape, {name}" for name in ("none", "fp16", "bf16", "int8", "powersgd", "sharded state")

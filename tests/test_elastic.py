@@ -96,6 +96,16 @@ def test_a_lasting_error_of_nccl_is_logged_and_ends_the_job(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize("way", ["Keras 3", "distribute", "Keras 2"])
+def test_horovods_recipe_takes_in_a_worker(tmp_path, way):
+    legacy = {"TF_USE_LEGACY_KERAS": str(int(way == "Keras 2"))}
+    with Cluster(tmp_path, [A], way, program="horovod_recipe", **legacy) as cluster:
+        cluster.job.wait_for("step 8")
+        cluster.set_hosts([A, B])
+        assert cluster.finish().count("of 2 is right") == 2
+
+
+@slow
 def test_shuffled_files_are_seen_once_although_a_worker_is_killed(tmp_path):
     files.write(tmp_path, [30, 0, 5, SAMPLES - 35])
     with Cluster(tmp_path, HOSTS, "fit", "--files", "--last-rank-dies-in-step", 3) as cluster:

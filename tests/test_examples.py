@@ -3,9 +3,11 @@ import re
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from examples import task
 from tests import jobs
+from tests.jobs import quietly
 
 
 def figure(output, name):
@@ -13,7 +15,7 @@ def figure(output, name):
 
 
 def test_custom_loop():
-    output = jobs.succeed("horovodrun", 2, "examples/custom_loop.py")
+    output = quietly("horovodrun", 2, "examples/custom_loop.py")
     assert figure(output, "test accuracy") >= 96
     assert output.count("epoch 1/") == 1
     assert re.search(r"2 ranks agree on every weight; rank 0 sent [1-9][\d,]+ bytes", output)
@@ -22,28 +24,28 @@ def test_custom_loop():
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "engine"), [("keras_fit", "mpi4py"), ("combined", "horovod-mpi")])
 def test_it_learns(name, engine):
-    assert figure(jobs.succeed(engine, 2, f"examples/{name}.py"), "test accuracy") >= 96
+    assert figure(quietly(engine, 2, f"examples/{name}.py"), "test accuracy") >= 96
 
 
 @pytest.mark.slow
 def test_the_language_model_learns_the_same_in_fit_and_in_a_loop():
     script = "examples/language_model.py"
-    output = jobs.succeed("horovod-mpi", 2, script)
+    output = quietly("horovod-mpi", 2, script)
     loss = figure(output, "loss per token after fit")
     assert loss < 0.8 * figure(output, "loss per token at the start")
-    for other in (output, jobs.succeed(None, 1, script)):
+    for other in (output, quietly(None, 1, script)):
         assert figure(other, "loss per token after the loop") == pytest.approx(loss, rel=1e-3)
 
 
 @pytest.mark.slow
 def test_one_script_gives_one_result_anywhere():
     script = "examples/anywhere.py"
-    alone = figure(jobs.succeed(None, 1, script), "test loss")
+    alone = figure(quietly(None, 1, script), "test loss")
     assert alone < 0.5
     for output in (
-        jobs.succeed(None, 1, script, "--cpus", "2"),
+        quietly(None, 1, script, "--cpus", "2"),
         jobs.succeed_on_workers(script),
-        jobs.succeed("horovodrun", 2, script),
+        quietly("horovodrun", 2, script),
     ):
         assert figure(output, "test loss") == pytest.approx(alone, rel=1e-4)
 
@@ -62,7 +64,7 @@ def test_a_folder_of_idx_files(tmp_path):
 @pytest.mark.parametrize(("engine", "ranks"), [("horovod-mpi", 2), ("mpi4py", 3)])
 def test_a_sharded_table_equals_one_process(engine, ranks):
     script = "examples/sharded_embeddings.py"
-    alone, output = jobs.succeed(None, 1, script), jobs.succeed(engine, ranks, script)
+    alone, output = quietly(None, 1, script), quietly(engine, ranks, script)
     assert figure(alone, "last loss") < 0.5 * figure(alone, "first loss")
     for name in ("last loss", "norm of the table"):
         assert figure(output, name) == pytest.approx(figure(alone, name), rel=1e-4)
@@ -84,7 +86,7 @@ def test_training_from_files_is_pre_empted_and_goes_on_with_more_ranks(tmp_path)
     job.wait_for("Epoch 3/")
     next(p for p in job.processes() if p.info["environ"].get("PMIX_RANK") == "1").terminate()
     assert "All ranks have stopped" in job.finish().output
-    output = jobs.succeed("mpi4py", 3, *arguments)
+    output = quietly("mpi4py", 3, *arguments)
     assert "Epoch 2/" not in output
     assert "repeats" not in output
     assert figure(output, "test accuracy") >= 96
@@ -92,8 +94,22 @@ def test_training_from_files_is_pre_empted_and_goes_on_with_more_ranks(tmp_path)
 
 @pytest.mark.slow
 def test_a_model_that_fits_its_memory_only_with_sharded_state():
-    output = jobs.succeed("mpi4py", 4, "examples/large_model.py")
+    output = quietly("mpi4py", 4, "examples/large_model.py")
     assert figure(output, "last loss") < 0.8 * figure(output, "first loss")
     result = jobs.run("mpi4py", 4, "examples/large_model.py", "--no-sharding")
     assert result.status != 0
     assert re.search("OOM|ResourceExhausted|MemoryError|bad_alloc", result.output)
+
+
+@pytest.mark.slow
+def test_fine_tuning_is_pre_empted_goes_on_and_exports(tmp_path):
+    job = jobs.start("horovodrun", 2, "examples/fine_tune.py", tmp_path)
+    job.wait_for("Epoch 2/")
+    job.process.terminate()
+    assert "All ranks have stopped" in job.finish().output
+    output = quietly("mpi4py", 2, "examples/fine_tune.py", tmp_path)
+    assert "Epoch 1/" not in output
+    assert figure(output, "test accuracy") >= 80
+    test, exported = np.load(tmp_path / "test.npz"), tf.saved_model.load(tmp_path / "export")
+    is_right = np.argmax(exported.serve(test["tokens"]), axis=1) == test["labels"]
+    assert 100 * is_right.mean() == pytest.approx(figure(output, "test accuracy"), abs=0.1)

@@ -84,9 +84,11 @@ def test_every_name_and_signature(path):
 
 
 def test_only_names_of_tensorflow_1_are_missing():
-    with pytest.raises(AttributeError, match=r"TensorFlow 1\. Use hvd\.broadcast_variables"):
-        horovod.broadcast_global_variables  # noqa: B018
-    assert set(horovod.__all__) <= set(hvd.__all__)
+    with pytest.raises(RuntimeError, match=r"TensorFlow 1\. Use hvd\.broadcast_variables"):
+        horovod.broadcast_global_variables(0)
+    with pytest.raises(AttributeError, match=r"TensorFlow 1\. Use hvd\.callbacks"):
+        horovod.BroadcastGlobalVariablesHook  # noqa: B018
+    assert set(horovod.__all__) - set(hvd.__all__) == {"broadcast_global_variables"}
 
 
 def test_horovods_compressions_cast_but_reduce_by_the_scaled_codec():

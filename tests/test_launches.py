@@ -1,4 +1,4 @@
-"""Runs the suites in ranks/ and strategies/ as real jobs, many tests to a launch."""
+"""Runs the suites in ranks/, strategies/ and keras2/ as real jobs, many tests to a launch."""
 
 import pytest
 
@@ -40,6 +40,17 @@ def test_horovod_with_gloo_on_two_hosts():
 def test_the_mpi_engine_on_two_hosts():
     files = [f"tests/ranks/test_{name}.py" for name in ("engine", "exchanges", "native")]
     run_suite("mpi4py", 3, " ".join(files), "contract and not slow", TEST_HOSTS="aab")
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "markers", "sharing"),
+    [
+        ("mpi4py", 2, "not slow", {}),
+        pytest.param("horovod-mpi", 3, EVERYTHING, NO_SHARING, marks=slow),
+    ],
+)
+def test_keras_2(engine, ranks, markers, sharing):
+    run_suite(engine, ranks, "tests/keras2", markers, TF_USE_LEGACY_KERAS="1", **sharing)
 
 
 @slow

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import hvdtape as hvd
+from hvdtape._base.versions import NEWEST_TESTED
 from tests import jobs
 from tests.docstrings import HOROVOD, PUBLIC
 
@@ -83,3 +84,17 @@ def test_the_recipes_give_a_rank_what_it_needs():
     (worker,) = job["mpiReplicaSpecs"]["Worker"]["template"]["spec"]["containers"]
     assert job["launcherCreationPolicy"] == "WaitForWorkersReady"
     assert f"\nPort {worker['readinessProbe']['tcpSocket']['port']}\n" in recipe("sshd_config")
+
+
+def test_the_newest_tested_versions_are_those_in_the_manual():
+    row = re.search(r"^\| Newest \|.*", (jobs.ROOT / "docs/tested.md").read_text(), re.M)[0]
+    assert " | ".join(f"{major}.{minor}" for major, minor in NEWEST_TESTED.values()) in row
+
+
+def test_nothing_imports_the_support_for_keras_2():
+    importers = {
+        p.parent.name
+        for p in SOURCES
+        if re.search(r"(import|from) (tf_keras|hvdtape\._keras2)", p.read_text())
+    }
+    assert importers == {"_keras2"}

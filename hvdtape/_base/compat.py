@@ -1,5 +1,7 @@
 """Every private name of TensorFlow, Keras and Grain that is used, and every method replaced.
 
+A 2 at the end of a class's name stands for Keras 2.
+
 Each is checked when it is first needed, so a release that drops one fails with a message
 instead of training wrongly.
 """
@@ -59,6 +61,7 @@ TABLE = {
     "tensorflow.python.ops.handle_data_util.copy_handle_data": Use.IMPORTED,
     "tensorflow.python.ops.handle_data_util.get_resource_handle_data": Use.IMPORTED,
     "tensorflow.python.ops.resource_variable_ops.ResourceVariable": Use.IMPORTED,
+    "tensorflow.python.saved_model.save_context.in_save_context": Use.IMPORTED,
     "tensorflow.python.saved_model.save_context.save_context": Use.IMPORTED,
     "tensorflow.python.checkpoint.tensor_callable.Callable": Use.IMPORTED,
     "CollectiveLauncher._get_ordering_token": Use.READ,
@@ -164,6 +167,18 @@ TABLE = {
     "LossScaleOptimizer.dynamic_scale": Use.READ,
     "TensorBoard._start_batch": Use.READ,
     "TensorBoard._stop_batch": Use.READ,
+    "Layer2.get_config": Use.REPLACED,
+    "LegacyOptimizer2._aggregate_gradients": Use.REPLACED,
+    "LegacyOptimizer2._compute_gradients": Use.REPLACED,
+    "LegacyOptimizer2._slots": Use.READ,
+    "LossScaleOptimizer2._loss_scale": Use.READ,
+    "Optimizer2._create_all_weights": Use.READ,
+    "Optimizer2._index_dict": Use.READ,
+    "Optimizer2._is_wrapped_by_loss_scale_optimizer": Use.OPTIONAL,
+    "Optimizer2.aggregate_gradients": Use.REPLACED,
+    "Optimizer2.apply_gradients": Use.REPLACED,
+    "Optimizer2.compute_gradients": Use.REPLACED,
+    "Optimizer2.minimize": Use.REPLACED,
     "GrainDataset._batch_size": Use.OPTIONAL,
     "GrainDataset._parents": Use.REPLACED,
     "GrainDataset._reseed_each_epoch": Use.OPTIONAL,
@@ -180,6 +195,9 @@ CALLBACK_STATE = {
     "SwapEMAWeights": ("_ema_weights_in_model",),
 }
 """The attributes in which Keras's callbacks keep what they have learnt."""
+
+COLOCATION = "_class"
+"""The attribute that ties an op to another's device."""
 
 WRAPPED_FUNCTION = ("fn", "_fn")
 """Where a Keras loss, and a Keras metric, keep the function that they wrap."""
@@ -265,6 +283,10 @@ def reading_local_copies() -> contextlib.AbstractContextManager[None]:
     """In this context, reading a strategy's variable does not wait for the other workers."""
     saving = _load("tensorflow.python.saved_model.save_context.save_context")
     return saving(tf.saved_model.SaveOptions())
+
+
+def is_saving() -> bool:
+    return bool(_load("tensorflow.python.saved_model.save_context.in_save_context")())
 
 
 def leave_unconverted(function: _Function) -> _Function:
@@ -593,7 +615,7 @@ def scale_variable(optimizer: keras.optimizers.LossScaleOptimizer) -> keras.Vari
 def learning_rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
     """The variable that callbacks change, or None if the rate follows a schedule."""
     rate = get(optimizer, "Optimizer._learning_rate")
-    return rate if isinstance(rate, keras_variable_class()) else None
+    return rate if isinstance(rate, (keras_variable_class(), tf.Variable)) else None
 
 
 # Keras: layers and models.
@@ -681,3 +703,45 @@ def keeping_global_seeds() -> Iterator[None]:
 def is_validation(evaluate_arguments: Mapping[str, object]) -> bool:
     """Whether `fit` itself made this call of `evaluate`."""
     return bool(evaluate_arguments.get(_name("evaluate._use_cached_eval_dataset")))
+
+
+# Keras 2.
+
+
+class AlsoForKeras2:
+    """What its `fit` asks of a callback, beyond the methods that one of Keras 3 has."""
+
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
+
+
+def adopt_state(stand_in: keras.Optimizer, variables: Sequence[tf.Variable], rate: object) -> None:
+    """Has an optimizer of Keras 3 count as built for these, and as having this learning rate."""
+    vars(stand_in)[_name("Optimizer._trainable_variables")] = list(variables)
+    vars(stand_in)[_name("Optimizer._learning_rate")] = rate
+
+
+def legacy_slots(optimizer: object) -> dict[str, dict[str, tf.Variable]]:
+    """Those of an optimizer from `optimizers.legacy`, by their variable's key and their name."""
+    return get(optimizer, "LegacyOptimizer2._slots")
+
+
+def slots_in_keras_2(optimizer: object, variable: tf.Variable) -> list[tf.Variable]:
+    key = get(variable, "Variable._unique_id")
+    if hasattr(optimizer, "get_slot"):
+        return list(legacy_slots(optimizer).get(key, {}).values())
+    places = get(optimizer, "Optimizer2._index_dict")
+    lists = [
+        held
+        for name, held in vars(optimizer).items()
+        if isinstance(held, list) and len(held) == len(places) and key in places
+        if name != _name("Optimizer._variables") and not name.startswith("_self_")
+    ]
+    return [held[places[key]] for held in lists if isinstance(held[places[key]], tf.Variable)]

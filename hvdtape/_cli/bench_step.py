@@ -54,7 +54,8 @@ def make_steps(shape: Shape) -> dict[str, Step]:
     """Each trains one shared model under XLA, and in mixed precision on a GPU."""
     if tf.config.get_visible_devices("GPU"):
         keras.mixed_precision.set_global_policy("mixed_bfloat16")
-    model, optimizer = transformer(shape), keras.optimizers.Adam(1e-5)
+    # At a rate of zero the work is the same, and steps with no communication part no weights.
+    model, optimizer = transformer(shape), keras.optimizers.Adam(0.0)
     variables = model.trainable_variables
     optimizer.build(variables)
     hvd.broadcast_variables(variables)
@@ -88,7 +89,7 @@ def make_steps(shape: Shape) -> dict[str, Step]:
             hvd.DistributedGradientTape, compression=codec, sparse_as_dense=True
         )
         steps[f"hvdtape, {name}"] = through(tape)
-    sharded = keras.optimizers.Adam(1e-5)
+    sharded = keras.optimizers.Adam(0.0)
     hvd.DistributedOptimizer(sharded, shard_optimizer_state=True)
     step = hvd.function(
         lambda batch: sharded.apply(gradients(tf.GradientTape(), batch), variables),

@@ -67,6 +67,10 @@ class DriftCheck:
         self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self._reduced_by_hand: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
+    @property
+    def has_seen_training(self) -> bool:
+        return bool(self._trained)
+
     def count_step(self, variables: Sequence[Variable], reduces: bool = True) -> None:
         """Every rank calls this with the same variables, before it reduces their gradients or,
         unless it `reduces`, updates them."""

@@ -40,7 +40,7 @@ class CommitStateCallback(_KeepsState):
         self._batches = 0
 
     def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:
-        if self._pass.is_skipping:
+        if self._fit.is_skipping:
             return
         self._batches += 1
         if self._batches % self.batches_per_commit == 0:
@@ -71,15 +71,15 @@ class UpdateBatchStateCallback(_KeepsState):
 
     def on_train_begin(self, logs: Nest = None) -> None:
         super().on_train_begin()
-        done = vars(self.state).get("batch", 0)
-        self._pass.executions_to_skip = done // self.model.steps_per_execution
+        self._fit.skip(vars(self.state).get("batch", 0))
 
     def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:
-        if not self._pass.is_skipping:
+        if not self._fit.is_skipping:
             vars(self.state)["batch"] = batch + 1
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         vars(self.state)["batch"] = 0
+        self._fit.skip(0)
 
 
 class UpdateEpochStateCallback(_KeepsState):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import functools
 import logging
 import signal
@@ -19,7 +20,13 @@ from hvdtape._elastic.changes import Changes, HostsUpdatedInterrupt
 from hvdtape._elastic.fit import supervise
 from hvdtape._elastic.journal import Journal, active_journal
 from hvdtape._elastic.membership import Membership, leave
-from hvdtape._elastic.states import Handover, ObjectState, commits_of, take_over
+from hvdtape._elastic.states import (
+    Handover,
+    ObjectState,
+    call_reset_callbacks,
+    commits_of,
+    take_over,
+)
 from hvdtape._engines.horovod import is_from_nccl, lost_connection
 from hvdtape._engines.roll_calls import RendezvousRollCall
 from hvdtape._job import current, lifecycle
@@ -38,7 +45,7 @@ def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     job, the state is synchronized and the function just runs.
 
     Args:
-        func: What every worker calls. No collective may come before it in the program.
+        func: What every worker calls. A reset callback must repeat any collective before it.
 
     Returns:
         A function with the same arguments and result.
@@ -92,6 +99,7 @@ class _Run:
         self._journal = Journal(self._changes)
         self._process = uuid.uuid4().hex
         self._members: list[_Note] = []
+        self._was_reset = False
         self._progress_due: list[int] | None = None
         """How far the others had come, once this worker has met them."""
         self._failures: collections.Counter[str] = collections.Counter()
@@ -134,6 +142,8 @@ class _Run:
         world = self._job.communicator
         assert world
         with world.recovering(leave):
+            if self._was_reset:
+                self._after_reset(world)
             self._meet(world)
             result = work()
             world.exchange(Call("the end of elastic.run"), b"")
@@ -192,7 +202,7 @@ class _Run:
         journal, world = self._journal, self._job.communicator
         assert world
         rank, size = world.rank, world.size
-        journal.has_restarted = True
+        journal.has_restarted = self._was_reset = True
         if self._state:
             self._state.restore()
         journal.rewind()
@@ -213,9 +223,13 @@ class _Run:
             self._leave_if_terminated()
 
         lifecycle.rejoin(self._job, meanwhile)
+
+    def _after_reset(self, world: ProcessCommunicator) -> None:
         if self._state:
-            self._state.on_reset()
-        journal.take_again()
+            context = contextvars.copy_context()
+            context.run(supervisor.set, None)  # As for a newcomer, which is not yet in `run`.
+            context.run(call_reset_callbacks, self._state, world)
+        self._journal.take_again()
 
     def _report_shortage(self, workers: int) -> None:
         folder = self._journal.write_backup()

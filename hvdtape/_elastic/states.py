@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import keras
 
+from hvdtape._base import keras2
 from hvdtape._base.types import Keyword, Nest, Variable
 from hvdtape._codecs.state import drop_residuals
 from hvdtape._communicator.processes import ProcessCommunicator
@@ -120,6 +121,9 @@ class ObjectState:
         """All ranks are still there, so what each holds alone can be evened out."""
         self.save()
 
+    def _undo_training(self) -> None:
+        """Goes back to the saved variables, but keeps the learning rate."""
+
     def _take_over(self, handover: Handover) -> None:
         self._root, self._commits = handover.holders[0], handover.commits
         try:
@@ -130,6 +134,14 @@ class ObjectState:
 
 def commits_of(state: ObjectState | None) -> int:
     return state._commits if state else 0
+
+
+def call_reset_callbacks(state: ObjectState, world: ProcessCommunicator) -> None:
+    """Horovod's recipe has them make a step, to match the one with which a newcomer builds its
+    optimizer. That step has the gradients of the newcomer's random weights, so it is undone."""
+    state.on_reset()
+    if world.drift_check.has_seen_training:
+        state._undo_training()
 
 
 def take_over(state: ObjectState, handover: Handover) -> None:
@@ -181,6 +193,9 @@ class TensorFlowState(ObjectState):
 
     def _inventory(self) -> Inventory:
         return take_inventory(self.variables, self._optimizers)
+
+    def _undo_training(self) -> None:
+        restore(self._inventory().without(Kind.RATE), self._snapshot)
 
     def _save_variables(self) -> None:
         self._snapshot, self._is_settled = copy_to_host(self._inventory()), False
@@ -236,12 +251,15 @@ class TensorFlowKerasState(TensorFlowState):
         self.optimizer = optimizer or getattr(model, "optimizer", None)
         if not model.built or self.optimizer is None:
             raise ValueError("Build the model first, and compile it or pass its optimizer.")
-        if not self.optimizer.built:
-            self.optimizer.build(model.trainable_variables)
-        self._optimizers = [self.optimizer]
-        window = (hook := hook_of(self.optimizer)) and hook.window
+        held = self.optimizer
+        if keras2.owns(held):
+            held = keras2.support().stand_in_for(held)
+        if not held.built:
+            held.build(model.trainable_variables)
+        self._optimizers = [held]
+        window = (hook := hook_of(held)) and hook.window
         sums = window.own_state if window else []
-        super().__init__([*model.variables, *self.optimizer.variables, *sums], **kwargs)
+        super().__init__([*model.variables, *held.variables, *sums], **kwargs)
 
 
 class KerasState(TensorFlowKerasState):

@@ -8,6 +8,7 @@ import cloudpickle
 import tensorflow as tf
 
 from hvdtape import _start
+from hvdtape._base import not_offered
 from hvdtape._base.ops import Average, ReduceOp, Sum, parse_op
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._codecs import CompressionLike
@@ -15,7 +16,8 @@ from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.conventions import (
     horovod_style,
     member_count,
-    reduce_scaled,
+    reduce_floats,
+    reduce_integers,
     refuse_session,
     with_gradient_times,
 )
@@ -189,12 +191,15 @@ def _by_kind(
     floats = [value for value in values if not value.dtype.is_integer]
     integers = [value for value in values if value.dtype.is_integer]
     reduce = functools.partial(reduce, process_set=process_set)
-    factors = {"prescale_factor": prescale_factor, "postscale_factor": postscale_factor}
-    exact_op, divisor = (Sum, member_count(process_set)) if op is Average else (op, 1)
+    exact_op, divisor = (Sum, member_count(process_set)) if op is Average else (op, None)
     exact = functools.partial(reduce, op=exact_op)
     results = (
-        iter(reduce(floats, op=op, **factors)),
-        iter(reduce_scaled(exact, integers, prescale_factor, postscale_factor, divisor)),
+        iter(
+            reduce_floats(
+                functools.partial(reduce, op=op), floats, prescale_factor, postscale_factor
+            )
+        ),
+        iter(reduce_integers(exact, integers, prescale_factor, postscale_factor, divisor)),
     )
     return [next(results[value.dtype.is_integer]) for value in values]
 
@@ -329,6 +334,17 @@ def broadcast_variables(
         1
     """
     assignments.broadcast_variables(variables, root_rank, process_set=process_set)
+
+
+def broadcast_global_variables(root_rank: int) -> None:
+    """Raises, as in Horovod on TensorFlow 2, which has no global variables for `root_rank` to send.
+
+    Examples:
+        >>> hvd.broadcast_global_variables(0)
+        Traceback (most recent call last):
+        RuntimeError: Horovod's `broadcast_global_variables` belongs to TensorFlow 1. ...
+    """
+    raise RuntimeError(*not_offered.error(__name__, "broadcast_global_variables").args)
 
 
 @horovod_style

@@ -1,8 +1,9 @@
 """Where Horovod's results differ from those of the top-level names."""
 
 import functools
+import numbers
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypeAlias, TypeVar
 
 import tensorflow as tf
 
@@ -14,6 +15,7 @@ from hvdtape._reduction.reducer import scale
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_Reduce: TypeAlias = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
 def horovod_style(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -28,7 +30,7 @@ def horovod_style(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
 
 def member_count(process_set: Among) -> int:
-    return functools.reduce(lambda count, hop: count * hop.size, current.route(process_set).hops, 1)
+    return current.route(process_set).size
 
 
 def with_gradient_times(value: TensorLike, factor: float) -> tf.Tensor:
@@ -40,26 +42,46 @@ def with_gradient_times(value: TensorLike, factor: float) -> tf.Tensor:
     return identity(tensor) if tensor.dtype.is_floating and factor != 1 else tensor
 
 
-def reduce_scaled(
-    reduce: Callable[[list[Gradient]], list[Gradient]],
-    values: list[tf.Tensor | tf.IndexedSlices],
+def _scaled(value: tf.Tensor, factor: float, dtype: tf.DType, divisor: int = 1) -> tf.Tensor:
+    """As in Horovod, the factor has float32's digits, and the product is made in float32 for that
+    type and for 16 bits, and otherwise in float64."""
+    if isinstance(value, tf.IndexedSlices):
+        rows = _scaled(value.values, factor, dtype, divisor)
+        return tf.IndexedSlices(rows, value.indices, value.dense_shape)
+    if isinstance(factor, numbers.Real) and factor == 1:
+        exact = value if divisor == 1 else tf.truncatediv(value, tf.cast(divisor, value.dtype))
+        return tf.cast(exact, dtype)
+    wide = tf.float32 if dtype.is_floating and dtype.size <= 4 else tf.float64
+    return tf.cast(
+        tf.cast(value, wide) * (tf.cast(tf.cast(factor, tf.float32), wide) / divisor), dtype
+    )
+
+
+def reduce_floats(
+    reduce: _Reduce, values: list[tf.Tensor], prescale_factor: float, postscale_factor: float
+) -> list[tf.Tensor]:
+    totals = reduce([_scaled(value, prescale_factor, value.dtype) for value in values])
+    return [_scaled(total, postscale_factor, total.dtype) for total in totals]
+
+
+def reduce_integers(
+    add: _Reduce,
+    values: list[tf.Tensor],
     prescale_factor: float,
     postscale_factor: float,
-    divisor: int,
-) -> list[Gradient]:
-    """Horovod scales integers too, and rounds towards zero. `reduce` must only sum them."""
+    divisor: int | None,
+) -> list[tf.Tensor]:
+    """Horovod scales them too, and rounds towards zero. Only a sparse average is of floats."""
 
-    def scaled(value: Gradient, factor: float, divisor: int, dtype: tf.DType) -> Gradient:
-        if isinstance(value, tf.IndexedSlices):
-            rows = scaled(value.values, factor, divisor, dtype)
-            return tf.IndexedSlices(rows, value.indices, value.dense_shape)
-        if factor != 1:
-            return tf.cast(tf.cast(value, tf.float64) * factor / divisor, dtype)
-        return tf.cast(tf.truncatediv(tf.cast(value, tf.int64), tf.cast(divisor, tf.int64)), dtype)
+    def finish(total: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        if divisor and isinstance(total, tf.IndexedSlices):
+            quotient = tf.float32 if dtype.size <= 2 else tf.float64
+            rows = tf.cast(total.values, quotient) * postscale_factor / divisor
+            return tf.IndexedSlices(rows, total.indices, total.dense_shape)
+        return _scaled(total, postscale_factor, dtype, divisor or 1)
 
-    totals = reduce([scaled(value, prescale_factor, 1, tf.int64) for value in values])
-    pairs = zip(totals, values, strict=True)
-    return [scaled(total, postscale_factor, divisor, like.dtype) for total, like in pairs]
+    totals = add([_scaled(value, prescale_factor, tf.int64) for value in values])
+    return [finish(total, like.dtype) for total, like in zip(totals, values, strict=True)]
 
 
 def refuse_session(session: object) -> None:

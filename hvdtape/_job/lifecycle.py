@@ -16,7 +16,7 @@ from hvdtape._base import fork, log
 from hvdtape._communicator.calls import MismatchError
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._communicator.watchdog import end_job
-from hvdtape._engines.horovod import silence_limit, start_horovod
+from hvdtape._engines.horovod import lost_connection, silence_limit, start_horovod
 from hvdtape._engines.protocol import ProcessEngine
 from hvdtape._job import current, devices
 from hvdtape._job import process_sets as sets
@@ -121,6 +121,10 @@ class _EndsJob:
         self.previous(kind, error, trace)
         # Another library's hook may have wrapped this one, and so kept it in place.
         if os.getpid() == self._pid and current.is_initialized() and (engine := self._job.engine):
+            is_loss = isinstance(error, tf.errors.OpError) and lost_connection(error)
+            if is_loss and self._job.membership:  # Only the status 1 ends the other workers.
+                log.logger.warning("This worker leaves the job: it is outside hvd.elastic.run.")
+                os._exit(os.EX_TEMPFAIL)
             cause = traceback.format_exception_only(kind, error)[-1].strip().splitlines()[0]
             log.logger.error("Ending the job: rank %d raised %s", engine.rank, cause)
             end_job(engine, grace=0.2)

@@ -4,8 +4,10 @@ import json
 import zipfile
 from pathlib import Path
 
+import h5py
 import keras
 
+from hvdtape._base import keras2
 from hvdtape._base.types import Keyword
 from hvdtape._codecs import CompressionLike
 from hvdtape._job import current
@@ -29,7 +31,7 @@ def load_model(
         custom_optimizers: Optimizer classes that Keras does not know.
         custom_objects: Other classes and functions that it does not know, by name.
         compression: As for `DistributedOptimizer`.
-        legacy_opts: Horovod's switch for Keras 2's optimizers, which Keras 3 does not have.
+        legacy_opts: Horovod's switch for Keras 2, whose files `hvdtape.tensorflow.keras` loads.
         **hook_options: The other options of `DistributedOptimizer`.
 
     Returns:
@@ -55,10 +57,12 @@ def load_hooked(
     legacy_opts: bool,
     options: HookOptions,
 ) -> keras.Model:
-    if legacy_opts:
-        raise ValueError("legacy_opts=True cannot work on Keras 3. Leave it out.")
     current.processes()
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
+    if options.horovod_style and keras2.is_tf_keras() and not _is_of_keras_3(filepath):
+        return keras2.support().load_model(filepath, known, options)
+    if legacy_opts:
+        raise ValueError("legacy_opts=True cannot work on Keras 3. Leave it out.")
     in_parts = options.shard_optimizer_state and zipfile.is_zipfile(filepath)
     model = keras.saving.load_model(filepath, custom_objects=known, compile=not in_parts)
     if in_parts:
@@ -70,6 +74,16 @@ def load_hooked(
             model.load_weights(filepath)
     synchronize_layers(model, options.process_set)
     return model
+
+
+def _is_of_keras_3(path: str | Path) -> bool:
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return bool(json.loads(archive.read("metadata.json"))["keras_version"] >= "3")
+    if h5py.is_hdf5(path):
+        with h5py.File(path) as file:
+            return str(file.attrs.get("keras_version", "2")).startswith("3")
+    return Path(path, "config.json").exists()  # Otherwise it is a SavedModel.
 
 
 def _compile_unbuilt(model: keras.Model, filepath: str | Path, known: dict[str, object]) -> None:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
+from hvdtape._base import compat, keras2
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._base.variables import local_copies
 from hvdtape._communicator.calls import Call
@@ -43,6 +43,9 @@ def predict(
         >>> print(hvd.predict(doubler, hvd.shard(np.arange(3.0)), verbose=0))
         [0. 2. 4.]
     """
+    keras2.refuse(model, "hvd.predict")
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"model={model!r} is no Keras model. Pass the model, and then the data.")
     process_set = process_set or process_set_of(model)
     processes = current.processes(model.distribute_strategy, process_set)
     if processes is None:
@@ -91,6 +94,7 @@ def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
         >>> float(hvd.metric_result(mean))
         3.0
     """
+    keras2.refuse(metric, "hvd.metric_result")
     if not isinstance(metric, keras.Metric):
         raise TypeError(f"metric={metric!r} is no Keras metric. For a tensor, use hvd.allreduce.")
     if tf.inside_function():

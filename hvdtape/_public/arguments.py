@@ -2,11 +2,12 @@
 
 import numbers
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import keras
 import tensorflow as tf
 
+from hvdtape._base import keras2
 from hvdtape._base.types import Gradient, Ranks
 from hvdtape._reduction.reducer import scale
 
@@ -25,9 +26,12 @@ def times(value: tf.Tensor | tf.IndexedSlices, factor: float) -> Gradient:
 
 
 def weights_of(local_layers: Layers) -> list[keras.Variable]:
-    layers = [local_layers] if isinstance(local_layers, keras.Layer) else list(local_layers or ())
+    def is_layer(value: object) -> TypeGuard[keras.Layer]:
+        return isinstance(value, keras.Layer) or (keras2.owns(value) and hasattr(value, "call"))
+
+    layers = [local_layers] if is_layer(local_layers) else list(local_layers or ())
     for layer in layers:
-        if not isinstance(layer, keras.Layer):
+        if not is_layer(layer):
             raise ValueError(f"local_layers holds a {type(layer).__name__}. Pass Keras layers.")
         if not layer.built and not layer.weights:
             raise ValueError(

@@ -1,5 +1,6 @@
 """The collectives that give each rank rows of its own. They are differentiable."""
 
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -15,6 +16,7 @@ from hvdtape._collectives.tensors import allgather
 from hvdtape._communicator.communicator import Tensors
 from hvdtape._communicator.wire import reducible
 from hvdtape._job import current
+from hvdtape._public import integers
 from hvdtape._public.arguments import Among, TensorLike, times
 from hvdtape._public.cotangents import linear, on_present
 from hvdtape._reduction.options import check_horovod_keywords
@@ -123,6 +125,16 @@ def grouped_reducescatter(
     values = [_with_rows("reducescatter", tensor) for tensor in tensors]
     for value in values:
         reducible(value.dtype)
+    if parsed is Average and integers.has_dense_integers(values):
+        again = functools.partial(
+            grouped_reducescatter,
+            compression=compression,
+            prescale_factor=prescale_factor,
+            postscale_factor=postscale_factor,
+            name=name,
+            process_set=process_set,
+        )
+        return integers.average(again, values, current.route(process_set).size)
     values = [times(value, prescale_factor) for value in values]
     processes = current.processes_only("reducescatter", process_set)
     if processes is None or not values:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import keras
 
-from hvdtape._base import compat
+from hvdtape._base import compat, keras2
 from hvdtape._base.log import logger
 from hvdtape._base.numbers import whole_number
 from hvdtape._base.types import Keyword
@@ -41,7 +41,8 @@ def DistributedOptimizer(
     `register_local_var(variable)`, which keeps a variable's gradient on this rank.
 
     Args:
-        optimizer: The outermost optimizer: a `LossScaleOptimizer`, if you use one.
+        optimizer: The outermost optimizer: a `LossScaleOptimizer`, if you use one. It may be of
+            Keras 2.
         compression: As for `DistributedGradientTape`.
         op: As for the tape.
         sparse_as_dense: As for the tape.
@@ -138,6 +139,7 @@ def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
         ...     if hvd.rank() == 0:
         ...         model.save("model.keras")
     """
+    keras2.refuse(optimizer, "hvd.gathered_state")
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass model.optimizer.")
     sharding = sharding_of(optimizer)
@@ -146,6 +148,8 @@ def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
 
 
 def hook_outermost(optimizer: keras.Optimizer, options: HookOptions) -> keras.Optimizer:
+    if keras2.owns(optimizer):
+        return keras2.support().hook(optimizer, options)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(
             f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass an instance, such as "

@@ -14,6 +14,7 @@ from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._communicator.communicator import Tensors
 from hvdtape._communicator.wire import reducible
 from hvdtape._job import current
+from hvdtape._public import integers
 from hvdtape._public.arguments import Among, TensorLike, times
 from hvdtape._public.cotangents import across, linear, on_present, reducing
 from hvdtape._public.tensors import allgather_over
@@ -91,6 +92,16 @@ def grouped_allreduce(
             raise ValueError(f"op={op.value!r} needs dense tensors. Use tf.convert_to_tensor.")
         if op is Adasum and value.dtype.is_integer:
             raise TypeError(f"Adasum cannot reduce {value.dtype.name}. Cast it to a float.")
+    if op is Average and integers.has_dense_integers(values):
+        again = functools.partial(
+            grouped_allreduce,
+            compression=compression,
+            prescale_factor=prescale_factor,
+            postscale_factor=postscale_factor,
+            name=name,
+            process_set=process_set,
+        )
+        return integers.average(again, values, current.route(process_set).size)
     codec = parse_compression(compression)
     dtypes = {value.dtype for value in values}
     if codec is Compression.none and len(dtypes) == 1:
@@ -116,8 +127,8 @@ def grouped_allreduce(
     if op in (Sum, Average):
         with compat.stop_recording():
             totals = reduce_tensors(route, values, options, weight)
-        again = on_present(lambda own: reduce_tensors(route, own, Options(op), weight))
-        totals = linear(route, again, weighed, values, totals)
+        repeat = on_present(lambda own: reduce_tensors(route, own, Options(op), weight))
+        totals = linear(route, repeat, weighed, values, totals)
     else:
         if op is not Adasum and (active := route.weight(Sum)):
             values = [tf.where(active.factor > 0, v, neutral(v.dtype, op)) for v in values]

@@ -1,5 +1,6 @@
 """The way of a collective, from a strategy's replica to the job's workers."""
 
+import math
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -24,6 +25,10 @@ class Route(NamedTuple):
     def hops(self) -> list[Communicator]:
         """Innermost first."""
         return [communicator for communicator in (self.replicas, self.workers) if communicator]
+
+    @property
+    def size(self) -> int:
+        return math.prod(hop.size for hop in self.hops)
 
     def weight(self, op: ReduceOp | None) -> Weight | None:
         """How much the caller's batch counts, when `op` reduces values made from it."""

@@ -37,6 +37,8 @@ def run(
     args: Sequence[object] = (),
     kwargs: Mapping[str, object] | None = None,
     num_proc: int = 2,
+    *,
+    np: int | None = None,
 ) -> list[Result]:
     """Runs `fn(*args, **kwargs)` on new ranks of this host. `fn` calls `hvd.init()` by itself.
 
@@ -48,6 +50,7 @@ def run(
         args: Its positional arguments.
         kwargs: Its keyword arguments.
         num_proc: How many ranks to start.
+        np: Horovod's older name for `num_proc`.
 
     Returns:
         The ranks' results, in their order.
@@ -61,13 +64,20 @@ def run(
     """
     if not callable(fn):
         raise TypeError(f"fn={fn!r} cannot be called. Pass a function, and its arguments apart.")
-    num_proc = whole_number("num_proc", num_proc)
+    num_proc = whole_number("num_proc", num_proc) if np is None else whole_number("np", np)
     if (outer := find_launcher()) and outer.name != "srun":
         raise RuntimeError(f"{outer.name} started this process. Call the function directly.")
     with tempfile.TemporaryDirectory(prefix="hvdtape-") as name:
         folder = Path(name)
         with (folder / "work").open("wb") as work:
-            cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), work)
+            try:
+                cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), work)
+            except Exception as error:  # An object may raise anything as it is pickled.
+                raise TypeError(
+                    f"fn, its arguments or a global that it uses cannot be sent to the ranks: "
+                    f"{error} Make datasets, iterators, locks and open files inside fn, from "
+                    "arrays or paths."
+                ) from error
             work.flush()
             fcntl.lockf(work, fcntl.LOCK_EX)  # The ranks end once they can get this lock.
             status = _launch(num_proc, folder)

@@ -150,6 +150,27 @@ class Hook:
                 mark(total, Mark.REDUCED)
         return list(zip(totals, variables, strict=True))
 
+    def aggregate_with_local(self, pairs: Pairs) -> list[tuple[Gradient, Variable]]:
+        """As `aggregate_gradients`, and it does to local gradients what `apply` would."""
+        gradients, variables = _unzip(self.aggregate_gradients(pairs))
+        if self.options.scale_local_gradients:
+            gradients = self._reduce.scale_local(self._find_route(), gradients, variables)
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if variable in self._reduce.local:
+                mark(gradient, Mark.LOCAL)
+        return list(zip(gradients, variables, strict=True))
+
+    def spread_overflow(self, pairs: Pairs) -> list[tuple[Gradient, Variable]]:
+        """For an update that has a check for overflow of its own."""
+        gradients, variables = _unzip(pairs)
+        if self._reduce.local:
+            spread = self._reduce.spread_overflow(self._find_route(), gradients, variables)
+            for before, after in zip(gradients, spread, strict=True):
+                if kind := mark_of(before):
+                    mark(after, kind)
+            gradients = spread
+        return list(zip(gradients, variables, strict=True))
+
     def register_local_var(self, variable: Variable) -> None:
         """Keeps this variable's gradient on this rank."""
         self._reduce.local.add(variable)

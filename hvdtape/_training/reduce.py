@@ -97,9 +97,9 @@ class Reduce:
             scale(g, active.factor) if active and v in self.local else g
             for g, v in zip(gradients, variables, strict=True)
         ]
-        return self._spread_overflow(route, gradients, variables) if can_skip else gradients
+        return self.spread_overflow(route, gradients, variables) if can_skip else gradients
 
-    def _spread_overflow(
+    def spread_overflow(
         self, route: Route, gradients: list[Gradient], variables: list[Variable]
     ) -> list[Gradient]:
         """Makes every rank skip the step if one rank's local gradient is not finite."""

@@ -76,7 +76,7 @@ def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     node = op.node_def
     for name in compat.called_functions(node):
         compat.copy_function(op.graph, name, target)
-    attributes = {name: value for name, value in node.attr.items() if name != "_class"}
+    attributes = {name: value for name, value in node.attr.items() if name != compat.COLOCATION}
     return compat.create_op(
         target, op.type, inputs, [t.dtype for t in op.outputs], op.name, attributes
     )

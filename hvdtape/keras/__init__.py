@@ -27,7 +27,7 @@ from hvdtape._api import (
     stop_timeline,
 )
 from hvdtape._base import not_offered
-from hvdtape._horovod.collectives import init
+from hvdtape._horovod.collectives import broadcast_global_variables, init
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.for_keras import (
     PartialDistributedOptimizer,
@@ -50,6 +50,7 @@ __all__ = [
     "allgather",
     "allreduce",
     "broadcast",
+    "broadcast_global_variables",
     "callbacks",
     "ccl_built",
     "cross_rank",

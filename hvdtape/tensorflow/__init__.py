@@ -8,7 +8,6 @@ from hvdtape._api import (
     ProcessSet,
     Product,
     Sum,
-    SyncBatchNormalization,
     add_process_set,
     ccl_built,
     cross_rank,
@@ -40,6 +39,7 @@ from hvdtape._api import (
     stop_timeline,
 )
 from hvdtape._base import not_offered
+from hvdtape._horovod.batch_norm import SyncBatchNormalization
 from hvdtape._horovod.collectives import (
     allgather,
     allgather_object,
@@ -47,6 +47,7 @@ from hvdtape._horovod.collectives import (
     alltoall,
     broadcast,
     broadcast_,
+    broadcast_global_variables,
     broadcast_object,
     broadcast_object_fn,
     broadcast_variables,
@@ -85,6 +86,7 @@ __all__ = [
     "alltoall",
     "broadcast",
     "broadcast_",
+    "broadcast_global_variables",
     "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",

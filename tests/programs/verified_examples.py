@@ -20,7 +20,8 @@ EXAMPLES = [  # Each with that line's start, and the arguments for `verify`.
 ]
 
 folder = jobs.ROOT / "examples"
-others = {"task", "large_model"}  # That would leave this process with a limit on its memory.
+# One would leave this process with a limit on its memory, and the other has a stock step.
+others = {"task", "large_model", "fine_tune"}
 assert {name for name, *_ in EXAMPLES} == {path.stem for path in folder.glob("*.py")} - others
 scratch = tempfile.TemporaryDirectory()
 sys.path.insert(0, str(folder))

@@ -1,5 +1,7 @@
 """Horovod's conventions. Where Horovod itself still works, it is the reference."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -55,11 +57,36 @@ def test_results_and_gradients_are_those_of_horovod(mode):
     assert_close(found, results_and_gradients(installed, x))
 
 
-def test_integers_keep_their_type_also_when_sparse():
+@on_horovod
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32", "int64"])
+def test_scaled_sums_have_horovods_bits(dtype):
+    import horovod.tensorflow as installed
+
+    values = np.random.default_rng(0).uniform(-100, 100, (2 * SIZE, 40))
+    x = tf.constant(values * (1e6 if "int" in dtype else 1) * (RANK < 2), dtype=tf.float64)
+    x = tf.cast(x * OWN, dtype)
+    for name, factor in itertools.product(["allreduce", "reducescatter"], ["pre", "post"]):
+        ours, theirs = (
+            getattr(module, name)(x, op=module.Sum, **{f"{factor}scale_factor": 0.3141592653589})
+            for module in (horovod, installed)
+        )
+        assert (ours.dtype, ours.numpy().tobytes()) == (theirs.dtype, theirs.numpy().tobytes())
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("dtype", [tf.int8, tf.int32, tf.int64])
+def test_an_average_of_integers_does_not_overflow(mode, dtype):
+    own = tf.constant([[dtype.max, dtype.min, -LAST]] * SIZE, dtype)
+    for average in mode(lambda x: [hvd.allreduce(x), hvd.reducescatter(x)])(own):
+        assert (average.dtype, average[0].numpy().tolist()) == (dtype, [dtype.max, dtype.min, -1])
+
+
+def test_integers_keep_their_type_unless_they_are_a_sparse_average():
     slices = tf.IndexedSlices(tf.constant([-3 * SIZE * (RANK == 0) - LAST]), tf.constant([1]))
     narrow, sparse = horovod.grouped_allreduce([tf.constant(100, tf.int8), slices])
-    assert (narrow.dtype, sparse.dtype) == (tf.int8, tf.int32)
-    assert_close([narrow, sparse.values], [100, [-3 - (SIZE == 1)]], 0)
+    assert (narrow.dtype, sparse.dtype) == (tf.int8, tf.float64)
+    assert_close([narrow, sparse.values], [100, [-3 - 1 / SIZE]])
+    assert horovod.allreduce(slices, op=horovod.Sum).dtype == tf.int32
 
 
 @several_ranks

@@ -1,5 +1,6 @@
 """Horovod's callbacks, with its names and arguments."""
 
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -7,23 +8,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._base import compat, keras2
 from hvdtape._base.types import Nest, Variable
-from hvdtape._base.variables import VariableSet
 from hvdtape._job import current
-from hvdtape._keras.fit.rates import scale_momentum
-from hvdtape._keras.fit.trainer import attach
+from hvdtape._keras.fit.script import ScriptFit
 from hvdtape._keras.metrics.logs import to_json
 from hvdtape._public import topology
 
 
-class JoinsRanks(keras.callbacks.Callback):
-    """Gives the script's `fit` steps that keep collectives out of XLA and ranks in step."""
-
+class JoinsRanks(compat.AlsoForKeras2, keras.callbacks.Callback):
     def on_train_begin(self, logs: Nest = None) -> None:
-        self._trainer = attach(self.model)
-        self._pass = self._trainer.current_pass(training=True)
-        if not self._trainer.scope.in_fit:  # `distribute` has not prepared this fit.
-            self._pass.restart()
+        kind = keras2.support().ScriptFit if keras2.owns(self.model) else ScriptFit
+        self._fit: ScriptFit = kind(self.model)
 
 
 class BroadcastGlobalVariablesCallback(JoinsRanks):
@@ -59,15 +55,7 @@ class BroadcastGlobalVariablesCallback(JoinsRanks):
 
     def on_train_begin(self, logs: Nest = None) -> None:
         super().on_train_begin()
-        state = self._trainer.state
-        is_alone = state.process_set is current.ALONE
-        root = (
-            0
-            if is_alone
-            else current.place_of_root(self.root_rank, state.workers, state.process_set)
-        )
-        state.root, state.local = root, VariableSet(self.local_variables)
-        self._pass.needs_broadcast = True
+        self._fit.broadcast_first(self.root_rank, self.local_variables)
 
 
 class MetricAverageCallback(JoinsRanks):
@@ -91,7 +79,7 @@ class MetricAverageCallback(JoinsRanks):
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         own = to_json(logs)
-        ranks = self._trainer.state.exchange("MetricAverageCallback", own)
+        ranks = self._fit.exchange("MetricAverageCallback", own)
         for name in own:
             values = [found[name] for found in ranks if name in found]
             if any(value != own[name] for value in values):
@@ -147,9 +135,9 @@ class LearningRateScheduleCallback(JoinsRanks):
         super().on_train_begin()
         if self.staircase:
             return
-        self._trainer.rates.every_step = True
+        self._fit.change_rates_in_every_step()
         own = self.steps_per_epoch or self.params.get("steps") or 0
-        self._steps = max(self._trainer.state.exchange("steps_per_epoch", int(own)))
+        self._steps = max(self._fit.exchange("steps_per_epoch", int(own)))
         if not self._steps:
             raise ValueError(
                 f"The length of an epoch is unknown. Pass steps_per_epoch to {type(self).__name__}."
@@ -167,8 +155,7 @@ class LearningRateScheduleCallback(JoinsRanks):
         old, new = float(optimizer.learning_rate), self.initial_lr * self._multiplier_at(epoch)
         optimizer.learning_rate = new
         if self.momentum_correction and old:
-            scale_momentum(optimizer, new / old)
-            self._trainer.rates.momentum_factor *= new / old
+            self._fit.scale_momentum(new / old)
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
         logs["lr"] = float(self.model.optimizer.learning_rate)
@@ -222,7 +209,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             print(f"\nEpoch {epoch + 1}: the warm-up has ended at a rate of {logs['lr']:g}.")
 
 
-class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
+class BestModelCheckpoint(compat.AlsoForKeras2, keras.callbacks.ModelCheckpoint):
     """A `ModelCheckpoint` that keeps only the best model. Rank 0 writes it.
 
     Args:
@@ -263,6 +250,9 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has no file to write. Pass or set `filepath`.")
         self.filepath = str(self.filepath)
+        if keras2.owns(self.model) and getattr(self, "mode", None) == "auto":
+            # Its metrics do not say which way is better, so its own callbacks go by the name.
+            self.mode = "max" if re.search("acc|auc|fmeasure", self.monitor) else "min"
 
     def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:
         if self._writes():

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import keras
 
-from hvdtape._base import compat
+from hvdtape._base import compat, keras2
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._data.records import reading_together
 from hvdtape._job import current
@@ -58,6 +58,7 @@ def distribute(
         >>> history = hvd.distribute(model).fit(x, 2 * x, verbose=0)
         >>> hvd.assert_in_sync(model.weights)
     """
+    keras2.refuse(model, "hvd.distribute")
     if not isinstance(model, keras.Model):
         raise TypeError(f"model={model!r} is no Keras 3 model. Pass a compiled keras.Model.")
     if not model.compiled:

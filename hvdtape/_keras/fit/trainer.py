@@ -83,6 +83,9 @@ class Trainer:
         self.method = "auto"
         self.check: Callable[[Step, str, Nest], None] | None = None
         """For the first step of a `fit`."""
+        self.trains_together = True
+        """After an elastic change, Horovod's callbacks must ask again. A newcomer's `fit` that has
+        none of them is stock Keras's, so the others' must be too."""
         self.scope = Scope()
         self._passes: dict[bool, Pass] = {}
         self._data = {training: _Data() for training in (False, True)}
@@ -103,6 +106,7 @@ class Trainer:
             if members != self.state.members:
                 self.state.members, self.state.root = members, 0
                 self._passes.clear()
+                self.trains_together = not current.job().membership
         return self
 
     def current_pass(self, training: bool) -> Pass:
@@ -184,7 +188,8 @@ class Trainer:
         """Otherwise Keras's own function runs, at no cost."""
         several, together = bool(self.state.members.hops), self.scope.evaluates_together
         if training:
-            return several or bool(self.scope.decisions)
+            is_asked = self.trains_together or self.hook_options is not None
+            return (several and is_asked) or bool(self.scope.decisions)
         return several and (self.hook_options is not None if together is None else together)
 
     def _options(self, training: bool) -> PassOptions:

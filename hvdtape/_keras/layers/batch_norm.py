@@ -1,6 +1,7 @@
 """Batch normalization over the batches of all ranks."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import keras
@@ -15,23 +16,37 @@ from hvdtape._public.reductions import allreduce
 _Stock: TypeAlias = keras.layers.BatchNormalization
 
 
-class _StandsForStock(type(_Stock)):  # type: ignore[misc]
-    def __call__(cls, *args: Keyword, **kwargs: Keyword) -> keras.Layer:
-        if cls is not SyncBatchNormalization:
-            return super().__call__(*args, **kwargs)
-        # Keras's class itself, so that saved models open without hvdtape.
-        process_set, options = _split(kwargs)
-        layer = _Stock(*args, **options)
-        synchronize_layers(layer, process_set)
-        return layer
+def standing_for(stock: type, synchronize: Callable[[keras.Layer, Among], None]) -> type:
+    """A metaclass. Its class makes layers of `stock` itself, so that saved models open without
+    hvdtape. That class's subclasses are ordinary."""
 
-    def __instancecheck__(cls, value: object) -> bool:
-        if cls is SyncBatchNormalization and type(value) is _Stock:
-            return _is_synchronized(value)
-        return bool(super().__instancecheck__(value))
+    class StandsForStock(type(stock)):  # type: ignore[misc]
+        def __call__(cls, *args: Keyword, **kwargs: Keyword) -> keras.Layer:
+            if cls.__base__ is not stock:
+                return super().__call__(*args, **kwargs)
+            process_set, options = split_options(kwargs)
+            layer = stock(*args, **options)
+            synchronize(layer, process_set)
+            return layer
+
+        def __instancecheck__(cls, value: object) -> bool:
+            if cls.__base__ is stock and type(value) is stock:
+                return _is_synchronized(value)
+            return bool(super().__instancecheck__(value))
+
+    return StandsForStock
 
 
-class SyncBatchNormalization(_Stock, metaclass=_StandsForStock):
+def synchronize_layers(model: keras.Layer, process_set: Among = None) -> None:
+    """A layer that has a process set keeps it, unless another is given."""
+    for layer in compat.layers_of(model):
+        wants_it = isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized
+        if wants_it and (process_set or not _is_synchronized(layer)):
+            moments = functools.partial(_moments, layer, process_set)
+            compat.replace(layer, "BatchNormalization._moments", moments)
+
+
+class SyncBatchNormalization(_Stock, metaclass=standing_for(_Stock, synchronize_layers)):  # type: ignore[metaclass]
     """Batch normalization whose statistics are those of all ranks' batches together.
 
     Unless you subclass it, what you get is `keras.layers.BatchNormalization` itself, with
@@ -49,12 +64,12 @@ class SyncBatchNormalization(_Stock, metaclass=_StandsForStock):
     """
 
     def __init__(self, *args: Keyword, **kwargs: Keyword) -> None:
-        process_set, options = _split(kwargs)
+        process_set, options = split_options(kwargs)
         super().__init__(*args, **options)
         synchronize_layers(self, process_set)
 
 
-def _split(arguments: dict[str, Keyword]) -> tuple[Among, dict[str, Keyword]]:
+def split_options(arguments: dict[str, Keyword]) -> tuple[Among, dict[str, Keyword]]:
     """The process set, and the arguments for Keras."""
     options = {**arguments, "synchronized": True}
     if options.pop("fused", None):
@@ -62,17 +77,8 @@ def _split(arguments: dict[str, Keyword]) -> tuple[Among, dict[str, Keyword]]:
     return options.pop("process_set", None), options
 
 
-def synchronize_layers(model: keras.Layer, process_set: Among = None) -> None:
-    """A layer that has a process set keeps it, unless another is given."""
-    for layer in compat.layers_of(model):
-        wants_it = isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized
-        if wants_it and (process_set or not _is_synchronized(layer)):
-            moments = functools.partial(_moments, layer, process_set)
-            compat.replace(layer, "BatchNormalization._moments", moments)
-
-
 def _is_synchronized(layer: keras.Layer) -> bool:
-    return getattr(compat.get(layer, "BatchNormalization._moments"), "func", None) is _moments
+    return isinstance(compat.get(layer, "BatchNormalization._moments"), functools.partial)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -81,6 +87,13 @@ def _moments(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     rank = inputs.shape.rank
     axes = [axis for axis in range(rank) if axis != layer.axis % rank]
+    return joint_moments(inputs, axes, mask, process_set)
+
+
+def joint_moments(
+    inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None, process_set: Among
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The mean and the variance over these axes and all ranks, as vectors."""
     valid = tf.ones_like(inputs, tf.bool)
     if mask is not None:
         valid &= tf.cast(mask, tf.bool)[..., None]

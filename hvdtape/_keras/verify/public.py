@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import keras
 
-from hvdtape._base import compat
+from hvdtape._base import compat, keras2
 from hvdtape._base.log import logger
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._base.variables import is_seed, label
@@ -64,6 +64,7 @@ def verify(
         >>> hvd.verify(hvd.distribute(model), x, x)
         []
     """
+    keras2.refuse(model, "hvd.verify of a model")
     if unknown := set(fit_options) - set(inspect.signature(keras.Model.fit).parameters):
         raise TypeError(f"hvd.verify has no option {min(unknown)!r}, and neither has fit.")
     if isinstance(model, keras.Layer):
