@@ -91,11 +91,11 @@ def classifier(config, weights):
 hvd.init()
 keras.utils.set_random_seed(0)
 tokenizer = tokenizers.Tokenizer.from_file(fetch("tokenizer.json"))
-tokenizer.enable_truncation(LENGTH)
-tokenizer.enable_padding(length=LENGTH)
+tokenizer.truncation, tokenizer.padding = tokenizers.Truncation(max_length=LENGTH), None
+encode = tokenizer.compile().encode
 labels = {text: label for label, package in enumerate(PACKAGES) for text in docstrings(package)}
 order = np.random.default_rng(0).permutation(len(labels))
-x = np.array([found.ids for found in tokenizer.encode_batch(list(labels))], "int32")[order]
+x = keras.utils.pad_sequences([encode(text).ids for text in labels], LENGTH, padding="post")[order]
 y = np.array(list(labels.values()))[order]
 updates = len(x) * 4 // 5 // (BATCH * ACCUMULATION)
 split = updates * BATCH * ACCUMULATION

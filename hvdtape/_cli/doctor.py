@@ -194,7 +194,7 @@ def _collective_checks() -> dict[str, Callable[[], bool]]:
     def gradient(compression: str) -> tf.Tensor:
         variable = tf.Variable(own)
 
-        @hvd.function(jit_compile=True)
+        @hvd.function(jit_compile=True, autograph=False)
         def step() -> tf.Tensor:
             with hvd.DistributedGradientTape(compression=compression) as tape:
                 loss = variable * own

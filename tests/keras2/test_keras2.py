@@ -205,6 +205,17 @@ def test_local_layers_and_their_slots_stay_apart():
     hvdtape.assert_in_sync(model.layers[1].weights)
 
 
+def test_the_broadcast_takes_any_root_and_leaves_local_variables():
+    model = mlp("rmsprop", RANK)
+    model.trainable = False
+    model.compile("rmsprop", "mse")
+    local = model.layers[0].weights
+    callback = hvd.callbacks.BroadcastGlobalVariablesCallback(SIZE - 1, local_variables=local)
+    model.fit(*regression(2), callbacks=[callback], verbose=0)
+    own, last = (mlp("sgd", rank).get_weights() for rank in (RANK, SIZE - 1))
+    assert_close(model.get_weights(), own[:2] + last[2:], 0)
+
+
 def test_a_model_that_its_first_step_builds_is_broadcast_after_it():
     model = mlp(hvd.DistributedOptimizer(keras.optimizers.Adam()), RANK, has_input=False)
     fit(model, regression(4 * SIZE), 2 * SIZE)
