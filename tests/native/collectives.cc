@@ -131,8 +131,9 @@ void test_owners(Group& group) {
     for (size_t rank = 1; rank < group.size(); ++rank) {
       const size_t first = start_of(rank) * sizeof(float);
       const size_t rest = (start_of(rank + 1) * sizeof(float)) - first - 12;
-      pieces[rank] = {{whole.input + first, whole.result + first, 12},
-                      {whole.input + first + 12, whole.result + first + 12, rest}};
+      pieces[rank] = {
+          {.input = whole.input + first, .result = whole.result + first, .bytes = 12},
+          {.input = whole.input + first + 12, .result = whole.result + first + 12, .bytes = rest}};
     }
     reduce_to_owners(group, sum_in(format, group.rank()), pieces);
     for (Operand& piece : pieces[group.rank()]) piece.result = nullptr;
