@@ -19,6 +19,10 @@ from hvdtape._keras2.stand_in import Optimizer, Pairs, StandIn, is_legacy, leaf_
 from hvdtape._training.hook import Hook, HookOptions
 
 _SWITCHES = ("skip_gradients_aggregation", "experimental_aggregate_gradients")
+_GRADIENT_METHODS = (
+    ("Optimizer2.compute_gradients", "Optimizer2.aggregate_gradients"),
+    ("LegacyOptimizer2._compute_gradients", "LegacyOptimizer2._aggregate_gradients"),
+)
 _Given = Iterable[tuple[Gradient, tf.Variable]]
 
 
@@ -73,12 +77,12 @@ class _Methods:
             self._install(wrapper)
 
     def _install(self, optimizer: Optimizer) -> None:
-        kind = "LegacyOptimizer2._" if is_legacy(optimizer) else "Optimizer2."
+        compute, aggregate = _GRADIENT_METHODS[is_legacy(optimizer)]
         methods: dict[str, Callable[..., Keyword]] = {
             "Optimizer2.apply_gradients": self.apply_gradients,
             "Optimizer2.minimize": self.minimize,
-            f"{kind}compute_gradients": self.compute_gradients,
-            f"{kind}aggregate_gradients": self.aggregate_gradients,
+            compute: self.compute_gradients,
+            aggregate: self.aggregate_gradients,
         }
         self._stock = {}
         for entry, method in methods.items():

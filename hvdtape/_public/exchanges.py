@@ -1,6 +1,5 @@
 """The collectives that give each rank rows of its own. They are differentiable."""
 
-import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -125,23 +124,14 @@ def grouped_reducescatter(
     values = [_with_rows("reducescatter", tensor) for tensor in tensors]
     for value in values:
         reducible(value.dtype)
-    if parsed is Average and integers.has_dense_integers(values):
-        again = functools.partial(
-            grouped_reducescatter,
-            compression=compression,
-            prescale_factor=prescale_factor,
-            postscale_factor=postscale_factor,
-            name=name,
-            process_set=process_set,
-        )
-        return integers.average(again, values, current.route(process_set).size)
     values = [times(value, prescale_factor) for value in values]
     processes = current.processes_only("reducescatter", process_set)
     if processes is None or not values:
         return [times(value, postscale_factor) for value in values]
     route = current.route_over(processes)
     weight = route.weight(parsed)
-    values = [scale(value, weight and weight.factor) for value in values]
+    given = [scale(value, weight and weight.factor) for value in values]
+    values = integers.widen(given, route.size) if parsed is Average else given
 
     def scatter(own: Tensors, codec: Codec = Compression.none, name: str | None = None) -> Tensors:
         return exchanges.reducescatter(processes, own, parsed, codec, name)
@@ -157,6 +147,7 @@ def grouped_reducescatter(
     with compat.stop_recording():
         parts = scatter(values, codec, name)
     parts = linear(route, on_present(scatter), gather, values, parts)
+    parts = integers.narrow(parts, given, route.size) if parsed is Average else parts
     return [times(part, postscale_factor) for part in parts]
 
 

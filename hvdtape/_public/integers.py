@@ -1,35 +1,37 @@
 """Averages integers whose sum would overflow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtape._base.ops import Average, Sum
+_HALF = 2**32
 
 
-def has_dense_integers(values: Sequence[tf.Tensor]) -> bool:
-    return any(map(_is_dense_integer, values))
+def widen(values: Sequence[tf.Tensor], members: int) -> list[tf.Tensor]:
+    """What to average in their place. A value of 64 bits travels as two halves, along a new last
+    axis. They are multiplied by `members`, so that their averages are their exact sums."""
+
+    def wide(value: tf.Tensor) -> tf.Tensor:
+        if value.dtype.size < 8:
+            return tf.cast(value, tf.int64)
+        return tf.cast(tf.stack([value // _HALF, value % _HALF], -1), tf.int64) * members
+
+    return [wide(value) if _is_dense_integer(value) else value for value in values]
 
 
-def average(
-    reduce: Callable[..., list[tf.Tensor]], values: Sequence[tf.Tensor], members: int
+def narrow(
+    averages: Sequence[tf.Tensor], values: Sequence[tf.Tensor], members: int
 ) -> list[tf.Tensor]:
-    """`reduce` takes tensors and an `op`. Each integer is divided first, and its remainder is
-    summed apart, so the result is that of the exact sum, rounded down."""
-    integers = list(filter(_is_dense_integer, values))
-    wide = [v if v.dtype.size == 8 else tf.cast(v, tf.int64) for v in integers]
-    sums = iter(
-        reduce(
-            [tf.cast(part, tf.int64) for v in wide for part in (v // members, v % members)], op=Sum
-        )
-    )
-    others = iter(reduce([value for value in values if not _is_dense_integer(value)], op=Average))
-    return [
-        tf.cast(next(sums) + next(sums) // members, value.dtype)
-        if _is_dense_integer(value)
-        else next(others)
-        for value in values
-    ]
+    """The averages of `values`, rounded down, from those of what `widen` gave."""
+
+    def whole(average: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        if dtype.size == 8:
+            high, low = tf.unstack(average, 2, axis=-1)
+            average = high // members * _HALF + (high % members * _HALF + low) // members
+        return tf.cast(average, dtype)
+
+    pairs = zip(averages, values, strict=True)
+    return [whole(found, v.dtype) if _is_dense_integer(v) else found for found, v in pairs]
 
 
 def _is_dense_integer(value: tf.Tensor) -> bool:

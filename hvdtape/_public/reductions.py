@@ -92,16 +92,6 @@ def grouped_allreduce(
             raise ValueError(f"op={op.value!r} needs dense tensors. Use tf.convert_to_tensor.")
         if op is Adasum and value.dtype.is_integer:
             raise TypeError(f"Adasum cannot reduce {value.dtype.name}. Cast it to a float.")
-    if op is Average and integers.has_dense_integers(values):
-        again = functools.partial(
-            grouped_allreduce,
-            compression=compression,
-            prescale_factor=prescale_factor,
-            postscale_factor=postscale_factor,
-            name=name,
-            process_set=process_set,
-        )
-        return integers.average(again, values, current.route(process_set).size)
     codec = parse_compression(compression)
     dtypes = {value.dtype for value in values}
     if codec is Compression.none and len(dtypes) == 1:
@@ -112,7 +102,8 @@ def grouped_allreduce(
         dense = (value for value in values if isinstance(value, tf.Tensor))
         route.workers.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
     weight = route.weight(op) if op in (Sum, Average, Adasum) else None
-    values = [times(value, prescale_factor) for value in values]
+    scaled = [times(value, prescale_factor) for value in values]
+    values = integers.widen(scaled, route.size) if op is Average else scaled
 
     def weighed(cotangents: list[Gradient]) -> list[Gradient]:
         return [scale(total, weight and weight.factor) for total in reducing(route, op)(cotangents)]
@@ -127,14 +118,15 @@ def grouped_allreduce(
     if op in (Sum, Average):
         with compat.stop_recording():
             totals = reduce_tensors(route, values, options, weight)
-        repeat = on_present(lambda own: reduce_tensors(route, own, Options(op), weight))
-        totals = linear(route, repeat, weighed, values, totals)
+        again = on_present(lambda own: reduce_tensors(route, own, Options(op), weight))
+        totals = linear(route, again, weighed, values, totals)
     else:
         if op is not Adasum and (active := route.weight(Sum)):
             values = [tf.where(active.factor > 0, v, neutral(v.dtype, op)) for v in values]
         totals = with_adjoint(
             lambda: reduce_tensors(route, values, options, weight), values, adjoint
         )
+    totals = integers.narrow(totals, scaled, route.size) if op is Average else totals
     return [times(total, postscale_factor) for total in totals]
 
 

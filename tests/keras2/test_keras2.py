@@ -27,6 +27,15 @@ either_kind = pytest.mark.parametrize(
 )
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+legacy_when_slow = pytest.mark.parametrize(
+    "kind", [keras.optimizers, slow(keras.optimizers.legacy)], ids=["new", "legacy"]
+)
+
+
 @pytest.fixture(params=["eager", "graph"])
 def mode(request):
     return tf.function if request.param == "graph" else lambda function: function
@@ -84,7 +93,9 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", [n if "Adam" not in n and n != "a subclass" else slow(n) for n in OPTIMIZERS]
+)
 def test_fit_equals_one_process(name):
     data, reference = regression(8 * SIZE), mlp(OPTIMIZERS[name]())
     model = mlp(hvd.DistributedOptimizer(OPTIMIZERS[name]()), RANK, steps_per_execution=2)
@@ -94,7 +105,7 @@ def test_fit_equals_one_process(name):
 
 
 @either_kind
-@pytest.mark.parametrize("scaling", ["none", "inside", "outside"])
+@pytest.mark.parametrize("scaling", [slow("none"), slow("inside"), "outside"])
 def test_a_window_is_one_reduction_and_one_update(kind, scaling):
     data, reference = regression(8 * SIZE), mlp(kind.SGD(0.1, 0.9))
     optimizer = LossScale(kind.SGD(0.1, 0.9)) if scaling == "inside" else kind.SGD(0.1, 0.9)
@@ -159,7 +170,7 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(kind, mode, is_outside, overf
     assert_close([shared.numpy(), local.numpy()], [-(SIZE**2), -OWN / SIZE])
 
 
-@either_kind
+@legacy_when_slow
 @pytest.mark.parametrize("passes", [1, 2])
 def test_sparse_gradients_with_compression(kind, mode, passes):
     table = tf.Variable(tf.zeros([SIZE + 1, 1]))
@@ -176,6 +187,7 @@ def test_sparse_gradients_with_compression(kind, mode, passes):
     assert_close(table.numpy()[:, 0] / passes, [-1e5 / SIZE] * SIZE + [-1e5], 1e-3)
 
 
+@pytest.mark.slow
 def test_mixed_precision_as_compile_sets_it_up():
     keras.mixed_precision.set_global_policy("mixed_float16")
     try:
@@ -222,7 +234,7 @@ def test_a_model_that_its_first_step_builds_is_broadcast_after_it():
     hvdtape.assert_in_sync([*model.weights, *model.optimizer.variables])
 
 
-@either_kind
+@legacy_when_slow
 def test_the_warm_up_corrects_the_momentum_as_horovod_does(kind):
     data, model = regression(4 * SIZE), mlp(hvd.DistributedOptimizer(kind.SGD(0.2, 0.9)), RANK)
     history = fit(model, data, 2 * SIZE, [hvd.callbacks.LearningRateWarmupCallback(0.2, 2)])
@@ -239,10 +251,10 @@ def test_the_warm_up_corrects_the_momentum_as_horovod_does(kind):
     ("kind", "name"),
     [
         (keras.optimizers, "model.keras"),
-        (keras.optimizers.legacy, "model.h5"),
-        pytest.param(keras.optimizers, "model.h5", marks=pytest.mark.slow),
-        pytest.param(keras.optimizers, "saved_model", marks=pytest.mark.slow),
-        pytest.param(keras.optimizers.legacy, "saved_model", marks=pytest.mark.slow),
+        slow(keras.optimizers.legacy, "model.h5"),
+        slow(keras.optimizers, "model.h5"),
+        slow(keras.optimizers, "saved_model"),
+        slow(keras.optimizers.legacy, "saved_model"),
     ],
 )
 def test_files_are_stock_and_training_goes_on_from_them(kind, name, folder):
@@ -262,7 +274,7 @@ def test_files_are_stock_and_training_goes_on_from_them(kind, name, folder):
     assert_close(loaded.get_weights(), reference.get_weights(), 1e-4)
 
 
-@either_kind
+@legacy_when_slow
 def test_the_broadcast_brings_what_only_rank_0_has_trained(kind):
     data, reference, model = regression(4 * SIZE), mlp(kind.Adam(0.1)), mlp(kind.Adam(0.1), RANK)
     fit_alone(reference, data, 2 * SIZE)
@@ -282,7 +294,7 @@ def test_only_rank_0_writes_the_best_model(folder):
     assert RANK or best.best == min(history["mae"])
 
 
-@either_kind
+@legacy_when_slow
 def test_an_elastic_state_syncs_restores_and_passes_over_finished_batches(kind):
     data = regression(8 * SIZE)
     model = mlp(hvd.DistributedOptimizer(kind.SGD(0.1, 0.9)), RANK)

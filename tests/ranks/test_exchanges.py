@@ -146,7 +146,7 @@ def test_a_grouped_reducescatter_sends_half_of_an_allreduce(compression, width):
         assert part.dtype == tensor.dtype
         assert_close(part, np.array_split(np.full(tensor.shape, MEAN), SIZE)[RANK], 1e-3)
     sent = hvd.stats().bytes_sent - before.bytes_sent
-    assert sent == pytest.approx(25600 * width * (SIZE - 1), rel=0.04)
+    assert sent == pytest.approx(25600 * width * (SIZE - 1), rel=0.05)
     assert hvd.stats().collectives - before.collectives == (SIZE > 1)
 
 

@@ -1,7 +1,5 @@
 """Horovod's conventions. Where Horovod itself still works, it is the reference."""
 
-import itertools
-
 import keras
 import numpy as np
 import pytest
@@ -65,12 +63,12 @@ def test_scaled_sums_have_horovods_bits(dtype):
     values = np.random.default_rng(0).uniform(-100, 100, (2 * SIZE, 40))
     x = tf.constant(values * (1e6 if "int" in dtype else 1) * (RANK < 2), dtype=tf.float64)
     x = tf.cast(x * OWN, dtype)
-    for name, factor in itertools.product(["allreduce", "reducescatter"], ["pre", "post"]):
-        ours, theirs = (
-            getattr(module, name)(x, op=module.Sum, **{f"{factor}scale_factor": 0.3141592653589})
-            for module in (horovod, installed)
-        )
-        assert (ours.dtype, ours.numpy().tobytes()) == (theirs.dtype, theirs.numpy().tobytes())
+    for factor in ({"prescale_factor": np.pi / 10}, {"postscale_factor": np.pi / 10}):
+        theirs = installed.allreduce(x, op=installed.Sum, **factor).numpy()
+        whole = horovod.allreduce(x, op=horovod.Sum, **factor)
+        part = horovod.reducescatter(x, op=horovod.Sum, **factor)
+        assert whole.numpy().tobytes() == theirs.tobytes()
+        assert part.numpy().tobytes() == theirs[2 * RANK : 2 * RANK + 2].tobytes()
 
 
 @pytest.mark.contract
