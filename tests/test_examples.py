@@ -1,5 +1,6 @@
 import gzip
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -102,6 +103,7 @@ def test_a_model_that_fits_its_memory_only_with_sharded_state():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="its tokenizer needs Python 3.11")
 def test_fine_tuning_is_pre_empted_goes_on_and_exports(tmp_path):
     job = jobs.start("horovodrun", 2, "examples/fine_tune.py", tmp_path)
     job.wait_for("Epoch 2/")
