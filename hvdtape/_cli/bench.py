@@ -93,11 +93,12 @@ def _allreduces(megabytes: int) -> dict[str, Callable[[], object]]:
                 outputs = [variable.value() for variable in variables]
             return list(tape.gradient(outputs, variables, gradients))
 
-        return functools.partial(tf.function(step, autograph=False), tensors)
+        traced = tf.function(step, autograph=False).get_concrete_function(tensors)
+        return functools.partial(traced, tensors)
 
     shapes = [(1000, 1000)] * (megabytes // 4) + [(500, 500)] * (megabytes % 4)
     tensors = [tf.random.normal(shape) for shape in shapes]
-    variables = list(map(tf.Variable, tensors))
+    variables = [tf.Variable(tf.zeros(shape)) for shape in shapes]
     return {name: allreduce(codec) for name, codec in steady_codecs().items()}
 
 
