@@ -137,15 +137,17 @@ def test_sharded_state_takes_a_reducescatter_and_an_allgather_on_the_device(xla,
 
 def is_computed_on_the_host(op):
     """Whether TensorFlow's kernel for a GPU takes the first input in host memory."""
-    return any(
-        kernel.device_type in ("GPU", "DEFAULT")
-        and op.op_def.input_arg[0].name in kernel.host_memory_arg
+    fitting = {
+        kernel.device_type: kernel
+        for kernel in kernels.get_registered_kernels_for_op(op.type).kernel
+        if kernel.device_type in ("GPU", "DEFAULT")
         and all(
             op.get_attr(limit.name).as_datatype_enum in limit.allowed_values.list.type
             for limit in kernel.constraint
         )
-        for kernel in kernels.get_registered_kernels_for_op(op.type).kernel
-    )
+    }
+    kernel = fitting.get("GPU") or fitting.get("DEFAULT")
+    return bool(kernel) and op.op_def.input_arg[0].name in kernel.host_memory_arg
 
 
 @on_horovod
@@ -158,7 +160,8 @@ def test_a_gpu_would_keep_sparse_rows_on_the_device(compression):
 
     specs = tf.TensorSpec([None, 8]), tf.TensorSpec([None], tf.int64)
     graph = tf.function(reduce).get_concrete_function(*specs).graph
-    with_rows = [op for op in graph.get_operations() if op.inputs and None in op.inputs[0].shape]
+    operations = [op for op in graph.get_operations() if op.inputs]
+    with_rows = [op for op in operations if not op.inputs[0].shape.is_fully_defined()]
     on_host = [op.name for op in with_rows if is_computed_on_the_host(op)]
     assert on_host == ["witness"] * tf.test.is_built_with_cuda()
 
