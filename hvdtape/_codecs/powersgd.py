@@ -27,6 +27,7 @@ class PowerSGD(Uncompressed):
     """What it does not take, such as a sparse gradient, travels uncompressed."""
 
     keeps_state = True
+    reduces_to_owners = False  # Every rank needs the whole factors for its residual.
 
     def __init__(self, rank: int, start_step: int) -> None:
         super().__init__(f"powersgd(rank={rank}, start_step={start_step})")
