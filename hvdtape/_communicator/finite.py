@@ -19,7 +19,7 @@ _REST_PER_SECOND_OF_WORK = 200
 class FiniteCheck:
     def __init__(self) -> None:
         self._variables: weakref.WeakValueDictionary[int, Variable] = weakref.WeakValueDictionary()
-        self._next_look = 0.0
+        self._next_look = self._last_took = 0.0
         self._warned = False
 
     def watch(self, variables: Sequence[Variable]) -> None:
@@ -31,7 +31,10 @@ class FiniteCheck:
         began = time.monotonic()
         if began >= self._next_look:
             self._look(host_only=True)
-            self._next_look = began + (time.monotonic() - began) * _REST_PER_SECOND_OF_WORK
+            took = time.monotonic() - began
+            # One look may have waited long for the GIL or a variable, which is no work.
+            self._next_look = began + min(took, self._last_took) * _REST_PER_SECOND_OF_WORK
+            self._last_took = took
 
     def look_everywhere(self) -> None:
         """For the main thread, when no step is under way."""

@@ -1,11 +1,14 @@
 import logging
+import threading
 import time
+import types
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._communicator import finite
 from tests.models import assert_close
 from tests.ranks.world import (
     FP16_BY_ALLREDUCE,
@@ -15,6 +18,7 @@ from tests.ranks.world import (
     OWN,
     RANK,
     SIZE,
+    communicator,
     gradient,
     logged,
     mismatch,
@@ -162,7 +166,10 @@ def test_the_hook_warns_once_of_a_forgotten_broadcast(any_mode, broadcasts):
     assert sum("'forgotten'" in message for message in messages) == (RANK == 0 and not broadcasts)
 
 
-def test_one_warning_says_that_every_rank_has_a_nan():
+def test_one_warning_says_that_every_rank_has_a_nan(monkeypatch):
+    # The variables of all earlier tests would earn the check a long rest.
+    monkeypatch.setattr(finite, "_REST_PER_SECOND_OF_WORK", 0)
+    monkeypatch.setattr(communicator().finite_check, "_next_look", 0)
     with tf.device("/CPU:0"):  # Weights on a device are looked at only between epochs.
         w, optimizer = weight(name="spoiled"), hvd.DistributedOptimizer(sgd())
     with logged() as messages:
@@ -173,6 +180,23 @@ def test_one_warning_says_that_every_rank_has_a_nan():
         while RANK == 0 and not messages and time.monotonic() < deadline:
             time.sleep(0.1)
     assert sum("'spoiled' holds inf or NaN" in message for message in messages) == (RANK == 0)
+
+
+def test_a_look_for_nan_that_was_held_up_does_not_put_off_the_next(monkeypatch):
+    with tf.device("/CPU:0"):
+        w, check = weight(name="late"), finite.FiniteCheck()
+    check.watch([w])
+    readings, own = iter([0, 0.001, 1, 31, 32, 32.001]), threading.current_thread()
+
+    def monotonic():  # The job's own check reads this clock too.
+        return next(readings) if threading.current_thread() is own else time.monotonic()
+
+    monkeypatch.setattr(finite, "time", types.SimpleNamespace(monotonic=monotonic))
+    check.poll(), check.poll()
+    w.assign(np.nan)
+    with logged() as messages:
+        check.poll()
+    assert any("'late' holds inf or NaN" in message for message in messages)
 
 
 def test_debug_logging_shows_each_collective(mode):
