@@ -128,15 +128,10 @@ def test_work_in_a_set_is_no_stall_and_a_stall_is_reported_for_its_set(engine):
     assert_ended(result, 40, "rank 1 is well", stall + r"Missing ranks: 2\.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "way"),
-    [
-        ("mpi4py", "communicator"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in itertools.product(jobs.ENGINES, ["ranks", "mismatch"])
-        ),
-    ],
+    [("mpi4py", "communicator"), *itertools.product(jobs.ENGINES, ["ranks", "mismatch"])],
 )
 def test_init_with_process_sets_starts_no_device(engine, way):
     jobs.succeed(engine, 3, "tests/programs/sets_at_start.py", way)

@@ -7,7 +7,7 @@ from tests.jobs import SUITE_DEADLINE
 
 # Without -s, pytest would swallow what the watchdog says of a hang.
 PYTEST = ["-m", "pytest", "-xsq", "--color=no", "-p", "no:cacheprovider", "-W", "ignore"]
-EVERYTHING = "slow or not slow"
+EVERYTHING = "not many_draws"
 NO_SHARING = {"HVDTAPE_SHARED_MEMORY": "0"}
 slow = pytest.mark.slow
 
@@ -33,13 +33,10 @@ def test_horovod_with_mpi_and_no_shared_memory():
     run_suite("horovod-mpi", 2, "tests/ranks", "(contract or graph_ops) and not slow", **NO_SHARING)
 
 
-def test_horovod_with_gloo_on_two_hosts():
-    run_suite("horovod-gloo", 3, "tests/ranks", "contract and not slow", TEST_HOSTS="aba")
-
-
-def test_the_mpi_engine_on_two_hosts():
+@pytest.mark.parametrize(("engine", "hosts"), [("horovod-gloo", "aba"), ("mpi4py", "aab")])
+def test_three_ranks_on_two_hosts(engine, hosts):
     files = [f"tests/ranks/test_{name}.py" for name in ("engine", "exchanges", "native")]
-    run_suite("mpi4py", 3, " ".join(files), "contract and not slow", TEST_HOSTS="aab")
+    run_suite(engine, 3, " ".join(files), "contract and not slow", TEST_HOSTS=hosts)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +58,16 @@ def test_the_full_matrix(engine, hosts):
 
 
 @slow
+@pytest.mark.parametrize(("engine", "hosts"), [("mpi4py", "aa"), ("horovod-mpi", "aba")])
+def test_many_draws_of_the_property_tests(engine, hosts):
+    run_suite(engine, len(hosts), "tests/ranks", "many_draws", TEST_HOSTS=hosts)
+
+
+@slow
 @pytest.mark.parametrize("engine", jobs.ENGINES)
 @pytest.mark.parametrize("hosts", ["aaaaaaaa", "aaabbbcc", "abcdefgh"])
 def test_eight_ranks(engine, hosts):
-    run_suite(engine, 8, "tests/ranks", "many_ranks", TEST_HOSTS=hosts)
+    run_suite(engine, 8, "tests/ranks", "many_ranks and not many_draws", TEST_HOSTS=hosts)
 
 
 @slow

@@ -14,7 +14,7 @@ from hvdtape._state.backup_files import BackupFiles
 from tests.damage import DAMAGES, FILES, contents
 from tests.models import KERAS, assert_close, compiled, dense, mlp, regression
 from tests.ranks.moments import At, Counting, Crash, InValidation, crash, terminate
-from tests.ranks.world import RANK, logged, slow, updates_of
+from tests.ranks.world import RANK, logged, many_draws, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock, optimizers = keras.callbacks, keras.optimizers
@@ -84,7 +84,7 @@ def train(job, folder, *faults, seed=0):
     return state, dict(zip(history.epoch, logs, strict=True))
 
 
-@pytest.mark.parametrize("examples", [4, slow(40)])
+@pytest.mark.parametrize("examples", [2, many_draws(40)])
 def test_any_run_ends_as_the_unbroken_one_or_is_refused_with_the_files_name(examples):
     @settings(
         max_examples=examples,

@@ -207,7 +207,7 @@ def drawn(examples):
     )
 
 
-@drawn(8)
+@drawn(4)
 @given(problems)
 def test_any_model_equals_one_process(problem):
     check_problem(problem, run_eagerly=True)

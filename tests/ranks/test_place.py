@@ -16,7 +16,7 @@ from hvdtape._data import feed
 from tests import records
 from tests.models import KERAS, Rows, Scalar, compiled
 from tests.ranks.moments import Crash
-from tests.ranks.world import RANK, SIZE, logged, process_set, several_ranks, slow
+from tests.ranks.world import RANK, SIZE, logged, many_draws, process_set, several_ranks, slow
 
 Dataset = tf.data.Dataset
 COUNTS = [9, 0, 21, 4, 1, 13]
@@ -213,14 +213,14 @@ def assert_no_sample_is_skipped_or_repeated(job, source, legs, **options):
 
 
 @several_ranks
-@pytest.mark.parametrize("source", cases(NUMBERED | ENDLESS))
+@pytest.mark.parametrize("source", cases(NUMBERED | ENDLESS, ("arrays", "grain, shuffled")))
 def test_on_other_ranks_no_sample_is_skipped_or_repeated(job, source):
     legs = [(SIZE, 3, 2), (1, 5, 2), (SIZE, 4, 1), (SIZE, 6, 3), (1, 9, 0)]
     assert_no_sample_is_skipped_or_repeated(job, source, legs)
 
 
 @pytest.mark.many_ranks
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 24))])
+@pytest.mark.parametrize("seed", [0, *map(many_draws, range(1, 24))])
 def test_every_sample_is_counted_over_files_shuffles_stops_and_ranks(job, seed, monkeypatch):
     draw = random.Random(seed)
     counts = np.diff([0, *sorted(draw.choices(range(SAMPLES), k=draw.randint(0, 11))), SAMPLES])

@@ -211,7 +211,7 @@ class Remembering(keras.layers.Layer):
         return result
 
 
-@pytest.mark.parametrize("layer", [lambda: dense(4, 3, lora_rank=4), Forgetful, Remembering])
+@pytest.mark.parametrize("layer", [lambda: dense(4, 3, lora_rank=4), slow(Forgetful), Remembering])
 def test_what_keras_weights_file_loses_is_kept(tmp_path, layer):
     def train(callbacks, seed):
         keras.utils.set_random_seed(seed)

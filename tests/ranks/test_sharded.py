@@ -30,6 +30,7 @@ from tests.ranks.world import (
     RANK,
     SIZE,
     as_one_program,
+    many_draws,
     mismatch,
     process_set,
     several_ranks,
@@ -176,7 +177,7 @@ def test_a_step_sends_the_bytes_of_an_allreduce_and_a_rank_holds_its_share():
 
 
 @pytest.mark.many_ranks
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 40))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(many_draws, range(3, 40))])
 def test_sharded_and_plain_runs_are_equal(seed):
     draw = random.Random(seed)
     kind, wrap = (
@@ -224,7 +225,7 @@ def test_sharded_and_plain_runs_are_equal(seed):
             assert_close(train(True), train(False), 3e-4)
 
 
-@pytest.mark.parametrize("way", ["tape", "skip", slow("powersgd"), slow("adasum")])
+@pytest.mark.parametrize("way", ["tape", "skip", "powersgd", slow("adasum")])
 def test_gradients_that_every_rank_gets_whole(way):
     def train(shards):
         variables, options = make_variables(), {"op": hvd.Adasum} if way == "adasum" else {}
@@ -322,7 +323,7 @@ def test_model_checkpoint_writes_stock_files(tmp_path, save_freq):
         )
 
 
-@pytest.mark.parametrize(("first", "second"), [(True, True), (True, False), slow(False, True)])
+@pytest.mark.parametrize(("first", "second"), [(True, True), slow(True, False), slow(False, True)])
 def test_a_backup_resumes_with_and_without_sharding(tmp_path, first, second):
     def train(seed, shards, *callbacks):
         optimizer = optimizers.Adam(0.05, gradient_accumulation_steps=2, use_ema=True)

@@ -20,7 +20,7 @@ from hvdtape._reduction.route import Route
 from hvdtape._state.snapshot import SnapshotsInPlace, restore
 from hvdtape._training.hook import Hook
 from tests.models import assert_close, batches, compiled, mlp, regression
-from tests.ranks.world import MEAN, OWN, TOTAL, gradient, several_ranks, sgd, weight
+from tests.ranks.world import MEAN, OWN, TOTAL, gradient, several_ranks, sgd, slow, weight
 
 pytestmark = several_ranks
 
@@ -109,7 +109,7 @@ def test_a_tensorflow_1_graph_is_refused_and_leaves_nothing_behind():
         assert_close(run([tf.constant(OWN)] * 2), [MEAN] * 2)
 
 
-@pytest.mark.parametrize("compression", ["none", "fp16"])
+@pytest.mark.parametrize("compression", [slow("none"), "fp16"])
 def test_eager_calls_with_ever_new_shapes_keep_no_graphs(compression):
     def graphs_after(sizes):
         for size in sizes:

@@ -48,6 +48,11 @@ def slow(*values, **options):
     return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
+def many_draws(value):
+    """The long form of a property test, which takes minutes and hardly depends on the engine."""
+    return pytest.param(value, marks=[pytest.mark.slow, pytest.mark.many_draws])
+
+
 def on_horovod(test):
     """Only Horovod's collectives are graph ops."""
     skip = pytest.mark.skipif(SIZE == 1 or hvd.backend() != "horovod", reason="needs Horovod")
