@@ -20,6 +20,14 @@ TINY = np.finfo(np.float32).tiny
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 
+def test_tensorflow_orders_only_the_ops_that_wait_for_other_ranks():
+    """A header that came after its call's messages would wait for ranks that wait for it."""
+    ops, graph = library.load().ops, tf.Graph()
+    with graph.as_default():
+        begin, agree = (op([0], [tf.int32])[0].op for op in (ops.hvdtape_begin, ops.hvdtape_agree))
+    assert (begin.op_def.is_stateful, agree.op_def.is_stateful) == (False, True)
+
+
 @pytest.fixture(params=library.INSTRUCTIONS, scope="module")
 def instructions(request):
     number = library.INSTRUCTIONS.index(request.param)

@@ -170,7 +170,8 @@ void register_op(const Op& op, Compute* function) {
   TF_OpDefinitionBuilderAddAttr(builder, "Tout: list(type)");
   TF_OpDefinitionBuilderAddInput(builder, "inputs: Tin");
   TF_OpDefinitionBuilderAddOutput(builder, "output: Tout");  // As XlaCallModule, its stand-in.
-  TF_OpDefinitionBuilderSetIsStateful(builder, op.is_stateful);
+  // TensorFlow 2.16 takes false for true, and would then run a header after its call's messages.
+  if (op.is_stateful) TF_OpDefinitionBuilderSetIsStateful(builder, true);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, TF_ShapeInferenceContextSetUnknownShape);
   TF_RegisterOpDefinition(builder, status.get());
   TF_RegisterKernelBuilder(op.name, TF_NewKernelBuilder(op.name, "CPU", nullptr, function, nullptr),
