@@ -285,8 +285,10 @@ def test_the_broadcast_brings_what_only_rank_0_has_trained(kind):
     assert_close(model.get_weights(), reference.get_weights(), 1e-4)
 
 
-def test_only_rank_0_writes_the_best_model(folder):
-    best = hvd.callbacks.BestModelCheckpoint("mae", filepath=folder / f"{RANK}.h5")
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_only_rank_0_writes_the_best_model(folder, weights_only):
+    path = folder / f"{RANK}.h5"  # An ending that Keras 3 refuses for weights.
+    best = hvd.callbacks.BestModelCheckpoint("mae", 0, weights_only, filepath=path)
     model = mlp(hvd.DistributedOptimizer(keras.optimizers.SGD(0.01)), metrics=["mae"])
     history = fit(model, regression(4 * SIZE), 2 * SIZE, [best])
     hvdtape.barrier()

@@ -239,11 +239,10 @@ class BestModelCheckpoint(compat.AlsoForKeras2, keras.callbacks.ModelCheckpoint)
         save_freq: int | str = "epoch",
         filepath: str | Path | None = None,
     ) -> None:
-        # Keras checks the path's ending at once, so it gets a stand-in.
+        # Keras 3 checks the path's ending at once. Keras 2 takes any, and the path may come later.
         stand_in = "best.weights.h5" if save_weights_only else "best.keras"
-        super().__init__(
-            filepath or stand_in, monitor, verbose, True, save_weights_only, mode, save_freq
-        )
+        checked = filepath if filepath and not keras2.is_tf_keras() else stand_in
+        super().__init__(checked, monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath = filepath
 
     def on_train_begin(self, logs: Nest = None) -> None:
