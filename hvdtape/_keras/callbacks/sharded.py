@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 
 import keras
 
@@ -90,13 +91,19 @@ def swap_together(
     if not job.same("swaps"):
         raise ValueError("With shard_optimizer_state=True, give SwapEMAWeights to every rank.")
 
-    def together(stock: Callable[[], None]) -> None:
+    def together(callback: keras.callbacks.Callback, stock: Callable[[], None]) -> None:
+        # Older Keras pairs the averages with the model's variables, so it is shown the parts.
+        optimizer = callback.model.optimizer
+        inner = getattr(optimizer, "inner_optimizer", optimizer)
+        parts = compat.built_variables(inner)
         with contextlib.ExitStack() as stack:
+            stack.callback(callback.set_model, callback.model)
+            callback.set_model(SimpleNamespace(optimizer=optimizer, trainable_variables=parts))
             for sharding in state.shardings:
                 stack.enter_context(sharding.editing())
             stock()
 
     for callback in (c for c in callbacks if isinstance(c, keras.callbacks.SwapEMAWeights)):
         for entry in ("SwapEMAWeights._swap_variables", "SwapEMAWeights._finalize_ema_values"):
-            method = functools.partial(together, compat.get(callback, entry))
+            method = functools.partial(together, callback, compat.get(callback, entry))
             cleanup.enter_context(compat.replacing(callback, entry, method))
