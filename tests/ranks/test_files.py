@@ -221,5 +221,7 @@ def test_each_rank_writes_its_own_profile(shared_folder):
     board = keras.callbacks.TensorBoard(shared_folder, write_graph=False, profile_batch=(2, 3))
     model = hvd.distribute(compiled(mlp(), run_eagerly=True))
     model.fit(*regression(8, RANK), 2, callbacks=[board], **QUIET)
-    assert list(shared_folder.glob(f"{f'rank{RANK}' if RANK else 'train'}/**/*.xplane.pb"))
+    # Older Keras writes rank 0's into the folder itself, and not into train/.
+    folders = [f"rank{RANK}"] if RANK else ["train", "plugins"]
+    assert any(list(shared_folder.glob(f"{name}/**/*.xplane.pb")) for name in folders)
     hvd.barrier()
