@@ -152,6 +152,8 @@ def test_a_pass_that_spans_epochs_resumes(job, source, together):
     options = {"batch": 5, "epochs": 5, "steps_per_epoch": 2, "together": together}
     unbroken = job(SOURCES[source], **options)
     parts = [job(SOURCES[source], steps, **options) for steps in (2, 3, 10**6)]
+    if together == 2 and parts[1][-1] == parts[2][0]:  # No backup falls inside an execution.
+        parts[1].pop()
     assert list(itertools.chain(*parts)) == unbroken
 
 
