@@ -11,6 +11,7 @@ from hvdtape._base import compat
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._keras.callbacks.selection import JobCallbacks
 from hvdtape._keras.fit.state import ModelState
+from hvdtape._training.optimizers import leaves
 
 Callbacks = list[keras.callbacks.Callback]
 
@@ -94,8 +95,7 @@ def swap_together(
     def together(callback: keras.callbacks.Callback, stock: Callable[[], None]) -> None:
         # Older Keras pairs the averages with the model's variables, so it is shown the parts.
         optimizer = callback.model.optimizer
-        inner = getattr(optimizer, "inner_optimizer", optimizer)
-        parts = compat.built_variables(inner)
+        parts = [part for leaf in leaves(optimizer) for part in compat.built_variables(leaf)]
         with contextlib.ExitStack() as stack:
             stack.callback(callback.set_model, callback.model)
             callback.set_model(SimpleNamespace(optimizer=optimizer, trainable_variables=parts))
