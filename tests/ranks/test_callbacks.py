@@ -107,6 +107,13 @@ def test_horovods_callbacks_resume_momentum_that_rank_0_alone_has(tmp_path):
     assert_same_weights(model, fit(reference, data))
 
 
+def test_a_best_model_with_a_wrong_ending_is_refused_before_the_first_step(tmp_path):
+    model, best = compiled(mlp()), hvd.callbacks.BestModelCheckpoint(filepath=tmp_path / "best.txt")
+    with pytest.raises(ValueError, match="must end in"):
+        model.fit(*regression(2), callbacks=[best], verbose=0)
+    assert model.optimizer.iterations.numpy() == 0
+
+
 @pytest.mark.parametrize("jit_compile", [False, slow(True)])
 def test_a_horovod_script_equals_one_process(tmp_path, jit_compile):
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), name="x", groups=2)

@@ -239,15 +239,16 @@ class BestModelCheckpoint(compat.AlsoForKeras2, keras.callbacks.ModelCheckpoint)
         save_freq: int | str = "epoch",
         filepath: str | Path | None = None,
     ) -> None:
-        # Keras 3 checks the path's ending at once. Keras 2 takes any, and the path may come later.
+        # Keras 3 checks the path's ending at once, but Keras 2 takes any. So that awaits the model.
         stand_in = "best.weights.h5" if save_weights_only else "best.keras"
-        checked = filepath if filepath and not keras2.is_tf_keras() else stand_in
-        super().__init__(checked, monitor, verbose, True, save_weights_only, mode, save_freq)
-        self.filepath = filepath
+        super().__init__(stand_in, monitor, verbose, True, save_weights_only, mode, save_freq)
+        self.filepath = self._given_path = filepath
 
     def on_train_begin(self, logs: Nest = None) -> None:
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has no file to write. Pass or set `filepath`.")
+        if self.filepath == self._given_path and not keras2.owns(self.model):
+            keras.callbacks.ModelCheckpoint(self.filepath, save_weights_only=self.save_weights_only)
         self.filepath = str(self.filepath)
         if keras2.owns(self.model) and getattr(self, "mode", None) == "auto":
             # Its metrics do not say which way is better, so its own callbacks go by the name.
