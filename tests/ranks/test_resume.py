@@ -102,7 +102,7 @@ def test_a_shuffled_epoch_resumes_in_its_order(tmp_path, kind):
     gc.collect()
     resumed = train(backup)
     # Alone and with no backup, Keras itself would shuffle the arrays.
-    assert_same_weights(resumed, train(backup) if SIZE == 1 else train())
+    assert_same_weights(resumed, train(backup) if (SIZE, kind) == (1, "arrays") else train())
 
 
 def test_an_older_backup_on_another_number_of_ranks_starts_its_epoch_again(tmp_path):
