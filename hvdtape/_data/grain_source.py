@@ -76,8 +76,8 @@ class GrainSource(Source):
             return None
         if {layout["kind"] for layout in (*before, *now)} == {"endless grain"}:
             done = min(n * old["batch_size"] for n, old in zip(place.batches, before, strict=True))
-            start = place.rest["start"] // len(before) if place.rest else 0
-            return dataclasses.replace(place, rest={"start": (start + done) * len(before)})
+            start = place.rest["start"] if place.rest else 0
+            return dataclasses.replace(place, rest={"start": start + done * len(before)})
         return strided.with_another_leg(place) if strided.is_same_whole(before, now) else None
 
     def _describe(self, later: Sequence[Dataset], shard: Dataset) -> Json:
@@ -107,7 +107,7 @@ class GrainSource(Source):
         """A copy of the chain, whose stream leaves out what is done."""
         stream, (rank, size, _), layout = self._chain[self._stream], self._ranks, self.layout
         if layout["kind"] == "endless grain":
-            dataset = stream[rest["start"] // size :]
+            dataset = stream[len(range(rank, rest["start"], size)) :]
         else:
             rows = layout["rows"]
             times = strided.times_seen(rest, _order, rank, size, rows)
