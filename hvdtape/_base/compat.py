@@ -72,8 +72,10 @@ TABLE = {
     "Context._rng": Use.OPTIONAL,
     "CrossDeviceOps._launchers": Use.READ,
     "Dataset._batch_size": Use.OPTIONAL,
+    "Dataset._buffer_size": Use.READ,
     "Dataset._flat_structure": Use.READ,
     "Dataset._inputs": Use.READ,
+    "Dataset._reshuffle_each_iteration": Use.READ,
     "Dataset._seed": Use.READ,
     "Dataset._seed2": Use.READ,
     "Dataset._tensors": Use.READ,
@@ -452,6 +454,17 @@ def row_gatherer(arrays: object) -> Callable[[tf.Tensor], object]:
         return None if data is None else tf.gather(data, rows)
 
     return functools.partial(gather, converted)
+
+
+def with_no_draws(state: bytes) -> bytes:
+    """Takes the state of a shuffle's unread iterator, and says in it that no seed was drawn.
+
+    TensorFlow writes no such state. But the count next to that of the seeds is still zero.
+    """
+    keys = [b"epoch_num_random_samples", b"num_random_samples"]
+    if b"@@".join(keys) not in state:
+        raise _unsupported(keys[0].decode())
+    return state.replace(b"@@".join(keys), b"@@".join(reversed(keys)))
 
 
 def with_grain_parent(dataset: _Value, parent: object) -> _Value:

@@ -11,7 +11,8 @@ import tensorflow as tf
 from hvdtape._base.log import logger
 from hvdtape._base.types import Json, Nest
 from hvdtape._data.digests import digests_of
-from hvdtape._data.source import Batches, Place, Ranks, Source, skip, to_bytes
+from hvdtape._data.iterator_state import to_bytes
+from hvdtape._data.source import Batches, Place, Ranks, Source, skip
 
 _MOST_STATE = 256 << 20
 """Bytes of all ranks' iterators in one backup. A shuffle's buffer is a part of them."""
@@ -65,6 +66,8 @@ class Feed:
         self._layouts = list(layouts)
         self._keeps_order, self._seeks, self._has_rest = map(all, able)
         self._has_state, self._repeated = True, 0
+        self._seeds: Nest = None
+        """The source's, from before this pass's iterator drew any."""
         self._begin(Place(max(numbers)))
         if any(order != orders[0] for order in orders):
             self._warn(
@@ -73,10 +76,7 @@ class Feed:
             )
 
     def __iter__(self) -> Reader:
-        reader = Reader(lambda: self.source.open(self._start), self)
-        if not self.source.is_numbered:
-            reader.opened()  # Each iterator draws a shuffle's next seed, even if it is never read.
-        return reader
+        return Reader(lambda: self.source.open(self._start), self)
 
     @property
     def place(self) -> Place:
@@ -101,11 +101,14 @@ class Feed:
 
     def end_pass(self) -> None:
         self._begin(Place(self._start.number + 1))
+        self._seeds = self.source.save_seeds()
 
     def state(self) -> Nest:
         """This rank's iterator's, or None if its place must be found in another way."""
+        if not self._batches.any():
+            return self._seeds and {"seeds": self._seeds}
         reader = self.reader()
-        if not (reader and reader.batches is not None and self._has_state and self._batches.any()):
+        if not (reader and reader.batches is not None and self._has_state):
             return None
         state = self.source.save(reader.batches)
         size = sum(getattr(part, "nbytes", 0) for part in tf.nest.flatten(state))
@@ -125,11 +128,17 @@ class Feed:
         source, (rank, size, exchange) = self.source, self._ranks
         if not any(place.batches) and place.rest is None:
             self._begin(Place(place.number))
+            own, kept = source.save_seeds(), state and state.get("seeds")
+            if all(exchange("the seeds that were kept", bool(own and kept and own[0] == kept[0]))):
+                source.load_seeds(kept[1])
+                self._seeds = kept
             return None
         is_same = len(place.batches) == size and place.layouts in (None, self._layouts)
         if is_same:
             self._begin(place)
-            batches = state and source.load(place, state["iterator"])
+            # Loading moves the seeds on, which would mislead ranks that then read up to the place.
+            have_all = all(exchange("the iterators that were kept", bool(state)))
+            batches = source.load(place, state["iterator"]) if have_all else None
             if all(exchange("the iterators' states", batches is not None)) and batches:
                 return self._reader(batches, self._unpack(state["unused"])), None
             if self._seeks:

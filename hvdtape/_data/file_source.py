@@ -11,8 +11,9 @@ from hvdtape._base.types import Json, Nest
 from hvdtape._data import lineage
 from hvdtape._data.deal import END, Run, hand
 from hvdtape._data.files import Files
+from hvdtape._data.iterator_state import load_iterator, save_iterator
 from hvdtape._data.records import Records
-from hvdtape._data.source import Batches, Distribute, Place, Source, load_iterator, save_iterator
+from hvdtape._data.source import Batches, Distribute, Place, Source
 from hvdtape._data.stages import Stage, compose, outline
 
 

@@ -14,6 +14,8 @@ Dataset: TypeAlias = tf.data.Dataset
 _NEUTRAL = ("Map", "Batch", "Shuffle", "Prefetch", "Repeat", "Cache", "Options", "Zip")
 _READING = ("FlatMap", "Interleave", "TFRecord", "TextLine", "TensorSlice", "Range")
 _NO_GLOBAL_SEED = 87654321
+_MOST_BUFFERED = 1 << 20
+"""Places in shuffles' buffers. Even an empty one takes 150 bytes of a state, and time to save."""
 
 
 def nodes(dataset: Dataset, kind: str = "") -> list[Dataset]:
@@ -40,6 +42,33 @@ def inner_shuffles(dataset: Dataset) -> list[Dataset]:
     """An iterator draws their seeds only once it is read, and those of the others at once."""
     found = (inner for outer in nodes(dataset, "Shuffle") for inner in nodes(outer, "Shuffle")[1:])
     return list({id(inner): inner for inner in found}.values())
+
+
+def counted_shuffles(dataset: Dataset) -> list[Dataset]:
+    """Those that may have ended, and that draw seeds at other times than an iterator's making."""
+    found = inner_shuffles(dataset)
+    for node in (*nodes(dataset, "Repeat"), *nodes(dataset, "Concatenate")):
+        below = _inputs(node)
+        if "Repeat" in type(node).__name__ and is_endless(node) and is_endless(dataset):
+            # What it reaches through maps starts again as it ends, and so is in every state.
+            while _passes_on(below[0]):
+                below = _inputs(below[0])
+            if "Shuffle" in type(below[0]).__name__:
+                below = _inputs(below[0])
+        found += [shuffle for branch in below for shuffle in nodes(branch, "Shuffle")]
+    return list({id(shuffle): shuffle for shuffle in found if _reshuffles(shuffle)}.values())
+
+
+def has_useful_state(dataset: Dataset) -> bool:
+    """A cache's state is all that it holds. A mixture, once loaded, never ends if a part had."""
+    parts = (part for found in nodes(dataset, "DirectedInterleave") for part in _inputs(found))
+    buffers = (int(compat.get(node, "Dataset._buffer_size")) for node in nodes(dataset, "Shuffle"))
+    is_small = not nodes(dataset, "Cache") and sum(buffers) <= _MOST_BUFFERED
+    return is_small and all(map(is_endless, parts))
+
+
+def is_endless(dataset: Dataset) -> bool:
+    return bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
 
 
 def is_shuffled_by_chance(dataset: Dataset) -> bool:
@@ -76,6 +105,15 @@ def form(dataset: Dataset) -> Json:
 
 def _inputs(dataset: Dataset) -> list[Dataset]:
     return list(compat.get(dataset, "Dataset._inputs")())
+
+
+def _passes_on(dataset: Dataset) -> bool:
+    """Whether it keeps its input's iterator for as long as it lives."""
+    return type(dataset).__name__.strip("_") in ("MapDataset", "ParallelMapDataset")
+
+
+def _reshuffles(shuffle: Dataset) -> bool:
+    return compat.get(shuffle, "Dataset._reshuffle_each_iteration") is not False
 
 
 def _seeds(shuffle: Dataset) -> list[int]:

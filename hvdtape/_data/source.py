@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
 from hvdtape._base.types import Json, Nest
 from hvdtape._data import lineage
+from hvdtape._data.iterator_state import Draws, load_iterator, save_iterator
 
 Batches = Iterator[Nest]
 Distribute = Callable[[tf.data.Dataset], Iterable[Nest]]
@@ -80,35 +80,57 @@ class Source:
     def load(self, place: Place, state: Nest) -> Batches | None:
         return None
 
+    def save_seeds(self) -> Nest:
+        """Between passes: what the source is, and the seeds that `catch_up` cannot work out."""
+
+    def load_seeds(self, counts: Sequence[np.ndarray]) -> None:
+        pass
+
     def catch_up(self, passes: int) -> None:
         """Does to the seeds what reading so many iterators would, beyond making them."""
 
 
 class DatasetSource(Source):
-    def __init__(self, batches: Iterable[Nest], dataset: tf.data.Dataset, size: int) -> None:
+    def __init__(
+        self, batches: Iterable[Nest], dataset: tf.data.Dataset, size: int, is_saved: bool
+    ) -> None:
         super().__init__(batches)
         self._dataset = dataset
         self.order_before_shard = lineage.order_before_shard(dataset)
         self.contents = lineage.shuffled_contents(dataset)
         self.keeps_order_of_whole = lineage.keeps_order_of_whole(dataset, size)
+        self._has_state = is_saved and lineage.has_useful_state(dataset)
+        self._draws = list(map(Draws, lineage.counted_shuffles(dataset) * self._has_state))
+        self._counts: list[np.ndarray] = []
 
     def save(self, batches: Batches) -> Nest:
-        # A cache's state is all that it holds.
-        state = None if lineage.nodes(self._dataset, "Cache") else save_iterator(batches)
-        return None if state is None else [lineage.form(self._dataset), state]
+        # A prefetch may draw seeds meanwhile. Counts only grow, so equal ones were so throughout.
+        while self._has_state and (state := save_iterator(batches)) is not None:
+            before, self._counts = self._counts, [draws.read() for draws in self._draws]
+            if len(before) == len(self._counts) and all(map(np.array_equal, before, self._counts)):
+                return [lineage.form(self._dataset), state, self._counts]
+        return None
 
     def load(self, place: Place, state: Nest) -> Batches | None:
-        if state[0] != lineage.form(self._dataset):
+        if state[0] != lineage.form(self._dataset) or not self._has_state:
             return None
-        # The state has no seeds of a shuffle that has ended. An inner one has drawn them once
-        # more, and an outer one must not keep those that loading draws.
-        self.catch_up(1)
+        # Loading draws seeds, and puts them right only for shuffles that have not ended. Those
+        # that draw once, as the iterator is made, get them from a fresh state. Others were counted.
         batches = self.open(place)
-        fresh = None if lineage.nodes(self._dataset, "Repeat") else save_iterator(batches)
+        fresh = None if lineage.is_endless(self._dataset) else save_iterator(batches)
         loaded = load_iterator(batches, state[1])
         if fresh is not None:
             load_iterator(self.open(place), fresh)
+        self.load_seeds(state[2])
         return loaded
+
+    def save_seeds(self) -> Nest:
+        counts = [draws.read() for draws in self._draws]
+        return [lineage.form(self._dataset), counts] if counts else None
+
+    def load_seeds(self, counts: Sequence[np.ndarray]) -> None:
+        for draws, count in zip(self._draws, counts, strict=True):
+            draws.set(count)
 
     def catch_up(self, passes: int) -> None:
         for shuffle in lineage.inner_shuffles(self._dataset) * passes:
@@ -118,34 +140,3 @@ class DatasetSource(Source):
 def skip(batches: Batches, count: int) -> Batches:
     next(itertools.islice(batches, count, count), None)
     return batches
-
-
-def save_iterator(batches: Batches) -> np.ndarray | None:
-    if not isinstance(batches, tf.data.Iterator):
-        return None
-    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE  # Such as a random augmentation's.
-    try:
-        state = tf.raw_ops.SerializeIterator(
-            resource_handle=compat.get(batches, "Iterator._iterator_resource"),
-            external_state_policy=ignore.value,
-        )
-        return to_bytes(state)
-    except tf.errors.OpError:  # A generator, or over 2 GiB.
-        return None
-
-
-def load_iterator(batches: Batches, state: np.ndarray) -> Batches | None:
-    if not isinstance(batches, tf.data.Iterator):
-        return None
-    try:
-        tf.raw_ops.DeserializeIterator(
-            resource_handle=compat.get(batches, "Iterator._iterator_resource"),
-            serialized=tf.io.parse_tensor(state.tobytes(), tf.variant),
-        )
-    except tf.errors.OpError:
-        return None
-    return batches
-
-
-def to_bytes(tensor: tf.Tensor) -> np.ndarray:
-    return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)

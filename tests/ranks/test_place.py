@@ -122,6 +122,8 @@ OTHERS = {
     "cached": lambda t: t.range().cache().shuffle(5, seed=1).batch(t.batch),
     "PyDataset": lambda t: t.shard(Rows(np.arange(SAMPLES), size=t.batch)),
     "a stream of grain": lambda t: t.shard(t.grain().shuffle(3).to_iter_dataset()).batch(t.batch),
+    "endless shuffled files": lambda t: shuffled_files(t).repeat(),
+    "repeated twice": lambda t: t.shard(Dataset.range(21).shuffle(9, 1).repeat(2)).batch(t.batch),
     "endless dataset": lambda t: t.range().shuffle(5, seed=1).repeat().batch(t.batch),
 }
 SOURCES = NUMBERED | ENDLESS | OTHERS
@@ -144,9 +146,49 @@ def test_on_the_same_ranks_the_steps_are_those_of_an_unbroken_run(job, source):
         parts = [job(SOURCES[source], steps, **options) for steps in (2, len(unbroken) // 2, 10**6)]
     assert list(itertools.chain(*parts)) == unbroken
     assert not messages
+    assert "endless" in source or len(set(collections.Counter(flat(unbroken)).values())) == 1
 
 
-@pytest.mark.parametrize("source", ["arrays", *map(slow, ["files", "two shuffles", "grain"])])
+@pytest.mark.parametrize("options", [{}, slow({"steps_per_epoch": 2})])
+def test_a_resume_between_two_passes_has_the_seeds_of_an_unbroken_run(job, options):
+    def make(tools):
+        return tools.shard(Dataset.range(2 * SIZE).shuffle(9, seed=1).repeat(2)).batch(2)
+
+    unbroken = job(make, backup=False, epochs=4, **options)
+    assert job(make, 4, epochs=4, **options) + job(make, epochs=4, **options) == unbroken
+
+
+@pytest.mark.parametrize("options", [{}, slow({"steps_per_epoch": 100})])
+def test_a_pass_that_is_longer_than_the_first_is_read_whole(job, options):
+    def growing(tools):
+        def numbers():
+            return range(next(lengths) if tools.rank() == 0 else 3)
+
+        lengths = itertools.count(1, 4)
+        return Dataset.from_generator(numbers, output_signature=tf.TensorSpec([], tf.int64))
+
+    steps = job(lambda tools: growing(tools).batch(1), backup=False, epochs=3, **options)
+    assert len(flat(steps)) == 1 + 5 + 9 + 3 * 3 * (SIZE - 1)
+
+
+def test_validation_data_that_is_longer_than_at_first_is_read_whole():
+    def rows():
+        return ((np.float32([n]),) * 2 for n in range(next(lengths) if RANK == 0 else 3))
+
+    lengths, spec = itertools.count(1, 4), (tf.TensorSpec([1]),) * 2
+    data = Dataset.from_generator(rows, output_signature=spec)
+    model = hvd.distribute(compiled(Scalar(), run_eagerly=True), verify=False)
+    batches = []
+    count = keras.callbacks.LambdaCallback(on_test_begin=lambda _: batches.append(0))
+    count.on_test_batch_end = lambda batch, logs: batches.append(batches.pop() + 1)
+    x = np.float32([RANK])
+    model.fit(x, x, validation_data=data, epochs=3, callbacks=[count], verbose=0)
+    assert RANK or batches == [1, 5, 9]
+
+
+@pytest.mark.parametrize(
+    "source", ["arrays", *map(slow, ["files", "two shuffles", "grain", "repeated twice"])]
+)
 @pytest.mark.parametrize("together", [1, slow(2)])
 def test_a_pass_that_spans_epochs_resumes(job, source, together):
     options = {"batch": 5, "epochs": 5, "steps_per_epoch": 2, "together": together}
@@ -164,6 +206,12 @@ def test_an_iterator_that_is_too_large_to_keep_is_read_up_to_its_place(job, sour
     assert (
         job(SOURCES[source], len(unbroken) - 2, batch=5) + job(SOURCES[source], batch=5) == unbroken
     )
+
+
+def test_an_iterator_that_only_some_ranks_could_keep_is_read_up_to_its_place(job, monkeypatch):
+    monkeypatch.setattr(feed, "_MOST_STATE", feed._MOST_STATE * RANK)
+    make = SOURCES["two shuffles"]
+    assert job(make, 2, batch=5) + job(make, batch=5) == job(make, batch=5)
 
 
 def test_what_is_done_is_not_read_again(job):
@@ -210,14 +258,16 @@ def assert_no_sample_is_skipped_or_repeated(job, source, legs, **options):
     else:  # Ranks with unequal shares, and a shuffle after the repeat, mix adjacent passes.
         counts = np.bincount(seen, minlength=SAMPLES)
         assert counts.max() - counts.min() <= 2
-        assert source != "endless grain" or counts.max() - counts.min() <= 1
+        if source == "endless grain":
+            stream = Tools(*[None] * 4).grain().shuffle(1).repeat()
+            assert sorted(seen) == sorted(stream[: len(seen)])
     assert not messages
 
 
 @several_ranks
 @pytest.mark.parametrize("source", cases(NUMBERED | ENDLESS, ("arrays", "grain, shuffled")))
 def test_on_other_ranks_no_sample_is_skipped_or_repeated(job, source):
-    legs = [(SIZE, 3, 2), (1, 5, 2), (SIZE, 4, 1), (SIZE, 6, 3), (1, 9, 0)]
+    legs = [(SIZE, 3, 2), (1, 5, 3), (SIZE, 4, 1), (SIZE, 6, 3), (1, 9, 0)]
     assert_no_sample_is_skipped_or_repeated(job, source, legs)
 
 

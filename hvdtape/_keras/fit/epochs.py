@@ -58,9 +58,11 @@ class Epochs:
         self._state, self._stock = state, weakref.ref(stock)
         self._first_epoch = first_epoch
         self._resumed: Reader | None = None
+        self._next: Reader | None = None
         size = state.workers.size if state.workers else 1
         batches, ranks = compat.get(stock, _DATASET), Ranks(state.rank, size, state.exchange)
-        source = _source(given, stock.data_adapter, batches, ranks, state.model.distribute_strategy)
+        strategy = state.model.distribute_strategy
+        source = _source(given, stock.data_adapter, batches, ranks, strategy, keeps_place)
         self._batches = None if source.is_numbered else batches
         number = max(first_epoch, state.passes_done) if source.is_numbered else 0
         self.feed = Feed(source, batches.element_spec, ranks, number, self._sample_count)
@@ -80,7 +82,14 @@ class Epochs:
         if self.ends_together:
             self._set_length()
         resumed, self._resumed = self._resumed, None
-        return resumed or iter(self.feed)
+        reader, stock = resumed or iter(self.feed), self._stock()
+        # Each iterator draws a shuffle's next seed, even if it is never read. One that Keras keeps
+        # for the next epoch draws only then, as it would after a resume.
+        if stock and stock.steps_per_epoch:
+            self._next = reader
+        elif not self.feed.source.is_numbered:
+            reader.opened()
+        return reader
 
     @property
     def place(self) -> Json:
@@ -92,14 +101,15 @@ class Epochs:
         reader = feed.reader()
         if not (stock.steps_per_epoch and reader and compat.get(stock, _ITERATOR) is reader):
             feed.end_pass()
-        if feed.source.is_numbered:  # Keras takes the first pass's length for that of all.
-            self._set_length()
+        self._set_length()
 
     def end(self) -> None:
         """The next `fit` gets other passes."""
         if self.feed.source.is_numbered:
             place = self.feed.place
             self._state.passes_done = place.number + any(place.batches)
+        elif self._next:
+            self._next.opened()
 
     def resume(self, epoch: int, batch: int, stored: Json, state: Nest) -> int:
         """Collective. Returns how many of the epoch's steps count as done."""
@@ -142,6 +152,7 @@ class Epochs:
         self.feed.source.catch_up(passes)
 
     def _set_length(self) -> None:
+        """Overrules Keras's guess, for the reason that `forget_length` gives."""
         compat.replace(self._stock(), _LENGTH, None if self.feed.is_rest else self._length)
 
     def _sample_count(self, batch: Nest) -> int:
@@ -157,8 +168,18 @@ class Epochs:
             )
 
 
+def forget_length(stock: EpochIterator) -> None:
+    """Keras cuts each pass to the length of the first, but a rank's part may differ each time."""
+    compat.replace(stock, _LENGTH, stock.data_adapter.num_batches)
+
+
 def _source(
-    given: Nest, adapter: Adapter, batches: Nest, ranks: Ranks, strategy: tf.distribute.Strategy
+    given: Nest,
+    adapter: Adapter,
+    batches: Nest,
+    ranks: Ranks,
+    strategy: tf.distribute.Strategy,
+    keeps_place: bool,
 ) -> Source:
     data, arrays = (compat.get(adapter, f"DataAdapter.{name}") for name in ("_dataset", "_inputs"))
     distribute: Callable[[Nest], Nest] = strategy.experimental_distribute_dataset
@@ -169,7 +190,7 @@ def _source(
     if isinstance(data, Records) and (data.files.rank, data.files.size) == ranks[:2]:
         return FileSource(data, distribute)
     if isinstance(data, tf.data.Dataset):
-        return DatasetSource(batches, data, ranks.size)
+        return DatasetSource(batches, data, ranks.size, keeps_place)
     specs = tf.nest.flatten(batches.element_spec)
     if is_grain(data) and all(isinstance(spec, tf.TensorSpec) for spec in specs):
         from hvdtape._data.grain_source import GrainSource

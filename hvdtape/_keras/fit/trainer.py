@@ -13,7 +13,7 @@ from hvdtape._base import compat
 from hvdtape._base.types import Nest
 from hvdtape._engines.strategy import worker_count
 from hvdtape._job import current
-from hvdtape._keras.fit.epochs import EpochIterator, Epochs
+from hvdtape._keras.fit.epochs import EpochIterator, Epochs, forget_length
 from hvdtape._keras.fit.iterators import Iterators
 from hvdtape._keras.fit.passes import JointDecision, Pass, PassOptions
 from hvdtape._keras.fit.rates import Rates
@@ -227,6 +227,8 @@ class Trainer:
             self.state.end_epoch()
             if self.scope.after_steps:
                 self.scope.after_steps()
+        elif validation := self._data[training].epoch():
+            forget_length(validation)
         return logs
 
 

@@ -1,0 +1,89 @@
+"""Saves and loads a `tf.data` iterator, and what its state leaves out of a shuffle's seeds."""
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.placement import HOST
+
+
+def save_iterator(batches: object) -> np.ndarray | None:
+    if not isinstance(batches, tf.data.Iterator):
+        return None
+    try:
+        return _save(batches)
+    except tf.errors.OpError:  # A generator, or over 2 GiB.
+        return None
+
+
+def load_iterator(batches: object, state: np.ndarray) -> tf.data.Iterator | None:
+    if not isinstance(batches, tf.data.Iterator):
+        return None
+    try:
+        _load(batches, state)
+    except tf.errors.OpError:
+        return None
+    return batches
+
+
+def to_bytes(tensor: tf.Tensor) -> np.ndarray:
+    return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)
+
+
+class Draws:
+    """Reads and sets how many seeds a shuffle has drawn, which decides its next order.
+
+    All iterators of a shuffle share that count. It is in the state of each, but only until that
+    one has ended. So this keeps one that is never read. Make it while no other is being read.
+    """
+
+    def __init__(self, shuffle: tf.data.Dataset) -> None:
+        self._probe = _plain_iterator(shuffle)
+        # A state has an entry for each place in the buffer, so it is passed through an empty one.
+        with tf.device(HOST):
+            empty = tf.data.Dataset.range(0).shuffle(1, seed=1)
+        self._empty, self._empty_probe = _plain_iterator(empty), _plain_iterator(empty)
+        # Making the probe has drawn a seed. Count up from none, to find the count before that.
+        none = np.frombuffer(compat.with_no_draws(_save(self._empty).tobytes()), np.uint8)
+        now = self.read()
+        before = found = self._shrink(none)
+        while not np.array_equal(found, now):
+            _plain_iterator(empty)
+            before, found = found, _save(self._empty_probe)
+        self.set(before)
+
+    def read(self) -> np.ndarray:
+        return self._shrink(_save(self._probe))
+
+    def set(self, count: np.ndarray) -> None:
+        _load(self._probe, count)
+
+    def _shrink(self, state: np.ndarray) -> np.ndarray:
+        _load(self._empty, state)
+        return _save(self._empty_probe)
+
+
+def _plain_iterator(dataset: tf.data.Dataset) -> tf.data.Iterator:
+    """With nothing put on top, so that the state of one shuffle fits any other."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_symbolic_checkpoint = False
+    with tf.device(HOST):
+        return iter(dataset.with_options(options))
+
+
+def _save(iterator: tf.data.Iterator) -> np.ndarray:
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE  # Such as a random augmentation's.
+    state = tf.raw_ops.SerializeIterator(
+        resource_handle=compat.get(iterator, "Iterator._iterator_resource"),
+        external_state_policy=ignore.value,
+    )
+    return to_bytes(state)
+
+
+def _load(iterator: tf.data.Iterator, state: np.ndarray) -> None:
+    tf.raw_ops.DeserializeIterator(
+        resource_handle=compat.get(iterator, "Iterator._iterator_resource"),
+        serialized=tf.io.parse_tensor(state.tobytes(), tf.variant),
+    )
