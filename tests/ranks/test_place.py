@@ -171,6 +171,17 @@ def test_a_pass_that_is_longer_than_the_first_is_read_whole(job, options):
     assert len(flat(steps)) == 1 + 5 + 9 + 3 * 3 * (SIZE - 1)
 
 
+@pytest.mark.slow
+def test_a_second_fit_draws_the_seeds_that_keras_would():
+    def later_order(prepare):
+        data = Dataset.range(9, output_type=tf.float32).shuffle(9, seed=1).batch(5)
+        model = prepare(compiled(Scalar(), run_eagerly=True))
+        model.fit(Dataset.zip(data, data), steps_per_epoch=2, epochs=2, shuffle=False, verbose=0)
+        return [batch.numpy().tolist() for batch in data]
+
+    assert later_order(functools.partial(hvd.distribute, verify=False)) == later_order(lambda m: m)
+
+
 def test_validation_data_that_is_longer_than_at_first_is_read_whole():
     def rows():
         return ((np.float32([n]),) * 2 for n in range(next(lengths) if RANK == 0 else 3))

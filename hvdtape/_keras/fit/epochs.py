@@ -58,7 +58,7 @@ class Epochs:
         self._state, self._stock = state, weakref.ref(stock)
         self._first_epoch = first_epoch
         self._resumed: Reader | None = None
-        self._next: Reader | None = None
+        self._has_unopened = False
         size = state.workers.size if state.workers else 1
         batches, ranks = compat.get(stock, _DATASET), Ranks(state.rank, size, state.exchange)
         strategy = state.model.distribute_strategy
@@ -85,9 +85,7 @@ class Epochs:
         reader, stock = resumed or iter(self.feed), self._stock()
         # Each iterator draws a shuffle's next seed, even if it is never read. One that Keras keeps
         # for the next epoch draws only then, as it would after a resume.
-        if stock and stock.steps_per_epoch:
-            self._next = reader
-        elif not self.feed.source.is_numbered:
+        if not (self.feed.source.is_numbered or (stock and stock.steps_per_epoch)):
             reader.opened()
         return reader
 
@@ -98,9 +96,10 @@ class Epochs:
     def end_epoch(self) -> None:
         stock, feed = self._stock(), self.feed
         assert stock
-        reader = feed.reader()
-        if not (stock.steps_per_epoch and reader and compat.get(stock, _ITERATOR) is reader):
+        reader, kept = feed.reader(), compat.get(stock, _ITERATOR)
+        if not (stock.steps_per_epoch and reader and kept is reader):
             feed.end_pass()
+        self._has_unopened = isinstance(kept, Reader) and kept.batches is None
         self._set_length()
 
     def end(self) -> None:
@@ -108,8 +107,8 @@ class Epochs:
         if self.feed.source.is_numbered:
             place = self.feed.place
             self._state.passes_done = place.number + any(place.batches)
-        elif self._next:
-            self._next.opened()
+        elif self._has_unopened:
+            iter(self.feed).opened()
 
     def resume(self, epoch: int, batch: int, stored: Json, state: Nest) -> int:
         """Collective. Returns how many of the epoch's steps count as done."""
