@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 import hvdtape as hvd
 from hvdtape._job.step_times import times
@@ -221,6 +222,8 @@ def test_each_rank_writes_its_own_profile(shared_folder):
     board = keras.callbacks.TensorBoard(shared_folder, write_graph=False, profile_batch=(2, 3))
     model = hvd.distribute(compiled(mlp(), run_eagerly=True))
     model.fit(*regression(8, RANK), 2, callbacks=[board], **QUIET)
+    # TensorFlow would go on to record every later test's graphs, which doubles the time to trace.
+    context.context().disable_graph_collection()
     # Older Keras writes rank 0's into the folder itself, and not into train/.
     folders = [f"rank{RANK}"] if RANK else ["train", "plugins"]
     assert any(list(shared_folder.glob(f"{name}/**/*.xplane.pb")) for name in folders)

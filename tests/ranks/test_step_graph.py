@@ -26,6 +26,7 @@ class Running:
 
     def __init__(self, run):
         context.enable_run_metadata()
+        context.export_run_metadata()  # What was recorded before.
         try:
             run()
         finally:
