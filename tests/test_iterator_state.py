@@ -8,7 +8,11 @@ import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from hvdtape._data.file_source import FileSource
+from hvdtape._data.files import Files
+from hvdtape._data.records import Records
 from hvdtape._data.source import DatasetSource, Place, skip
+from tests import records
 
 Dataset = tf.data.Dataset
 
@@ -84,3 +88,16 @@ def test_this_pass_and_the_next_are_those_of_an_unbroken_one(names, done):
 def test_a_state_that_would_do_harm_is_not_kept(make):
     source = source_of(make())
     assert source.save(source.open(Place())) is None
+
+
+@pytest.mark.parametrize(("places", "is_kept"), [(4, True), (2**20 + 1, False)])
+def test_the_limit_on_buffers_holds_for_files_too(tmp_path, places, is_kept):
+    files = Files(records.write(tmp_path, [3]), tf.data.TFRecordDataset, False, 0, None)
+    source = FileSource(Records(files).shuffle(places).batch(1), lambda dataset: dataset)
+    assert (source.save(skip(source.open(Place()), 1)) is not None) == is_kept
+
+
+def test_seeds_fit_only_the_pipeline_that_they_are_from():
+    kept = source_of(shuffled().repeat(2)).save_seeds()
+    assert source_of(shuffled().repeat(2)).fits(kept)
+    assert not source_of(shuffled().repeat(3)).fits(kept)

@@ -65,7 +65,7 @@ class Feed:
         numbers, layouts, orders, *able = zip(*ranks.exchange("the data", own), strict=True)
         self._layouts = list(layouts)
         self._keeps_order, self._seeks, self._has_rest = map(all, able)
-        self._has_state, self._repeated = True, 0
+        self._tries_to_save, self._repeated = True, 0
         self._seeds: Nest = None
         """The source's, from before this pass's iterator drew any."""
         self._begin(Place(max(numbers)))
@@ -108,12 +108,12 @@ class Feed:
         if not self._batches.any():
             return self._seeds and {"seeds": self._seeds}
         reader = self.reader()
-        if not (reader and reader.batches is not None and self._has_state):
+        if not (reader and reader.batches is not None and self._tries_to_save):
             return None
         state = self.source.save(reader.batches)
         size = sum(getattr(part, "nbytes", 0) for part in tf.nest.flatten(state))
-        self._has_state = state is not None and size * self._ranks.size <= _MOST_STATE
-        if not self._has_state:
+        if state is None or size * self._ranks.size > _MOST_STATE:
+            self._tries_to_save = False  # Finding that out can be slow.
             return None
         unused = tf.nest.flatten([*reader.given, *reader.waiting], expand_composites=True)
         parts = [(part.dtype.name, to_bytes(part)) for part in unused if part is not None]
@@ -128,8 +128,8 @@ class Feed:
         source, (rank, size, exchange) = self.source, self._ranks
         if not any(place.batches) and place.rest is None:
             self._begin(Place(place.number))
-            own, kept = source.save_seeds(), state and state.get("seeds")
-            if all(exchange("the seeds that were kept", bool(own and kept and own[0] == kept[0]))):
+            kept = state and state.get("seeds")
+            if all(exchange("the seeds that were kept", bool(kept and source.fits(kept)))):
                 source.load_seeds(kept[1])
                 self._seeds = kept
             return None

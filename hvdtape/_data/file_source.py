@@ -1,6 +1,7 @@
 """Batches from `shard_files`, and what is left of them when the ranks change."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -29,6 +30,8 @@ class FileSource(Source):
         self.common = {"lengths": files.lengths, "head_start": files.head_start}
         self.contents = files.rank
         self.seeks = self._outline is not None and "repeat" not in self._kinds
+        buffered = sum(stage.values[0] for stage in records.stages if stage.kind == "shuffle")
+        self._has_state = "cache" not in self._kinds and buffered <= lineage.MOST_BUFFERED
 
     def open(self, place: Place) -> Batches:
         files = self._files
@@ -36,11 +39,14 @@ class FileSource(Source):
         return iter(self._distribute(self._records.one_pass(place.number, rest)))
 
     def save(self, batches: Batches) -> Nest:
-        state = None if "cache" in self._kinds else save_iterator(batches)
-        return None if state is None else [self._form(), state]
+        state = save_iterator(batches) if self._has_state else None
+        return None if state is None else [self._form, state]
 
     def load(self, place: Place, state: Nest) -> Batches | None:
-        return load_iterator(self.open(place), state[1]) if state[0] == self._form() else None
+        return load_iterator(self.open(place), state[1]) if self.fits(state) else None
+
+    def fits(self, state: Nest) -> bool:
+        return bool(state[0] == self._form)
 
     def rest(self, place: Place) -> Place | None:
         """Each rank follows some of the earlier ones, and counts the files that they opened."""
@@ -71,6 +77,7 @@ class FileSource(Source):
         rest = {"runs": runs, "lengths": lengths, "counts": list(files.counts.items())}
         return dataclasses.replace(place, number=place.number + passes - 1, rest=rest)
 
+    @functools.cached_property
     def _form(self) -> Json:
         values = [list(stage.values) for stage in self._records.stages]
         return [lineage.form(self._records), self._kinds, values]

@@ -1,7 +1,7 @@
 """What a `tf.data.Dataset` is made of, as far as that decides its order. Nothing is read."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ Dataset: TypeAlias = tf.data.Dataset
 _NEUTRAL = ("Map", "Batch", "Shuffle", "Prefetch", "Repeat", "Cache", "Options", "Zip")
 _READING = ("FlatMap", "Interleave", "TFRecord", "TextLine", "TensorSlice", "Range")
 _NO_GLOBAL_SEED = 87654321
-_MOST_BUFFERED = 1 << 20
+MOST_BUFFERED = 1 << 20
 """Places in shuffles' buffers. Even an empty one takes 150 bytes of a state, and time to save."""
 
 
@@ -41,7 +41,7 @@ def keeps_order_of_whole(dataset: Dataset, size: int) -> bool:
 def inner_shuffles(dataset: Dataset) -> list[Dataset]:
     """An iterator draws their seeds only once it is read, and those of the others at once."""
     found = (inner for outer in nodes(dataset, "Shuffle") for inner in nodes(outer, "Shuffle")[1:])
-    return list({id(inner): inner for inner in found}.values())
+    return _distinct(found)
 
 
 def counted_shuffles(dataset: Dataset) -> list[Dataset]:
@@ -56,14 +56,14 @@ def counted_shuffles(dataset: Dataset) -> list[Dataset]:
             if "Shuffle" in type(below[0]).__name__:
                 below = _inputs(below[0])
         found += [shuffle for branch in below for shuffle in nodes(branch, "Shuffle")]
-    return list({id(shuffle): shuffle for shuffle in found if _reshuffles(shuffle)}.values())
+    return _distinct(filter(_reshuffles, found))
 
 
 def has_useful_state(dataset: Dataset) -> bool:
     """A cache's state is all that it holds. A mixture, once loaded, never ends if a part had."""
     parts = (part for found in nodes(dataset, "DirectedInterleave") for part in _inputs(found))
     buffers = (int(compat.get(node, "Dataset._buffer_size")) for node in nodes(dataset, "Shuffle"))
-    is_small = not nodes(dataset, "Cache") and sum(buffers) <= _MOST_BUFFERED
+    is_small = not nodes(dataset, "Cache") and sum(buffers) <= MOST_BUFFERED
     return is_small and all(map(is_endless, parts))
 
 
@@ -105,6 +105,10 @@ def form(dataset: Dataset) -> Json:
 
 def _inputs(dataset: Dataset) -> list[Dataset]:
     return list(compat.get(dataset, "Dataset._inputs")())
+
+
+def _distinct(datasets: Iterable[Dataset]) -> list[Dataset]:
+    return list({id(dataset): dataset for dataset in datasets}.values())
 
 
 def _passes_on(dataset: Dataset) -> bool:

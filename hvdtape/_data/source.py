@@ -1,6 +1,7 @@
 """Where one rank's batches come from, and what can be known of their order."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -83,6 +84,10 @@ class Source:
     def save_seeds(self) -> Nest:
         """Between passes: what the source is, and the seeds that `catch_up` cannot work out."""
 
+    def fits(self, state: Nest) -> bool:
+        """Whether that result of `save` or `save_seeds` is from a source like this one."""
+        return False
+
     def load_seeds(self, counts: Sequence[np.ndarray]) -> None:
         pass
 
@@ -105,14 +110,15 @@ class DatasetSource(Source):
 
     def save(self, batches: Batches) -> Nest:
         # A prefetch may draw seeds meanwhile. Counts only grow, so equal ones were so throughout.
+        self._counts = self._counts or self._read_counts()
         while self._has_state and (state := save_iterator(batches)) is not None:
-            before, self._counts = self._counts, [draws.read() for draws in self._draws]
-            if len(before) == len(self._counts) and all(map(np.array_equal, before, self._counts)):
-                return [lineage.form(self._dataset), state, self._counts]
+            before, self._counts = self._counts, self._read_counts()
+            if all(map(np.array_equal, before, self._counts)):
+                return [self._form, state, self._counts]
         return None
 
     def load(self, place: Place, state: Nest) -> Batches | None:
-        if state[0] != lineage.form(self._dataset) or not self._has_state:
+        if not self.fits(state):
             return None
         # Loading draws seeds, and puts them right only for shuffles that have not ended. Those
         # that draw once, as the iterator is made, get them from a fresh state. Others were counted.
@@ -125,8 +131,11 @@ class DatasetSource(Source):
         return loaded
 
     def save_seeds(self) -> Nest:
-        counts = [draws.read() for draws in self._draws]
-        return [lineage.form(self._dataset), counts] if counts else None
+        self._counts = []  # The next pass moves them on.
+        return [self._form, self._read_counts()] if self._draws else None
+
+    def fits(self, state: Nest) -> bool:
+        return self._has_state and state[0] == self._form
 
     def load_seeds(self, counts: Sequence[np.ndarray]) -> None:
         for draws, count in zip(self._draws, counts, strict=True):
@@ -135,6 +144,13 @@ class DatasetSource(Source):
     def catch_up(self, passes: int) -> None:
         for shuffle in lineage.inner_shuffles(self._dataset) * passes:
             iter(shuffle)
+
+    @functools.cached_property
+    def _form(self) -> Json:
+        return lineage.form(self._dataset)
+
+    def _read_counts(self) -> list[np.ndarray]:
+        return [draws.read() for draws in self._draws]
 
 
 def skip(batches: Batches, count: int) -> Batches:

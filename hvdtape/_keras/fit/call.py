@@ -106,9 +106,9 @@ class FitCall:
         return history
 
     def _take_data(self, keeps_place: bool, stock: EpochIterator) -> Epochs:
-        self.data = Epochs(
-            self.state, stock, self._arguments.get("x"), self.first_epoch, keeps_place
-        )
+        given, is_saved = self._arguments.get("x"), self.keeper is not None
+        self.data = Epochs(self.state, stock, given, self.first_epoch, is_saved)
+        self.data.feed.keeps_place = keeps_place
         return self.data
 
     @functools.cached_property

@@ -52,9 +52,9 @@ class Epochs:
         stock: EpochIterator,
         given: Nest,
         first_epoch: int,
-        keeps_place: bool,
+        is_saved: bool,
     ) -> None:
-        """Collective. `given` is the `x` of `fit`."""
+        """Collective. `given` is the `x` of `fit`, which `is_saved` if it has a backup."""
         self._state, self._stock = state, weakref.ref(stock)
         self._first_epoch = first_epoch
         self._resumed: Reader | None = None
@@ -62,11 +62,10 @@ class Epochs:
         size = state.workers.size if state.workers else 1
         batches, ranks = compat.get(stock, _DATASET), Ranks(state.rank, size, state.exchange)
         strategy = state.model.distribute_strategy
-        source = _source(given, stock.data_adapter, batches, ranks, strategy, keeps_place)
+        source = _source(given, stock.data_adapter, batches, ranks, strategy, is_saved)
         self._batches = None if source.is_numbered else batches
         number = max(first_epoch, state.passes_done) if source.is_numbered else 0
         self.feed = Feed(source, batches.element_spec, ranks, number, self._sample_count)
-        self.feed.keeps_place = keeps_place
         if size > 1 and state.processes and not state.has_warned_of_same_data:
             self.feed.on_same_data = self._warn_of_same_data
         compat.replace(stock, _DATASET, self)
@@ -178,7 +177,7 @@ def _source(
     batches: Nest,
     ranks: Ranks,
     strategy: tf.distribute.Strategy,
-    keeps_place: bool,
+    is_saved: bool,
 ) -> Source:
     data, arrays = (compat.get(adapter, f"DataAdapter.{name}") for name in ("_dataset", "_inputs"))
     distribute: Callable[[Nest], Nest] = strategy.experimental_distribute_dataset
@@ -189,7 +188,7 @@ def _source(
     if isinstance(data, Records) and (data.files.rank, data.files.size) == ranks[:2]:
         return FileSource(data, distribute)
     if isinstance(data, tf.data.Dataset):
-        return DatasetSource(batches, data, ranks.size, keeps_place)
+        return DatasetSource(batches, data, ranks.size, is_saved)
     specs = tf.nest.flatten(batches.element_spec)
     if is_grain(data) and all(isinstance(spec, tf.TensorSpec) for spec in specs):
         from hvdtape._data.grain_source import GrainSource
