@@ -55,13 +55,10 @@ def test_a_rank_that_fails_ends_the_job(engine, fault):
     assert_ended(result, 30, MESSAGES[fault])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "variables"),
-    [
-        ("mpi4py", {}),
-        pytest.param("horovod-mpi", {}, marks=pytest.mark.slow),
-        pytest.param("horovod-mpi", {"HOROVOD_FUSION_THRESHOLD": "1000"}, marks=pytest.mark.slow),
-    ],
+    [("mpi4py", {}), ("horovod-mpi", {}), ("horovod-mpi", {"HOROVOD_FUSION_THRESHOLD": "1000"})],
 )
 def test_forks_a_second_init_and_a_rank_that_never_shuts_down(engine, variables):
     result = jobs.run(engine, 2, "-m", "tests.programs.lifecycle", **variables)
@@ -91,9 +88,8 @@ def test_a_stall_is_named_and_ends_the_job(engine, sharing):
     )
 
 
-@pytest.mark.parametrize(
-    "how", ["xla", *(pytest.param(h, marks=pytest.mark.slow) for h in ("graph", "eager"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["xla", "graph", "eager"])
 def test_a_waiting_rank_sleeps_and_takes_ctrl_c(how):
     result = jobs.run("mpi4py", 2, "tests/programs/waiting.py", how)
     assert_ended(result, 30, "A collective was interrupted, so this rank can join no other")

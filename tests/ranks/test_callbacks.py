@@ -163,7 +163,7 @@ def test_the_broadcast_callback_leaves_local_variables_alone():
 
 
 @several_ranks
-@pytest.mark.parametrize(("holder", "on_epoch"), [(0, False), (SIZE - 1, True)])
+@pytest.mark.parametrize(("holder", "on_epoch"), [slow(0, False), (SIZE - 1, True)])
 def test_ema_weights_that_one_rank_swaps_are_validated_by_all(holder, on_epoch):
     def made():
         optimizer = keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)

@@ -13,6 +13,7 @@ from tests.ranks.world import (
     RANK,
     SIZE,
     several_ranks,
+    slow,
 )
 
 pytestmark = pytest.mark.many_ranks
@@ -118,6 +119,7 @@ def test_int8_is_unbiased(compression):
 @several_ranks
 @pytest.mark.graph_ops
 @pytest.mark.parametrize("compression", INT8, ids=str)
+@pytest.mark.parametrize("any_mode", [slow("eager"), "graph", "xla"], indirect=True)
 def test_the_noise_of_int8_is_new_in_every_call(compression, any_mode):
     values = np.random.default_rng(0).standard_normal(4096, np.float32)
     step = any_mode(lambda own: hvd.allreduce(own, compression=compression))

@@ -14,7 +14,7 @@ from hvdtape._state.backup_files import BackupFiles
 from tests.damage import DAMAGES, FILES, contents
 from tests.models import KERAS, assert_close, compiled, dense, mlp, regression
 from tests.ranks.moments import At, Counting, Crash, InValidation, crash, terminate
-from tests.ranks.world import RANK, logged, many_draws, updates_of
+from tests.ranks.world import RANK, logged, many_draws, slow, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock, optimizers = keras.callbacks, keras.optimizers
@@ -84,7 +84,7 @@ def train(job, folder, *faults, seed=0):
     return state, dict(zip(history.epoch, logs, strict=True))
 
 
-@pytest.mark.parametrize("examples", [2, many_draws(40)])
+@pytest.mark.parametrize("examples", [slow(2), many_draws(40)])
 def test_any_run_ends_as_the_unbroken_one_or_is_refused_with_the_files_name(examples):
     @settings(
         max_examples=examples,
@@ -173,6 +173,7 @@ def test_a_full_disk_ends_the_job_on_every_rank(tmp_path, monkeypatch, epochs):
         fit(backup_in(tmp_path), At(crash, 2), epochs=epochs)
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_the_file_is_written(tmp_path, monkeypatch):
     has_trained, write, waits = threading.Event(), BackupFiles.write, []
 

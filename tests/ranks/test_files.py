@@ -71,6 +71,7 @@ def test_each_pass_is_dealt_anew_even_after_one_rank_has_had_a_look(shared_folde
         assert sorted(number for part in parts for number in part) == list(range(40 * SIZE))
 
 
+@pytest.mark.slow
 def test_later_stages_are_those_of_tf_data(shared_folder):
     data = hvd.shard_files(written(shared_folder, [4] * SIZE)).map(records.parse)
     for factor in (2, 5):
@@ -155,6 +156,7 @@ def warnings_of_fit(*data, **options):
     return collections.Counter(message.partition(",")[0] for message in messages)
 
 
+@pytest.mark.slow
 @several_ranks
 def test_fit_warns_of_the_same_data_and_of_seeds_that_differ():
     data, once = regression(4 * SIZE), int(RANK == 0)

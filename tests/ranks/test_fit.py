@@ -54,7 +54,7 @@ def by_hand(model, gradients):
         pytest.param(
             with_step(hvd.DistributedGradientTape), {"jit_compile": True}, -1, id="our tape"
         ),
-        pytest.param(with_step(apply=by_hand), {}, 1, id="by_hand"),
+        slow(with_step(apply=by_hand), {}, 1, id="by_hand"),
     ],
 )
 def test_uneven_data_equals_one_process(kind, options, extra):
@@ -92,6 +92,7 @@ def test_a_function_traced_before_distribute_weighs_by_samples(jit_compile):
     assert_same_weights(model, reference)
 
 
+@pytest.mark.slow
 def test_large_gradients_are_weighed_only_in_uneven_steps():
     model, reference = (compiled(keras.Sequential([dense(20_000, seed)])) for seed in (RANK, 0))
     fit_both(hvd.distribute(model), reference, regression(4 * SIZE + 1))
@@ -266,6 +267,7 @@ def test_metrics_are_those_of_one_process():
     assert_close(seen, [expected, expected | {f"val_{k}": v for k, v in expected.items()}])
 
 
+@pytest.mark.slow
 def test_logging_adds_no_collective_to_a_step():
     model = hvd.distribute(compiled(mlp(), metrics=["mae", "mse"]))
 
@@ -388,6 +390,7 @@ def test_a_name_cannot_make_a_shared_variables_state_local():
     assert_close([momentum.numpy() for momentum in optimizer.momentums], [OWN, 1])
 
 
+@pytest.mark.slow
 def test_saving_and_loading_equals_an_unbroken_run(shared_folder):
     model, reference = (compiled(mlp(), keras.optimizers.Adam(0.05)) for _ in range(2))
     data = regression(8 * SIZE)

@@ -78,6 +78,7 @@ def test_a_language_model_with_one_token_on_rank_0_and_six_elsewhere(mask, optio
     assert_like_one_process(make, *both_ways(data), **options)
 
 
+@pytest.mark.slow
 def test_each_added_loss_counts_as_in_one_process():
     def make(seed, **options):
         middle = keras.Sequential([AddsLoss(kind) for kind in AddsLoss.KINDS])

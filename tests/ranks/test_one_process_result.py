@@ -45,7 +45,7 @@ def test_a_function_that_divides_by_its_own_mask():
 @pytest.mark.parametrize(
     ("loss", "weighted", "options"),
     [
-        (keras.losses.Dice(), False, {}),
+        slow(keras.losses.Dice(), False, {}),
         slow(keras.losses.Dice(), False, {"jit_compile": True}),
         (contrastive, True, {"run_eagerly": True}),
         (lambda y, p: tf.reduce_sum((y - p) ** 2), False, {"run_eagerly": True}),

@@ -210,7 +210,8 @@ def test_a_pass_that_spans_epochs_resumes(job, source, together):
     assert list(itertools.chain(*parts)) == unbroken
 
 
-@pytest.mark.parametrize("source", cases(["two shuffles", "files, shuffled"], ["two shuffles"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["two shuffles", "files, shuffled"])
 def test_an_iterator_that_is_too_large_to_keep_is_read_up_to_its_place(job, source, monkeypatch):
     monkeypatch.setattr(feed, "_MOST_STATE", 0)
     unbroken = job(SOURCES[source], batch=5)
@@ -219,12 +220,14 @@ def test_an_iterator_that_is_too_large_to_keep_is_read_up_to_its_place(job, sour
     )
 
 
+@pytest.mark.slow
 def test_an_iterator_that_only_some_ranks_could_keep_is_read_up_to_its_place(job, monkeypatch):
     monkeypatch.setattr(feed, "_MOST_STATE", feed._MOST_STATE * RANK)
     make = SOURCES["two shuffles"]
     assert job(make, 2, batch=5) + job(make, batch=5) == job(make, batch=5)
 
 
+@pytest.mark.slow
 def test_what_is_done_is_not_read_again(job):
     def read(path):
         return tf.data.TFRecordDataset(path).map(
@@ -276,7 +279,7 @@ def assert_no_sample_is_skipped_or_repeated(job, source, legs, **options):
 
 
 @several_ranks
-@pytest.mark.parametrize("source", cases(NUMBERED | ENDLESS, ("arrays", "grain, shuffled")))
+@pytest.mark.parametrize("source", cases(NUMBERED | ENDLESS, ["arrays"]))
 def test_on_other_ranks_no_sample_is_skipped_or_repeated(job, source):
     legs = [(SIZE, 3, 2), (1, 5, 3), (SIZE, 4, 1), (SIZE, 6, 3), (1, 9, 0)]
     assert_no_sample_is_skipped_or_repeated(job, source, legs)

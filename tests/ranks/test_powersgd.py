@@ -49,6 +49,7 @@ def assert_same_bits(value):
 
 
 @pytest.mark.contract
+@pytest.mark.parametrize("any_mode", [slow("eager"), "graph", slow("xla")], indirect=True)
 def test_it_is_the_papers_algorithm_after_its_exact_steps(any_mode):
     shapes = [SHAPE, (2, 6, 10), (7,), (2, 3)]
     variables = [tf.Variable(tf.zeros(shape)) for shape in shapes]
@@ -67,6 +68,7 @@ def test_it_is_the_papers_algorithm_after_its_exact_steps(any_mode):
         assert_same_bits(found[0])
 
 
+@pytest.mark.slow
 def test_a_gradient_of_low_rank_comes_back_exactly_at_any_size():
     w = tf.Variable(tf.zeros(SHAPE))
     left, rights = drawn(0, (12, 2))[0], drawn(1, (2, 10))
@@ -79,6 +81,7 @@ def test_a_gradient_of_low_rank_comes_back_exactly_at_any_size():
             assert_close(reduce([tf.constant(everyone[RANK])])[0], expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_what_was_applied_adds_up_to_the_true_gradients_with_uneven_weights():
     w = tf.Variable(tf.zeros(SHAPE))
     reduce = reducer([w], hvd.Compression.powersgd(2, start_step=0), tf.function)

@@ -84,7 +84,8 @@ def test_resuming_ends_with_the_weights_of_an_unbroken_run(
     assert not (tmp_path / "backup").exists()
 
 
-@pytest.mark.parametrize("kind", ["dataset", slow("dataset of unknown length"), slow("arrays")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dataset", "dataset of unknown length", "arrays"])
 def test_a_shuffled_epoch_resumes_in_its_order(tmp_path, kind):
     def train(*callbacks):
         keras.utils.set_random_seed(0)
@@ -142,6 +143,7 @@ def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):
     assert_same_weights(train(id, backup), train(id))
 
 
+@pytest.mark.slow
 def test_a_resumed_epoch_logs_all_of_its_batches(tmp_path):
     def train(*more):
         model = hvd.distribute(compiled(mlp(), metrics=["mae"]))
@@ -213,7 +215,9 @@ class Remembering(keras.layers.Layer):
         return result
 
 
-@pytest.mark.parametrize("layer", [lambda: dense(4, 3, lora_rank=4), slow(Forgetful), Remembering])
+@pytest.mark.parametrize(
+    "layer", [lambda: dense(4, 3, lora_rank=4), slow(Forgetful), slow(Remembering)]
+)
 def test_what_keras_weights_file_loses_is_kept(tmp_path, layer):
     def train(callbacks, seed):
         keras.utils.set_random_seed(seed)
@@ -224,7 +228,7 @@ def test_what_keras_weights_file_loses_is_kept(tmp_path, layer):
     assert_same_weights(*resumed_and_unbroken(tmp_path, train, At(terminate, 0)))
 
 
-@pytest.mark.parametrize("batch", [0, None])
+@pytest.mark.parametrize("batch", [0, slow(None)])
 def test_a_schedule_acts_once_in_each_epoch(tmp_path, batch):
     def train(callbacks, seed):
         model = eager(mlp(seed))
@@ -237,6 +241,7 @@ def test_a_schedule_acts_once_in_each_epoch(tmp_path, batch):
     assert_same_weights(resumed, unbroken)
 
 
+@pytest.mark.slow
 def test_a_fit_that_had_decided_to_stop_stays_stopped(tmp_path):
     def train(callbacks, seed, epochs=5):
         model, data = eager(mlp(seed)), regression(2, RANK)
@@ -302,6 +307,7 @@ def test_a_resume_that_leaves_no_step_gives_all_ranks_the_state(tmp_path, left):
     hvd.assert_in_sync([*model.weights, *model.optimizer.variables])
 
 
+@pytest.mark.slow
 def test_local_variables_that_only_a_tape_names_resume_with_their_window(tmp_path):
     def train(callbacks, seed):
         def make_tape():

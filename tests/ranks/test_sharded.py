@@ -126,7 +126,7 @@ def test_every_optimizer_gives_the_one_process_result_and_state(kind):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize("wrap", ["eager", "graph", "xla"])
+@pytest.mark.parametrize("wrap", ["eager", "graph", slow("xla")])
 @pytest.mark.parametrize("kind", ["Adam", slow("Lamb")])
 def test_it_works_on_every_engine_and_in_every_mode(kind, wrap):
     assert_as_in_one_process(lambda _: KINDS[kind](0.05, global_clipnorm=1.0), wrap=wrap)
@@ -225,7 +225,7 @@ def test_sharded_and_plain_runs_are_equal(seed):
             assert_close(train(True), train(False), 3e-4)
 
 
-@pytest.mark.parametrize("way", ["tape", "skip", "powersgd", slow("adasum")])
+@pytest.mark.parametrize("way", ["tape", "skip", slow("powersgd"), slow("adasum")])
 def test_gradients_that_every_rank_gets_whole(way):
     def train(shards):
         variables, options = make_variables(), {"op": hvd.Adasum} if way == "adasum" else {}
@@ -264,6 +264,7 @@ def fitted(seed=RANK, shards=True, callbacks=(), optimizer=None, rows=4 * SIZE +
     return model
 
 
+@pytest.mark.slow
 def test_fit_under_xla_with_an_embedding_equals_one_process():
     data = padded_text([6, 2, 4, 1, 5, 3, 6][: 2 * SIZE + 1])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -304,7 +305,7 @@ def datasets_of(path):
     return {name: values for name, values in found.items() if "metrics" not in name}
 
 
-@pytest.mark.parametrize("save_freq", ["epoch", 2])
+@pytest.mark.parametrize("save_freq", ["epoch", slow(2)])
 def test_model_checkpoint_writes_stock_files(tmp_path, save_freq):
     def checkpoint(name):
         path = tmp_path / f"{name}.weights.h5"
@@ -338,7 +339,7 @@ def test_a_backup_resumes_with_and_without_sharding(tmp_path, first, second):
 
 
 @several_ranks
-@pytest.mark.parametrize("sizes", [(SIZE, 1), (1, SIZE)])
+@pytest.mark.parametrize("sizes", [slow((SIZE, 1)), (1, SIZE)])
 def test_a_backup_resumes_on_another_number_of_ranks(tmp_path, sizes):
     def train(size, epochs):
         model = compiled(mlp(), optimizers.Adam(0.05), run_eagerly=True)
@@ -355,6 +356,7 @@ def test_a_backup_resumes_on_another_number_of_ranks(tmp_path, sizes):
         assert_same_weights(model, fitted(0, None, rows=2 * SIZE, epochs=4), 1e-5)
 
 
+@pytest.mark.slow
 @several_ranks
 def test_a_save_needs_the_gathered_state_and_a_load_every_rank(shared_folder):
     model, path = fitted(), shared_folder / "model.keras"
@@ -388,6 +390,7 @@ def test_a_save_needs_the_gathered_state_and_a_load_every_rank(shared_folder):
     hvd.barrier()
 
 
+@pytest.mark.slow
 def test_swapping_the_averages_in_validates_them_on_every_rank():
     def train(shards):
         optimizer = optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5)

@@ -10,7 +10,7 @@ from tensorflow.python.framework import kernels
 
 import hvdtape as hvd
 from tests.models import assert_same_weights, compiled, dense, regression
-from tests.ranks.world import DEVICE, FP16_BY_ALLREDUCE, SIZE, on_horovod, over_an_engine
+from tests.ranks.world import DEVICE, FP16_BY_ALLREDUCE, SIZE, on_horovod, over_an_engine, slow
 
 HOST = "CPU:0"
 LAYERS = 4
@@ -114,7 +114,7 @@ def test_a_step_takes_one_round_and_never_stops_on_the_host(xla, compression):
 
 
 @on_horovod
-@pytest.mark.parametrize("xla", [False, True])
+@pytest.mark.parametrize("xla", [False, slow(True)])
 def test_powersgd_sends_twice_and_the_host_reads_nothing(xla):
     codec = hvd.Compression.powersgd(rank=1, start_step=0)
     _, graph = custom_step(hvd.function(jit_compile=xla), compression=codec)

@@ -131,6 +131,7 @@ def test_a_layers_state_is_compared():
         hvd.verify(model, *regression(4, RANK))
 
 
+@pytest.mark.slow
 def test_training_goes_on_as_if_nothing_had_been_checked():
     calls = tf.Variable(0)
 
