@@ -167,7 +167,8 @@ def test_a_pass_that_is_longer_than_the_first_is_read_whole(job, options):
         lengths = itertools.count(1, 4)
         return Dataset.from_generator(numbers, output_signature=tf.TensorSpec([], tf.int64))
 
-    steps = job(lambda tools: growing(tools).batch(1), backup=False, epochs=3, **options)
+    # Alone and with no backup, Keras's own loop would run.
+    steps = job(lambda tools: growing(tools).batch(1), backup=SIZE == 1, epochs=3, **options)
     assert len(flat(steps)) == 1 + 5 + 9 + 3 * 3 * (SIZE - 1)
 
 
@@ -182,6 +183,7 @@ def test_a_second_fit_draws_the_seeds_that_keras_would():
     assert later_order(functools.partial(hvd.distribute, verify=False)) == later_order(lambda m: m)
 
 
+@several_ranks
 def test_validation_data_that_is_longer_than_at_first_is_read_whole():
     def rows():
         return ((np.float32([n]),) * 2 for n in range(next(lengths) if RANK == 0 else 3))
