@@ -29,9 +29,10 @@ hvd.barrier()  # TensorFlow has now started its threads, whose stacks count too.
 used = int(re.findall(r"VmData:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 resource.setrlimit(resource.RLIMIT_DATA, (used + (arguments.megabytes << 20),) * 2)
 
-# 400 MB of weights. AMSGrad and the moving average keep four times as much.
 keras.utils.set_random_seed(0)
 (images, labels), _ = task.load()
+
+# 400 MB of weights. AMSGrad and the moving average keep four times as much.
 inputs = keras.Input(images.shape[1:])
 x = keras.layers.Dense(3200)(inputs)
 for _ in range(10):
