@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from hvdtape._base.versions import warn_if_untested
+from hvdtape._communicator.gpus import is_turned_off
 from hvdtape._communicator.locality import expects_shared_memory_alone, obstacle_in_environment
 from hvdtape._elastic.membership import Membership
 from hvdtape._engines import rendezvous
@@ -73,6 +74,7 @@ def start(
     backend, timeout = _choose_backend(backend), _choose_timeout(timeout)
     first_sets = _choose_sets(process_sets)
     obstacle_in_environment()  # A bad setting raises before the job starts.
+    is_turned_off()
     if current.is_initialized():
         if missing := [found for found in first_sets if found not in current.job().sets]:
             raise ValueError(f"hvd.init has run without {missing}. Use hvd.add_process_set.")

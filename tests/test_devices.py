@@ -2,12 +2,15 @@
 
 import logging
 import os
+import re
 
 import pytest
 import tensorflow as tf
 
+from hvdtape._communicator.gpus import obstacle_among
 from hvdtape._engines.protocol import Topology
 from hvdtape._job import devices
+from hvdtape._native import library
 
 SECOND_OF_TWO = Topology(rank=1, size=2, local_rank=1, local_size=2)
 
@@ -55,10 +58,8 @@ def test_gpus_that_have_started_are_reported(gpus, monkeypatch, caplog):
     ],
 )
 def test_nccl_needs_a_gpu_for_each_rank(found, message):
-    devices.require_own_gpus(["a", "b"])
-    devices.require_own_gpus([None, None])
-    with pytest.raises(RuntimeError, match=message):
-        devices.require_own_gpus(found)
+    assert obstacle_among(["a", "b"]) == obstacle_among([None, None]) == ""
+    assert re.search(message, obstacle_among(found))
 
 
 @pytest.mark.parametrize("local_size", [2, 4])
@@ -73,11 +74,18 @@ RESERVE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
 
 
 @pytest.mark.parametrize(
-    ("has_nccl", "chosen", "expected"),
-    [(True, None, "3072"), (True, "0", "0"), (False, None, None)],
+    ("has_nccl", "variables", "expected"),
+    [
+        (True, {"HVDTAPE_NCCL": "0"}, "3072"),
+        (True, {RESERVE: "0"}, "0"),
+        (False, {}, "3072" if library.load().has_custom_calls else None),
+        (False, {"HVDTAPE_NCCL": "0"}, None),
+    ],
 )
-def test_nccl_gets_room_unless_the_user_has_chosen(gpus, monkeypatch, has_nccl, chosen, expected):
-    monkeypatch.setattr(os, "environ", {} if chosen is None else {RESERVE: chosen})
+def test_nccl_gets_room_unless_the_user_has_chosen(
+    gpus, monkeypatch, has_nccl, variables, expected
+):
+    monkeypatch.setattr(os, "environ", dict(variables))
     devices.set_up(SECOND_OF_TWO, has_nccl)
     assert os.environ.get(RESERVE) == expected
 

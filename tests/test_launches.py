@@ -35,7 +35,7 @@ def test_horovod_with_mpi_and_no_shared_memory():
 
 @pytest.mark.parametrize(("engine", "hosts"), [("horovod-gloo", "aba"), ("mpi4py", "aab")])
 def test_three_ranks_on_two_hosts(engine, hosts):
-    files = [f"tests/ranks/test_{name}.py" for name in ("engine", "exchanges", "native")]
+    files = [f"tests/ranks/test_{name}.py" for name in ("backend", "exchanges", "native")]
     run_suite(engine, 3, " ".join(files), "contract and not slow", TEST_HOSTS=hosts)
 
 

@@ -133,7 +133,7 @@ def test_a_plan_keeps_its_limits_and_packing_loses_nothing(items, bucket_bytes, 
 @quick
 @given(st.lists(st.integers(1, 10**9), max_size=60), st.integers(1, 10**8))
 def test_waves_are_few_and_keep_the_order_of_the_buckets(sizes, bucket_bytes):
-    waves = plan_waves(sizes, bucket_bytes)
+    waves = plan_waves(sizes, bucket_bytes, most=8)
     assert [index for wave in waves for index in wave] == list(range(len(sizes)))
     assert len(waves) <= 8
     assert all(sum(sizes[index] for index in wave) >= bucket_bytes for wave in waves[:-1])
@@ -209,9 +209,9 @@ def test_each_value_has_one_owner_and_no_rank_much_more_than_its_share(sizes, ta
     parts = [part for found in plan_rounds(weights, ranks) for part in found.parts]
     reached, loads = [0] * len(weights), np.zeros(ranks)
     for piece, part in sorted((piece, found) for found in parts for piece in found.pieces):
-        assert piece.start == reached[piece.weight]
-        assert len({weights[other.weight].family for other in part.pieces}) == 1
-        reached[piece.weight] += piece.size
-        loads[part.owner] += piece.size * weights[piece.weight].state / weights[piece.weight].size
+        assert piece.start == reached[piece.whole]
+        assert len({weights[other.whole].family for other in part.pieces}) == 1
+        reached[piece.whole] += piece.size
+        loads[part.owner] += piece.size * weights[piece.whole].state / weights[piece.whole].size
     assert reached == [weight.size for weight in weights]
     assert loads.max() <= 1.1 * loads.mean()

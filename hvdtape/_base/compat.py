@@ -46,6 +46,7 @@ TABLE = {
     "keras.src.trainers.data_adapters.array_slicing.slice_tensorflow_sparse_wrapper": Use.IMPORTED,
     "keras.src.utils.tracking.is_tracking_enabled": Use.IMPORTED,
     "keras.src.losses.loss.apply_mask": Use.IMPORTED,
+    "tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_call_module": Use.IMPORTED,
     "tensorflow.core.function.polymorphism.function_cache.FunctionCache": Use.IMPORTED,
     "tensorflow.python.data.ops.iterator_ops.OwnedIterator": Use.IMPORTED,
     "tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def": Use.IMPORTED,
@@ -197,6 +198,9 @@ CALLBACK_STATE = {
     "SwapEMAWeights": ("_ema_weights_in_model",),
 }
 """The attributes in which Keras's callbacks keep what they have learnt."""
+
+NOT_INLINED = {"_noinline": True}
+"""The attributes of a function that starts only once all its arguments exist."""
 
 COLOCATION = "_class"
 """The attribute that ties an op to another's device."""
@@ -376,6 +380,19 @@ def keep_in_graph(op: tf.Operation) -> None:
 def tracing_for_xla() -> bool:
     in_xla = _load("tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext")
     return tf.inside_function() and in_xla(tf.compat.v1.get_default_graph())
+
+
+def call_module(
+    module: str,
+    version: int,
+    platform: str,
+    inputs: Sequence[tf.Tensor],
+    results: Sequence[tf.TensorSpec],
+) -> list[tf.Tensor]:
+    """Adds an op that stands for a module of StableHLO, which only XLA can run."""
+    add_op = _load("tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_call_module")
+    shapes, dtypes = [spec.shape for spec in results], [spec.dtype for spec in results]
+    return list(add_op(inputs, version, module, shapes, dtypes, platforms=[platform]))
 
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec:

@@ -80,7 +80,13 @@ def is_cut(op_name: str) -> bool:
 
 def allow_splitting() -> None:
     """Declares that the graph being traced will be split, not compiled whole."""
-    tf.compat.v1.add_to_collection(_SPLITTABLE, True)  # Nested graphs inherit collections.
+    tf.compat.v1.add_to_collection(_SPLITTABLE, [])  # Nested graphs inherit collections.
+
+
+def keep_until_split(record: object) -> None:
+    """Keeps it alive for as long as the graph being traced, or the step around that."""
+    tf.compat.v1.get_collection(_SPLITTABLE)[0].append(record)
+    tf.compat.v1.add_to_collection("hvdtape_originals", record)
 
 
 def runs_on_host() -> bool:

@@ -1,45 +1,21 @@
 """What a codec must offer, and the one that changes nothing."""
 
 import abc
-from collections.abc import Callable, Generator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from hvdtape._base.ops import ReduceOp, Sum
 from hvdtape._base.types import Variable
+from hvdtape._communicator.payloads import Layout, Terms
+from hvdtape._communicator.pending import Pending, finished
 from hvdtape._communicator.weights import Weight
 from hvdtape._communicator.wire import Wire, reducible
-from hvdtape._engines.protocol import MAX_COUNTED_BYTES
-from hvdtape._native.ops import Encoding
+from hvdtape._native.ops import BLOCK, Encoding
 
 # TensorFlow splits a vector with no copy if each part starts at a multiple of 64 bytes.
 _ALIGNED_BYTES = 64
-
-
-class Layout(NamedTuple):
-    """How tensors are packed for a codec."""
-
-    dtype: tf.DType
-    alignment: int = 1
-    """Each tensor starts at a multiple of this many values."""
-    whole: bool = False
-    """Whether each tensor needs a bucket to itself, and in one piece."""
-    max_bytes: int = MAX_COUNTED_BYTES
-    """A larger tensor is cut into pieces."""
-
-
-class Payload(NamedTuple):
-    """One bucket of this member's values."""
-
-    vector: tf.Tensor
-    shape: tf.TensorShape | tf.Tensor
-    """That of its tensor, with a `whole` layout."""
-    number: int
-    """Its place in the call."""
-    op: ReduceOp
-    weight: Weight | None
-    divisor: int
 
 
 class Gradients(NamedTuple):
@@ -59,9 +35,7 @@ Joint: TypeAlias = Callable[[Wire, Gradients], dict[int, tf.Tensor]]
 """Sums dense gradients all at once. Those for which it returns nothing go into buckets."""
 Reduce: TypeAlias = Callable[["Codec", Joint | None], list[tf.Tensor]]
 """Makes the call, with this codec."""
-Transfer: TypeAlias = Generator[None, None, tf.Tensor]
-"""Yields after each message, so that other buckets can go on meanwhile. Returns the result."""
-Move: TypeAlias = Callable[[tf.Tensor], tf.Tensor]
+Move: TypeAlias = Callable[[tf.Tensor], Pending[tf.Tensor]]
 """A collective that passes rows between the members, and leaves each as it is."""
 
 
@@ -72,6 +46,7 @@ class Codec(abc.ABC):
     can_be_joined = True
     """Whether a rank that has joined can take part in its calls."""
     reduces_to_owners = False
+    """Whether that gives the sums of `reduce`, as sharded optimizer state needs."""
 
     def __init__(self, name: str, encoding: Encoding | None = None) -> None:
         """With an `encoding`, the native library does its work for tensors in host memory."""
@@ -96,12 +71,14 @@ class Codec(abc.ABC):
         """None leaves tensors of this dtype uncompressed."""
 
     @abc.abstractmethod
-    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        """Sums the members' weighted vectors, and divides. All must get the same bits."""
+    def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        """Sums the members' weighted values, and divides. All must get the same bits."""
 
-    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
+    def reduce_to_owners(self, wire: Wire, vector: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
         """As `reduce`, but member i gets only the i-th of equal parts, which are whole blocks."""
-        raise NotImplementedError
+        rows = tf.reshape(wire.weigh(vector, terms.weight), [-1, BLOCK])
+        parts = tf.reshape(self.move(wire, rows, wire.alltoall), [wire.size, -1])
+        return finished(divided(tf.reduce_sum(parts, 0), terms.divisor))
 
     @abc.abstractmethod
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
@@ -117,20 +94,21 @@ class Uncompressed(Codec):
         summed = reducible(dtype)
         return Layout(summed, _ALIGNED_BYTES // summed.size)
 
-    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        if payload.op is Sum:
-            total = wire.allreduce(wire.weigh(payload.vector, payload.weight), Sum, payload.divisor)
-        else:
-            total = wire.allreduce(payload.vector, payload.op)
-        yield
-        return total
+    def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        return wire.allreduce(wire.weigh(values, terms.weight), terms.op, terms.divisor)
 
-    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
-        total = wire.reducescatter(wire.weigh(payload.vector, payload.weight))
-        return total if payload.divisor == 1 else total / payload.divisor
+    def reduce_to_owners(self, wire: Wire, vector: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        total = wire.reducescatter(wire.weigh(vector, terms.weight))
+        return total.then(functools.partial(divided, divisor=terms.divisor))
 
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
-        return send(rows)
+        return send(rows).done()
+
+
+def divided(total: tf.Tensor, divisor: int) -> tf.Tensor:
+    if divisor == 1:
+        return total
+    return total // divisor if total.dtype.is_integer else total / divisor
 
 
 UNCOMPRESSED = Uncompressed("none", "exact")

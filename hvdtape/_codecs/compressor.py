@@ -5,7 +5,9 @@ from typing import Protocol, runtime_checkable
 import tensorflow as tf
 
 from hvdtape._base.ops import Sum
-from hvdtape._codecs.codec import Codec, Layout, Move, Payload, Transfer
+from hvdtape._codecs.codec import Codec, Move, divided
+from hvdtape._communicator.payloads import Layout, Terms
+from hvdtape._communicator.pending import Pending
 from hvdtape._communicator.wire import Wire
 
 
@@ -33,14 +35,12 @@ class CompressorCodec(Codec):
     def layout(self, dtype: tf.DType) -> Layout:
         return Layout(dtype, whole=True)
 
-    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        tensor = wire.weigh(tf.reshape(payload.vector, payload.shape), payload.weight)
-        packed, context = self._compressor.compress(tensor)
-        packed = wire.allreduce(packed, Sum, narrow=True)
-        yield
-        total = tf.reshape(self._compressor.decompress(packed, context), [-1])
-        return total if payload.divisor == 1 else total / payload.divisor
+    def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        packed, context = self._compressor.compress(wire.weigh(values, terms.weight))
+        return wire.allreduce(packed, Sum, narrow=True).then(
+            lambda total: divided(self._compressor.decompress(total, context), terms.divisor)
+        )
 
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         packed, context = self._compressor.compress(rows)
-        return self._compressor.decompress(send(packed), context)
+        return self._compressor.decompress(send(packed).done(), context)

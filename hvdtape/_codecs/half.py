@@ -1,11 +1,15 @@
 """16 bits a value, with a power of two as each block's scale."""
 
+import functools
+
 import tensorflow as tf
 from tensorflow import bitwise
 
 from hvdtape._base.ops import Max, Sum
-from hvdtape._codecs.codec import Payload, Transfer
+from hvdtape._codecs.codec import Move
 from hvdtape._codecs.scaled import ScaledCodec, blocks, from_bits, peak_bits, unpad, weighted
+from hvdtape._communicator.payloads import Terms
+from hvdtape._communicator.pending import Pending
 from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import Encoding
 
@@ -24,7 +28,7 @@ class HalfPrecision(ScaledCodec):
         encoding: Encoding | None = None,
         by_allreduce: bool | None = None,
     ) -> None:
-        """By default the engine says which exchange is faster on it."""
+        """By default the backend says which exchange is faster on it."""
         super().__init__(name, encoding)
         self._by_allreduce = by_allreduce
         self._dtype = dtype
@@ -38,40 +42,43 @@ class HalfPrecision(ScaledCodec):
         values = tf.cast(tf.bitcast(encoded[:, :-1], self._dtype), tf.float32)
         return values * _power_of_two(tf.cast(encoded[:, -1:], tf.int64))
 
-    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        return (_by_allreduce if self._engine_sums(wire) else super().reduce)(wire, payload)
+    def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        if not self._backend_sums(wire):
+            return super().reduce(wire, values, terms)
+        add = functools.partial(wire.allreduce, op=Sum, narrow=True)
+        peaks, total = _in_float16(wire, values, terms, add)
+        expand = wire.compiled(_expand, wire.size, terms.divisor)
+        return total.then(lambda rows: unpad(expand(peaks.done(), rows), values))
 
-    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
-        if not (self._engine_sums(wire) and wire.engine.sums_float16):
-            return super().reduce_to_owners(wire, payload)
-        inputs = weighted(payload)
-        peaks = wire.allreduce(wire.compiled(_peaks)(*inputs), Max, narrow=True)
-        total = wire.reducescatter(wire.compiled(_shrink, wire.size)(peaks, *inputs))
-        own = tf.split(peaks, wire.size)[wire.engine.rank]
-        return tf.reshape(wire.compiled(_expand, wire.size, payload.divisor)(own, total), [-1])
+    def reduce_to_owners(self, wire: Wire, vector: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        if not (self._backend_sums(wire) and wire.sums_float16):
+            return super().reduce_to_owners(wire, vector, terms)
+        peaks, total = _in_float16(wire, vector, terms, wire.reducescatter)
+        own = peaks.then(lambda all_peaks: tf.split(all_peaks, wire.size)[wire.rank])
+        expand = wire.compiled(_expand, wire.size, terms.divisor)
+        return total.then(lambda rows: tf.reshape(expand(own.done(), rows), [-1]))
 
-    def _engine_sums(self, wire: Wire) -> bool:
-        return wire.engine.prefers_allreduce if self._by_allreduce is None else self._by_allreduce
+    def _backend_sums(self, wire: Wire) -> bool:
+        return wire.prefers_allreduce if self._by_allreduce is None else self._by_allreduce
 
 
 def error_of_float16_sum(members: int) -> float:
-    """The bound where the engine sums, and so rounds for each member. An `alltoall` would round
+    """The bound where the backend sums, and so rounds for each member. An `alltoall` would round
     only twice, but send several times a ring's bytes between hosts with many GPUs."""
     return max(1e-3, members * 1e-4)
 
 
-def _by_allreduce(wire: Wire, payload: Payload) -> Transfer:
-    """The members agree on each block's scale, and the engine sums the values as they are.
+def _in_float16(
+    wire: Wire, vector: tf.Tensor, terms: Terms, add: Move
+) -> tuple[Pending[tf.Tensor], Pending[tf.Tensor]]:
+    """The members agree on each block's peak, and then `add` sums the values as they are.
 
-    The scales are the maximum of integers, which cannot drop a NaN, and inf and NaN also stay in
-    the values. Horovod cannot sum bfloat16, so that travels as the finer float16 too.
+    The peaks are the maximum of integers, which cannot drop a NaN, and inf and NaN also stay in
+    the values. bfloat16 travels as the finer float16 too, since each addition rounds.
     """
-    inputs = weighted(payload)
+    inputs, shrink = weighted(vector, terms), wire.compiled(_shrink, wire.size)
     peaks = wire.allreduce(wire.compiled(_peaks)(*inputs), Max, narrow=True)
-    yield
-    total = wire.allreduce(wire.compiled(_shrink, wire.size)(peaks, *inputs), Sum, narrow=True)
-    yield
-    return unpad(wire.compiled(_expand, wire.size, payload.divisor)(peaks, total), payload.vector)
+    return peaks, peaks.followed_by(lambda found: add(shrink(found, *inputs)))
 
 
 def _peaks(vector: tf.Tensor, factor: tf.Tensor | None = None) -> tf.Tensor:

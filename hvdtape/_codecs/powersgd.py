@@ -107,7 +107,7 @@ def _reduce(
 
     with wire.sending_early():
         first = _join([*(compiled(_left)(factor, *matrix) for matrix in matrices), rest])
-        first = wire.allreduce(first, Sum, gradients.divisor)
+        first = wire.allreduce(first, Sum, gradients.divisor).done()
         # The mean of the weights that the user gave. Gradients over it have the residual's unit.
         weight_sum = tf.constant(1.0) if gradients.weight_sum is None else first[-1]
         unit = tf.math.divide_no_nan(factor, weight_sum)
@@ -118,7 +118,7 @@ def _reduce(
             compiled(_right)(unit, left, *matrix)
             for left, matrix in zip(lefts, matrices, strict=True)
         ]
-        second = wire.allreduce(_join(own_rights), Sum, gradients.divisor)
+        second = wire.allreduce(_join(own_rights), Sum, gradients.divisor).done()
     second = wire.confirm(second)
 
     # A step that is skipped for an overflow, or that has no samples, leaves the state as it was.

@@ -12,7 +12,9 @@ import functools
 
 import tensorflow as tf
 
-from hvdtape._codecs.codec import Codec, Layout, Move, Payload, Transfer
+from hvdtape._codecs.codec import Codec, Move
+from hvdtape._communicator.payloads import Layout, Terms
+from hvdtape._communicator.pending import Pending
 from hvdtape._communicator.weights import weigh
 from hvdtape._communicator.wire import Wire
 from hvdtape._native.ops import BLOCK
@@ -38,28 +40,31 @@ class ScaledCodec(Codec):
     def layout(self, dtype: tf.DType) -> Layout | None:
         return Layout(tf.float32, BLOCK, max_bytes=_MAX_PIECE_BYTES) if dtype.is_floating else None
 
-    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        seed, members = self.seed(wire, payload.number), wire.size
-        encode = wire.compiled(self._encode_parts, members)
-        parts = wire.alltoall(encode(seed, *weighted(payload)))
-        yield
-        part = wire.compiled(self._sum_parts, members, payload.divisor)(seed, parts)
-        encoded = wire.allgather(part, rows=parts.shape[0])
-        yield
-        return unpad(wire.compiled(self.decode)(encoded), payload.vector)
+    def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        seed = self.seed(wire, terms.number)
+        add = wire.compiled(self._sum_parts, wire.size, terms.divisor)
+        parts = self._send_parts(wire, seed, values, terms)
+        encoded = parts.followed_by(lambda found: wire.allgather(add(seed, found)))
+        return encoded.then(lambda rows: unpad(wire.compiled(self.decode)(rows), values))
 
-    def reduce_to_owners(self, wire: Wire, payload: Payload) -> tf.Tensor:
-        encode = wire.compiled(self._encode_parts, wire.size)
-        parts = wire.alltoall(encode(self.seed(wire, payload.number), *weighted(payload)))
-        return tf.reshape(wire.compiled(self._sum, wire.size, payload.divisor)(parts), [-1])
+    def reduce_to_owners(self, wire: Wire, vector: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        parts = self._send_parts(wire, self.seed(wire, terms.number), vector, terms)
+        add = wire.compiled(self._sum, wire.size, terms.divisor)
+        return parts.then(lambda found: tf.reshape(add(found), [-1]))
 
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         shape = rows.shape[1:]
         if not shape.num_elements():
-            return send(rows)
+            return send(rows).done()
         matrix = tf.reshape(tf.cast(rows, tf.float32), [-1, shape.num_elements()])
-        decoded = self.decode(send(self.encode(matrix, self.seed(wire, 0))))
+        decoded = self.decode(send(self.encode(matrix, self.seed(wire, 0))).done())
         return tf.cast(tf.reshape(decoded, [-1, *shape]), rows.dtype)
+
+    def _send_parts(
+        self, wire: Wire, seed: tf.Tensor, vector: tf.Tensor, terms: Terms
+    ) -> Pending[tf.Tensor]:
+        encode = wire.compiled(self._encode_parts, wire.size)
+        return wire.alltoall(encode(seed, *weighted(vector, terms)))
 
     def _encode_parts(
         self, members: int, seed: tf.Tensor, vector: tf.Tensor, factor: tf.Tensor | None = None
@@ -79,9 +84,9 @@ class ScaledCodec(Codec):
         return total / divisor
 
 
-def weighted(payload: Payload) -> list[tf.Tensor]:
+def weighted(vector: tf.Tensor, terms: Terms) -> list[tf.Tensor]:
     """The arguments of `blocks`. XLA multiplies as it encodes, at no cost."""
-    return [payload.vector, *([payload.weight.factor] if payload.weight else [])]
+    return [vector, *([terms.weight.factor] if terms.weight else [])]
 
 
 def blocks(vector: tf.Tensor, factor: tf.Tensor | None, multiple: int = 1) -> tf.Tensor:

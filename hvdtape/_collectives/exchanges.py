@@ -1,5 +1,7 @@
 """The collectives that give each rank a result of its own: `alltoall` and `reducescatter`."""
 
+import collections
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +14,12 @@ from hvdtape._codecs.codec import Codec
 from hvdtape._collectives.tensors import any_rows_of, describe, describe_rows
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.ownership import Part, Piece, Wholes
+from hvdtape._communicator.payloads import Terms
 from hvdtape._communicator.wire import Wire, reducible
-from hvdtape._reduction.parts import scatter
+from hvdtape._reduction.owners import to_owners
+from hvdtape._reduction.pipeline import run_in_waves
+from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
 
 _BAD_SPLITS = (
     "The `splits` of alltoall do not fit on these ranks: ",
@@ -23,10 +29,14 @@ _BAD_SPLITS = (
 
 
 def alltoall(
-    communicator: Communicator | None, tensor: tf.Tensor, splits: tf.Tensor | None, name: str | None
+    communicator: Communicator,
+    tensor: tf.Tensor,
+    splits: tf.Tensor | None,
+    name: str | None,
+    on_host: bool = False,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the rows received, and how many of them came from each member."""
-    if communicator is None:
+    if communicator.is_alone:  # Its step may be compiled whole.
         with outside_xla_if_split():
             outgoing, is_bad = _outgoing(tensor, splits, 1)
             checks = _require_good_splits(is_bad[None], [0])
@@ -45,10 +55,10 @@ def alltoall(
                 )
                 with tf.control_dependencies(_require_good_splits(bad, communicator.members)):
                     counts = [tf.identity(outgoing), incoming, tf.reduce_max(longest)]
-        return [wire.alltoall(rows, counts), incoming]
+        return [wire.alltoall(rows, counts).done(), incoming]
 
     def run(inputs: Tensors) -> Tensors:
-        call = Call("alltoall", tensors=(describe_rows(inputs[0]),)).named(name)
+        call = Call("alltoall", tensors=(describe_rows(inputs[0]),), on_host=on_host).named(name)
         return communicator.run(call, send, inputs)
 
     inputs = [tensor] if splits is None else [tensor, splits]
@@ -87,32 +97,43 @@ def reducescatter(
     communicator: Communicator, tensors: Tensors, op: ReduceOp, codec: Codec, name: str | None
 ) -> Tensors:
     """If the rows do not divide evenly, the first members get one more."""
-    size, rank = communicator.size, int(communicator.engine.rank)
+    size, rank = communicator.size, communicator.rank
+    terms = Terms(divisor=size if op is Average else 1)
 
-    def in_parts(tensor: tf.Tensor) -> tf.Tensor:
-        (rows, longer), width = divmod(tensor.shape[0], size), tensor.shape[1:].num_elements()
-        tensor, border = tf.cast(tensor, reducible(tensor.dtype)), longer * (rows + 1)
-        shorter = tf.reshape(tensor[border:], [size - longer, rows * width])
-        if not longer:
-            return shorter
-        first = tf.reshape(tensor[:border], [longer, (rows + 1) * width])
-        return tf.concat([first, tf.pad(shorter, [[0, 0], [0, width]])], 0)
+    def rows_of(member: int, tensor: tf.Tensor) -> range:
+        rows, longer = divmod(tensor.shape[0], size)
+        return range(*(rows * place + min(place, longer) for place in (member, member + 1)))
 
-    def own_part(parts: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-        shape = tf.TensorShape([len(range(rank, like.shape[0], size)), *like.shape[1:]])
-        total = tf.reshape(tf.reduce_sum(parts, 0)[: shape.num_elements()], shape)
-        if op is Average:
-            total = total // size if total.dtype.is_integer else total / size
-        return tf.cast(total, like.dtype)
+    def parts_of(wholes: Wholes) -> list[Part]:
+        parts = []
+        for member, (number, tensor) in itertools.product(range(size), wholes.items()):
+            rows, width = rows_of(member, tensor), tensor.shape[1:].num_elements()
+            if rows:
+                parts.append(Part(member, (Piece(number, rows.start * width, len(rows) * width),)))
+        return parts
 
     def send(wire: Wire, inputs: Tensors) -> Tensors:
-        with wire.sending_early():
-            parts = scatter(wire, codec, list(map(in_parts, inputs)))
-        return list(map(own_part, map(wire.confirm, parts), inputs))
+        groups: dict[tf.DType, dict[int, tf.Tensor]] = collections.defaultdict(dict)
+        for number, tensor in enumerate(inputs):
+            if tensor.shape.num_elements():
+                groups[reducible(tensor.dtype)][number] = tf.cast(tensor, reducible(tensor.dtype))
+        plans = [(parts_of(wholes), wholes) for wholes in groups.values()]
+        transfers = [to_owners(wire, codec, parts, wholes, terms) for parts, wholes in plans]
+        own = (part for parts, _ in plans for part in parts if part.owner == rank)
+        sums = itertools.chain(*run_in_waves(wire, transfers, DEFAULT_BUCKET_BYTES))
+        found = {p.pieces[0].whole: wire.confirm(s) for p, s in zip(own, sums, strict=True)}
+        return [
+            tf.reshape(
+                tf.cast(found.get(number, []), tensor.dtype),
+                [len(rows_of(rank, tensor)), *tensor.shape[1:]],
+            )
+            for number, tensor in enumerate(inputs)
+        ]
 
     def run(inputs: Tensors) -> Tensors:
         settings = (("op", op.value), ("compression", repr(codec)))
-        call = Call("reducescatter", settings, tuple(map(describe, inputs))).named(name)
+        call = Call("reducescatter", settings, tuple(map(describe, inputs)), is_static=True)
+        call = call.named(name)
         return communicator.run(call, send, inputs, is_reduction=True)
 
     if all(tensor.shape.is_fully_defined() for tensor in tensors):

@@ -15,8 +15,8 @@ def allgather(
     """Also returns how many rows each member had, with a column for each tensor."""
 
     def send(wire: Wire, inputs: Tensors) -> Tensors:
-        gathered, counts = wire.allgather_each(inputs)
-        return [*gathered, counts]
+        gathered, counts = wire.gather_counted(inputs)
+        return [*(rows.done() for rows in gathered), counts]
 
     def run(inputs: Tensors) -> Tensors:
         call = Call("allgather", tensors=tuple(map(describe_rows, inputs))).named(name)
@@ -35,10 +35,12 @@ def broadcast(
     communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None = None
 ) -> tf.Tensor:
     def send(wire: Wire, inputs: Tensors) -> Tensors:
-        return [wire.broadcast(inputs[0], root)]
+        return [wire.broadcast(inputs[0], root).done()]
 
     def run(inputs: Tensors) -> Tensors:
-        call = Call("broadcast", root_setting(communicator, root), (describe(inputs[0]),))
+        call = Call(
+            "broadcast", root_setting(communicator, root), (describe(inputs[0]),), is_static=True
+        )
         return communicator.run(call.named(name), send, inputs)
 
     if tensor.shape.is_fully_defined():
@@ -47,12 +49,12 @@ def broadcast(
 
 
 def broadcast_bytes(communicator: Communicator, data: bytes, root: int, name: str) -> bytes:
-    call = Call(name, root_setting(communicator, root))
+    call = Call(name, root_setting(communicator, root), on_host=True)
     length = int(communicator.exchange(call, str(len(data)).encode())[root])
     array = np.frombuffer(data, np.uint8) if data else np.zeros(length, np.uint8)
 
     def send(wire: Wire, _: Tensors) -> Tensors:
-        return [wire.broadcast(tf.constant(array), root)] if length else []
+        return [wire.broadcast(tf.constant(array), root).done()] if length else []
 
     with tf.device(HOST):
         return b"".join(part.numpy().tobytes() for part in communicator.run(call, send, []))

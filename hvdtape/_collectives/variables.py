@@ -25,21 +25,15 @@ from hvdtape._reduction.route import Route
 _COPIED_BYTES = 32 << 20
 
 
-def assign_from(
-    communicator: Communicator | None, variables: Sequence[Variable], root: int
-) -> None:
+def assign_from(communicator: Communicator, variables: Sequence[Variable], root: int) -> None:
     """A few variables at a time, so that no second copy of a model's state exists. Each call
     describes them all, so ranks that disagree raise before any has changed."""
-    if communicator is None:
-        for variable in variables:
-            assign_locally(variable, local_copies(variable)[0].read_value())
-        return
 
     def send(wire: Wire, tensors: Tensors) -> Tensors:
         items = [Item(t.shape.num_elements(), t.dtype.size, t.dtype) for t in tensors]
         buckets = plan_buckets(items, DEFAULT_BUCKET_BYTES)
         vectors = [wire.broadcast(pack(b, tensors, b.family), root) for b in buckets]
-        return unpack(buckets, vectors, tensors)
+        return unpack(buckets, [vector.done() for vector in vectors], tensors)
 
     def assign(call: Call, group: Sequence[Variable]) -> None:
         values = communicator.run(call, send, [local_copies(v)[0].read_value() for v in group])
@@ -47,6 +41,7 @@ def assign_from(
             assign_locally(variable, value)
 
     whole = _call("broadcast_variables", variables, *root_setting(communicator, root))
+    whole = dataclasses.replace(whole, is_static=True)
     for number, group in enumerate(_in_groups(variables)):
         part = (("part", str(number)),) * bool(number)
         assign(dataclasses.replace(whole, settings=whole.settings + part), group)
@@ -56,7 +51,7 @@ def assign_from(
 
 
 def assign_reduced(
-    communicator: Communicator | None, variables: Sequence[Variable], op: ReduceOp, factor: float
+    communicator: Communicator, variables: Sequence[Variable], op: ReduceOp, factor: float
 ) -> None:
     """Gives every replica the mean or the maximum. In a mean, this member's count by `factor`."""
     combine = tf.reduce_max if op is Max else tf.reduce_mean
@@ -81,8 +76,8 @@ def _in_groups(variables: Sequence[Variable]) -> list[list[Variable]]:
     return groups
 
 
-def require_equal(communicator: Communicator | None, variables: Sequence[Variable]) -> None:
-    alone = communicator is None and all(len(local_copies(v)) == 1 for v in variables)
+def require_equal(communicator: Communicator, variables: Sequence[Variable]) -> None:
+    alone = communicator.is_alone and all(len(local_copies(v)) == 1 for v in variables)
     if alone or not variables:
         return
     with on_host():
@@ -98,24 +93,22 @@ def require_equal(communicator: Communicator | None, variables: Sequence[Variabl
         require(names == "", message, RuntimeError)
 
 
-def differs(communicator: Communicator | None, variables: Sequence[Variable]) -> tf.Tensor:
+def differs(communicator: Communicator, variables: Sequence[Variable]) -> tf.Tensor:
     """For each variable, whether its bits differ between members or replicas."""
     table = gather_checksums(communicator, variables)
     with tf.device(HOST):
         return tf.reduce_any(table != table[:1], axis=0)
 
 
-def gather_checksums(communicator: Communicator | None, variables: Sequence[Variable]) -> tf.Tensor:
+def gather_checksums(communicator: Communicator, variables: Sequence[Variable]) -> tf.Tensor:
     """A column for each variable, and a row for each replica of each member."""
     copies = [local_copies(variable) for variable in variables]
     replicas = max(map(len, copies))
     with tf.device(HOST):
         sums = [[_checksum(copy) for copy in found] * (replicas // len(found)) for found in copies]
         table = tf.transpose(tf.convert_to_tensor(sums))
-        if communicator is None:
-            return table
-        call = _call("assert_in_sync", variables)
-        return communicator.run(call, lambda wire, own: [wire.allgather(*own)], [table])[0]
+        call = dataclasses.replace(_call("assert_in_sync", variables), on_host=True)
+        return communicator.run(call, lambda wire, own: [wire.gather_rows(*own).done()], [table])[0]
 
 
 def _checksum(variable: tf.Variable) -> tf.Tensor:

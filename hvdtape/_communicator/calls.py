@@ -69,6 +69,23 @@ class Call:
     stand_in_plan: str | None = dataclasses.field(default=None, compare=False)
     """How a rank that has joined takes part. Empty if it need not, and None if it cannot."""
 
+    is_static: bool = dataclasses.field(default=False, compare=False)
+    """Whether a trace knows the length of every message, so that XLA could send them."""
+    on_host: bool = dataclasses.field(default=False, compare=False)
+    """Whether its tensors stay in host memory, also in a job with GPUs."""
+    parts: tuple["Call", ...] = ()
+    """The calls of one program, if it stands for several."""
+
+    @classmethod
+    def of_program(cls, calls: Sequence["Call"]) -> "Call":
+        """The ranks agree on all of them at once, before the program starts."""
+        if len(calls) == 1:
+            return calls[0]
+        order = TensorOrder(*map(digest_of, zip(*(call.order for call in calls), strict=True)))
+        can_be_joined = all(call.stand_in_plan for call in calls)
+        plan = "that of each part" if can_be_joined else None
+        return cls("a compiled step", order=order, stand_in_plan=plan, parts=tuple(calls))
+
     def named(self, name: str | None) -> "Call":
         if name is None:
             return self
@@ -77,7 +94,8 @@ class Call:
 
     @functools.cached_property
     def digest(self) -> int:
-        return digest_of([self.name, self.settings, self.tensors, self.kinds])
+        parts = [part.digest for part in self.parts]
+        return digest_of([self.name, self.settings, self.tensors, self.kinds, *parts])
 
     @property
     def slug(self) -> str:
@@ -94,11 +112,10 @@ class Call:
 
     @classmethod
     def from_json(cls, fields: Json) -> "Call":
-        name, settings, tensors, kinds, labels, given_name, order, stand_in_plan = fields
-        pairs, ordered = tuple(map(tuple, settings)), TensorOrder(*order)
-        return cls(
-            name, pairs, tuple(tensors), kinds, tuple(labels), given_name, ordered, stand_in_plan
-        )
+        name, settings, tensors, kinds, labels, given_name, order, *others, parts = fields
+        described = (tuple(map(tuple, settings)), tuple(tensors), kinds, tuple(labels), given_name)
+        call = cls(name, *described, TensorOrder(*order), *others)
+        return dataclasses.replace(call, parts=tuple(map(cls.from_json, parts)))
 
 
 SHUTDOWN, JOIN = Call("shutdown"), Call("join")
@@ -110,6 +127,10 @@ class MismatchError(tf.errors.FailedPreconditionError, RuntimeError):
 
     kinds: Sequence[str] = ()
     """The ranks' kinds of gradient, if nothing else differs and all of them can adapt."""
+
+
+class RefusalError(MismatchError, ValueError):
+    """A check in an earlier step has failed on the GPU. Raised on all ranks, at their next call."""
 
 
 def find_mismatch(calls: Mapping[int, Call], all_eager: bool) -> MismatchError | None:
@@ -143,6 +164,16 @@ def _explain(first: Call, second: Call, rank: int, other: int) -> str:
             f"Rank {rank} has joined, while rank {other} is in {second.name}. Until every rank "
             "has called hvd.join, the others may only allreduce tensors and gradients."
         )
+    if first.parts or second.parts:
+        programs = [call.parts or (call,) for call in (first, second)]
+        for part, other_part in zip(*programs, strict=False):
+            if part != other_part:
+                return _explain(part, other_part, rank, other)
+        return (
+            f"Ranks disagree on the collectives of a step: rank {rank} makes {len(programs[0])} "
+            f"in one program, rank {other} makes {len(programs[1])}. Run the same step on every "
+            "rank, and compile it on all or none."
+        )
     subject, ours, theirs, remedy = _first_difference(first, second)
     return (
         f"Ranks disagree on {subject}: rank {rank} has {ours}, rank {other} has {theirs}. {remedy}"
@@ -150,6 +181,9 @@ def _explain(first: Call, second: Call, rank: int, other: int) -> str:
 
 
 def _explain_order(first: Call, second: Call, rank: int, other: int) -> str:
+    for part, other_part in zip(first.parts, second.parts, strict=True):
+        if part.order != other_part.order:
+            return _explain_order(part, other_part, rank, other)
     pairs = [(first.given_name, second.given_name), *zip(first.labels, second.labels, strict=True)]
     ours, theirs = next((pair for pair in pairs if pair[0] != pair[1]), (None, None))
     where = f": where rank {rank} has {ours!r}, rank {other} has {theirs!r}" if ours else ""

@@ -1,6 +1,7 @@
 """A communicator runs calls among its members, and owns all that those leave behind."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Protocol, TypeVar
@@ -13,13 +14,12 @@ from hvdtape._base.placement import on_host
 from hvdtape._base.traces import Traces
 from hvdtape._base.types import Json, Nest, Variable
 from hvdtape._communicator import notes
+from hvdtape._communicator.backends.alone import AloneBackend
+from hvdtape._communicator.backends.backend import Backend
 from hvdtape._communicator.calls import Call
-from hvdtape._communicator.locality import Locality
-from hvdtape._communicator.transports import Transport
 from hvdtape._communicator.wire import Wire
-from hvdtape._engines.protocol import Engine
 from hvdtape._engines.strategy import once_per_process
-from hvdtape._native.ledger import Ledger
+from hvdtape._native.ledger import Cost
 
 Tensors = list[tf.Tensor]
 Body = Callable[[Wire, Tensors], Tensors]
@@ -38,16 +38,21 @@ class Communicator:
     default_op = Average
     """How gradients are reduced, unless the user says otherwise."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.size = engine.size
+    is_alone = False
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.engine, self.size, self.ledger = backend.engine, backend.engine.size, backend.ledger
         self.members: Sequence[int] = range(self.size)
         """Each member's rank in the job."""
-        self.ledger = Ledger()
-        self.locality = Locality()
         self.traces = Traces(capacity=512)
         self.codecs: dict[str, object] = {}
         """Those used so far, by name, for when this rank has joined."""
+
+    @property
+    def rank(self) -> int:
+        """This process's place among the members. Replicas have `engine.rank`, a tensor."""
+        return int(self.engine.rank)
 
     def run(
         self,
@@ -60,7 +65,7 @@ class Communicator:
     ) -> Tensors:
         """Runs `body(wire, inputs)`, which sends the messages of `call`."""
         with self._scope(call):
-            wire = self._wire(Transport(self.engine), call.key)
+            wire = self.backend.wire(call.key)
             results = body(wire, inputs)
             self._count(wire, is_reduction)
         return results
@@ -91,6 +96,10 @@ class Communicator:
         """Whether a dense reduction that is traced now can be a part of its XLA program."""
         return False
 
+    def require(self, condition: tf.Tensor, message: str) -> list[tf.Operation]:
+        """For a condition that is the same on all members. Returns what results must wait for."""
+        return self.backend.require(condition, message)
+
     def watch(self, variables: Sequence[Variable]) -> None:
         """Learns which variables the next reduction trains."""
 
@@ -99,24 +108,23 @@ class Communicator:
 
     def close(self) -> None:
         self.traces.clear()
+        self.backend.close()
 
     @contextlib.contextmanager
     def _scope(self, call: Call) -> Iterator[None]:
         with compat.stop_recording(), tf.name_scope(f"hvdtape_{call.slug}"):
             yield
 
-    def _wire(self, transport: Transport, prefix: str) -> Wire:
-        return Wire(transport, prefix, self.traces, self.ledger, self.locality)
-
     def _count(self, wire: Wire, is_reduction: bool) -> None:
         def count(bytes_sent: int | tf.Tensor) -> None:
+            cost = Cost(is_reduction, bytes_sent)
             if tf.executing_eagerly():
-                self.ledger.count_call(is_reduction, bytes_sent)
+                self.ledger.count(cost)
                 return
             with on_host():
-                self.ledger.end_call(0, 0, is_reduction, bytes_sent)
+                self.ledger.end_call(0, 0, cost)
 
-        with tf.control_dependencies(wire.received):
+        with tf.control_dependencies(wire.transport.received()):
             once_per_process(count, wire.bytes_sent)
 
 
@@ -124,3 +132,20 @@ class ReplicaCommunicator(Communicator):
     """The replicas of a strategy. They run one program, so they cannot disagree."""
 
     default_op = Sum  # Keras has divided the loss by the number of replicas.
+
+
+class _Alone(Communicator):
+    """A world of one. It counts nothing, and so a step that uses it can be compiled whole."""
+
+    is_alone = True
+
+    def exchange(self, call: Call, note: bytes) -> notes.Notes:
+        return notes.Notes.alone(note)
+
+    def _count(self, wire: Wire, is_reduction: bool) -> None:
+        pass
+
+
+@functools.cache
+def alone() -> Communicator:
+    return _Alone(AloneBackend())

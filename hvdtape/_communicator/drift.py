@@ -34,13 +34,16 @@ def tolerance(variable: Variable) -> float:
 
 
 class _Ranks(Protocol):
-    rank: int
+    @property
+    def rank(self) -> int: ...
 
     def exchange(self, call: Call, note: bytes) -> Notes: ...
 
     def compiles_calls(self) -> bool: ...
 
     def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor: ...
+
+    def relay(self, token: tf.Tensor) -> tf.Tensor: ...
 
 
 class _Trained:
@@ -85,8 +88,8 @@ class DriftCheck:
         if tf.executing_eagerly():
             check()
         elif self._ranks.compiles_calls():
-            trained.prologue = check
-            run_before_programs(trained.steps, check)
+            trained.prologue = lambda: self._ranks.relay(check())
+            run_before_programs(trained.steps, trained.prologue)
         else:
             compared = [self._between_updates(check, variables, reduces)]
         with on_host(), tf.control_dependencies(compared):

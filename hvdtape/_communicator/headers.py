@@ -2,36 +2,38 @@
 
 A header has one key and one shape for every call. So ranks that disagree still meet, and Horovod
 answers from its cache. Its int64 words are the call's digest, the three of its `TensorOrder`,
-whether its messages have keys of their own, the microseconds that the rank has waited so far, a
-note's serial number and length, and the note if it fits. The ledger makes them.
+whether its messages have keys of their own, the microseconds that the rank has waited so far, the
+collectives that it has launched on its GPU, whether a check has failed there, a note's serial
+number and length, and the note if it fits. The ledger makes them.
 """
 
 import json
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.errors import is_horovod_style
 from hvdtape._base.log import logger
 from hvdtape._base.placement import HOST, on_host
 from hvdtape._communicator import notes
-from hvdtape._communicator.calls import JOIN, Call, find_mismatch
+from hvdtape._communicator.calls import JOIN, Call, MismatchError, RefusalError, find_mismatch
 from hvdtape._communicator.messages import EarlyMessage
 from hvdtape._communicator.notes import Notes
 from hvdtape._engines.protocol import Engine
-from hvdtape._native import library, ops
-from hvdtape._native.group import Group
+from hvdtape._native import library
 from hvdtape._native.ledger import Ledger, ranks_disagree
 
-_OWN_KEYS, _WAITED, _SERIAL, _NOTE = range(4, 8)
+_OWN_KEYS, _WAITED, _SERIAL, _NOTE = 4, 5, 8, 9
+_OUT_OF_STEP = (
+    "Ranks {} have launched different numbers of collectives on their GPUs. An error must have "
+    "ended a step on some of them only, and the job cannot go on after that."
+)
 
 
 class Headers:
     def __init__(self, engine: Engine, members: Sequence[int], ledger: Ledger) -> None:
         self.engine = engine
-        """What carries the headers, and the messages too."""
+        """What carries the headers."""
         self.members = members
         self._ledger = ledger
         self._serial = 0
@@ -72,18 +74,11 @@ class Headers:
     def differ_in_graph(self, call: Call, token: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Adds the ops that gather the headers. Returns whether ranks disagree, and a ticket."""
         with on_host():
-            token, ticket, header = self._ledger.begin(token, call.name, _identity(call, True))
+            token, ticket, header = self._ledger.begin(token, call.name, identity_of(call, True))
             return self._ledger.compare(token, self._send(tf.reshape(header, [1, -1]))), ticket
 
-    def agree_in_graph(self, call: Call, group: Group, token: tf.Tensor) -> list[tf.Tensor]:
-        """On one host, a single op does that and calls `review`. Returns a token and a ticket."""
-        code = tf.errors.FAILED_PRECONDITION if is_horovod_style() else tf.errors.UNKNOWN
-        settings = self._ledger.wait_settings(call.name, _identity(call, True))
-        settings += [group.number, logger.isEnabledFor(logging.DEBUG), code]
-        settings += ops.as_words(json.dumps(call.to_json()))
-        return ops.run("Agree", token, settings, (), [ops.TICKET])
-
     def review(self, call: bytes, ranks_disagree: bool) -> None:
+        """For a native op that has gathered the headers."""
         own = Call.from_json(json.loads(call))
         if ranks_disagree:
             self.resolve(own, (), eager=False)
@@ -92,12 +87,21 @@ class Headers:
     def resolve(self, call: Call, early: Sequence[EarlyMessage], eager: bool) -> Call:
         """Every rank runs this if the headers differ. Returns the call that goes on although
         some ranks have joined, or raises and leaves no message under way."""
-        own = json.dumps([call.to_json(), early, eager]).encode()
-        distinct = notes.gather(self.engine, own).distinct()
-        described, lists, eagers = zip(*map(json.loads, distinct.values()), strict=True)
+        totals = self._ledger.read()
+        own = [call.to_json(), early, eager, totals.refusal, totals.collectives_launched]
+        distinct = notes.gather(self.engine, json.dumps(own).encode()).distinct()
+        described, lists, eagers, refusals, launched = zip(
+            *map(json.loads, distinct.values()), strict=True
+        )
         ranks = [self.members[member] for member in distinct]
         calls = dict(zip(ranks, map(Call.from_json, described), strict=True))
-        if (error := find_mismatch(calls, all(eagers))) is None:
+        error: MismatchError | None
+        if len(set(launched)) > 1:
+            error = MismatchError(None, None, _OUT_OF_STEP.format(ranks))
+        elif any(refusals):
+            self._ledger.dismiss_refusals()
+            error = RefusalError(None, None, next(filter(None, refusals)))
+        elif (error := find_mismatch(calls, all(eagers))) is None:
             return next(found for found in calls.values() if found != JOIN)
         sent = {entry.message.key for entry in early}
         for entry in (EarlyMessage.from_json(fields) for found in lists for fields in found):
@@ -112,7 +116,7 @@ class Headers:
         self, call: Call, note: bytes | None, own_keys: bool, eager: bool
     ) -> tuple[np.ndarray, Call]:
         """A `note` takes the place of the attached one."""
-        header = self._ledger.header(_identity(call, own_keys))
+        header = self._ledger.header(identity_of(call, own_keys))
         if note is not None:
             header[_SERIAL:] = _words(note)
         with tf.device(HOST):
@@ -130,7 +134,7 @@ def log_call(call: Call) -> None:
     logger.debug("%s of %d tensors %s", call.name, len(call.tensors), call.settings)
 
 
-def _identity(call: Call, own_keys: bool) -> list[int]:
+def identity_of(call: Call, own_keys: bool) -> list[int]:
     return [call.digest, *call.order, own_keys]
 
 

@@ -6,7 +6,6 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -23,8 +22,6 @@ SETTING = "HVDTAPE_SHARED_MEMORY"
 class Locality:
     """The same on all members, except for `group`."""
 
-    in_host_memory: bool = False
-    """Whether no member has a GPU, so that the native codecs serve."""
     hosts: Sequence[Sequence[int]] = ()
     """The members on each host. Empty if none share memory."""
     group: Group | None = None
@@ -36,21 +33,8 @@ class Locality:
     def is_one_host(self) -> bool:
         return len(self.hosts) == 1
 
-    def describe(self) -> str:
-        if not self.hosts:
-            return f"the engine alone, with no shared memory, because {self.obstacle}"
-        if self.is_one_host:
-            return "shared memory alone"
-        return f"shared memory within each of {len(self.hosts)} hosts, and the engine between them"
 
-
-class _Member(NamedTuple):
-    host: str
-    has_gpu: bool
-    obstacle: str
-
-
-_Exchange = Callable[[str, Json], list[Json]]
+Exchange = Callable[[str, Json], list[Json]]
 
 
 def obstacle_in_environment() -> str:
@@ -69,22 +53,22 @@ def expects_shared_memory_alone() -> bool:
     return is_on_one_host() and not (may_change or obstacle_in_environment())
 
 
-def find_locality(engine: ProcessEngine, exchange: _Exchange, silence_limit: float) -> Locality:
+def find_locality(engine: ProcessEngine, exchange: Exchange, silence_limit: float) -> Locality:
     """Collective. Either the members of every host share memory, or none do."""
-    own = _Member(_host(), _has_gpu(), obstacle_in_environment())
-    members = [_Member(*found) for found in exchange("the search for hosts", own)]
-    if any(member.has_gpu for member in members):
-        return Locality(obstacle="the job has GPUs")
+    own = _host()
+    names, obstacles = zip(
+        *exchange("the search for hosts", [own, obstacle_in_environment()]), strict=True
+    )
     hosts = collections.defaultdict(list)
-    for index, member in enumerate(members):
-        hosts[member.host].append(index)
-    if len(hosts) == len(members):
-        return Locality(True, obstacle="each rank has a host to itself")
-    if obstacle := next((member.obstacle for member in members if member.obstacle), ""):
-        return Locality(True, obstacle=obstacle)
-    group, problem = _connect(engine, hosts[own.host], exchange, silence_limit)
+    for index, name in enumerate(names):
+        hosts[name].append(index)
+    if len(hosts) == len(names):
+        return Locality(obstacle="each rank has a host to itself")
+    if obstacle := next(filter(None, obstacles), ""):
+        return Locality(obstacle=obstacle)
+    group, problem = _connect(engine, hosts[own], exchange, silence_limit)
     if not (problem := next(filter(None, exchange("the start of shared memory", problem)), "")):
-        return Locality(True, list(hosts.values()), group)
+        return Locality(list(hosts.values()), group)
     if group:
         group.close()
     if engine.rank == 0:
@@ -94,11 +78,7 @@ def find_locality(engine: ProcessEngine, exchange: _Exchange, silence_limit: flo
             problem,
             SETTING,
         )
-    return Locality(True, obstacle=problem)
-
-
-def _has_gpu() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
+    return Locality(obstacle=problem)
 
 
 def _host() -> str:
@@ -108,7 +88,7 @@ def _host() -> str:
 
 
 def _connect(
-    engine: ProcessEngine, local: Sequence[int], exchange: _Exchange, silence_limit: float
+    engine: ProcessEngine, local: Sequence[int], exchange: Exchange, silence_limit: float
 ) -> tuple[Group | None, str]:
     """Returns this host's group, or what went wrong. Its first member makes the segment."""
     rank, members = local.index(engine.rank), [engine.members[index] for index in local]

@@ -24,7 +24,7 @@ class Message(NamedTuple):
     root: int = 0
     on_host: bool = False
     splits: Sequence[int] = ()
-    """The lengths of the parts of an alltoall, if a trace knows them and they are not equal."""
+    """The rows for each member in an alltoall, or from each in an allgather, if they are known."""
 
     def send(self, engine: Engine, tensor: tf.Tensor, *counts: tf.Tensor) -> tf.Tensor:
         """The collectives that end in "v" take the counts of rows that `pieces` needs."""

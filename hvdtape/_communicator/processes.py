@@ -11,50 +11,44 @@ from typing import NoReturn
 import tensorflow as tf
 
 from hvdtape._base import compat
-from hvdtape._base.placement import refuse_v1_graph, runs_on_host, will_be_split
+from hvdtape._base.placement import HOST, refuse_v1_graph, will_be_split
 from hvdtape._base.traces import Traced, Traces, trace
 from hvdtape._base.types import Nest, Variable
+from hvdtape._communicator.backends import choice
+from hvdtape._communicator.backends.backend import ProcessBackend
 from hvdtape._communicator.background import Background
 from hvdtape._communicator.calls import JOIN, SHUTDOWN, Call, MismatchError, TensorOrder
 from hvdtape._communicator.communicator import Body, Communicator, Result, Signature, Tensors
 from hvdtape._communicator.drift import DriftCheck
 from hvdtape._communicator.finite import FiniteCheck
 from hvdtape._communicator.headers import Headers, log_call
-from hvdtape._communicator.locality import find_locality
 from hvdtape._communicator.notes import Notes
 from hvdtape._communicator.order import CLOSED, Order
 from hvdtape._communicator.stragglers import StragglerCheck
-from hvdtape._communicator.transports import (
-    Checks,
-    GraphTransport,
-    KeyedTransport,
-    PythonTransport,
-    SharedMemoryTransport,
-    Transport,
-)
+from hvdtape._communicator.transport import Checks
 from hvdtape._communicator.watchdog import Watchdog
 from hvdtape._communicator.wire import Wire
 from hvdtape._engines.protocol import ProcessEngine
-from hvdtape._engines.shared_memory import SharedMemoryEngine
 from hvdtape._engines.strategy import once_per_process
-from hvdtape._native import library
+from hvdtape._native.ledger import Cost, Ledger
 
 
 class ProcessCommunicator(Communicator):
     engine: ProcessEngine
+    backend: ProcessBackend
 
     def __init__(
         self,
         engine: ProcessEngine,
         timeout: float,
-        before_first_call: Callable[["ProcessCommunicator"], None] = lambda _: None,
         calls_beside: Callable[["ProcessCommunicator"], int] = lambda _: 0,
         silence_limit: float = 0,
+        has_lost_a_rank: Callable[[], bool] = lambda: False,
     ) -> None:
         """`calls_beside` counts the calls of this process's other communicators. Unless
         `silence_limit` is 0, the job is elastic, and a rank that is stopped for so long is lost."""
-        super().__init__(engine)
-        self.rank, self.members = engine.rank, engine.members
+        super().__init__(choice.of_engine(engine, Ledger()))
+        self.members = engine.members
         self.headers = Headers(engine, self.members, self.ledger)
         self.background = Background()
         self.finite_check = FiniteCheck()
@@ -63,15 +57,23 @@ class ProcessCommunicator(Communicator):
         self._order = Order()
         self._checks = Checks(self.headers, self._order, self.ledger, self.background)
         self._eager_graphs = Traces(capacity=64)
-        self._before_first_call = before_first_call
+        self._has_lost_a_rank = has_lost_a_rank
         self._silence_limit = silence_limit
         self._is_connected = False
         self._refusal: str | None = None
         polls = [self._follow_sigint_handler]
         if self.rank == 0:
             polls += [self.finite_check.poll, StragglerCheck(self.headers, self.ledger).poll]
+        if silence_limit:
+            polls.append(self._free_device_from_lost_rank)
         self._watchdog = Watchdog(
-            engine, self.ledger, timeout, polls, lambda: calls_beside(self), self._end_calls
+            engine,
+            self.ledger,
+            timeout,
+            polls,
+            lambda: calls_beside(self),
+            self._end_calls,
+            lambda: self.backend.find_failure(),
         )
 
     def run(
@@ -101,7 +103,7 @@ class ProcessCommunicator(Communicator):
         with self.ledger.waiting(call.name):
             notes = self.headers.exchange(call, note)
         log_call(call)
-        self.ledger.count_call()
+        self.ledger.count(Cost())
         return notes
 
     def as_member(self, function: Callable[..., Result], *args: Nest) -> Result:
@@ -125,10 +127,13 @@ class ProcessCommunicator(Communicator):
         return function(inputs) if tf.executing_eagerly() else self.as_member(add_to_graph, inputs)
 
     def compiles_calls(self) -> bool:
-        if not (will_be_split() and runs_on_host()):
-            return False
+        if will_be_split():
+            self.connect()
+        return self.backend.compiles_calls()
+
+    def require(self, condition: tf.Tensor, message: str) -> list[tf.Operation]:
         self.connect()
-        return self.locality.is_one_host and library.load().has_custom_calls
+        return super().require(condition, message)
 
     def watch(self, variables: Sequence[Variable]) -> None:
         if self.rank == 0:
@@ -157,6 +162,9 @@ class ProcessCommunicator(Communicator):
         self._order.leave([done])
         return done
 
+    def relay(self, token: tf.Tensor) -> tf.Tensor:
+        return self.backend.relay(token)
+
     def join(self, stand_in: Callable[[Call, Wire], None]) -> int:
         """Has `stand_in` make the others' calls until all have joined. Returns the last to."""
         self.connect()
@@ -166,9 +174,10 @@ class ProcessCommunicator(Communicator):
                 if call == JOIN:
                     break
                 if call.stand_in_plan:
-                    prefix = call.key if own_keys else call.slug
-                    stand_in(call, wire := self._wire(Transport(self.headers.engine), prefix))
-                    self._seal(wire)
+                    for part in call.parts or [call]:
+                        wire = self.backend.wire(part.key if own_keys else part.slug)
+                        stand_in(part, wire)
+                    self.backend.seal(wire.transport.received())
         self._named_calls = TensorOrder()
         self.drift_check.restart()
         counts = self.exchange_json("the end of join", missed)
@@ -178,6 +187,7 @@ class ProcessCommunicator(Communicator):
         """Waits, at most for the timeout, until every rank is here. Then stops the engine."""
         if self._refusal:
             return
+        self.backend.settle()
         self.finite_check.look_everywhere()
         self.exchange(SHUTDOWN, b"")
         if self.engine.roll_call:
@@ -201,6 +211,7 @@ class ProcessCommunicator(Communicator):
     def abandon(self) -> None:
         """Closes without the other ranks. Their successors' steps must be traced again."""
         self._watchdog.abandon()
+        self.backend.leave()
         self._drop_traces()
         self.engine.shutdown()
         self._order.forget_traces()
@@ -208,8 +219,6 @@ class ProcessCommunicator(Communicator):
     def _drop_traces(self) -> None:
         self.refuse_calls(CLOSED)
         self._order.close()
-        if self.locality.group:
-            self.locality.group.close()
         self._eager_graphs.clear()
         super().close()
 
@@ -225,44 +234,42 @@ class ProcessCommunicator(Communicator):
         if self._is_connected:
             return
         self._is_connected = True
-        with tf.init_scope():
-            self._before_first_call(self)
-            self.locality = find_locality(self.engine, self.exchange_json, self._silence_limit)
+        with tf.init_scope(), compat.stop_recording():
+            choice.choose(
+                self.engine, self.ledger, self.exchange_json, self._silence_limit, self._adopt
+            )
+
+    def _adopt(self, backend: ProcessBackend) -> None:
+        self.backend, self.headers.engine = backend, backend.engine
         self._follow_sigint_handler()
-        if self.locality.is_one_host and self.locality.group:
-            self.headers.engine = SharedMemoryEngine(self.locality.group, self.ledger.number)
+
+    def _backend_for(self, call: Call) -> ProcessBackend:
+        return self.backend.on_host if call.on_host else self.backend
 
     def _follow_sigint_handler(self) -> None:
         """A script with a handler of its own wants to finish the step."""
-        if self.locality.group:
-            raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            self.locality.group.set_interruptible(raises)
+        raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        self.backend.set_interruptible(raises)
+
+    def _free_device_from_lost_rank(self) -> None:
+        """A kernel waits for a dead peer without end, and the host may be waiting for it."""
+        if self.ledger.read().device_in and (
+            self._has_lost_a_rank() or self.backend.find_failure()
+        ):
+            self.backend.leave()
 
     def _end_calls(self) -> None:
         """For the watchdog. Those under way raise, as they would if a rank were lost."""
-        if self.locality.group:
-            self.locality.group.leave()
+        self.backend.leave()
         self.engine.shutdown()
 
     def _add_to_graph(self, call: Call, body: Body, inputs: Tensors, is_reduction: bool) -> Tensors:
-        transport: GraphTransport
-        if self.locality.is_one_host and self.locality.group:
-            transport = SharedMemoryTransport(self._checks, call, inputs, self.locality.group)
-        elif self.engine.has_graph_ops:
-            transport = KeyedTransport(self._checks, call, inputs, self.engine.has_nccl)
-        else:
-            transport = PythonTransport(self._checks, call, inputs)
-        wire = self._wire(transport, call.key)
-        results = body(wire, inputs)
-        self._seal(wire)
-        transport.end(wire.received, is_reduction, wire.bytes_sent)
+        backend = self._backend_for(call)
+        wire = backend.checked_wire(self._checks, call, inputs)
+        results, received = body(wire, inputs), wire.transport.received()
+        cost = Cost(is_reduction, wire.bytes_sent)
+        wire.transport.end([*received, *backend.seal(received)], cost)
         return results
-
-    def _seal(self, wire: Wire) -> None:
-        """When a worker is lost, Horovod aborts NCCL and passes off the partial sum as whole. So
-        in a job that would go on, a call ends with a message on the host, which then fails."""
-        if self._silence_limit and not self.locality.in_host_memory:
-            wire.await_all_members()
 
     def _run_eagerly(
         self,
@@ -273,11 +280,12 @@ class ProcessCommunicator(Communicator):
         signature: Signature | None,
     ) -> Tensors:
         def send(prefix: str, *tensors: tf.Tensor) -> Sequence[tf.Tensor | int]:
-            has_graph_ops = self.engine.has_graph_ops or self.locality.is_one_host
-            wire = self._wire(Transport(self.headers.engine, has_graph_ops), prefix)
-            results = body(wire, list(tensors))
-            self._seal(wire)
-            return [*results, wire.bytes_sent]
+            backend = self._backend_for(call)
+            results = body(wire := backend.wire(prefix), list(tensors))
+            if not (sealed := backend.seal(wire.transport.received())):
+                return [*results, wire.bytes_sent]
+            with tf.device(HOST), tf.control_dependencies(sealed):  # A graph must not drop it.
+                return [*results, tf.identity(tf.convert_to_tensor(wire.bytes_sent, tf.int64))]
 
         graph = signature and self._graph_if_recurring(signature, functools.partial(send, call.key))
         with (
@@ -294,7 +302,7 @@ class ProcessCommunicator(Communicator):
             else:  # Each new key costs Horovod a graph, so a call that may not recur shares keys.
                 *results, bytes_sent = send(call.key if own_keys else call.slug, *inputs)
         log_call(call)
-        self.ledger.count_call(is_reduction, bytes_sent)
+        self.ledger.count(Cost(is_reduction, bytes_sent))
         return results
 
     def _graph_if_recurring(

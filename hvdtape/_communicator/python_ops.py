@@ -32,6 +32,18 @@ def python_op(
         return list(map(tf.identity, results))
 
 
+def message_op(
+    send: Callable[..., tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    name: str,
+    horovod_style: bool = False,
+) -> tf.Tensor:
+    """For an engine that blocks. The result has the dtype of the first input."""
+    with tf.device(HOST):
+        dtypes = [inputs[0].dtype]
+        return python_op(lambda *values: [send(*values)], inputs, dtypes, horovod_style, name)[0]
+
+
 def _fail_precondition_unless_empty(message: tf.Tensor) -> tf.Operation:
     """Python cannot fail a step with this status. A table that gets two values for a key can."""
     with tf.device(HOST):

@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from hvdtape._base.log import logger
 from hvdtape._communicator.calls import SHUTDOWN
 from hvdtape._engines.protocol import ProcessEngine
-from hvdtape._native.ledger import Ledger
+from hvdtape._native.ledger import Ledger, Totals
 
 _WARN_AFTER_SECONDS = 60.0
 # A launcher kills every rank once one has failed. This lets the others finish their reports.
@@ -23,7 +23,15 @@ _ABANDONED = 2**62
 
 class Position(NamedTuple):
     begun: int = 0
+    """Two for each call: its header, and then its messages on a GPU."""
     waiting_in: str | None = None
+
+    @classmethod
+    def of(cls, totals: Totals) -> "Position":
+        """The host may have run ahead of a GPU that is stuck."""
+        if totals.device_in is not None:
+            return cls(2 * totals.device_call + 1, totals.device_in)
+        return cls(2 * totals.calls_begun, totals.waiting_in)
 
 
 _Action = Callable[[Position, float], bool]
@@ -51,6 +59,7 @@ class Watchdog:
         polls: Sequence[Callable[[], None]],
         calls_elsewhere: Callable[[], int],
         end_calls: Callable[[], None],
+        find_failure: Callable[[], str | None],
     ) -> None:
         """`polls` are more checks to run about once a second, away from the training step. They
         get a thread of their own, because a stuck XLA program locks the variables they read."""
@@ -60,6 +69,7 @@ class Watchdog:
         self._rank = engine.topology.rank
         self._ledger = ledger
         self._end_calls = end_calls
+        self._find_failure = find_failure
         self._timeout = timeout
         self._polls = list(polls)
         self._calls_elsewhere = calls_elsewhere
@@ -89,8 +99,7 @@ class Watchdog:
         last, since = Position(), time.monotonic()
         actions = self._plan(last)
         while not self._stopped.wait(self._tick):
-            totals = self._ledger.read()
-            now = Position(totals.calls_begun, totals.waiting_in)
+            now = Position.of(self._ledger.read())
             if now != last:
                 self._calls_seen = self._calls_elsewhere()
             elif self._engine.roll_call:
@@ -146,6 +155,9 @@ class Watchdog:
 
     def _warn(self, now: Position, elapsed: float) -> bool:
         present = self._present(now)
+        if not self.leave and (failure := self._find_failure()):  # No wait can mend that.
+            logger.error("Ending the job: %s %s", self._describe(now, elapsed, present), failure)
+            end_job(self._engine)
         if self._engine.rank == min(present or [0]):
             situation = self._describe(now, elapsed, present)
             outcome = "The job goes on without them" if self.leave else "The job ends"

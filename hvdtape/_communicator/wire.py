@@ -1,23 +1,31 @@
-"""What the body of a call sends with: gives each message a key, takes any dtype, counts bytes."""
+"""The seam between the collectives and a backend: what the body of one call sends with.
+
+Each collective is started, and returns a `Pending`. This class makes them of an engine's plain
+messages: it gives each a key, takes any dtype, and counts the bytes. A backend that can do better
+has a subclass.
+"""
 
 import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from hvdtape._base.ops import ReduceOp, Sum
-from hvdtape._base.placement import HOST, cut_after, on_host, outside_xla, will_be_split
+from hvdtape._base.placement import HOST, on_host, outside_xla, will_be_split
 from hvdtape._base.traces import Traced, Traces, trace
-from hvdtape._communicator import pieces
+from hvdtape._communicator import ownership, pieces
 from hvdtape._communicator.host import branch
-from hvdtape._communicator.locality import Locality
 from hvdtape._communicator.messages import Collective, Message
-from hvdtape._communicator.transports import HostCollective, Transport
+from hvdtape._communicator.ownership import Part, Piece, Wholes
+from hvdtape._communicator.payloads import Format, Layout, Terms
+from hvdtape._communicator.pending import Pending
+from hvdtape._communicator.transport import Transport
 from hvdtape._communicator.weights import Weight, weigh
-from hvdtape._engines.shared_memory import SharedMemoryEngine
+from hvdtape._engines.protocol import MAX_COUNTED_BYTES
 from hvdtape._native import ops
 from hvdtape._native.ledger import Ledger
 
@@ -35,29 +43,52 @@ def reducible(dtype: tf.DType) -> tf.DType:
     raise TypeError(f"A tensor of {dtype.name} cannot be reduced. Cast it to a real number type.")
 
 
+class Pacing(NamedTuple):
+    """How a backend wants a call's buckets grouped into waves, and spread over the step."""
+
+    most_waves: int = 8
+    """Where each wave ends an XLA program, more of them also cost more launches."""
+    least_wave_bytes: int | None = None
+    """By default, those of a bucket."""
+    waves_under_way: float = math.inf
+    bytes_under_way: int = 0
+    """An earlier wave is awaited, which frees its memory, once both of these have followed it."""
+    closes_buckets: bool = False
+    """Whether small tensors leave with their wave. While one waits, so do the activations that it
+    is computed from."""
+
+    def wave_bytes(self, total_bytes: int, bucket_bytes: int) -> float:
+        return max(total_bytes / self.most_waves, self.least_wave_bytes or bucket_bytes)
+
+
 class Wire:
-    def __init__(
-        self, transport: Transport, prefix: str, traces: Traces, ledger: Ledger, locality: Locality
-    ) -> None:
-        self.engine = transport.engine
-        self.size = self.engine.size
-        self.ledger = ledger
-        self.locality = locality
-        self.gate = transport.gate
-        self.received: list[tf.Tensor] = []
+    pacing = Pacing()
+
+    def __init__(self, transport: Transport, prefix: str, ledger: Ledger, traces: Traces) -> None:
+        self.transport = transport
+        self.rank, self.size = transport.engine.rank, transport.engine.size
         self.confirm = transport.confirm
-        self._transport = transport
+        self._ledger = ledger
         self._keys = (f"hvdtape_{prefix}_{index}" for index in itertools.count())
         self._traces = traces
         self._calls_before: tf.Tensor | None = None
         self._early = False
-        self._before_cut = 0
         self._fixed_bytes = 0
         self._varying_bytes: list[tf.Tensor] = []
 
     @property
+    def sums_float16(self) -> bool:
+        """Whether a `narrow` allreduce sums float16, and takes the maximum of uint8."""
+        return self.transport.engine.sums_float16
+
+    @property
+    def prefers_allreduce(self) -> bool:
+        """Whether 16-bit values travel faster by `allreduce` than by the other collectives."""
+        return self.transport.engine.prefers_allreduce
+
+    @property
     def bytes_sent(self) -> int | tf.Tensor:
-        with outside_xla(), tf.device(HOST):
+        with self.transport.scope(), tf.device(HOST):
             return sum(self._varying_bytes, self._fixed_bytes)
 
     @contextlib.contextmanager
@@ -69,69 +100,127 @@ class Wire:
         finally:
             self._early = before
 
+    def flush(self) -> None:
+        """Ends a wave. What has been started leaves, together where the backend can do that."""
+        self.transport.flush()
+
+    # Reductions in a codec's format.
+
+    def packs(self, codec: Format) -> bool:
+        """Whether small tensors are worth copying into buckets."""
+        return True
+
+    def reduce(self, codec: Format, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        """Every member gets the same bits."""
+        return codec.reduce(self, values, terms)
+
+    def scatters_well(self, parts: Sequence[Part]) -> bool:
+        """Otherwise `reduce` sends less than `reduce_to_owners`."""
+        return ownership.is_even(parts, self.size)
+
+    def reduce_to_owners(
+        self, codec: Format, layout: Layout, parts: Sequence[Part], wholes: Wholes, terms: Terms
+    ) -> Pending[list[tf.Tensor]]:
+        """For each of this member's parts, a vector with its pieces' sums."""
+        # No two tensors have one scale, unless the codec has none.
+        block = 1 if codec.encoding == "exact" else ops.BLOCK
+        rows = ownership.pieces_by_owner(parts, self.size)
+        matrix = ownership.in_rows(rows, wholes, block)
+        column_bytes = block * self.size * layout.dtype.size
+        most_bytes = min(layout.max_bytes, MAX_COUNTED_BYTES)
+        spans = pieces.cut(matrix.shape[1] // block, column_bytes, most_bytes)
+        columns = [matrix[:, s.start * block : s.stop * block] for s in spans if len(spans) > 1]
+        sums = [
+            codec.reduce_to_owners(self, tf.reshape(m, [-1]), terms) for m in columns or [matrix]
+        ]
+
+        def finish() -> list[tf.Tensor]:
+            total = ownership.join([pending.done() for pending in sums])
+            found = ownership.out_of_row(total, rows[int(self.rank)], block)
+            own = (part for part in parts if part.owner == self.rank)
+            return [ownership.join([found[piece] for piece in part.pieces]) for part in own]
+
+        return Pending(finish, lambda: [pending.advance() for pending in sums])
+
+    def share(
+        self, parts: Sequence[Part], own: Sequence[tf.Tensor], dtype: tf.DType
+    ) -> Pending[Wholes]:
+        """From the values of this member's parts to a vector for each tensor that it awaits."""
+        rank, sizes = int(self.rank), ownership.sizes_by_owner(parts, self.size)
+        # NCCL has a faster collective for equal lengths.
+        lengths = [max(sizes)] * self.size if ownership.is_even(parts, self.size) else sizes
+        flat = [tf.reshape(values, [-1]) for values in own]
+        flat += ownership.zeros(lengths[rank] - sizes[rank], dtype)
+        vector, messages = ownership.join(flat or [tf.zeros([0], dtype)]), []
+        for span in pieces.cut(max(lengths), dtype.size * self.size):
+            counts = [len(range(length)[span]) for length in lengths]
+            gathered = self.allgather(vector if counts == lengths else vector[span], counts)
+            messages.append(gathered.then(functools.partial(tf.split, num_or_size_splits=counts)))
+
+        def finish() -> Wholes:
+            found: dict[Piece, tf.Tensor] = {}
+            for owner, row in enumerate(ownership.pieces_by_owner(parts, self.size)):
+                if row:
+                    received = ownership.join([message.done()[owner] for message in messages])
+                    found |= ownership.out_of_row(received, row)
+            awaited = ownership.awaited_by(rank, parts).items()
+            return {whole: ownership.join([found[p] for p in row]) for whole, row in awaited}
+
+        return Pending(finish)
+
+    # Plain messages, of which codecs make those.
+
     def allreduce(
         self, tensor: tf.Tensor, op: ReduceOp, divisor: int = 1, *, narrow: bool = False
-    ) -> tf.Tensor:
-        """Reduces in a wide dtype, unless `narrow` asks for one that the engine has."""
+    ) -> Pending[tf.Tensor]:
+        """Reduces in a wide dtype, unless `narrow` asks for one that the backend has."""
         if tensor.dtype.is_integer and divisor != 1:
-            return self.allreduce(tensor, op) // divisor
+            return self.allreduce(tensor, op).then(lambda total: total // divisor)
         has_it = tensor.dtype == (tf.float16 if op is Sum else tf.uint8)
-        keep = narrow and has_it and self.engine.sums_float16
+        keep = narrow and has_it and self.sums_float16
         sent = tensor if keep else tf.cast(tensor, reducible(tensor.dtype))
         message = Message("allreduce", f"{next(self._keys)}_{op.value}", op, divisor)
-        total = self._send(message, [sent], 2 * (self.size - 1) / self.size, sent.shape)
-        return tf.cast(total, tensor.dtype)
+        total = self._start(message, [sent], 2 * (self.size - 1) / self.size, sent.shape)
+        return total.then(functools.partial(tf.cast, dtype=tensor.dtype))
 
-    def reducescatter(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The sum of this member's rows. All have equally many, of a dtype that the engine sums."""
+    def reducescatter(self, tensor: tf.Tensor) -> Pending[tf.Tensor]:
+        """The sum of this member's rows. All have equally many, of a dtype that can be summed."""
         message = Message("reducescatter", f"{next(self._keys)}_reducescatter")
         shape = tf.TensorShape([tensor.shape[0] // self.size, *tensor.shape[1:]])
-        return self._send(message, [tensor], (self.size - 1) / self.size, shape)
+        return self._start(message, [tensor], (self.size - 1) / self.size, shape)
 
-    def reduce_in_place(
-        self,
-        tensors: Sequence[tf.Tensor],
-        reduction: ops.Reduction,
-        factor: tf.Tensor | None,
-        ready: Sequence[tf.Tensor],
-    ) -> list[tf.Tensor]:
-        """On one host. It takes any number of tensors, and packs none."""
-        assert isinstance(self.engine, SharedMemoryEngine)
-        for tensor in tensors:
-            self.count_as_ring(tensor, reduction)
-        reduce = functools.partial(self.engine.reduce_in_place, reduction, factor, tensors)
-        return self.among_host(reduce, ready)
+    def allgather(self, tensor: tf.Tensor, rows: Sequence[int] = ()) -> Pending[tf.Tensor]:
+        """`rows` holds each member's number of them, unless all have equally many."""
+        total = sum(rows) if rows else tensor.shape[0] and tensor.shape[0] * self.size
+        return self._move("allgather", tensor, self.size - 1, [total], splits=tuple(rows))
 
-    def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        results = self._transport.among_host(collective, ready)
-        self.received += results[:1]
-        return results
+    def alltoall(self, tensor: tf.Tensor, counts: Sequence[tf.Tensor] = ()) -> Pending[tf.Tensor]:
+        """The parts are equal, unless there are `counts`, which are those of `pieces.alltoall`."""
+        copies = (self.size - 1) / self.size
+        if counts:
+            return self._move("alltoallv", tensor, copies, [None], counts=counts)
+        return self._move("alltoall", tensor, copies, [])
 
-    def send_parts(self, vector: tf.Tensor, lengths: Sequence[int], incoming: int) -> tf.Tensor:
-        """An alltoall whose lengths a trace knows. It is left to the caller to count."""
-        message = Message("alltoall", f"{next(self._keys)}_parts", splits=tuple(lengths))
-        return self._send(message, [vector], 0, tf.TensorShape([incoming]))
+    def broadcast(self, tensor: tf.Tensor, root: int) -> Pending[tf.Tensor]:
+        spans = pieces.cut(tensor.shape.num_elements() or 0, tensor.dtype.size)
+        if len(spans) <= 1:
+            return self._move("broadcast", tensor, 1, [], root)
+        flat = tf.reshape(tensor, tf.constant([-1], tf.int64))
+        parts = [self.broadcast(flat[span], root) for span in spans]
+        return Pending(lambda: tf.reshape(tf.concat([p.done() for p in parts], 0), tensor.shape))
 
-    def count_bytes(self, count: int) -> None:
-        self._fixed_bytes += count
+    # Rows whose number a trace does not know.
 
-    def count_as_ring(self, tensor: tf.Tensor, reduction: ops.Reduction) -> None:
-        self._count(tensor, 2 * (self.size - 1) / self.size, reduction.encoded_bytes)
-
-    def allgather(
-        self, tensor: tf.Tensor, rows: int | None = None, most_rows: int | None = None
-    ) -> tf.Tensor:
-        """`rows` is the length of the result, and `most_rows` the most that a member can have.
-
-        Without either, the members first learn whether they must send in pieces.
-        """
+    def gather_rows(self, tensor: tf.Tensor, most_rows: int | None = None) -> Pending[tf.Tensor]:
+        """If `most_rows` of each member could be too many for one message, counts go first."""
         row_bytes = (tensor.shape[1:].num_elements() or math.inf) * tensor.dtype.size
-        most_bytes = (most_rows or math.inf) * row_bytes * self.size
-        if rows is None and most_bytes > (self.engine.max_bytes or math.inf):
-            return self.allgather_each([tensor])[0][0]
-        return self._move("allgather", tensor, self.size - 1, [rows])
+        if (most_rows or math.inf) * row_bytes * self.size > self._most_uncounted_bytes:
+            return self.gather_counted([tensor])[0][0]
+        return self._move("allgather", tensor, self.size - 1, [None])
 
-    def allgather_each(self, tensors: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Tensor]:
+    def gather_counted(
+        self, tensors: Sequence[tf.Tensor]
+    ) -> tuple[list[Pending[tf.Tensor]], tf.Tensor]:
         """Also returns how many rows each member had, with a column for each tensor."""
         with outside_xla():
             shapes = [tf.shape(tensor, tf.int64) for tensor in tensors]
@@ -139,25 +228,9 @@ class Wire:
                 own = tf.stack([shape[0] for shape in shapes])[None]
                 counts = self.exchange_counts("allgather", own, after=tensors[0])
                 columns = tf.unstack(counts, axis=1)
-        kind: Collective = "allgatherv" if self.engine.max_bytes else "allgather"
+        kind: Collective = "allgatherv" if self._most_uncounted_bytes < math.inf else "allgather"
         pairs = zip(tensors, columns, strict=True)
         return [self._move(kind, t, self.size - 1, [None], counts=[c]) for t, c in pairs], counts
-
-    def alltoall(self, tensor: tf.Tensor, counts: Sequence[tf.Tensor] = ()) -> tf.Tensor:
-        """The parts are equal, unless there are `counts`, which are those of `pieces.alltoall`."""
-        copies = (self.size - 1) / self.size
-        if counts:
-            return self._move("alltoallv", tensor, copies, [None], counts=counts)
-        return self._move("alltoall", tensor, copies, [])
-
-    def broadcast(self, tensor: tf.Tensor, root: int) -> tf.Tensor:
-        parts = pieces.cut(tensor.shape.num_elements() or 0, tensor.dtype.size)
-        if len(parts) <= 1:
-            return self._move("broadcast", tensor, 1, [], root)
-        flat = tf.reshape(tensor, tf.constant([-1], tf.int64))
-        return tf.reshape(
-            tf.concat([self.broadcast(flat[p], root) for p in parts], 0), tensor.shape
-        )
 
     def exchange_counts(
         self, collective: Collective, counts: tf.Tensor, after: tf.Tensor
@@ -169,27 +242,16 @@ class Wire:
                 ready = tf.identity(after)
             with tf.device(HOST), tf.control_dependencies([ready]):
                 shape = tf.TensorShape([self.size, counts.shape[1]])
-                return self.confirm(self._send(message, [tf.identity(counts)], 0, shape))
+                return self.confirm(self._start(message, [tf.identity(counts)], 0, shape).done())
 
-    def await_all_members(self) -> None:
-        """A message on the host, which each member sends once it has received all others."""
-        message = Message("allreduce", f"{next(self._keys)}_seal", on_host=True)
-        with on_host(), tf.control_dependencies(self.received):
-            self._send(message, [tf.identity([0])], 0, tf.TensorShape([1]))
-
-    def cut(self) -> None:
-        """Under XLA, lets the messages since the last cut leave while the step goes on."""
-        if will_be_split() and (messages := self.received[self._before_cut :]):
-            cut_after(messages)
-        self._before_cut = len(self.received)
+    # For the stages of a codec.
 
     def call_number(self) -> tf.Tensor:
         """A uint32 that differs between members, and from one call to the next."""
         if self._calls_before is None:
             with on_host():
-                self._calls_before = self.ledger.calls_ended()
-        calls, rank = self._calls_before, self.engine.rank
-        return tf.cast(calls, tf.uint32) * self.size + tf.cast(rank, tf.uint32)
+                self._calls_before = self._ledger.calls_ended()
+        return tf.cast(self._calls_before, tf.uint32) * self.size + tf.cast(self.rank, tf.uint32)
 
     def compiled(
         self, stage: Callable[..., tf.Tensor], *constants: Hashable, also_eagerly: bool = False
@@ -223,6 +285,10 @@ class Wire:
         result.set_shape(tensor.shape)
         return result
 
+    @property
+    def _most_uncounted_bytes(self) -> float:
+        return self.transport.engine.max_bytes or math.inf
+
     def _move(
         self,
         collective: Collective,
@@ -231,31 +297,41 @@ class Wire:
         rows: list[int | None],
         root: int = 0,
         counts: Sequence[tf.Tensor] = (),
-    ) -> tf.Tensor:
-        if tensor.dtype == tf.bool:
-            moved = self._move(collective, tf.cast(tensor, tf.uint8), copies, rows, root, counts)
-            return tf.cast(moved, tf.bool)
-        if not tensor.dtype.is_numeric:
+        splits: Sequence[int] = (),
+    ) -> Pending[tf.Tensor]:
+        dtype = tensor.dtype
+        if dtype == tf.bool:
+            as_bytes = tf.cast(tensor, tf.uint8)
+            moved = self._move(collective, as_bytes, copies, rows, root, counts, splits)
+            return moved.then(functools.partial(tf.cast, dtype=dtype))
+        if not dtype.is_numeric:
             raise TypeError(
-                f"A tensor of {tensor.dtype.name} cannot be sent. Use hvd.broadcast_object or "
+                f"A tensor of {dtype.name} cannot be sent. Use hvd.broadcast_object or "
                 "hvd.allgather_object."
             )
-        message = Message(collective, f"{next(self._keys)}_{collective}", root=root)
-        with outside_xla():
-            words = tf.bitcast(tensor, _WORDS[tensor.dtype.size])
-            shape = tf.TensorShape(rows).concatenate(words.shape[len(rows) :])
-            return tf.bitcast(self._send(message, [words, *counts], copies, shape), tensor.dtype)
 
-    def _send(
+        def restore(words: tf.Tensor) -> tf.Tensor:
+            with self.transport.scope():
+                return tf.bitcast(words, dtype)
+
+        message = Message(collective, f"{next(self._keys)}_{collective}", root=root, splits=splits)
+        with self.transport.scope():
+            words = tf.bitcast(tensor, _WORDS[dtype.size])
+        shape = tf.TensorShape(rows).concatenate(words.shape[len(rows) :])
+        return self._start(message, [words, *counts], copies, shape).then(restore)
+
+    def _start(
         self, message: Message, inputs: list[tf.Tensor], copies: float, shape: tf.TensorShape
-    ) -> tf.Tensor:
+    ) -> Pending[tf.Tensor]:
         """`copies` is how many times the first input's bytes leave this member."""
-        with outside_xla():
+
+        def shaped(result: tf.Tensor) -> tf.Tensor:
+            result.set_shape(shape)
+            return result
+
+        with self.transport.scope():
             self._count(inputs[0], copies, lambda values: values * inputs[0].dtype.size)
-            result = self._transport.send(message, inputs, self._early)
-        result.set_shape(shape)
-        self.received.append(result)
-        return result
+            return self.transport.start(message, inputs, self._early).then(shaped)
 
     def _count(
         self, tensor: tf.Tensor, copies: float, bytes_of: Callable[[tf.Tensor], tf.Tensor]

@@ -28,11 +28,11 @@ class Files:
         read: Callable[[tf.Tensor], tf.data.Dataset],
         shuffle: bool,
         seed: int,
-        ranks: Communicator | None,
+        ranks: Communicator,
     ) -> None:
         """Collective. Whatever is wrong on one rank raises on all."""
         self.seed, self._shuffle = seed, shuffle
-        self.rank, self.size = (int(ranks.engine.rank), ranks.size) if ranks else (0, 1)
+        self.rank, self.size = ranks.rank, ranks.size
         self._ranks = ranks
         self._opened: collections.deque[int] = collections.deque(maxlen=64)
         self._read = as_function(read, tf.TensorSpec([], tf.string))
@@ -102,7 +102,7 @@ class Files:
             raise
 
     def exchange(self, note: Json) -> list[Json]:
-        return self._ranks.exchange_json("shard_files", note) if self._ranks else [note]
+        return self._ranks.exchange_json("shard_files", note)
 
     def together(self, work: Callable[[], Json]) -> list[Json]:
         """Collective. Returns each rank's result, or raises on all ranks."""

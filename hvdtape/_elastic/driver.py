@@ -51,6 +51,7 @@ class ElasticDriver(driver.ElasticDriver):
             "reasons": self._reasons,
             "is_latecomer": worker.is_latecomer,
             "hosts_changed": self.get_slot_info(host, slot).rank == 0 and self._would_reassign(),
+            "is_broken": self.is_rendezvous_doomed(),
             "least_workers": self._min_num_proc,
             "waiting": [self.get_slot_info(*k).rank for k in ready if self.has_rank_assignment(*k)],
         }

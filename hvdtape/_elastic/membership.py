@@ -26,6 +26,8 @@ class Status(NamedTuple):
     is_latecomer: bool = False
     """Whether the job was under way when this worker started."""
     hosts_changed: bool = False
+    is_broken: bool = False
+    """Whether a worker has failed, or given up on the others, since they last met."""
     least_workers: int = 1
     waiting: Sequence[int] = ()
     """The ranks that are left, while they are too few to go on."""
@@ -74,6 +76,9 @@ class Membership:
             if not (self.has_heartbeat and isinstance(result.exception(), ValueError)):
                 return result.result()
             stop_horovod()  # A worker was lost while they met.
+
+    def has_lost_a_worker(self) -> bool:
+        return self.status.is_broken
 
     def require_place(self) -> None:
         """The driver waits a little longer than this, so a worker knows before it is replaced."""

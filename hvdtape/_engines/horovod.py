@@ -31,7 +31,7 @@ _LONGEST_SILENCE_SECONDS = 60
 _CYCLE, _FUSION = "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"
 _fixed: set[str] = set()
 """Those of these two that Horovod has been given. It keeps them for as long as the process."""
-_NCCL_ERROR = r"nccl\w+ failed|NCCL async"
+_NCCL_ERROR = r"nccl\w+ failed|NCCL async|collective of NCCL failed"
 _LOST_CONNECTION = (
     r"Horovod has (been shut down|not been init)|/gloo/|(has left|is silent in) the shared memory"
 )

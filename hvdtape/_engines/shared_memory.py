@@ -1,7 +1,5 @@
 """The engine of ranks that are all on one host. Its native ops match by their order."""
 
-from collections.abc import Sequence
-
 import tensorflow as tf
 
 from hvdtape._base.ops import ReduceOp
@@ -18,26 +16,12 @@ class SharedMemoryEngine:
         self.rank, self.size = group.rank, group.size
         self._group, self._ledger = group.number, ledger
 
-    def reduce_in_place(
-        self,
-        reduction: ops.Reduction,
-        factor: tf.Tensor | None,
-        tensors: Sequence[tf.Tensor],
-        token: tf.Tensor | int = 0,
-    ) -> list[tf.Tensor]:
-        """Returns a token, and then the results."""
-        return ops.run(
-            "Allreduce",
-            token,
-            reduction.settings(self._ledger, self._group),
-            [tf.constant(1.0) if factor is None else factor, *tensors],
-            [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors],
-        )
-
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
         with tf.device(HOST):
             reduction = ops.Reduction("exact", tensor.dtype, op, divisor)
-            return self.reduce_in_place(reduction, None, [tensor])[1]
+            settings = reduction.settings(self._ledger, self._group)
+            like = tf.TensorSpec(tensor.shape, tensor.dtype)
+            return ops.run("Allreduce", 0, settings, [tf.constant(1.0), tensor], [like])[1]
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         with tf.device(HOST):

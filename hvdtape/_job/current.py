@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from hvdtape._base.errors import NotInitializedError, bad_argument
 from hvdtape._base.types import Ranks
-from hvdtape._communicator.communicator import Communicator, ReplicaCommunicator
+from hvdtape._communicator.backends.backend import Backend
+from hvdtape._communicator.communicator import Communicator, ReplicaCommunicator, alone
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines import strategy as strategies
 from hvdtape._engines.launcher import find_launcher
@@ -41,6 +42,8 @@ class Driven(Protocol):
         self, start: Callable[[], ProcessEngine], meanwhile: Callable[[], None] = ...
     ) -> ProcessEngine: ...
 
+    def has_lost_a_worker(self) -> bool: ...
+
     def stop(self) -> None: ...
 
 
@@ -57,6 +60,10 @@ class Job:
     timeline: Timeline = dataclasses.field(default_factory=Timeline)
     membership: Driven | None = None
     """Only under Horovod's elastic driver."""
+
+    @property
+    def world(self) -> Communicator:
+        return self.communicator or alone()
 
     def calls_beside(self, own: ProcessCommunicator) -> int:
         found = filter(None, [self.communicator, *self.sets.values()])
@@ -166,17 +173,17 @@ def seconds_waited() -> float:
 
 def processes(
     strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None
-) -> ProcessCommunicator | None:
-    """The launcher's processes, if there are several. Raises if training cannot start here."""
+) -> Communicator:
+    """The launcher's processes, or this one alone. Raises if training cannot start here."""
     strategy = strategy or tf.distribute.get_strategy()
     strategies.require_supported(strategy)
     count = strategies.worker_count(strategy)
     if _job is None and is_global(process_set) and not strategies.is_default(strategy):
         launcher = find_launcher()
         if launcher is None or launcher.size in (1, count):
-            return None
-    communicator = job().communicator
-    if communicator and count > 1:
+            return alone()
+    communicator = job().world
+    if not communicator.is_alone and count > 1:
         raise RuntimeError(
             "MultiWorkerMirroredStrategy already joins the processes, and hvd.init() has joined "
             "them again. Leave out hvd.init(), or use MirroredStrategy inside each rank."
@@ -184,15 +191,15 @@ def processes(
     if process_set is None or is_global(process_set):
         return communicator
     if process_set is ALONE or _lone_job.get():
-        return None
+        return alone()
     require_member(process_set)
-    return job().sets[process_set]
+    return job().sets[process_set] or alone()
 
 
-def processes_only(name: str, process_set: Ranks | None) -> ProcessCommunicator | None:
+def processes_only(name: str, process_set: Ranks | None) -> Communicator:
     """For a collective that tf.distribute's members cannot make."""
     found = route(process_set)
-    if found.replicas or not isinstance(found.workers, ProcessCommunicator | None):
+    if found.replicas or found.workers is not processes(None, process_set):
         raise NotImplementedError(
             f"hvd.{name} does not span a strategy's replicas or workers. Start one process per "
             "device with horovodrun."
@@ -220,12 +227,10 @@ def require_member(process_set: Ranks) -> None:
         )
 
 
-def place_of_root(
-    root_rank: int, communicator: Communicator | None, process_set: Ranks | None
-) -> int:
+def place_of_root(root_rank: int, communicator: Communicator, process_set: Ranks | None) -> int:
     """`root_rank` counts all ranks of the job, and the result the communicator's members."""
-    alone = 0 if is_global(process_set) else job().topology.rank
-    members = communicator.members if communicator else [alone]
+    is_lone_set = communicator.is_alone and not is_global(process_set)
+    members = [job().topology.rank] if is_lone_set else communicator.members
     if not isinstance(root_rank, numbers.Integral) or int(root_rank) not in members:
         choice = f"from 0 to {len(members) - 1}"
         if not is_global(process_set):
@@ -236,10 +241,11 @@ def place_of_root(
 
 def workers(
     strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None
-) -> Communicator | None:
+) -> Communicator:
     """The processes that train together, whether a launcher or a strategy joined them."""
     strategy = strategy or tf.distribute.get_strategy()
-    return processes(strategy, process_set) or _of_strategy(strategy).workers
+    found = processes(strategy, process_set)
+    return _of_strategy(strategy).workers if found.is_alone else found
 
 
 def route(process_set: Ranks | None = None) -> Route:
@@ -255,27 +261,29 @@ def members(strategy: tf.distribute.Strategy, process_set: Ranks | None = None) 
     return route_over(found, _of_strategy(strategy).replicas)
 
 
-def route_over(workers: Communicator | None, replicas: Communicator | None = None) -> Route:
+def route_over(workers: Communicator, replicas: Communicator | None = None) -> Route:
     """With the sample weights that `fit` sets for these members."""
-    if (first := replicas or workers) is None:
-        return Route()
+    if (first := replicas or workers).is_alone:
+        return Route(workers)
     if first not in _sample_weights:
         _sample_weights[first] = SampleWeights()
-    return Route(replicas, workers, _sample_weights[first])
+    return Route(workers, replicas, _sample_weights[first])
 
 
 def _of_strategy(strategy: tf.distribute.Strategy) -> Route:
     if strategy.num_replicas_in_sync == 1:
-        return Route()
+        return Route(alone())
     if strategy not in _strategies:
-        replicas = ReplicaCommunicator(strategies.ReplicaEngine(strategy.num_replicas_in_sync))
-        _strategies[strategy] = Route(replicas)
+        engine = strategies.ReplicaEngine(strategy.num_replicas_in_sync)
+        _strategies[strategy] = Route(
+            alone(), replicas := ReplicaCommunicator(Backend(engine, Ledger()))
+        )
         adopt(replicas)
     found = _strategies[strategy]
     wanted = strategies.worker_count(strategy) > 1 and not strategies.replica_context()
-    if wanted and found.workers is None:
+    if wanted and found.workers.is_alone:
         with tf.init_scope():
-            joined = Communicator(strategies.WorkerEngine(strategy))
+            joined = Communicator(Backend(strategies.WorkerEngine(strategy), Ledger()))
         found = _strategies[strategy] = found._replace(workers=joined)
         adopt(joined)
     return found

@@ -1,15 +1,13 @@
 """Gives each rank a GPU of its own, or says why it cannot."""
 
-import collections
-import ctypes
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 import tensorflow as tf
 
 from hvdtape._base.log import logger
-from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._communicator.gpus import obstacle_to_own_nccl
+from hvdtape._engines.launcher import is_elastic
 from hvdtape._engines.protocol import Topology
 
 _RESERVE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
@@ -27,9 +25,14 @@ def set_up(topology: Topology, has_nccl: bool) -> None:
                 sign,
             )
         return
-    if has_nccl:  # It allocates at its first collective. A limit that the user sets comes first.
+    # NCCL allocates at its first collective. A limit that the user sets comes first.
+    if _may_use_nccl(topology, has_nccl):
         os.environ.setdefault(_RESERVE, str(_RESERVED_MB))
     pin_gpu(topology, has_nccl)
+
+
+def _may_use_nccl(topology: Topology, has_nccl: bool) -> bool:
+    return has_nccl or ((topology.size > 1 or is_elastic()) and not obstacle_to_own_nccl(False))
 
 
 def _sign_of_gpus(has_nccl: bool) -> str | None:
@@ -48,7 +51,7 @@ def _sign_of_gpus(has_nccl: bool) -> str | None:
 def pin_gpu(topology: Topology, has_nccl: bool) -> None:
     gpus = tf.config.list_physical_devices("GPU")
     hides_neighbours = len(gpus) < topology.local_size and "SLURM_GPUS_PER_TASK" in os.environ
-    if has_nccl and gpus and hides_neighbours and topology.rank == 0:
+    if gpus and hides_neighbours and topology.rank == 0 and _may_use_nccl(topology, has_nccl):
         logger.warning(
             "Slurm's --gpus-per-task hides the other ranks' GPUs, which can keep NCCL from "
             "peer-to-peer transfers. Use --gpus-per-node, and let hvd.init() choose."
@@ -65,46 +68,3 @@ def pin_gpu(topology: Topology, has_nccl: bool) -> None:
         if has_nccl:
             raise RuntimeError(problem) from None
         logger.warning(problem)
-
-
-def check_gpus(communicator: ProcessCommunicator) -> None:
-    """Runs before the first collective, because a script may choose its GPU after `init`."""
-    gpus = tf.config.get_visible_devices("GPU")
-    if communicator.engine.has_nccl:
-        # NCCL takes ranks with different NCCL_HOSTIDs for different hosts, and lets them be.
-        own = _uuid(gpus[0]) + os.environ.get("NCCL_HOSTID", "") if gpus else None
-        require_own_gpus(communicator.exchange_json("the choice of GPUs", own))
-    elif gpus and communicator.rank == 0:
-        logger.warning(
-            "This job has GPUs but no NCCL, so gradients go through the host, which is slow. Run "
-            "`hvdtape install-horovod --nccl`, and use backend='horovod'."
-        )
-
-
-def require_own_gpus(gpus: Sequence[str | None]) -> None:
-    """`gpus` names each rank's GPU."""
-    ranks = collections.defaultdict(list)
-    for rank, gpu in enumerate(gpus):
-        ranks[gpu].append(rank)
-    if None in ranks and len(ranks) > 1:
-        raise RuntimeError(
-            f"Ranks {ranks[None]} see no GPU, but the others do, and NCCL needs one on every rank. "
-            "Start no more ranks on a host than it has GPUs, and run `hvdtape doctor` there."
-        )
-    for gpu, found in ranks.items():
-        if gpu and len(found) > 1:
-            raise RuntimeError(
-                f"Ranks {found} use the same GPU, which NCCL refuses. Start no more ranks on a "
-                "host than it has GPUs, and let hvd.init() choose them. To train on CPUs, set "
-                "CUDA_VISIBLE_DEVICES=-1."
-            )
-
-
-def _uuid(gpu: tf.config.PhysicalDevice) -> str:
-    """A GPU's number says nothing: a scheduler may show each rank another one as number 0."""
-    driver, device, uuid = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), (ctypes.c_char * 16)()
-    number = int(gpu.name.rpartition(":")[2])
-    status = driver.cuDeviceGet(ctypes.byref(device), number)
-    if status := status or driver.cuDeviceGetUuid_v2(uuid, device):
-        raise RuntimeError(f"CUDA cannot identify {gpu.name}: error {status}. Run hvdtape doctor.")
-    return bytes(uuid).hex()

@@ -13,12 +13,13 @@ from types import TracebackType
 import tensorflow as tf
 
 from hvdtape._base import fork, log
+from hvdtape._base.types import Keyword
 from hvdtape._communicator.calls import MismatchError
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._communicator.watchdog import end_job
 from hvdtape._engines.horovod import lost_connection, silence_limit, start_horovod
 from hvdtape._engines.protocol import ProcessEngine
-from hvdtape._job import current, devices
+from hvdtape._job import current
 from hvdtape._job import process_sets as sets
 from hvdtape._job.current import Job
 
@@ -51,10 +52,11 @@ def _take_sigterm_from_launcher() -> None:
 def connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:
     job.engine, job.topology = engine, engine.topology
     if engine.size > 1 or communicates_alone:
-        silence = silence_limit(job.timeout) if job.membership else 0
-        job.communicator = ProcessCommunicator(
-            engine, job.timeout, devices.check_gpus, job.calls_beside, silence
-        )
+        options: dict[str, Keyword] = {}
+        if job.membership:
+            options["silence_limit"] = silence_limit(job.timeout)
+            options["has_lost_a_rank"] = job.membership.has_lost_a_worker
+        job.communicator = ProcessCommunicator(engine, job.timeout, job.calls_beside, **options)
 
 
 def rejoin(job: Job, meanwhile: Callable[[], None]) -> None:
@@ -97,7 +99,7 @@ def shutdown() -> None:
             log.logger.error("Ending the job: %s", error)
             end_job(job.communicator.engine)
     elif job:
-        job.timeline.stop(None)
+        job.timeline.stop(job.world)
         if job.engine:
             job.engine.shutdown()
     if job and job.membership:

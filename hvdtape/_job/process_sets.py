@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from hvdtape._base.types import Ranks
 from hvdtape._communicator.calls import Call, find_mismatch
 from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._job import current, devices
+from hvdtape._job import current
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -161,8 +161,7 @@ def close(job: current.Job, process_set: Ranks) -> None:
 
 
 def _compare(name: str, ranks: str) -> None:
-    if communicator := current.job().communicator:
-        communicator.exchange(Call(name, (("process sets", ranks),)), b"")
+    current.job().world.exchange(Call(name, (("process sets", ranks),)), b"")
 
 
 def _add(process_set: ProcessSet) -> None:
@@ -175,9 +174,7 @@ def _add(process_set: ProcessSet) -> None:
         raise ValueError(f"The process set {ranks} is a duplicate. Use the one that is there.")
     communicator = None
     if job.engine and len(ranks) > 1 and (engine := job.engine.subset(ranks)):
-        communicator = ProcessCommunicator(
-            engine, job.timeout, devices.check_gpus, job.calls_beside
-        )
+        communicator = ProcessCommunicator(engine, job.timeout, job.calls_beside)
     taken = {other.process_set_id for other in job.sets}
     process_set.process_set_id = next(n for n in itertools.count(1) if n not in taken)
     job.sets[process_set] = communicator

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hvdtape._base.types import Json
-from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._communicator.communicator import Communicator
 from hvdtape._job.step_times import times
 from hvdtape._native.ledger import Span
 
@@ -15,38 +15,36 @@ class Timeline:
     def __init__(self) -> None:
         self._path: Path | None = None
         self._origin = 0.0
-        self._followed: list[ProcessCommunicator] = []
+        self._followed: list[Communicator] = []
 
-    def start(
-        self, path: Path, world: ProcessCommunicator | None, sets: Sequence[ProcessCommunicator]
-    ) -> None:
+    def start(self, path: Path, world: Communicator, sets: Sequence[Communicator]) -> None:
         if self._path:
             raise RuntimeError(f"A timeline for {self._path} is running. Call hvd.stop_timeline().")
         problem = None
-        if world is None or world.rank == 0:
+        if world.rank == 0:
             try:
                 path.touch()
             except OSError as error:
                 problem = f"Rank 0 cannot write the timeline: {error}. Choose another path."
-        if problem := world.exchange_json("start_timeline", problem)[0] if world else problem:
+        if problem := world.exchange_json("start_timeline", problem)[0]:
             raise ValueError(problem)
         # The ranks have just met, so this is one moment, however their clocks differ.
         self._path, self._origin = path.absolute(), time.time()
         times.spans = []
-        for communicator in filter(None, [world, *sets]):
+        for communicator in [world, *sets]:
             self.follow(communicator)
 
-    def follow(self, communicator: ProcessCommunicator) -> None:
-        if self._path:
+    def follow(self, communicator: Communicator) -> None:
+        if self._path and not communicator.is_alone:
             self._followed.append(communicator)
             communicator.ledger.start_recording()
 
-    def stop(self, world: ProcessCommunicator | None) -> None:
+    def stop(self, world: Communicator) -> None:
         path, followed = self._path, self._followed
         if path is None:
             return
         self._path, self._followed = None, []
-        rank = world.rank if world else 0
+        rank = world.rank
         own = [_label("process_name", f"rank {rank}", pid=rank)]
         for track, communicator in enumerate(followed):
             name = "all ranks" if communicator is world else f"set {list(communicator.members)}"
@@ -56,7 +54,7 @@ class Timeline:
         steps, times.spans = times.spans or [], None
         own.append(_label("thread_name", "steps", pid=rank, tid=len(followed)))
         own += [e for span in steps for e in self._events(span, pid=rank, tid=len(followed))]
-        ranks = world.exchange_json("stop_timeline", own) if world else [own]
+        ranks = world.exchange_json("stop_timeline", own)
         if rank == 0:
             path.write_text(json.dumps({"traceEvents": [e for events in ranks for e in events]}))
 

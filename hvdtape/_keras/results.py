@@ -48,7 +48,7 @@ def predict(
         raise TypeError(f"model={model!r} is no Keras model. Pass the model, and then the data.")
     process_set = process_set or process_set_of(model)
     processes = current.processes(model.distribute_strategy, process_set)
-    if processes is None:
+    if processes.is_alone:
         return model.predict(data, **options)
     by_batch, outputs = is_sharded_by_batch(data), None
     by_rank = isinstance(data, Records)
@@ -102,7 +102,7 @@ def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
     own = of_arrays([np.stack([c.numpy() for c in local_copies(v)]) for v in metric.variables])
     held = (getattr(variable.value, "distribute_strategy", None) for variable in metric.variables)
     notes = Notes.alone(own)
-    if workers := current.workers(next(filter(None, held), None), process_set):
+    if not (workers := current.workers(next(filter(None, held), None), process_set)).is_alone:
         notes = workers.exchange(Call("metric_result", (("metric", describe([metric])),)), own)
     stacks = notes.stacks()
     lengths = {len(stack.arrays) for stack in stacks}

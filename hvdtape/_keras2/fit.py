@@ -55,7 +55,7 @@ class ScriptFit:
         self._function.executions_to_skip = batches // self._steps_per_execution()
 
     def exchange(self, name: str, note: Json) -> list[Json]:
-        return self._workers.exchange_json(name, note) if self._workers else [note]
+        return self._workers.exchange_json(name, note)
 
     def broadcast_first(self, root_rank: int, local: Sequence[Variable]) -> None:
         """A model that has yet to be built gets it after its first step, as in Horovod."""

@@ -1,1 +1,1 @@
-"""The C++ library in `src/`, for tensors in host memory: shared memory, codecs and the ledger."""
+"""The C++ library in `src/`, and its bindings: shared memory, codecs, NCCL and the ledger."""

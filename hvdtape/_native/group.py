@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hvdtape._native.exports import checked
 from hvdtape._native.library import load
 
 
@@ -39,14 +40,10 @@ class Group:
         them. Unless `silence_limit` is 0, a member that is stopped for so long counts as lost."""
         self.rank, self.size = rank, len(members)
         self._native, self._member = load().functions, members[rank]
-        listed, error = (ctypes.c_int64 * self.size)(*members), ctypes.create_string_buffer(256)
-        self.number = int(
-            self._native.hvdtape_group_open(
-                descriptor, rank, listed, self.size, silence_limit, error, len(error)
-            )
+        listed = (ctypes.c_int64 * self.size)(*members)
+        self.number = checked(
+            self._native.hvdtape_group_open, descriptor, rank, listed, self.size, silence_limit
         )
-        if not self.number:
-            raise OSError(error.value.decode())
 
     def set_interruptible(self, interruptible: bool) -> None:
         """Says whether SIGINT is to end a wait."""

@@ -11,9 +11,8 @@ import tensorflow as tf
 
 from hvdtape._base.errors import raising_interrupts
 from hvdtape._native import ops
+from hvdtape._native.exports import HEADER_WORDS
 from hvdtape._native.library import load
-
-HEADER_WORDS = 22
 
 
 class Totals(NamedTuple):
@@ -23,6 +22,22 @@ class Totals(NamedTuple):
     calls_begun: int
     seconds_waited: float
     waiting_in: str | None
+    device_in: str | None
+    """The oldest call whose messages the GPU has not ended."""
+    device_call: int
+    """Its place among the calls that have begun."""
+    refusal: str | None
+    """The message of a check that has failed on the GPU."""
+    collectives_launched: int
+    """On the GPU. Ranks that differ in this would pair the wrong ones from then on."""
+
+
+class Cost(NamedTuple):
+    """What a header and its messages add to the totals."""
+
+    reductions: int = 0
+    bytes_sent: int | tf.Tensor = 0
+    calls: int = 1
 
 
 class Span(NamedTuple):
@@ -43,24 +58,38 @@ class Ledger:
         self._names: list[str] = []
 
     def read(self) -> Totals:
-        words = (ctypes.c_int64 * 6)()
+        words = (ctypes.c_int64 * len(Totals._fields))()
         self._native.hvdtape_read_totals(self.number, words)
-        reductions, bytes_sent, ended, begun, waited, name = words
-        waiting_in = self._names[name] if name >= 0 else None
-        return Totals(reductions, bytes_sent, ended, begun, waited / 1e9, waiting_in)
+        reductions, sent, ended, begun, waited, host, device, call, refusal, launched = words
+        names = [self._names[name] if name >= 0 else None for name in (host, device, refusal)]
+        return Totals(
+            reductions,
+            sent,
+            ended,
+            begun,
+            waited / 1e9,
+            names[0],
+            names[1],
+            call,
+            names[2],
+            launched,
+        )
 
     @contextlib.contextmanager
     def waiting(self, name: str, begins: bool = True) -> Iterator[None]:
         """Brackets a call in Python or, unless it `begins`, one more of its messages."""
-        ticket = self._native.hvdtape_begin_wait(self.number, self._index(name), begins)
+        ticket = self._native.hvdtape_begin_wait(self.number, self.index(name), begins)
         try:
             with raising_interrupts():
                 yield
         finally:
             self._native.hvdtape_end_wait(self.number, ticket)
 
-    def count_call(self, is_reduction: bool = False, bytes_sent: int | tf.Tensor = 0) -> None:
-        self._native.hvdtape_count_call(self.number, is_reduction, int(bytes_sent))
+    def count(self, cost: Cost) -> None:
+        self._native.hvdtape_count(self.number, cost.calls, cost.reductions, int(cost.bytes_sent))
+
+    def dismiss_refusals(self) -> None:
+        self._native.hvdtape_dismiss_refusals(self.number)
 
     def start_recording(self) -> None:
         self._native.hvdtape_set_recording(self.number, True)
@@ -94,7 +123,7 @@ class Ledger:
 
     def wait_settings(self, name: str, identity: Sequence[int] | None) -> list[int]:
         """With no `identity`, which starts a header, the wait is part of a call under way."""
-        return [self.number, self._index(name), identity is not None, *(identity or [0] * 5)]
+        return [self.number, self.index(name), identity is not None, *(identity or [0] * 5)]
 
     def begin(
         self, token: tf.Tensor, name: str, identity: Sequence[int] | None = None
@@ -113,22 +142,17 @@ class Ledger:
     def end_wait(self, token: tf.Tensor, ticket: tf.Tensor) -> tf.Tensor:
         return ops.run("End", token, [self.number, False, False], [ticket])[0]
 
-    def end_call(
-        self,
-        token: tf.Tensor | int,
-        ticket: tf.Tensor | int,
-        is_reduction: bool,
-        bytes_sent: int | tf.Tensor,
-    ) -> tf.Tensor:
+    def end_call(self, token: tf.Tensor | int, ticket: tf.Tensor | int, cost: Cost) -> tf.Tensor:
         """A ticket of 0 is none."""
-        inputs = [tf.convert_to_tensor(value, tf.int64) for value in (ticket, bytes_sent)]
-        return ops.run("End", token, [self.number, True, is_reduction], inputs)[0]
+        inputs = [tf.convert_to_tensor(value, tf.int64) for value in (ticket, cost.bytes_sent)]
+        return ops.run("End", token, [self.number, cost.calls, cost.reductions], inputs)[0]
 
     def calls_ended(self) -> tf.Tensor:
         """At the time that the op runs."""
         return ops.run("Calls", 0, [self.number], (), [tf.TensorSpec([], tf.int64)])[1]
 
-    def _index(self, name: str) -> int:
+    def index(self, name: str) -> int:
+        """The number by which the native ledger knows a name."""
         if name not in self._names:
             self._names.append(name)
         return self._names.index(name)

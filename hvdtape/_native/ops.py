@@ -1,5 +1,6 @@
 """Runs the ops of `src/ops.cc`, which says what each takes and gives."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._base.ops import Max, Min, Product, ReduceOp, Sum
+from hvdtape._base.placement import HOST
 from hvdtape._native.library import load
 
 BLOCK = 256
@@ -28,11 +30,34 @@ def run(
     arguments = [tf.convert_to_tensor(token), tf.constant(np.asarray(settings, np.int64)), *inputs]
     specs = [TOKEN, *results]
     add_op = getattr(load().ops, f"hvdtape_{op.lower()}")
-    found = add_op(arguments, [spec.dtype for spec in specs])
+    return _shaped(add_op(arguments, [spec.dtype for spec in specs]), specs)
+
+
+def run_on_device(
+    op: str,
+    token: tf.Tensor | int,
+    settings: Sequence[int | tf.Tensor],
+    inputs: Sequence[tf.Tensor] = (),
+    results: Sequence[tf.TensorSpec] = (),
+) -> list[tf.Tensor]:
+    """As `run`, for an op of `src/nccl_ops.h`. Settings may also be int64 vectors on the host."""
+    with tf.device(HOST):
+        runs = itertools.groupby(settings, tf.is_tensor)
+        parts = [
+            p for varies, run in runs for p in (run if varies else [np.array([*run], np.int64)])
+        ]
+        words = tf.concat(parts, 0) if len(parts) > 1 else tf.constant(parts[0])
+        token = tf.convert_to_tensor(token)
+    add_op = getattr(load().ops, f"hvdtape_{op.lower()}")
+    token, found = add_op(token, words, inputs, [spec.dtype for spec in results])
+    return _shaped([token, *found], [TOKEN, *results])
+
+
+def _shaped(tensors: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> list[tf.Tensor]:
     if not tf.executing_eagerly():
-        for tensor, spec in zip(found, specs, strict=True):
+        for tensor, spec in zip(tensors, specs, strict=True):
             tensor.set_shape(spec.shape)
-    return list(found)
+    return list(tensors)
 
 
 class Reduction(NamedTuple):

@@ -43,8 +43,7 @@ def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
         [[0, 2, 4], [1, 3]]
     """
     processes = current.processes(process_set=process_set)
-    rank, size = (processes.rank, processes.size) if processes else (0, 1)
-    return part_of(dataset, rank, size)
+    return part_of(dataset, processes.rank, processes.size)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -106,7 +105,7 @@ def unshard(tensor: Nest, *, process_set: Among = None) -> Nest:
         own = tf.convert_to_tensor(own)
         if own.shape.rank == 0:
             raise ValueError("hvd.unshard needs rows, but got a scalar. Use hvd.allgather.")
-        if processes is None:
+        if processes.is_alone:
             return own
         (rows,), counts = allgather_over(current.route_over(processes), processes, [own])
         # Rank r's k-th row was number k * size + r.
@@ -136,7 +135,7 @@ def lockstep(iterable: Iterable[Element], *, process_set: Among = None) -> Itera
     workers = current.workers(process_set=process_set)
     if isinstance(iterable, Records):
         iterable.agree_on_next_pass()
-    return _in_step(iter(iterable), workers) if workers else iter(iterable)
+    return iter(iterable) if workers.is_alone else _in_step(iter(iterable), workers)
 
 
 def _in_step(iterator: Iterator[Element], workers: Communicator) -> Iterator[Element]:
@@ -145,5 +144,5 @@ def _in_step(iterator: Iterator[Element], workers: Communicator) -> Iterator[Ele
             element = next(iterator, _END)
         if any(workers.poll("lockstep", element is _END).values()):
             return
-        with times.computing(current.seconds_waited, workers.engine.rank == 0):
+        with times.computing(current.seconds_waited, workers.rank == 0):
             yield cast(Element, element)

@@ -63,7 +63,7 @@ def alltoall(
         returned, _ = exchanges.alltoall(processes, own[0], incoming, None)
         return [tf.reshape(returned, tf.shape(rows))]
 
-    if processes:
+    if not processes.is_alone:
         route = current.route_over(processes)
         (received,) = linear(route, send, send_back, [rows], [received], may_drop=False)
     return received if splits is None else (received, tf.cast(incoming, tf.int32))
@@ -126,7 +126,7 @@ def grouped_reducescatter(
         reducible(value.dtype)
     values = [times(value, prescale_factor) for value in values]
     processes = current.processes_only("reducescatter", process_set)
-    if processes is None or not values:
+    if processes.is_alone or not values:
         return [times(value, postscale_factor) for value in values]
     route = current.route_over(processes)
     weight = route.weight(parsed)

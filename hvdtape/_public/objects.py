@@ -46,9 +46,9 @@ def broadcast_object(
     check_horovod_keywords("broadcast_object", horovod_keywords)
     workers = current.workers(process_set=process_set)
     root = current.place_of_root(root_rank, workers, process_set)
-    if workers is None:
+    if workers.is_alone:  # It need not be picklable.
         return obj
-    data = _dumps(obj) if workers.engine.rank == root else b""
+    data = _dumps(obj) if workers.rank == root else b""
     with tf.init_scope():
         return pickle.loads(broadcast_bytes(workers, data, root, "broadcast_object"))
 
@@ -94,7 +94,7 @@ def allgather_object(
     """
     check_horovod_keywords("allgather_object", horovod_keywords)
     workers = current.workers(process_set=process_set)
-    if workers is None:
+    if workers.is_alone:  # It need not be picklable.
         return [obj]
     with tf.init_scope():
         messages = workers.exchange(Call("allgather_object"), _dumps(obj))

@@ -12,6 +12,7 @@ from hvdtape._base.ops import Adasum, Average, Product, Sum, parse_op
 from hvdtape._base.types import Gradient, Keyword
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._communicator.communicator import Tensors
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._communicator.wire import reducible
 from hvdtape._job import current
 from hvdtape._public import integers
@@ -98,9 +99,8 @@ def grouped_allreduce(
         # Whoever casts to 16 bits wants them on the wire. The codec keeps the sum from overflowing.
         codec = _HALF_CODECS.get(dtypes.pop(), codec)
     route, options = current.route(process_set), Options(op, codec, given_name=name)
-    if route.workers:
-        dense = (value for value in values if isinstance(value, tf.Tensor))
-        route.workers.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
+    dense = (value for value in values if isinstance(value, tf.Tensor))
+    route.workers.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
     weight = route.weight(op) if op in (Sum, Average, Adasum) else None
     scaled = [times(value, prescale_factor) for value in values]
     values = integers.widen(scaled, route.size) if op is Average else scaled
@@ -168,7 +168,7 @@ def join(*, process_set: Among = None) -> tf.Tensor:
         1
     """
     processes = current.processes_only("join", process_set)
-    if processes is None:
+    if not isinstance(processes, ProcessCommunicator):
         return tf.constant(current.job().topology.rank)
 
     def wait(_: Tensors) -> Tensors:

@@ -121,7 +121,7 @@ def broadcast(
     """
     check_horovod_keywords("broadcast", horovod_keywords)
     tensor, route = tf.convert_to_tensor(tensor), current.route(process_set)
-    root = current.place_of_root(root_rank, route.hops[-1] if route.hops else None, process_set)
+    root = current.place_of_root(root_rank, (route.hops or [route.workers])[-1], process_set)
     for hop in route.hops:
         tensor = _broadcast(route, hop, tensor, root if hop is route.hops[-1] else 0, name)
     return tensor
@@ -152,5 +152,6 @@ def barrier(*, process_set: Among = None, **horovod_keywords: object) -> None:
         >>> hvd.barrier()
     """
     check_horovod_keywords("barrier", horovod_keywords)
+    call = Call("barrier", on_host=True)
     for communicator in current.route(process_set).hops:
-        communicator.run(Call("barrier"), lambda wire, _: [wire.allreduce(tf.ones([1]), Sum)], [])
+        communicator.run(call, lambda wire, _: [wire.allreduce(tf.ones([1]), Sum).done()], [])

@@ -18,7 +18,7 @@ def start_timeline(file_path: str | Path, mark_cycles: bool = False) -> None:
         >>> hvd.stop_timeline()
     """
     job = current.job()
-    job.timeline.start(Path(file_path), job.communicator, list(filter(None, job.sets.values())))
+    job.timeline.start(Path(file_path), job.world, list(filter(None, job.sets.values())))
 
 
 def stop_timeline() -> None:
@@ -31,4 +31,4 @@ def stop_timeline() -> None:
         True
     """
     job = current.job()
-    job.timeline.stop(job.communicator)
+    job.timeline.stop(job.world)

@@ -52,7 +52,7 @@ def broadcast_variables(
     chosen = _shared(variables)
     workers = _workers_of(chosen, process_set)
     root = current.place_of_root(root_rank, workers, process_set)
-    if workers:
+    if not workers.is_alone:
         once_per_process(lambda: _broadcast(workers, chosen, root))
 
 
@@ -137,7 +137,7 @@ def _shared(variables: Sequence[Variable]) -> list[Variable]:
     return [v for v in variables if not (is_seed(v) or whole_state_of(v))]
 
 
-def _workers_of(variables: Sequence[Variable], process_set: Among) -> Communicator | None:
+def _workers_of(variables: Sequence[Variable], process_set: Among) -> Communicator:
     """A strategy's variables span its workers, also outside its scope."""
     strategies = (getattr(unwrap(v), "distribute_strategy", None) for v in variables)
     return current.workers(next(filter(None, strategies), None), process_set)

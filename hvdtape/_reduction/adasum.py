@@ -31,7 +31,7 @@ def reduce_by_adasum(
     with wire.sending_early():
         parts = scatter(wire, codec, list(map(in_parts, tensors)))
         while parts[0].shape[0] > 1:
-            products = wire.allreduce(tf.stack(list(map(_products, parts))), Sum)
+            products = wire.allreduce(tf.stack(list(map(_products, parts))), Sum).done()
             parts = list(map(_combine, parts, tf.unstack(products)))
         wholes = gather(wire, codec, parts)
     vectors = (tf.reshape(wire.confirm(whole), [-1]) for whole in wholes)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._base.checks import require
 from hvdtape._base.ops import Adasum, ReduceOp, Sum
+from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.weights import Weight
 from hvdtape._reduction.route import Route
 
@@ -43,8 +43,8 @@ def weighing(
     return Weighing(Weight(factor), tf.stack([1.0, tf.where(valid, 0.0, 1.0)]))
 
 
-def reciprocal(weight_sum: tf.Tensor) -> tf.Tensor:
-    """Of a reduced weight sum, and 0 if no rank had any weight. Every rank raises, or none."""
+def reciprocal(weight_sum: tf.Tensor, workers: Communicator) -> tf.Tensor:
+    """Of a reduced weight sum. It is 0 if no rank had any weight, or one had a bad one."""
     total, refused = tf.unstack(weight_sum)
-    with tf.control_dependencies(require(refused == 0, _REFUSAL, ValueError)):
-        return tf.math.reciprocal_no_nan(total)
+    with tf.control_dependencies(workers.require(refused == 0, _REFUSAL)):
+        return tf.where(refused == 0, tf.math.reciprocal_no_nan(total), 0.0)

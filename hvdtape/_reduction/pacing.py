@@ -11,7 +11,6 @@ import tensorflow as tf
 from hvdtape._base import compat
 from hvdtape._base.placement import will_be_split
 
-WAVES_AHEAD = 2
 _REARRANGING = ("Cast", "Identity", "Reshape", "Transpose")
 
 
@@ -20,8 +19,7 @@ def deferrable_ops(gradients: Sequence[tf.Tensor]) -> list[tf.Operation | None]:
     else. Call this before anything else reads them."""
     if tf.executing_eagerly() or will_be_split():  # XLA orders its ops to save memory.
         return [None] * len(gradients)
-    repeated = len({gradient.ref() for gradient in gradients}) < len(gradients)
-    return [None if repeated else _deferrable_op(gradient) for gradient in gradients]
+    return list(map(_deferrable_op, gradients))
 
 
 def defer(ops: Sequence[tf.Operation | None], until: tf.Tensor) -> None:

@@ -8,8 +8,12 @@ import tensorflow as tf
 from hvdtape._reduction.plan import Bucket
 
 
-def pack(bucket: Bucket, tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
-    """The bucket as a vector. A tensor that fills it alone is not copied."""
+def pack(
+    bucket: Bucket, tensors: Sequence[tf.Tensor], dtype: tf.DType, whole: bool = False
+) -> tf.Tensor:
+    """A vector, or a `whole` tensor in its own shape. One that fills a bucket is not copied."""
+    if whole:
+        return cast(tensors[bucket.pieces[0].tensor], dtype)
     parts = []
     zeros = {size: tf.zeros([size], dtype) for size in {p.padding for p in bucket.pieces} if size}
     for piece in bucket.pieces:
@@ -43,7 +47,8 @@ def unpack(
 
 
 def _reshape(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
-    return tensor if tensor.shape.rank == len(shape) == 1 else tf.reshape(tensor, shape)
+    is_shaped = tensor.shape.rank == len(shape) == 1 or list(tensor.shape) == list(shape)
+    return tensor if is_shaped else tf.reshape(tensor, shape)
 
 
 def cast(tensor: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

@@ -18,11 +18,7 @@ def scatter(wire: Wire, codec: Codec, matrices: Sequence[tf.Tensor]) -> list[tf.
 
 def gather(wire: Wire, codec: Codec, rows: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Each matrix has one row. Row i of each result has come from member i."""
-
-    def send(blocks: tf.Tensor) -> tf.Tensor:
-        return wire.allgather(blocks, rows=blocks.shape[0] and blocks.shape[0] * wire.size)
-
-    return _move(wire, codec, rows, send)
+    return _move(wire, codec, rows, wire.allgather)
 
 
 def _move(wire: Wire, codec: Codec, matrices: Sequence[tf.Tensor], send: Move) -> list[tf.Tensor]:

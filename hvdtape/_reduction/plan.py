@@ -1,6 +1,7 @@
 """Decides which tensors travel together."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,8 +9,6 @@ from hvdtape._communicator.pieces import cut
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES
 
 DEFAULT_BUCKET_BYTES = 4 << 20
-# Under XLA each wave is a program. More of them hide more of the sending, and cost more launches.
-_MAX_WAVES = 8
 
 Family = TypeVar("Family", bound=Hashable)
 
@@ -42,12 +41,16 @@ class Bucket(Generic[Family]):
 
 
 def plan_buckets(
-    items: Sequence[Item[Family]], bucket_bytes: int, max_bytes: int = MAX_COUNTED_BYTES
+    items: Sequence[Item[Family]],
+    bucket_bytes: int,
+    max_bytes: int = MAX_COUNTED_BYTES,
+    wave_bytes: float = math.inf,
 ) -> list[Bucket[Family]]:
     """Buckets in the order in which a backward pass completes them: the last tensors first.
 
     Small tensors are packed up to `bucket_bytes`. One of at least a quarter of that travels
     alone, because copying it would cost more than its own message. Empty ones are left out.
+    Every bucket is closed before the tensor that completes `wave_bytes`.
     """
     buckets: list[Bucket[Family]] = []
     filling: dict[Family, list[Piece]] = {}
@@ -59,12 +62,16 @@ def plan_buckets(
             pieces = [pieces[0]._replace(padding=0)]
         buckets.append(Bucket(family, tuple(pieces), filled.pop(family)))
 
-    capacity = min(bucket_bytes, max_bytes)
+    capacity, in_wave = min(bucket_bytes, max_bytes), 0
     for index, item in reversed(list(enumerate(items))):
         padding = -item.size % item.alignment
         size_bytes = (item.size + padding) * item.item_bytes
         if not item.size:
             continue
+        if (in_wave := in_wave + size_bytes) >= wave_bytes:
+            in_wave = 0
+            for family in list(filling):
+                close(family)
         if item.whole or size_bytes * 4 >= capacity:
             for span in cut(item.size, item.item_bytes, size_bytes if item.whole else max_bytes):
                 piece = Piece(index, span.start, span.stop - span.start, 0)
@@ -79,7 +86,7 @@ def plan_buckets(
     return buckets
 
 
-def plan_waves(sizes: Sequence[int], least_bytes: int, most: int = _MAX_WAVES) -> list[list[int]]:
+def plan_waves(sizes: Sequence[int], least_bytes: int, most: int) -> list[list[int]]:
     """Groups buckets of these sizes, in order, into a few waves of about equal size."""
     goal = max(sum(sizes) / most, least_bytes)
     waves: list[list[int]] = []

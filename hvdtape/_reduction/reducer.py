@@ -78,7 +78,7 @@ def reduce_gradients(
 
 def sends_dense(route: Route, options: Options) -> bool:
     """Whether sparse gradients are made dense first. Under XLA their results would be anyway."""
-    is_one_program = options.codec.encoding and route.workers and route.workers.compiles_calls()
+    is_one_program = options.codec.encoding and route.workers.compiles_calls()
     return options.sparse_as_dense or bool(is_one_program)
 
 
@@ -144,6 +144,7 @@ class Reduction:
             self.kinds,
             self.labels,
             stand_in_plan=stand_in_plan if options.codec.can_be_joined else None,
+            is_static=SPARSE not in self.kinds,
         )
         return dataclasses.replace(call, order=order).named(options.given_name)
 
@@ -239,7 +240,7 @@ def _weighted_average(
         *totals, weight_sum = _reduce(route, with_sum, values, weight, variables)
     else:
         *totals, weight_sum = scaled(values, weight and weight.factor)
-    return scaled(totals, reciprocal(weight_sum))
+    return scaled(totals, reciprocal(weight_sum, route.workers))
 
 
 def _reduce(

@@ -15,16 +15,17 @@ from hvdtape._reduction.sample_weights import SampleWeights
 class Route(NamedTuple):
     """The communicators that a collective must cross."""
 
-    replicas: Communicator | None = None
-    workers: Communicator | None = None
+    workers: Communicator
     """The processes that train together, whether a launcher or a strategy joined them."""
+    replicas: Communicator | None = None
+    """Only under a strategy that has several."""
     sample_weights: SampleWeights | None = None
     """Without them, every member counts alike, also during `fit`."""
 
     @property
     def hops(self) -> list[Communicator]:
-        """Innermost first."""
-        return [communicator for communicator in (self.replicas, self.workers) if communicator]
+        """Innermost first. A world of one is none."""
+        return [hop for hop in (self.replicas, self.workers) if hop and not hop.is_alone]
 
     @property
     def size(self) -> int:
@@ -48,7 +49,7 @@ class Route(NamedTuple):
 
     def local_factor(self, op: ReduceOp | None) -> tf.Tensor | None:
         """What makes a local variable's gradient this rank's term in an average over the ranks."""
-        if self.workers is None:
+        if self.workers.is_alone:
             return None
         weight = self.weight(op)
         return (weight.factor if weight else tf.constant(1.0)) / self.workers.size

@@ -25,9 +25,9 @@ def reduce_sparse(
     # The number of rows changes with every batch, and XLA would compile anew for each.
     with outside_xla():
         rows, indices = _merge_rows(tf.cast(values, reducible(values.dtype)), indices)
-        gather = functools.partial(wire.allgather, most_rows=most_rows)
+        gather = functools.partial(wire.gather_rows, most_rows=most_rows)
         rows = codec.move(wire, weigh(rows, weight and weight.factor), gather)
-        rows, indices = _merge_rows(rows, gather(indices))
+        rows, indices = _merge_rows(rows, gather(indices).done())
         return tf.cast(rows if divisor == 1 else rows / divisor, values.dtype), indices
 
 

@@ -27,24 +27,24 @@ class Difference(NamedTuple):
         return f"{label(self.variable)!r} by {self.size:.1e}"
 
 
-def differing(workers: Communicator | None, variables: Sequence[Variable]) -> list[Variable]:
+def differing(workers: Communicator, variables: Sequence[Variable]) -> list[Variable]:
     """Collective. Those whose bits differ between ranks or replicas."""
-    if not variables or (workers is None and all(len(local_copies(v)) == 1 for v in variables)):
+    if not variables or (workers.is_alone and all(len(local_copies(v)) == 1 for v in variables)):
         return []
     return [v for v, odd in zip(variables, differs(workers, variables).numpy(), strict=True) if odd]
 
 
-def differences(workers: Communicator | None, variables: Sequence[Variable]) -> list[Difference]:
+def differences(workers: Communicator, variables: Sequence[Variable]) -> list[Difference]:
     """Collective. Only those whose checksums differ are sent."""
     found = differing(workers, variables)
     sizes = [_distance(workers, local_copies(variable)) for variable in found]
-    ranks = workers.exchange_json("differences", sizes) if workers and found else [sizes]
+    ranks = workers.exchange_json("differences", sizes) if found else [sizes]
     return [Difference(variable, max(own)) for variable, *own in zip(found, *ranks, strict=True)]
 
 
-def _distance(workers: Communicator | None, copies: Sequence[tf.Variable]) -> float:
+def _distance(workers: Communicator, copies: Sequence[tf.Variable]) -> float:
     first = copies[0].read_value()
-    expected = np.asarray(broadcast(workers, first, 0) if workers else first, np.float64)
+    expected = np.asarray(broadcast(workers, first, 0), np.float64)
     values = np.array([copy.numpy() for copy in copies], np.float64)
     with np.errstate(all="ignore"):
         is_same = (values == expected) | (np.isnan(values) & np.isnan(expected))

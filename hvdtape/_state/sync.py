@@ -26,64 +26,61 @@ def shared_variables(inventory: Inventory) -> list[Variable]:
     return inventory.without(Kind.CODEC).placed(*SHARED).variables
 
 
-def average(workers: Communicator | None, inventory: Inventory, shares: Sequence[float]) -> None:
+def average(workers: Communicator, inventory: Inventory, shares: Sequence[float]) -> None:
     """Gives every rank the mean of the averaged entries. Each rank's counts by its share."""
     if any(shares):
-        own = shares[int(workers.engine.rank) if workers else 0]
+        own = shares[workers.rank]
         averaged = inventory.placed(Placement.AVERAGED)
         for op in (Average, Max):
             variables = [entry.holder for entry in averaged if entry.op is op]
             assign_reduced(workers, variables, op, own * len(shares) / sum(shares))
 
 
-def settle_windows(workers: Communicator | None, inventory: Inventory, root: int) -> None:
+def settle_windows(workers: Communicator, inventory: Inventory, root: int) -> None:
     """Averages the sums of each half-filled window, which keeps their total.
 
     Ranks whose window is empty are new, or have not loaded the root's file, and so do not count.
     """
     for start, window in inventory.windows.items():
         own = not window.is_empty()
-        has_sums = workers.exchange_json("windows", own) if workers else [own]
+        has_sums = workers.exchange_json("windows", own)
         if has_sums[root]:
             sums = inventory.where(lambda entry, start=start: entry.key.startswith(start))  # type: ignore[misc]
             average(workers, sums, has_sums)
 
 
-def settle_residuals(workers: Communicator | None, inventory: Inventory) -> None:
+def settle_residuals(workers: Communicator, inventory: Inventory) -> None:
     """Averages what a codec has yet to send."""
-    if workers:
-        average(workers, inventory.of(Kind.CODEC), [1] * workers.size)
+    average(workers, inventory.of(Kind.CODEC), [1] * workers.size)
 
 
 def separate_seeds(workers: Communicator, inventory: Inventory) -> None:
     """Ranks that were given one seed would draw the same dropout masks."""
     seeds = list(map(local_copies, inventory.of(Kind.SEED).variables))
     own = b"".join(copies[0].numpy().tobytes() for copies in seeds)
-    rank = int(workers.engine.rank)
+    rank = workers.rank
     if rank not in workers.exchange(Call("seeds"), own).distinct():
         for copy in (copy for copies in seeds for copy in copies):
             copy.assign_add(tf.constant([rank * 1_000_003, 0], copy.dtype))
 
 
-def broadcast_snapshot(workers: Communicator | None, snapshot: Snapshot, root: int) -> Snapshot:
+def broadcast_snapshot(workers: Communicator, snapshot: Snapshot, root: int) -> Snapshot:
     """The root's, whose keys the others need not know."""
-    if workers is None:
+    if workers.is_alone:  # Packing would copy it.
         return snapshot
-    own = pack(snapshot) if workers.engine.rank == root else b""
+    own = pack(snapshot) if workers.rank == root else b""
     return unpack(broadcast_bytes(workers, own, root, "the training state"))
 
 
-def distinct_snapshots(workers: Communicator | None, snapshot: Snapshot) -> list[Snapshot]:
+def distinct_snapshots(workers: Communicator, snapshot: Snapshot) -> list[Snapshot]:
     """The ranks' different ones, on every rank."""
-    if workers is None:
-        return [snapshot]
     notes = workers.exchange(Call("each rank's own state"), pack(snapshot))
     return list(map(unpack, notes.distinct().values()))
 
 
-def gather_snapshots(workers: Communicator | None, snapshot: Snapshot, root: int) -> list[Snapshot]:
+def gather_snapshots(workers: Communicator, snapshot: Snapshot, root: int) -> list[Snapshot]:
     """Each rank's, on `root`. Only a strategy's other workers get them too."""
-    if workers is None:
+    if workers.is_alone:
         return [snapshot]
     own = pack(snapshot)
     if not isinstance(workers, ProcessCommunicator):
@@ -91,7 +88,7 @@ def gather_snapshots(workers: Communicator | None, snapshot: Snapshot, root: int
     with tf.device(HOST):
         splits = tf.constant(len(own) * (np.arange(workers.size) == root))
         data = tf.constant(np.frombuffer(own, np.uint8))
-        joined, lengths = alltoall(workers, data, splits, None)
+        joined, lengths = alltoall(workers, data, splits, None, on_host=True)
     if workers.rank != root:
         return []
     return [unpack(part.tobytes()) for part in np.split(joined.numpy(), np.cumsum(lengths)[:-1])]

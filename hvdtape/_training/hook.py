@@ -92,7 +92,7 @@ class Hook:
         self._window: Window | None = None
         self._reduce = Reduce(dataclasses.replace(options.reduction, extra_settings=settings))
         self.sharding = None
-        if options.shard_optimizer_state and find_route().workers:
+        if options.shard_optimizer_state and not find_route().workers.is_alone:
             self.sharding = Sharding(optimizer, self._reduce.local, find_route)
         self._update = Update(optimizer)
         self._scaled_losses = ScaledLosses(optimizer) if added_scaling else None

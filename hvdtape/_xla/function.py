@@ -5,9 +5,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.placement import allow_splitting, prologues_of
 from hvdtape._base.traces import with_stack_room
 from hvdtape._base.types import Keyword, Nest
+from hvdtape._communicator.programs import is_in_program
 from hvdtape._xla.one_program import as_one_program
 from hvdtape._xla.replay import replay
 from hvdtape._xla.schedule import holds_uncompiled
@@ -21,8 +23,8 @@ def function(
 ) -> Callable[..., Nest]:
     """A `tf.function` in which XLA can compile everything except the collectives.
 
-    The step is traced once and cut at its collectives, also inside conditionals and loops. On the
-    CPUs of one host, plain reductions need no cut, and so most steps are one program.
+    The step is traced once and cut at its collectives, also inside conditionals and loops. On
+    GPUs, and on the CPUs of one host, reductions need no cut, and so most steps are one program.
     Take gradients inside the function, not through it.
 
     Args:
@@ -57,18 +59,26 @@ def function(
 
         compiled = tf.function(step, jit_compile=True, autograph=autograph)
         whole = with_stack_room(compiled.get_concrete_function)
-        with tf.control_dependencies([add() for add in prologues_of(whole.captured_inputs)]):
-            if not (uncompiled := list(filter(holds_uncompiled, whole.graph.get_operations()))):
-                return whole()
-            if program := as_one_program(whole, uncompiled):
-                return program.call()
-            # The copied ops still refer to Python functions and resources that the original owns.
-            tf.compat.v1.add_to_collection("hvdtape_originals", whole)
-            results = iter(replay(whole.graph, whole.captured_inputs))
+        prologues = [add() for add in prologues_of(whole.captured_inputs)]
+        operations = whole.graph.get_operations()
+        uncompiled = list(filter(holds_uncompiled, operations))
+        with tf.control_dependencies(prologues):
+            if not any(is_in_program(op.name) for op in operations):
+                if not uncompiled:
+                    return whole()
+                if program := as_one_program(whole, uncompiled):
+                    return program.call()
+        # The copied ops still refer to Python functions and resources that the original owns.
+        tf.compat.v1.add_to_collection("hvdtape_originals", whole)
+        results = iter(replay(whole.graph, whole.captured_inputs, prologues))
         return tf.nest.map_structure(
             lambda value: None if value is None else next(results),
             whole.structured_outputs,
             expand_composites=True,
         )
 
-    return tf.function(split, autograph=False, **tf_function_options)
+    # Inlined in another graph, it could send a header although its batch never comes.
+    attributes = compat.NOT_INLINED | (tf_function_options.pop("experimental_attributes", {}) or {})
+    return tf.function(
+        split, autograph=False, experimental_attributes=attributes, **tf_function_options
+    )

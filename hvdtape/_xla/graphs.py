@@ -1,6 +1,12 @@
 """Walks a traced graph."""
 
+from collections.abc import Callable, Iterable
+
 import tensorflow as tf
+
+from hvdtape._base import compat
+
+_takes_functions: dict[str, bool] = {}
 
 
 def in_order(graph: tf.Graph) -> list[tf.Operation]:
@@ -28,3 +34,18 @@ def controls_of(op: tf.Operation) -> list[tf.Operation]:
 
 def needs(op: tf.Operation) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *controls_of(op)]
+
+
+def calls_any(op: tf.Operation, is_sought: Callable[[str], bool]) -> bool:
+    """Whether a function that the op calls, however indirectly, has an op with such a name."""
+
+    def search(functions: Iterable[str]) -> bool:
+        return any(
+            is_sought(node.name) or search(compat.called_functions(node))
+            for name in functions
+            for node in compat.function_definition(op.graph, name).node_def
+        )
+
+    if op.type not in _takes_functions:  # Fetching every op's node would take as long as tracing.
+        _takes_functions[op.type] = any("func" in attribute.type for attribute in op.op_def.attr)
+    return _takes_functions[op.type] and search(compat.called_functions(op.node_def))

@@ -7,7 +7,7 @@ or earlier then changes nothing.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import tensorflow as tf
@@ -18,7 +18,7 @@ from hvdtape._base.traces import Traced
 from hvdtape._base.types import Nest
 from hvdtape._engines.launcher import is_elastic
 from hvdtape._native import library
-from hvdtape._xla.custom_calls import ELEMENT_TYPES, Value, make_custom_call
+from hvdtape._native.custom_calls import ELEMENT_TYPES, MODULE_VERSION, Value, module
 
 if TYPE_CHECKING:
     from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -73,7 +73,7 @@ class OneProgram(NamedTuple):
             if op.type == _AGREE and (following := self.native[index + 1]).type in _REDUCTIONS:
                 # The wait is not to begin before a backward pass ends, with its first gradient.
                 more[nodes[following.name].input[_FIRST_TENSOR]] = following.inputs[_FIRST_TENSOR]
-            make_custom_call(nodes[op.name], op, more)
+            _make_custom_call(nodes[op.name], op, more)
         return definition
 
     def _holder(self) -> tf.Operation:
@@ -100,6 +100,24 @@ def as_one_program(whole: Traced, uncompiled: Sequence[tf.Operation]) -> OneProg
     copied = [found.spec for found in written if not earlier.isdisjoint(found.writers)]
     copied_bytes = sum(spec.shape.num_elements() * spec.dtype.size for spec in copied)
     return OneProgram(whole, native, written) if copied_bytes <= _MOST_COPIED_BYTES else None
+
+
+def _make_custom_call(
+    node: tf.compat.v1.NodeDef, op: tf.Operation, more_inputs: Mapping[str, Value]
+) -> None:
+    """`node` is that of `op` in a function's definition. The call does not use `more_inputs`,
+    but XLA must have them ready for it."""
+    inputs, results = [*op.inputs, *more_inputs.values()], op.outputs
+    # An allreduce's results, after the token, take the memory of its last inputs.
+    reduced = range(1, len(results) if op.type == "HvdtapeAllreduce" else 0)
+    in_place = {index: index + len(op.inputs) - len(results) for index in reduced}
+    node.input[len(op.inputs) : len(op.inputs)] = more_inputs
+    node.op = "XlaCallModule"
+    node.attr["module"].s = module(op.type, inputs, results, in_place).encode()
+    node.attr["version"].i = MODULE_VERSION
+    node.attr["platforms"].list.s.append(b"CPU")
+    node.attr["Tin"].list.type[:] = [value.dtype.as_datatype_enum for value in inputs]
+    node.attr["Sout"].list.shape.extend(value.shape.as_proto() for value in results)
 
 
 def _last_call(native: Sequence[tf.Operation]) -> Sequence[tf.Operation]:

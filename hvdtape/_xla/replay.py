@@ -1,85 +1,86 @@
 """Copies a traced graph into the current one, with each of its segments compiled by XLA."""
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.placement import is_outside_xla
-from hvdtape._xla.graphs import controls_of
+from hvdtape._communicator import programs
+from hvdtape._xla import branches
+from hvdtape._xla.copier import Copier
 from hvdtape._xla.schedule import Stage, holds_uncompiled, schedule
 
+_MOST_EARLY_BRANCHES = 2  # Each doubles the programs of which a step runs one.
 
-def replay(graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """Returns the copies of the graph's outputs."""
-    copier = _Copier({old.ref(): new for old, new in zip(graph.inputs, inputs, strict=True)})
+
+def replay(
+    graph: tf.Graph,
+    inputs: Sequence[tf.Tensor],
+    after: Sequence[tf.Tensor] = (),
+    early_branches: int = _MOST_EARLY_BRANCHES,
+) -> list[tf.Tensor]:
+    """Returns the copies of the graph's outputs. No program starts until those `after` exist."""
+    graph, inputs = branches.without_calls(graph, inputs)
+    if early_branches and (conditional := branches.first_known_early(graph)):
+        with tf.control_dependencies(after):
+            predicate = branches.predicate_of(conditional, inputs)
+
+        def variant(branch: str) -> list[tf.Tensor]:
+            chosen = branches.inlined(graph, inputs, {conditional: branch})
+            return replay(*chosen, early_branches=early_branches - 1)
+
+        return _either(predicate, variant, len(graph.outputs))
+    copier, last_segment = Copier.of(graph, inputs), list(after)
     with tf.name_scope("split"):  # In a scope of their own, ops keep their names.
         for stage in schedule(graph):
             if stage.compiled:
-                copier.compile(stage)
+                last_segment = [_compile(copier, stage, last_segment)]
             for op in stage.uncompiled:
-                copier.copy(op, split=not is_outside_xla(op.name) and holds_uncompiled(op))
+                if is_outside_xla(op.name) or not holds_uncompiled(op):
+                    copier.copy(op)
+                else:
+                    _copy_split(copier, op, after)
         return [copier.tensor(output) for output in graph.outputs]
 
 
-class _Copier:
-    def __init__(self, tensors: dict[Hashable, tf.Tensor]) -> None:
-        self._tensors = tensors
-        self._ops: dict[tf.Operation, tf.Operation] = {}
-        self._last_segment: list[tf.Operation] = []
+def _compile(copier: Copier, stage: Stage, after: Sequence[tf.Operation]) -> tf.Operation:
+    ops, outputs = stage.compiled, stage.results
 
-    def tensor(self, old: tf.Tensor) -> tf.Tensor:
-        if old.op.type == "Const" and old.op not in self._ops:
-            self._ops[old.op] = _duplicate(old.op, [])
-            self._record([old], self._ops[old.op].outputs)
-        return self._tensors[old.ref()]
+    def hvdtape_segment() -> list[tf.Tensor]:
+        inner = copier.nested()
+        for op in ops:
+            inner.copy(op)
+        return [inner.tensor(tensor) for tensor in outputs]
 
-    def compile(self, stage: Stage) -> None:
-        ops, outputs = stage.compiled, stage.results
-
-        def hvdtape_segment() -> list[tf.Tensor]:
-            inner = _Copier(dict(self._tensors))
-            for op in ops:
-                inner.copy(op)
-            return [inner.tensor(tensor) for tensor in outputs]
-
+    def program() -> tuple[list[tf.Tensor], tf.Operation]:
         # A device runs programs in the order of their launch, so that order must be the plan's.
-        with tf.control_dependencies([*self._controls(ops), *self._last_segment]):
-            results, call = _call(hvdtape_segment, jit_compile=True)
-        self._last_segment = [call]
-        self._ops.update(dict.fromkeys(ops, call))
-        self._record(outputs, results)
+        with tf.control_dependencies(after):
+            return _call(hvdtape_segment, jit_compile=True)
 
-    def copy(self, op: tf.Operation, split: bool = False) -> None:
-        inputs = [self.tensor(tensor) for tensor in op.inputs]
-        with tf.control_dependencies(self._controls([op])), tf.device(op.device):
-            if split:
-                results, self._ops[op] = _call(lambda: _split_inside(op, inputs))
-            else:
-                self._ops[op] = _duplicate(op, inputs)
-                results = self._ops[op].outputs
-        self._record(op.outputs, results)
-
-    def _controls(self, ops: list[tf.Operation]) -> list[tf.Operation]:
-        found = (self._ops.get(other) for op in ops for other in controls_of(op))
-        return [op for op in dict.fromkeys(found) if op is not None]
-
-    def _record(self, originals: Sequence[tf.Tensor], copies: Sequence[tf.Tensor]) -> None:
-        for old, new in zip(originals, copies, strict=True):
-            new.set_shape(old.shape)
-            compat.copy_handle_data(old, new)
-            self._tensors[old.ref()] = new
+    with tf.control_dependencies(copier.controls(ops)):
+        results, call = programs.launch(programs.calls_in(ops), program)
+    copier.record(ops, [call], outputs, results)
+    return call
 
 
-def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
-    target = tf.compat.v1.get_default_graph()
-    node = op.node_def
-    for name in compat.called_functions(node):
-        compat.copy_function(op.graph, name, target)
-    attributes = {name: value for name, value in node.attr.items() if name != compat.COLOCATION}
-    return compat.create_op(
-        target, op.type, inputs, [t.dtype for t in op.outputs], op.name, attributes
-    )
+def _copy_split(copier: Copier, op: tf.Operation, after: Sequence[tf.Tensor]) -> None:
+    inputs = [copier.tensor(tensor) for tensor in op.inputs]
+    with tf.control_dependencies([*copier.controls([op]), *after]), tf.device(op.device):
+        results, call = _call(lambda: _split_inside(op, inputs))
+    copier.record([op], [call], op.outputs, results)
+
+
+def _either(
+    predicate: tf.Tensor, run: Callable[[str], list[tf.Tensor]], count: int
+) -> list[tf.Tensor]:
+    def branch(attribute: str) -> dict[int, tf.Tensor]:
+        return dict(enumerate(run(attribute)))  # tf.cond would unpack a list of one.
+
+    both = (functools.partial(branch, name) for name in ("then_branch", "else_branch"))
+    results = tf.cond(tf.cast(predicate, tf.bool), *both)
+    return [results[index] for index in range(count)]
 
 
 def _call(
@@ -105,12 +106,7 @@ def _split_inside(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     if op.type.endswith("PartitionedCall"):
         return run("f", inputs)
     if op.type.endswith("If"):
-        results = tf.cond(
-            tf.cast(inputs[0], tf.bool),
-            lambda: dict(enumerate(run("then_branch", inputs[1:]))),
-            lambda: dict(enumerate(run("else_branch", inputs[1:]))),
-        )
-        return [results[index] for index in range(len(op.outputs))]
+        return _either(inputs[0], functools.partial(run, arguments=inputs[1:]), len(op.outputs))
     if op.type.endswith("While"):
         changing = [i for i, tensor in enumerate(inputs) if tensor.dtype != tf.resource]
 

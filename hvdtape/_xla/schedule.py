@@ -2,18 +2,17 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
 
 import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.placement import is_outside_xla
-from hvdtape._xla.graphs import controls_of, in_order, needs
+from hvdtape._communicator.programs import is_in_program
+from hvdtape._xla.graphs import calls_any, controls_of, in_order, needs
 from hvdtape._xla.waves import assign_waves
 
 _FORWARDING = ("Identity", "IdentityN", "NoOp")
 _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
-_takes_functions: dict[str, bool] = {}
 
 
 @dataclasses.dataclass
@@ -25,19 +24,12 @@ class Stage:
 
 
 def holds_uncompiled(op: tf.Operation) -> bool:
-    """Whether the op, or any op in a function that it calls, must stay outside XLA."""
-    if op.type not in _takes_functions:  # Fetching every op's node would take as long as tracing.
-        _takes_functions[op.type] = any("func" in attribute.type for attribute in op.op_def.attr)
-    names = compat.called_functions(op.node_def) if _takes_functions[op.type] else []
-    return is_outside_xla(op.name) or _any_uncompiled(op.graph, names)
+    """Whether the op must stay outside XLA, or a function that it calls has to be cut."""
+    return is_outside_xla(op.name) or calls_any(op, _needs_a_cut)
 
 
-def _any_uncompiled(graph: tf.Graph, functions: Iterable[str]) -> bool:
-    return any(
-        is_outside_xla(node.name) or _any_uncompiled(graph, compat.called_functions(node))
-        for name in functions
-        for node in compat.function_definition(graph, name).node_def
-    )
+def _needs_a_cut(op_name: str) -> bool:
+    return is_outside_xla(op_name) or is_in_program(op_name)  # Its header must come first.
 
 
 def schedule(graph: tf.Graph) -> list[Stage]:

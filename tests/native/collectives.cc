@@ -217,7 +217,7 @@ void test_ledger() {
       ledger.keep_headers({&header, 1});
       ledger.end_wait(ticket);
       ledger.end_wait(ticket);
-      ledger.count_call(true, 2);
+      ledger.count(1, 1, 2);
     }
   });
   const Ledger::Totals totals = ledger.totals();

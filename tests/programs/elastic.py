@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._communicator import locality
+from hvdtape._communicator import gpus, locality
 from hvdtape._engines.horovod import HorovodEngine
 from hvdtape._job import current
 from hvdtape._state.backup_files import BackupFiles
@@ -111,7 +111,8 @@ def abortable_allreduce(engine, tensor, *options, stock=HorovodEngine.allreduce)
 
 
 if arguments.aborted_sum_in_step:
-    locality._has_gpu, HorovodEngine.allreduce = lambda: True, abortable_allreduce
+    os.environ["HVDTAPE_NCCL"], HorovodEngine.allreduce = "0", abortable_allreduce
+    gpus.own_gpu = lambda: gpus.Gpu("/device:CPU:0", 0, str(os.getpid()))
 
 
 def begin():

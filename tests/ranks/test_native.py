@@ -14,6 +14,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._base.ops import Sum
+from hvdtape._communicator.backends.shared_memory import SharedMemoryWire
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.mpi import MpiEngine
 from hvdtape._native.group import Address
@@ -22,9 +23,11 @@ from hvdtape._reduction.reducer import reduce_tensors
 from hvdtape._reduction.route import Route
 from tests.models import assert_close, assert_same_weights, compiled, dense
 from tests.ranks.world import (
+    HOSTS,
+    IS_ONE_HOST,
     LAST,
-    LOCALITY,
     MEAN,
+    ON_NCCL,
     OWN,
     RANK,
     SIZE,
@@ -58,8 +61,9 @@ def test_the_ranks_take_the_path_that_the_launch_asked_for():
     names = os.environ.get("TEST_HOSTS", "a" * SIZE)
     hosts = [[r for r in range(SIZE) if names[r] == name] for name in dict.fromkeys(names)]
     is_off = os.environ.get("HVDTAPE_SHARED_MEMORY") == "0" or len(hosts) == SIZE
-    assert list(LOCALITY.hosts) == ([] if is_off or not LOCALITY.in_host_memory else hosts)
-    assert LOCALITY.in_host_memory == (not tf.config.get_visible_devices("GPU"))
+    has_gpu = "TEST_NCCL" in os.environ or bool(tf.config.get_visible_devices("GPU"))
+    assert ([] if is_off or has_gpu else hosts) == HOSTS
+    assert (has_gpu and os.environ.get("HVDTAPE_NCCL") != "0") == ON_NCCL
 
 
 @pytest.mark.contract
@@ -109,10 +113,10 @@ def test_a_format_that_is_asked_for_is_honoured(compression, bits):
 @pytest.mark.contract
 @pytest.mark.parametrize(("compression", "row_bytes"), [("none", 1024), ("fp16", 514)])
 def test_a_host_sends_what_one_rank_in_its_place_would(compression, row_bytes, monkeypatch):
-    if not LOCALITY.hosts or LOCALITY.is_one_host:
+    if not HOSTS or IS_ONE_HOST:
         pytest.skip("needs several hosts that share memory")
     engine, rows, sent = communicator().engine, 60 * SIZE, []
-    (host,) = (host for host in LOCALITY.hosts if RANK in host)
+    (host,) = (host for host in HOSTS if RANK in host)
     alltoall = engine.alltoall
 
     def watched(tensor, key, splits):
@@ -123,7 +127,7 @@ def test_a_host_sends_what_one_rank_in_its_place_would(compression, row_bytes, m
     total = hvd.allreduce(tf.fill([rows, 256], OWN), compression=compression)
     assert_close(total, np.full((rows, 256), MEAN))
     # Each shard leaves every host but its owner's, and returns to it.
-    assert sum(hvd.allgather_object(sum(sent))) == 2 * (len(LOCALITY.hosts) - 1) * rows * row_bytes
+    assert sum(hvd.allgather_object(sum(sent))) == 2 * (len(HOSTS) - 1) * rows * row_bytes
 
 
 @on_one_host
@@ -144,7 +148,7 @@ def test_if_one_rank_cannot_open_the_segment_all_go_on_without_it(monkeypatch):
         (total,) = reduce_tensors(Route(workers=second), [tf.constant(OWN)], Options(Sum))
     second.close()
     assert_close(total, TOTAL)
-    assert (second.locality.hosts, len(segments())) == ((), before)
+    assert (second.backend.hosts, len(segments())) == ((), before)
     assert ["rank 1 cannot open the segment" in text for text in messages] == [True] * (RANK == 0)
 
 
@@ -161,7 +165,9 @@ def test_a_set_that_is_removed_gives_its_segment_back():
     "wrap", [tf.function, hvd.function(jit_compile=True)], ids=["graph", "xla"]
 )
 def test_waves_give_the_mean_and_hold_back_only_what_nothing_else_needs(wrap, monkeypatch):
-    monkeypatch.setattr("hvdtape._reduction.dense._LEAST_WAVE_BYTES", 1)
+    monkeypatch.setattr(
+        SharedMemoryWire, "pacing", SharedMemoryWire.pacing._replace(least_wave_bytes=1)
+    )
     variables = [tf.Variable(tf.eye(8)) for _ in range(5)]
 
     def gradients(own, reduce):

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._codecs.codec import Uncompressed
+from hvdtape._communicator.communicator import alone
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.mpi import MpiEngine
 from hvdtape._job import current
@@ -52,10 +53,10 @@ def test_a_codec_may_keep_state(any_mode):
     class Delayed(Uncompressed):
         """Sends each bucket one step late."""
 
-        def reduce(self, wire, payload):
-            sent = memory[payload.number].read_value()
-            memory[payload.number].assign(payload.vector)
-            return super().reduce(wire, payload._replace(vector=sent))
+        def reduce(self, wire, values, terms):
+            sent = memory[terms.number].read_value()
+            memory[terms.number].assign(values)
+            return super().reduce(wire, sent, terms)
 
     memory, codec, w = [tf.Variable([0.0])], Delayed("delayed"), weight()
     step = any_mode(lambda k: gradient(hvd.DistributedGradientTape(compression=codec), w, k * OWN))
@@ -69,7 +70,7 @@ def test_a_snapshot_gives_a_new_model_its_loss_scale_and_momentum():
 
     trained, new = made(0), made(1)
     trained.train_on_batch(*regression(8))
-    source, target = ModelState(trained, Route()), ModelState(new, Route())
+    source, target = ModelState(trained, Route(alone())), ModelState(new, Route(alone()))
     target.build_optimizers(source.built_for())
     restore(target.inventory(), SnapshotsInPlace(source.inventory()).take())
     assert new.optimizer.built

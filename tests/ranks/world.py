@@ -11,7 +11,8 @@ import tensorflow as tf
 import hvdtape as hvd
 from hvdtape._codecs.half import HalfPrecision
 from hvdtape._codecs.int8 import Int8
-from hvdtape._communicator.locality import Locality
+from hvdtape._communicator.backends.nccl import NcclBackend
+from hvdtape._communicator.backends.shared_memory import SharedMemoryBackend
 from hvdtape._job import current
 from hvdtape._native import library
 
@@ -32,14 +33,18 @@ def communicator():
     return current.job().communicator
 
 
-LOCALITY = communicator().locality if SIZE > 1 else Locality()
-on_one_host = pytest.mark.skipif(not LOCALITY.is_one_host, reason="needs shared memory")
+BACKEND = communicator().backend if SIZE > 1 else None
+IS_ONE_HOST, ON_NCCL = isinstance(BACKEND, SharedMemoryBackend), isinstance(BACKEND, NcclBackend)
+HOSTS = [list(range(SIZE))] if IS_ONE_HOST else list(getattr(BACKEND, "hosts", ()))
+"""The ranks that reduce through the same memory."""
+on_one_host = pytest.mark.skipif(not IS_ONE_HOST, reason="needs shared memory")
+on_nccl = pytest.mark.skipif(not ON_NCCL, reason="needs NCCL, or its stand-in")
 as_one_program = pytest.mark.skipif(
-    not (LOCALITY.is_one_host and library.load().has_custom_calls),
-    reason="needs shared memory, and a TensorFlow whose custom calls are known",
+    not ((IS_ONE_HOST or ON_NCCL) and library.load().has_custom_calls),
+    reason="needs shared memory or NCCL, and a TensorFlow whose custom calls are known",
 )
 over_an_engine = pytest.mark.skipif(
-    SIZE == 1 or bool(LOCALITY.hosts), reason="needs several ranks that share no memory"
+    SIZE == 1 or bool(HOSTS) or ON_NCCL, reason="needs several ranks that only an engine joins"
 )
 
 

@@ -19,7 +19,7 @@ class Agreement(keras.callbacks.Callback):
 
     def after_steps(self) -> None:
         """From here to the next epoch's first step, only callbacks change variables."""
-        if self._is_one_sided and (workers := self._state.workers):
+        if self._is_one_sided and not (workers := self._state.workers).is_alone:
             trained = self._state.inventory().of(Kind.WEIGHT, Kind.OPTIMIZER)
             self._changes = OneSidedChanges(workers, shared_variables(trained))
 

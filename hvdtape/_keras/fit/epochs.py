@@ -59,7 +59,7 @@ class Epochs:
         self._first_epoch = first_epoch
         self._resumed: Reader | None = None
         self._has_unopened = False
-        size = state.workers.size if state.workers else 1
+        size = state.workers.size
         batches, ranks = compat.get(stock, _DATASET), Ranks(state.rank, size, state.exchange)
         strategy = state.model.distribute_strategy
         source = _source(given, stock.data_adapter, batches, ranks, strategy, is_saved)

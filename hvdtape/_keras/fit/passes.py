@@ -13,7 +13,7 @@ import numpy as np
 
 from hvdtape._base.types import Json, Nest
 from hvdtape._communicator.calls import Call
-from hvdtape._communicator.notes import Notes
+from hvdtape._communicator.communicator import alone
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.strategy import replica_count
 from hvdtape._job import current
@@ -102,8 +102,8 @@ class Pass:
 
     def execute(self, iterator: Iterator[Nest], options: PassOptions) -> Nest:
         self._spec = getattr(iterator, "element_spec", None)
-        alone = self._spec is None  # From train_on_batch or test_on_batch.
-        if alone:
+        is_single = self._spec is None  # From train_on_batch or test_on_batch.
+        if is_single:
             options = dataclasses.replace(
                 options, exact_batch_logs=True, looks_ahead=False, on_step=None
             )
@@ -120,7 +120,7 @@ class Pass:
         )
         if not (batches or has_run or self._stopped):
             raise StopIteration
-        if alone:
+        if is_single:
             self.restart()
         return self.logs
 
@@ -169,7 +169,7 @@ class Pass:
     ) -> bool:
         """Returns whether any rank ran a step."""
         in_step = self._runs_in_step(batches[0] if batches else None, options)
-        workers = self._state.workers if in_step else None
+        workers = self._state.workers if in_step else alone()
         carrier = workers if self._training and isinstance(workers, ProcessCommunicator) else None
         steps, steps_before = self._model.steps_per_execution, self._steps_run
         for index in range(steps):
@@ -177,7 +177,7 @@ class Pass:
             if notes is None:
                 own = self._note(batches[index:], options, self._position if index == 0 else None)
                 call = _TRAINING_STEP if self._training else _TEST_STEP
-                notes = StepNotes(workers.exchange(call, own) if workers else Notes.alone(own))
+                notes = StepNotes(workers.exchange(call, own))
             if notes.stop:
                 setattr(self._model, self._stop_flag, True)
                 self._stopped = True

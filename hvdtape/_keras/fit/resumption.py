@@ -52,7 +52,7 @@ class Layout(TypedDict):
 
 def layout_of(state: ModelState) -> Layout:
     config = keras.saving.serialize_keras_object(state.model.get_build_config())
-    ranks = state.workers.size if state.workers else 1
+    ranks = state.workers.size
     return {"ranks": ranks, "built_for": state.built_for(), "build_config": config}
 
 
@@ -106,7 +106,7 @@ class Resumption:
         state.samples_since_averaging = 0
         for hook in state.hooks:
             if state.rank == state.root:
-                size = state.workers.size if state.workers else 1
+                size = state.workers.size
                 hook.carry_window(self._progress.ranks or size, size)
             elif hook.window:
                 hook.window.restart()  # The root's sums are all ranks' mean.

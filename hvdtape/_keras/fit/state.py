@@ -70,7 +70,7 @@ class ModelState:
             yield
 
     @property
-    def workers(self) -> Communicator | None:
+    def workers(self) -> Communicator:
         return self.members.workers
 
     @property
@@ -79,10 +79,10 @@ class ModelState:
 
     @property
     def rank(self) -> int:
-        return int(self.workers.engine.rank) if self.workers else 0
+        return self.workers.rank
 
     def exchange(self, name: str, note: Json) -> list[Json]:
-        return self.workers.exchange_json(name, note) if self.workers else [note]
+        return self.workers.exchange_json(name, note)
 
     def inventory(self, callbacks: Sequence[Entry] = ()) -> Inventory:
         model = self.model
@@ -127,7 +127,7 @@ class ModelState:
                     optimizer.build([weights[index] for index in known])
 
     def broadcast(self, training: bool) -> None:
-        if (workers := self.workers) is None:
+        if (workers := self.workers).is_alone:
             return
         if training:
             # The root may have loaded optimizer state for which the others have no variables yet.
@@ -155,13 +155,14 @@ class ModelState:
         require_same_state(workers, layers)
 
     def average_moving_statistics(self) -> None:
-        if self.workers and self.moving_statistics():
+        if not self.workers.is_alone and self.moving_statistics():
             counts = self.exchange("moving statistics", self.samples_since_averaging)
             sync.average(self.workers, self.inventory().of(Kind.WEIGHT), counts)
         self.samples_since_averaging = 0
 
     def settle(self, residuals: bool) -> Inventory:
         """Afterwards, any one rank's copy of what is averaged can be saved or broadcast."""
+        self.workers.backend.settle()
         self.average_moving_statistics()
         inventory = self.inventory()
         sync.settle_windows(self.workers, inventory, self.root)

@@ -17,14 +17,13 @@ from hvdtape._state.compare import differing
 def without_idle_batches(state: ModelState, rank_counts: np.ndarray) -> Iterator[None]:
     """Around a step. If a variable was equal on all ranks, an idle one takes the new value from a
     rank that had data. Otherwise it keeps its old one."""
-    processes, variables = state.processes, []
-    if processes and rank_counts.any() and not rank_counts.all():
+    processes, variables = state.workers, []
+    if state.processes and rank_counts.any() and not rank_counts.all():
         found = layer_variables(state.model, exempt=(keras.layers.BatchNormalization,))
         variables = [variable for variable in found if not has_aggregation(variable)]
     own = {identity(v): unwrap(v).read_value() for v in differing(processes, variables)}
     yield
     for variable in differing(processes, variables):
-        assert processes
         if (value := own.get(identity(variable))) is None:
             leader = int(rank_counts.nonzero()[0][0])
             value = broadcast(processes, unwrap(variable).read_value(), leader)

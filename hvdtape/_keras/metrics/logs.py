@@ -11,7 +11,7 @@ from hvdtape._base.types import Json, Nest
 from hvdtape._base.variables import local_copies
 from hvdtape._communicator.calls import Call, without_numbers
 from hvdtape._communicator.communicator import Communicator
-from hvdtape._communicator.notes import Notes, of_arrays
+from hvdtape._communicator.notes import of_arrays
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._keras.metrics.sources import MetricSources, metric_logs, metric_variables
 from hvdtape._keras.metrics.states import describe, replicas_of, total_states
@@ -35,7 +35,7 @@ def to_json(logs: Nest) -> dict[str, Json]:
 
 def combine(
     model: keras.Model,
-    workers: Communicator | None,
+    workers: Communicator,
     sources: MetricSources,
     logs: Sequence[Nest],
     counts: Sequence[int],
@@ -74,7 +74,7 @@ def combine(
         labels=tuple(v.path for v in variables),
     )
     note = of_arrays(own)
-    stacks = (workers.exchange(call, note) if workers else Notes.alone(note)).stacks()
+    stacks = workers.exchange(call, note).stacks()
     copies = {id(v): replicas_of(stacks, 1 + index) for index, v in enumerate(variables)}
     totals = total_states(model.metrics, copies, may_guess=True)
     if keep_state and isinstance(workers, ProcessCommunicator):

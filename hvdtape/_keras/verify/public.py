@@ -87,7 +87,7 @@ def verify(
         difference, unchecked = None, [f"the step, because {reason}"]
     if difference:
         raise RuntimeError(difference)
-    if unchecked and route.hops and (processes is None or processes.engine.rank == 0):
+    if unchecked and route.hops and processes.rank == 0:
         logger.warning("hvd.verify could not check %s.", "; ".join(unchecked))
     return unchecked
 

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "group.h"
+#include "nccl_group.h"
 #include "ops.h"
 #include "registry.h"
 
@@ -9,12 +10,28 @@ using namespace hvdtape;  // NOLINT(google-build-using-namespace)
 using std::int64_t;
 using std::size_t;
 
+namespace {
+
+// A function that can fail takes a buffer as its last two arguments, and writes there why it has.
+template <class Work>
+void reporting(char* error, size_t capacity, Work work) {
+  guarded(work, [&](Code /*code*/, const char* message) {
+    static_cast<void>(std::snprintf(error, capacity, "%s", message));
+  });
+}
+
+}  // namespace
+
 #pragma GCC visibility push(default)
 extern "C" {
 
 bool hvdtape_start(Review review) {
   set_review(review);
   return register_custom_calls();
+}
+
+void* hvdtape_xla_handler(const char* name, bool for_gpu) {
+  return custom_call_handler(name, for_gpu);
 }
 
 int64_t hvdtape_best_instructions() { return static_cast<int64_t>(best_instructions()); }
@@ -33,9 +50,11 @@ int64_t hvdtape_begin_wait(int64_t ledger, int64_t name, bool begins_call) {
 
 void hvdtape_end_wait(int64_t ledger, int64_t ticket) { find<Ledger>(ledger)->end_wait(ticket); }
 
-void hvdtape_count_call(int64_t ledger, bool is_reduction, int64_t bytes_sent) {
-  find<Ledger>(ledger)->count_call(is_reduction, bytes_sent);
+void hvdtape_count(int64_t ledger, int64_t calls, int64_t reductions, int64_t bytes_sent) {
+  find<Ledger>(ledger)->count(calls, reductions, bytes_sent);
 }
+
+void hvdtape_dismiss_refusals(int64_t ledger) { find<Ledger>(ledger)->dismiss_refusals(); }
 
 void hvdtape_read_totals(int64_t ledger, Ledger::Totals* totals) {
   *totals = find<Ledger>(ledger)->totals();
@@ -71,19 +90,15 @@ bool hvdtape_ranks_disagree(const Header* headers, size_t ranks) {
 
 int hvdtape_create_segment() { return Segment::create_file(); }
 
-// Takes over the descriptor. After an error it returns zero, and has written why.
+// Takes over the descriptor.
 int64_t hvdtape_group_open(int descriptor, size_t rank, const int64_t* members, size_t size,
                            double silence_limit, char* error, size_t capacity) {
   int64_t number = 0;
-  guarded(
-      [&] {
-        number = Registry<Group>::instance().add(std::make_shared<Group>(
-            std::make_shared<Segment>(descriptor, size), rank,
-            std::vector<int64_t>(members, members + size), Group::Seconds(silence_limit)));
-      },
-      [&](Code /*code*/, const char* message) {
-        static_cast<void>(std::snprintf(error, capacity, "%s", message));
-      });
+  reporting(error, capacity, [&] {
+    number = Registry<Group>::instance().add(std::make_shared<Group>(
+        std::make_shared<Segment>(descriptor, size), rank,
+        std::vector<int64_t>(members, members + size), Group::Seconds(silence_limit)));
+  });
   return number;
 }
 
@@ -101,6 +116,50 @@ void hvdtape_group_leave(int64_t group, const char* reason) {
 }
 
 void hvdtape_group_close(int64_t group) { Registry<Group>::instance().remove(group); }
+
+// Returns NCCL's version.
+int hvdtape_nccl_load(const char* driver_path, const char* nccl_path, int ordinal, char* error,
+                      size_t capacity) {
+  int version = 0;
+  reporting(error, capacity,
+            [&] { Device::open(driver_path, nccl_path, ordinal).ncclGetVersion(&version); });
+  return version;
+}
+
+void hvdtape_nccl_make_id(nccl::UniqueId* id, char* error, size_t capacity) {
+  reporting(error, capacity, [&] { *id = NcclGroup::make_id(); });
+}
+
+int64_t hvdtape_nccl_open(int64_t ledger, int rank, int size, bool may_abort) {
+  return Registry<NcclGroup>::instance().add(
+      std::make_shared<NcclGroup>(find<Ledger>(ledger), rank, size, may_abort));
+}
+
+void hvdtape_nccl_connect(int64_t group, const nccl::UniqueId* id, char* error, size_t capacity) {
+  reporting(error, capacity, [&] { find<NcclGroup>(group)->connect(*id); });
+}
+
+bool hvdtape_nccl_settle(int64_t group, int64_t milliseconds, char* error, size_t capacity) {
+  bool have_ended = false;
+  reporting(error, capacity, [&] {
+    have_ended = find<NcclGroup>(group)->settle(std::chrono::milliseconds(milliseconds));
+  });
+  return have_ended;
+}
+
+// These two do nothing to a group that is closed.
+void hvdtape_nccl_abort(int64_t group, char* error, size_t capacity) {
+  reporting(error, capacity, [&] {
+    if (const auto found = Registry<NcclGroup>::instance().look_up(group)) found->abort();
+  });
+}
+
+void hvdtape_nccl_close(int64_t group, char* error, size_t capacity) {
+  reporting(error, capacity, [&] {
+    if (const auto found = Registry<NcclGroup>::instance().look_up(group)) found->close();
+  });
+  Registry<NcclGroup>::instance().remove(group);
+}
 
 // For the tests: what `ranks` ranks make of one block each, with the given instructions. `rows`
 // gets each rank's row and then that of the result.

@@ -21,12 +21,16 @@ bool skip_pause(Ledger::Span& wait, std::int64_t until) {
 
 }  // namespace
 
-// The digests differ, or the orders contradict each other as `TensorOrder` defines it.
+// The digests differ, the orders contradict each other as `TensorOrder` defines it, or a device
+// has something to report.
 bool ranks_disagree(std::span<const Header> headers) {
-  const Header::Identity& first = headers.front().identity;
+  const Header& first = headers.front();
   return std::ranges::any_of(headers, [&first](const Header& header) {
-    const auto same = [&](std::size_t word) { return header.identity[word] == first[word]; };
-    return !same(0) || (same(1) && !same(2) && !same(3));
+    const auto same = [&](std::size_t word) {
+      return header.identity[word] == first.identity[word];
+    };
+    return !same(0) || (same(1) && !same(2) && !same(3)) || header.is_refused != 0 ||
+           header.collectives_launched != first.collectives_launched;
   });
 }
 
@@ -34,6 +38,7 @@ std::int64_t Ledger::begin_wait(std::int64_t name, bool begins_call) {
   const std::scoped_lock lock(mutex_);
   const std::int64_t began = now();
   totals_.calls_begun += begins_call ? 1 : 0;
+  latest_name_ = name;
   waits_[++tickets_] = {.name = name, .began = began, .waiting = began, .ended = 0};
   return tickets_;
 }
@@ -65,18 +70,46 @@ void Ledger::end_wait(std::int64_t ticket) {
   }
 }
 
-void Ledger::count_call(bool is_reduction, std::int64_t bytes_sent) {
+void Ledger::count(std::int64_t calls, std::int64_t reductions, std::int64_t bytes_sent) {
   const std::scoped_lock lock(mutex_);
-  totals_.reductions += is_reduction ? 1 : 0;
+  totals_.calls_ended += calls;
+  totals_.reductions += reductions;
   totals_.bytes_sent += bytes_sent;
-  ++totals_.calls_ended;
 }
 
 Ledger::Totals Ledger::totals() {
   const std::scoped_lock lock(mutex_);
   const bool is_waiting = !waits_.empty() && waits_.rbegin()->second.ended == 0;
-  totals_.waiting_in = is_waiting ? waits_.rbegin()->second.name : -1;
+  totals_.waiting_in = is_waiting ? waits_.rbegin()->second.name : kNoName;
+  totals_.device_in = transfers_.empty() ? kNoName : transfers_.front().name;
+  totals_.device_call = transfers_.empty() ? 0 : transfers_.front().call;
+  totals_.refusal = refusal_;
+  totals_.collectives_launched = collectives_launched_;
   return totals_;
+}
+
+void Ledger::begin_transfer(bool is_collective) {
+  const std::scoped_lock lock(mutex_);
+  collectives_launched_ += is_collective ? 1 : 0;
+  transfers_.push_back({.name = latest_name_, .call = totals_.calls_begun, .may_refuse = true});
+}
+
+void Ledger::end_transfer(std::int64_t refusal) {
+  const std::scoped_lock lock(mutex_);
+  if (transfers_.front().may_refuse && refusal != kNoName) refusal_ = refusal;
+  transfers_.pop_front();
+  transfer_has_ended_.notify_all();
+}
+
+bool Ledger::await_transfers(std::chrono::milliseconds patience) {
+  std::unique_lock lock(mutex_);
+  return transfer_has_ended_.wait_for(lock, patience, [this] { return transfers_.empty(); });
+}
+
+void Ledger::dismiss_refusals() {
+  const std::scoped_lock lock(mutex_);
+  refusal_ = kNoName;
+  for (OnDevice& transfer : transfers_) transfer.may_refuse = false;
 }
 
 void Ledger::set_recording(bool is_recording) {
@@ -101,6 +134,8 @@ Header Ledger::header(const Header::Identity& identity) {
   const std::scoped_lock lock(mutex_);
   return {.identity = identity,
           .microseconds_waited = totals_.nanoseconds_waited / 1000,
+          .collectives_launched = collectives_launched_,
+          .is_refused = refusal_ != kNoName ? 1 : 0,
           .note = note_};
 }
 

@@ -3,7 +3,10 @@
 #pragma once
 
 #include <array>
+#include <chrono>
+#include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <span>
@@ -17,7 +20,7 @@ struct Header {
   using Note = std::array<std::int64_t, 16>;
 
   Identity identity;
-  std::int64_t microseconds_waited;
+  std::int64_t microseconds_waited, collectives_launched, is_refused;
   Note note;
 };
 
@@ -25,10 +28,17 @@ bool ranks_disagree(std::span<const Header> headers);
 
 class Ledger {
  public:
+  static constexpr std::int64_t kNoName = -1;
+
   struct Totals {
     std::int64_t reductions, bytes_sent, calls_ended, calls_begun, nanoseconds_waited;
-    // The name of the latest wait, or -1 if there is none or it is paused.
+    // The name of the latest wait, unless there is none or it is paused.
     std::int64_t waiting_in;
+    // The name and the number of the oldest call with a transfer that the device has not ended.
+    std::int64_t device_in, device_call;
+    // The name of a check that has failed on the device.
+    std::int64_t refusal;
+    std::int64_t collectives_launched;
   };
 
   // In nanoseconds since the epoch. Until `waiting`, the step still computed its inputs.
@@ -45,8 +55,16 @@ class Ledger {
   bool resume();
   // Ignores a ticket that is not open.
   void end_wait(std::int64_t ticket);
-  void count_call(bool is_reduction, std::int64_t bytes_sent);
+  void count(std::int64_t calls, std::int64_t reductions, std::int64_t bytes_sent);
   Totals totals();
+
+  // Work that the latest call has put on the device's side stream. It ends in the same order.
+  void begin_transfer(bool is_collective);
+  void end_transfer(std::int64_t refusal);
+  // Returns whether all have ended in that time.
+  bool await_transfers(std::chrono::milliseconds patience);
+  // Also those of the transfers under way, which other ranks have reported already.
+  void dismiss_refusals();
 
   void set_recording(bool is_recording);
   // Moves as many of the recorded spans as fit, and returns their number.
@@ -59,10 +77,18 @@ class Ledger {
   void last_headers(std::span<Header> headers);
 
  private:
+  struct OnDevice {
+    std::int64_t name, call;
+    bool may_refuse;
+  };
+
   std::mutex mutex_;
   Totals totals_{};
   std::int64_t tickets_ = 0;
   std::map<std::int64_t, Span> waits_;
+  std::int64_t latest_name_ = kNoName, refusal_ = kNoName, collectives_launched_ = 0;
+  std::deque<OnDevice> transfers_;
+  std::condition_variable transfer_has_ended_;
   bool is_recording_ = false;
   std::vector<Span> spans_;
   Header::Note note_{};

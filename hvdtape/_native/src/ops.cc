@@ -1,5 +1,3 @@
-// Every op's first input is a token that orders it, and its second holds its settings. Its first
-// result is a token, an int32 zero. `_native/ops.py` builds the same structs from int64 words.
 #include "ops.h"
 
 #include <atomic>
@@ -7,6 +5,7 @@
 #include <utility>
 
 #include "exchanges.h"
+#include "nccl_ops.h"
 #include "reductions.h"
 #include "registry.h"
 
@@ -18,35 +17,6 @@ using std::size_t;
 
 constexpr size_t kLongestError = 1 << 16;
 std::atomic<Review> python_review;
-
-template <class T>
-std::span<const T> view(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const T*>(bytes.data()), bytes.size() / sizeof(T)};
-}
-
-template <class T>
-T read(Frame& frame, size_t index) {
-  const auto found = view<T>(frame.input(index));
-  if (found.empty()) throw Error(Code::kInternal, "An input of a native op is too short.");
-  return found.front();
-}
-
-template <class T>
-void write(Frame& frame, size_t index, T value) {
-  std::memcpy(frame.scalar_result(index), &value, sizeof value);
-}
-
-// Also gives the op its token.
-template <class Settings>
-Settings start(Frame& frame) {
-  write<std::int32_t>(frame, 0, 0);
-  return read<Settings>(frame, 1);
-}
-
-template <class Settings>
-std::span<const std::byte> after_settings(Frame& frame) {
-  return frame.input(1).subspan(sizeof(Settings));
-}
 
 struct Wait {
   int64_t ledger, name, begins_call;
@@ -125,7 +95,7 @@ void as_part_of_wait(int64_t ledger_number, Collective collective) {
 }
 
 struct Ending {
-  int64_t ledger, ends_call, is_reduction;
+  int64_t ledger, calls, reductions;
 };
 
 // Inputs: a ticket or zero, and the bytes that the call has sent.
@@ -133,7 +103,7 @@ void end(Frame& frame) {
   const auto ending = start<Ending>(frame);
   const auto ledger = find<Ledger>(ending.ledger);
   ledger->end_wait(read<int64_t>(frame, 2));
-  if (ending.ends_call != 0) ledger->count_call(ending.is_reduction != 0, read<int64_t>(frame, 3));
+  if (ending.calls != 0) ledger->count(ending.calls, ending.reductions, read<int64_t>(frame, 3));
 }
 
 // Result: how many calls have ended.
@@ -322,6 +292,24 @@ constexpr Op kOps[] = {
     {.name = "HvdtapeEncode", .run = make_cargo, .is_stateful = false, .runs_in_xla = false},
     {.name = "HvdtapeDecode", .run = unload_cargo, .is_stateful = false, .runs_in_xla = false},
     {.name = "HvdtapeSum", .run = sum_shard, .is_stateful = false, .runs_in_xla = false},
+    // Tokens alone order these. TensorFlow would tie stateful ones to the host's by control edges,
+    // and each of those waits for the GPU.
+    {.name = "HvdtapeStart",
+     .run = start_transfers,
+     .is_stateful = false,
+     .runs_in_xla = true,
+     .is_on_device = true},
+    {.name = "HvdtapeDone",
+     .run = await_transfers,
+     .is_stateful = false,
+     .runs_in_xla = true,
+     .is_on_device = true},
+    {.name = "HvdtapeRelay",
+     .run = relay_token,
+     .is_stateful = false,
+     .runs_in_xla = false,
+     .is_on_device = true},
+    {.name = "HvdtapeSettle", .run = settle_transfers, .is_stateful = true, .runs_in_xla = false},
 };
 
 }  // namespace

@@ -3,31 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 
-#include "blocks.h"
-#include "error.h"
-#include "ledger.h"
+#include "frame.h"
 
 namespace hvdtape {
-
-// The arguments and results of one run of an op. Under XLA there may be more inputs than it reads.
-class Frame {
- public:
-  virtual ~Frame() = default;
-
-  virtual std::size_t result_count() = 0;
-  virtual std::span<const std::byte> input(std::size_t index) = 0;
-  // A vector of so many bytes.
-  virtual std::span<std::byte> result(std::size_t index, std::size_t bytes) = 0;
-  virtual std::byte* scalar_result(std::size_t index) = 0;
-  // Takes the input's shape, and its memory too if nothing else reads that.
-  virtual Operand in_place(std::size_t input, std::size_t result) = 0;
-  // An int64. The wait ends at the latest when this result is dropped, as after an error.
-  virtual void ticket_result(std::size_t index, const std::shared_ptr<Ledger>& ledger,
-                             std::int64_t ticket) = 0;
-};
 
 struct Op {
   const char* name;
@@ -35,9 +15,11 @@ struct Op {
   // TensorFlow runs such ops in the order in which they were written, and never drops one.
   bool is_stateful;
   bool runs_in_xla;
+  // Whether its tensors are where the step computes. Otherwise they are in host memory.
+  bool is_on_device = false;
 };
 
-constexpr std::size_t kOpCount = 16;
+constexpr std::size_t kOpCount = 20;
 std::span<const Op, kOpCount> all_ops();
 
 // Python's part in a call that a graph makes: it logs the call, or finds out why the ranks
@@ -48,5 +30,7 @@ void set_review(Review review);
 
 // Returns whether this TensorFlow has the interface for custom calls that `xla.cc` knows.
 bool register_custom_calls();
+// For registering an op with another build of XLA. Null if it is none that XLA runs.
+void* custom_call_handler(const char* name, bool for_gpu);
 
 }  // namespace hvdtape

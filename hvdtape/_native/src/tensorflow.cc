@@ -1,6 +1,7 @@
 // Gives TensorFlow the ops, through the C interface of `tensorflow/c/kernels.h` and `ops.h`.
 #include <utility>
 
+#include "device.h"
 #include "framework.h"
 #include "ops.h"
 
@@ -42,6 +43,7 @@ IMPORT(TF_TensorData, void*(const Tensor*));
 IMPORT(TF_TensorByteSize, size_t(const Tensor*));
 IMPORT(TF_NumDims, int(const Tensor*));
 IMPORT(TF_Dim, int64_t(const Tensor*, int));
+IMPORT(TF_NumInputs, int(Context*));
 IMPORT(TF_NumOutputs, int(Context*));
 IMPORT(TF_GetInput, void(Context*, int, Tensor**, Status*));
 IMPORT(TF_SetOutput, void(Context*, int, const Tensor*, Status*));
@@ -59,6 +61,7 @@ IMPORT(TF_OpDefinitionBuilderSetShapeInferenceFunction, void(OpBuilder*, InferSh
 IMPORT(TF_ShapeInferenceContextSetUnknownShape, InferShapes);
 IMPORT(TF_RegisterOpDefinition, void(OpBuilder*, Status*));
 IMPORT(TF_NewKernelBuilder, KernelBuilder*(const char*, const char*, void*, Compute*, void*));
+IMPORT(TF_KernelBuilder_HostMemory, void(KernelBuilder*, const char*));
 IMPORT(TF_RegisterKernelBuilder, void(const char*, KernelBuilder*, Status*));
 #undef IMPORT
 
@@ -76,10 +79,12 @@ void drop_ticket(void* data, size_t /*bytes*/, void* /*unused*/) {
   ticket->ledger->end_wait(ticket->number);
 }
 
-// The context keeps each tensor's memory alive, so handles are dropped at once.
+// The context keeps each input's memory alive, so those handles are dropped at once.
 class KernelFrame final : public Frame {
  public:
   explicit KernelFrame(Context* context) : context_(context) {}
+
+  size_t input_count() override { return TF_NumInputs(context_); }
 
   size_t result_count() override { return TF_NumOutputs(context_); }
 
@@ -106,7 +111,12 @@ class KernelFrame final : public Frame {
     tensor =
         checked(TF_ForwardInputOrAllocateOutput(context_, &candidate, 1, static_cast<int>(result),
                                                 shape_.data(), axes, &forwarded, status_.get()));
-    return {.input = values.data(), .result = bytes_of(tensor).data(), .bytes = values.size()};
+    return {
+        .input = values.data(), .result = made(std::move(tensor)).data(), .bytes = values.size()};
+  }
+
+  void pass_on(size_t input, size_t result) override {
+    TF_SetOutput(context_, static_cast<int>(result), handle(input).get(), status_.get());
   }
 
   void ticket_result(size_t index, const std::shared_ptr<Ledger>& ledger, int64_t ticket) override {
@@ -114,6 +124,13 @@ class KernelFrame final : public Frame {
     const auto tensor =
         checked(TF_NewTensor(kInt64, nullptr, 0, owned, sizeof ticket, drop_ticket, nullptr));
     TF_SetOutput(context_, static_cast<int>(index), tensor.get(), status_.get());
+  }
+
+  cuda::Stream stream() override { return Device::get().compute_stream(); }
+
+  std::shared_ptr<void> keep_memory() override {
+    for (size_t index = 0; index < input_count(); ++index) results_.push_back(handle(index));
+    return std::make_shared<std::vector<OwnedTensor>>(std::move(results_));
   }
 
   void fail(Code code, const char* message) {
@@ -137,9 +154,13 @@ class KernelFrame final : public Frame {
   }
 
   std::span<std::byte> allocate(size_t index, std::span<const int64_t> shape, size_t bytes) {
-    return bytes_of(
+    return made(
         checked(TF_AllocateOutput(context_, static_cast<int>(index), type_of(index), shape.data(),
                                   static_cast<int>(shape.size()), bytes, status_.get())));
+  }
+
+  std::span<std::byte> made(OwnedTensor result) {
+    return bytes_of(results_.emplace_back(std::move(result)));
   }
 
   OwnedTensor checked(Tensor* tensor) {
@@ -153,6 +174,7 @@ class KernelFrame final : public Frame {
   Context* context_;
   OwnedStatus status_{TF_NewStatus(), TF_DeleteStatus};
   std::vector<int64_t> shape_;
+  std::vector<OwnedTensor> results_;
 };
 
 // A kernel of the C interface carries no data, so each op needs a function of its own.
@@ -166,8 +188,13 @@ void compute(void* /*kernel*/, Context* context) {
 void register_op(const Op& op, Compute* function) {
   const OwnedStatus status(TF_NewStatus(), TF_DeleteStatus);
   OpBuilder* builder = TF_NewOpDefinitionBuilder(op.name);
-  TF_OpDefinitionBuilderAddAttr(builder, "Tin: list(type)");
-  TF_OpDefinitionBuilderAddAttr(builder, "Tout: list(type)");
+  TF_OpDefinitionBuilderAddAttr(builder, "Tin: list(type) >= 0");
+  TF_OpDefinitionBuilderAddAttr(builder, "Tout: list(type) >= 0");
+  if (op.is_on_device) {  // Only an argument with a name can be in host memory.
+    TF_OpDefinitionBuilderAddInput(builder, "token: int32");
+    TF_OpDefinitionBuilderAddInput(builder, "settings: int64");
+    TF_OpDefinitionBuilderAddOutput(builder, "next_token: int32");
+  }
   TF_OpDefinitionBuilderAddInput(builder, "inputs: Tin");
   TF_OpDefinitionBuilderAddOutput(builder, "output: Tout");  // As XlaCallModule, its stand-in.
   // TensorFlow 2.16 takes false for true, and would then run a header after its call's messages.
@@ -176,6 +203,12 @@ void register_op(const Op& op, Compute* function) {
   TF_RegisterOpDefinition(builder, status.get());
   TF_RegisterKernelBuilder(op.name, TF_NewKernelBuilder(op.name, "CPU", nullptr, function, nullptr),
                            status.get());
+  if (!op.is_on_device) return;
+  KernelBuilder* kernel = TF_NewKernelBuilder(op.name, "GPU", nullptr, function, nullptr);
+  for (const char* name : {"token", "settings", "next_token"}) {
+    TF_KernelBuilder_HostMemory(kernel, name);
+  }
+  TF_RegisterKernelBuilder(op.name, kernel, status.get());
 }
 
 template <size_t... kIndices>

@@ -1,6 +1,8 @@
 // Gives XLA some of the ops as custom calls, so that a step is one program.
+#include <string_view>
 #include <utility>
 
+#include "device.h"
 #include "framework.h"
 #include "ops.h"
 #include "xla_ffi.h"
@@ -11,18 +13,24 @@ namespace {
 using std::size_t;
 
 std::span<std::byte> bytes_of(const ffi::Buffer& buffer) {
-  size_t bytes = buffer.type == ffi::kS64 || buffer.type == ffi::kF64 ? 8 : 4;
-  if (bytes == 4 && buffer.type != ffi::kS32 && buffer.type != ffi::kF32) {
+  if (std::cmp_greater_equal(buffer.type, ffi::kTypeBytes.size())) {
     throw Error(Code::kInternal, "A custom call got a type that it does not know.");
   }
+  size_t bytes = ffi::kTypeBytes.at(buffer.type);
   for (const std::int64_t length : std::span(buffer.shape, buffer.axes)) bytes *= length;
   return {static_cast<std::byte*>(buffer.data), bytes};
 }
 
+// XLA takes a struct's size to end with its last field, and accepts a greater one.
+template <class T>
+constexpr ffi::Prefix kPrefix{.size = sizeof(T), .extensions = nullptr};
+
 // XLA has made the results, and given some the memory of an input.
-class CustomCallFrame final : public Frame {
+class CustomCallFrame : public Frame {
  public:
   explicit CustomCallFrame(const ffi::CallFrame& frame) : frame_(frame) {}
+
+  size_t input_count() override { return frame_.inputs.count; }
 
   size_t result_count() override { return frame_.results.count; }
 
@@ -41,33 +49,83 @@ class CustomCallFrame final : public Frame {
     return {.input = values.data(), .result = result(to, 0).data(), .bytes = values.size()};
   }
 
+  void pass_on(size_t from, size_t to) override {
+    if (!input(from).empty() && input(from).data() != result(to, 0).data()) {
+      throw Error(Code::kInternal, "XLA has not given a result the memory of its input.");
+    }
+  }
+
   // Nothing ends the wait after an error, but it is then paused.
   void ticket_result(size_t index, const std::shared_ptr<Ledger>& /*ledger*/,
                      std::int64_t ticket) override {
     std::memcpy(scalar_result(index), &ticket, sizeof ticket);
   }
 
+  cuda::Stream stream() override { return nullptr; }
+
+  std::shared_ptr<void> keep_memory() override { return nullptr; }
+
+ protected:
+  [[nodiscard]] const ffi::CallFrame& frame() const { return frame_; }
+
  private:
   const ffi::CallFrame& frame_;
 };
 
-// XLA takes a struct's size to end with its last field, and accepts a greater one.
-template <class T>
-constexpr ffi::Prefix kPrefix{.size = sizeof(T), .extensions = nullptr};
+// The host cannot read a device's buffers. So the settings are the call's only attribute, and the
+// tokens have no value.
+class DeviceCallFrame final : public CustomCallFrame {
+ public:
+  DeviceCallFrame(const ffi::CallFrame& frame, bool is_on_gpu)
+      : CustomCallFrame(frame), is_on_gpu_(is_on_gpu) {}
 
-template <size_t kIndex>
+  size_t input_count() override { return CustomCallFrame::input_count() + 1; }
+
+  std::span<const std::byte> input(size_t index) override {
+    if (index != 1) return CustomCallFrame::input(index == 0 ? 0 : index - 1);
+    const ffi::Array& settings = *frame().attributes.values[0];
+    return {static_cast<const std::byte*>(settings.data), settings.count * sizeof(std::int64_t)};
+  }
+
+  std::byte* scalar_result(size_t /*index*/) override { return token_.data(); }
+
+  cuda::Stream stream() override {
+    ffi::StreamArguments arguments{
+        .prefix = kPrefix<ffi::StreamArguments>, .context = frame().context, .stream = nullptr};
+    if (is_on_gpu_ && frame().api->get_stream(&arguments) != nullptr) {
+      throw Error(Code::kInternal, "XLA has no stream for a custom call.");
+    }
+    Device::get().learn_compute_stream(arguments.stream);
+    return arguments.stream;
+  }
+
+ private:
+  bool is_on_gpu_;
+  std::array<std::byte, sizeof(std::int32_t)> token_{};
+};
+
+void run(const Op& op, const ffi::CallFrame& call, bool is_on_gpu) {
+  if (op.is_on_device) {
+    DeviceCallFrame frame(call, is_on_gpu);
+    op.run(frame);
+  } else {
+    CustomCallFrame frame(call);
+    op.run(frame);
+  }
+}
+
+template <size_t kIndex, bool kIsOnGpu>
 ffi::Failure* handle(ffi::CallFrame* call) {
   ffi::Extension* extension = call->prefix.extensions;
   if (extension != nullptr && extension->type == ffi::kMetadataExtension) {
     ffi::Metadata& metadata = *reinterpret_cast<ffi::MetadataExtension*>(extension)->metadata;
     metadata.version = {
         .prefix = kPrefix<ffi::Version>, .major = ffi::kMajorVersion, .minor = ffi::kMinorVersion};
-    metadata.traits = 0;
+    metadata.traits = 0;  // In a command buffer, the call would be recorded once and not run again.
     return nullptr;
   }
   ffi::Failure* failure = nullptr;
-  CustomCallFrame frame(*call);
-  guarded([&frame] { all_ops()[kIndex].run(frame); },
+  guarded([call] { run(all_ops()[kIndex], *call, kIsOnGpu); },
           [call, &failure](Code code, const char* message) {
             ffi::FailureArguments arguments{.prefix = kPrefix<ffi::FailureArguments>,
                                             .message = message,
@@ -77,31 +135,55 @@ ffi::Failure* handle(ffi::CallFrame* call) {
   return failure;
 }
 
-bool register_call(const ffi::Api& api, const Op& op, ffi::Handler* handler) {
-  ffi::Registration registration{};
-  registration.prefix = kPrefix<ffi::Registration>;
-  registration.name = {.characters = op.name, .length = std::strlen(op.name)};
-  registration.platform = {.characters = "Host", .length = 4};
-  registration.execute = handler;
-  return !op.runs_in_xla || api.register_handler(&registration) == nullptr;
+template <bool kIsOnGpu, size_t... kIndices>
+constexpr auto handlers(std::index_sequence<kIndices...> /*unused*/) {
+  return std::array<ffi::Handler*, kOpCount>{handle<kIndices, kIsOnGpu>...};
 }
 
-template <size_t... kIndices>
-bool register_calls(std::index_sequence<kIndices...> /*unused*/) {
+ffi::Handler* handler_of(size_t index, bool for_gpu) {
+  constexpr auto kIndices = std::make_index_sequence<kOpCount>();
+  const Op& op = all_ops()[index];
+  if (!op.runs_in_xla || (for_gpu && !op.is_on_device)) return nullptr;
+  return (for_gpu ? handlers<true>(kIndices) : handlers<false>(kIndices)).at(index);
+}
+
+bool register_call(const ffi::Api& api, size_t index, bool for_gpu) {
+  const char* const name = all_ops()[index].name;
+  ffi::Registration registration{};
+  registration.prefix = kPrefix<ffi::Registration>;
+  registration.name = {.characters = name, .length = std::strlen(name)};
+  registration.platform = {.characters = for_gpu ? "CUDA" : "Host", .length = 4};
+  registration.execute = handler_of(index, for_gpu);
+  return registration.execute == nullptr || api.register_handler(&registration) == nullptr;
+}
+
+bool register_calls() {
   auto* const get_api = framework_function<const ffi::Api*()>("XLA_FFI_GetApi");
   const ffi::Api* api = get_api != nullptr ? get_api() : nullptr;
   // The first versions had no number, and were shorter than what is read here.
-  const bool is_known = api != nullptr && api->prefix.size >= sizeof(ffi::Api) &&
-                        api->version.major == ffi::kMajorVersion &&
-                        api->version.minor == ffi::kMinorVersion;
-  return is_known && (register_call(*api, all_ops()[kIndices], handle<kIndices>) && ...);
+  bool is_known = api != nullptr && api->prefix.size >= sizeof(ffi::Api) &&
+                  api->version.major == ffi::kMajorVersion &&
+                  api->version.minor == ffi::kMinorVersion;
+  for (size_t index = 0; index < kOpCount && is_known; ++index) {
+    is_known = register_call(*api, index, false) && register_call(*api, index, true);
+  }
+  return is_known;
 }
 
 }  // namespace
 
 bool register_custom_calls() {
-  static const bool is_registered = register_calls(std::make_index_sequence<kOpCount>());
+  static const bool is_registered = register_calls();
   return is_registered;
+}
+
+void* custom_call_handler(const char* name, bool for_gpu) {
+  for (size_t index = 0; index < kOpCount; ++index) {
+    if (std::string_view(name) == all_ops()[index].name) {
+      return reinterpret_cast<void*>(handler_of(index, for_gpu));
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace hvdtape

@@ -2,6 +2,7 @@
 // A test holds these structs to that header.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -62,6 +63,12 @@ struct Registration {
   std::uint32_t traits;
 };
 
+struct StreamArguments {
+  Prefix prefix;
+  const void* context;
+  void* stream;
+};
+
 struct Api {
   Prefix prefix;
   Version version;
@@ -69,6 +76,7 @@ struct Api {
   Failure* (*create_failure)(FailureArguments*);
   const void *describe_failure, *destroy_failure;
   Failure* (*register_handler)(Registration*);
+  Failure* (*get_stream)(StreamArguments*);
 };
 
 struct Buffer {
@@ -86,18 +94,29 @@ struct Buffers {
   Buffer** buffers;
 };
 
+struct Array {
+  int type;
+  std::size_t count;
+  const void* data;
+};
+
+struct Attributes {
+  Prefix prefix;
+  std::int64_t count;
+  const void *kinds, *names;
+  Array** values;
+};
+
 struct CallFrame {
   Prefix prefix;
   const Api* api;
   const void* context;
   int stage;
   Buffers inputs, results;
+  Attributes attributes;
 };
 
-// The types of Buffer that the ops take.
-constexpr int kS32 = 4;
-constexpr int kS64 = 5;
-constexpr int kF32 = 11;
-constexpr int kF64 = 12;
+// The bytes of a value, by the type of its Buffer, up to F64.
+constexpr std::array<std::size_t, 13> kTypeBytes = {0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8};
 
 }  // namespace hvdtape::ffi

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hvdtape._communicator.ownership import Part, Piece
 from hvdtape._reduction.plan import plan_waves
 
 _LEAST_ROUND_VALUES, _MOST_ROUNDS = 4 << 20, 32
@@ -26,41 +27,15 @@ class Weight(NamedTuple):
     """Only those of one family are joined. None if the optimizer needs it whole."""
 
 
-class Piece(NamedTuple):
-    weight: int
-    start: int
-    size: int
-
-
-class Part(NamedTuple):
-    """What the optimizer of one rank sees as one variable."""
-
-    owner: int
-    pieces: tuple[Piece, ...]
-    is_stand_in: bool
-
-    @property
-    def size(self) -> int:
-        return sum(piece.size for piece in self.pieces)
-
-
 class Round(NamedTuple):
-    """Its weights have one dtype, and its parts hold each of their values once."""
+    """Its weights have one dtype, and its parts hold each of their values once. To the optimizer
+    of its owner, a part is one variable."""
 
     parts: tuple[Part, ...]
 
     @property
     def weights(self) -> list[int]:
-        return list(dict.fromkeys(piece.weight for part in self.parts for piece in part.pieces))
-
-    def sizes(self, ranks: int) -> list[int]:
-        owners, sizes = zip(*((part.owner, part.size) for part in self.parts), strict=True)
-        return list(np.bincount(owners, sizes, ranks).astype(np.int64).tolist())
-
-    def is_even(self, ranks: int) -> bool:
-        """Whether it pays to pad all ranks' shares to the largest."""
-        sizes = self.sizes(ranks)
-        return max(sizes) * ranks <= 1.25 * sum(sizes) + 1024 * ranks
+        return list(dict.fromkeys(piece.whole for part in self.parts for piece in part.pieces))
 
 
 def plan_rounds(weights: Sequence[Weight], ranks: int) -> list[Round]:
@@ -130,10 +105,10 @@ def _parts(weights: Sequence[Weight], owner: int, pieces: Sequence[Piece]) -> li
     parts = []
     joined: dict[Hashable, list[Piece]] = {}
     for piece in pieces:
-        if piece.size == weights[piece.weight].size >= _LEAST_ALONE:
-            parts.append(_whole(weights, piece.weight, owner))
+        if piece.size == weights[piece.whole].size >= _LEAST_ALONE:
+            parts.append(_whole(weights, piece.whole, owner))
         else:
-            joined.setdefault(weights[piece.weight].family, []).append(piece)
+            joined.setdefault(weights[piece.whole].family, []).append(piece)
     return parts + [Part(owner, tuple(found), True) for found in joined.values()]
 
 

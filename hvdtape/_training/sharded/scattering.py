@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.ops import Sum
 from hvdtape._base.types import Variable
 from hvdtape._base.variables import identity
-from hvdtape._codecs.codec import Codec, Gradients, Layout, Move, Payload, Reduce, Transfer
+from hvdtape._codecs.codec import Codec, Gradients, Move, Reduce
+from hvdtape._communicator.ownership import Part
+from hvdtape._communicator.payloads import Layout, Terms
+from hvdtape._communicator.pending import Pending
 from hvdtape._communicator.wire import Wire
-from hvdtape._reduction.pacing import WAVES_AHEAD, defer, deferrable_ops
+from hvdtape._reduction.owners import to_owners
+from hvdtape._reduction.pipeline import Transfer, run_in_waves
+from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
 from hvdtape._training.sharded.plan import Round
-from hvdtape._training.sharded.transfers import scatter
-
-_MOST_PROGRAMS = 8
 
 
 @dataclasses.dataclass(unsafe_hash=True, repr=False)
@@ -41,8 +45,8 @@ class Scattering(Codec):
     def layout(self, dtype: tf.DType) -> Layout | None:
         return self.codec.layout(dtype)
 
-    def reduce(self, wire: Wire, payload: Payload) -> Transfer:
-        return self.codec.reduce(wire, payload)
+    def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
+        return self.codec.reduce(wire, values, terms)
 
     def move(self, wire: Wire, rows: tf.Tensor, send: Move) -> tf.Tensor:
         return self.codec.move(wire, rows, send)
@@ -50,35 +54,27 @@ class Scattering(Codec):
     def _send(
         self, places: Mapping[int, int], wire: Wire, gradients: Gradients
     ) -> dict[int, tf.Tensor]:
-        dense = gradients.dense
+        dense, firsts = gradients.dense, []
+        transfers: list[Transfer[list[tf.Tensor]]] = []
         totals: dict[int, tf.Tensor] = {}
-        producers = dict(zip(dense, deferrable_ops(list(dense.values())), strict=True))
-        ends: list[list[tf.Tensor]] = []
         self.scattered.clear()
-        with wire.sending_early():
-            for whole_round, variables in self.rounds:
-                keys = {index: identity(variables[index]) for index in whole_round.weights}
-                present = {index: places[key] for index, key in keys.items() if key in places}
-                round_ = _only(whole_round, present)
-                if not present or not (wire.locality.is_one_host or round_.is_even(wire.size)):
-                    continue
-                if len(ends) >= WAVES_AHEAD and wire.locality.is_one_host:
-                    for end in ends[-WAVES_AHEAD]:
-                        defer([producers[place] for place in present.values()], until=end)
-                tensors = {index: dense[place] for index, place in present.items()}
-                sums = scatter(wire, self.codec, round_, tensors, gradients, len(ends))
-                ends.append(sums[:1])
-                nothing = tf.zeros([0], dense[next(iter(present.values()))].dtype)
-                totals |= dict.fromkeys(present.values(), nothing)
-                own = (part for part in round_.parts if part.owner == wire.engine.rank)
-                totals |= {present[p.pieces[0].weight]: s for p, s in zip(own, sums, strict=True)}
-                self.scattered.update(keys[index] for index in present)
-                is_due = len(ends) % -(-len(self.rounds) // _MOST_PROGRAMS) == 0
-                if is_due and len(self.rounds) > 1 and not wire.locality.is_one_host:
-                    wire.cut()
-        return {p: wire.confirm(t) if t.shape[0] else t for p, t in totals.items()}
+        for found, variables in self.rounds:
+            keys = {index: identity(variables[index]) for index in found.weights}
+            present = {index: places[key] for index, key in keys.items() if key in places}
+            parts = _only(found, present)
+            if not (parts and wire.scatters_well(parts)):
+                continue
+            wholes = {index: dense[place] for index, place in present.items()}
+            terms = Terms(Sum, gradients.weight, gradients.divisor, len(transfers))
+            transfers.append(to_owners(wire, self.codec, parts, wholes, terms))
+            firsts += [present[part.pieces[0].whole] for part in parts if part.owner == wire.rank]
+            nothing = tf.zeros([0], next(iter(wholes.values())).dtype)
+            totals |= dict.fromkeys(present.values(), nothing)
+            self.scattered.update(keys[index] for index in present)
+        sums = itertools.chain(*run_in_waves(wire, transfers, DEFAULT_BUCKET_BYTES))
+        return totals | dict(zip(firsts, map(wire.confirm, sums), strict=True))
 
 
-def _only(round_: Round, weights: Mapping[int, int]) -> Round:
-    chosen = ((part, tuple(p for p in part.pieces if p.weight in weights)) for part in round_.parts)
-    return Round(tuple(part._replace(pieces=pieces) for part, pieces in chosen if pieces))
+def _only(round_: Round, weights: Mapping[int, int]) -> list[Part]:
+    chosen = ((part, tuple(p for p in part.pieces if p.whole in weights)) for part in round_.parts)
+    return [part._replace(pieces=pieces) for part, pieces in chosen if pieces]

@@ -14,12 +14,12 @@ from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import VariableSet, identity, is_overwritten, unwrap
 from hvdtape._communicator.calls import Call, digest_of
 from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.ownership import Part, Piece, join, values_of
 from hvdtape._communicator.wire import Wire
 from hvdtape._training.optimizers import owners_of
 from hvdtape._training.sharded.abilities import updates_by_element
-from hvdtape._training.sharded.plan import Part, Piece, Weight, plan_rounds
+from hvdtape._training.sharded.plan import Weight, plan_rounds
 from hvdtape._training.sharded.stock_view import ViewVariable, stock_view
-from hvdtape._training.sharded.transfers import join, share, values_of
 
 _AVERAGES = "Optimizer._model_variables_moving_average"
 
@@ -73,7 +73,7 @@ class Shards:
         self, part: Part, gradients: Mapping[int, Gradient], scattered: set[int]
     ) -> tuple[Gradient, list[Piece]]:
         """Also returns the pieces that have none. `gradients` go by their weights' identities."""
-        keys = [identity(self.weights[piece.weight]) for piece in part.pieces]
+        keys = [identity(self.weights[piece.whole]) for piece in part.pieces]
         missing = [
             p for p, key in zip(part.pieces, keys, strict=True) if gradients.get(key) is None
         ]
@@ -133,8 +133,9 @@ class Shards:
             take = iter(inputs).__next__
             for found, parts in zip(self.rounds, own, strict=True):
                 dtype = unwrap(self.weights[found.weights[0]]).dtype
-                in_pieces = {p.weight for s in found.parts if s.is_stand_in for p in s.pieces}
-                for index, vector in share(wire, found, [take() for _ in parts], dtype).items():
+                in_pieces = {p.whole for s in found.parts if s.is_stand_in for p in s.pieces}
+                shared = wire.share(found.parts, [take() for _ in parts], dtype)
+                for index, vector in shared.done().items():
                     weight = self.weights[index]
                     values = vector if len(weight.shape) == 1 else tf.reshape(vector, weight.shape)
                     values = finish(weight, values) if index in in_pieces else values
@@ -142,7 +143,8 @@ class Shards:
             return []
 
         inputs = [tf.convert_to_tensor(self.parts[part]) for parts in own for part in parts]
-        processes.run(Call("the updated weights", (("plan", self._digest),)), send, inputs)
+        call = Call("the updated weights", (("plan", self._digest),), is_static=True)
+        processes.run(call, send, inputs)
 
     def own_values(self, whole: ViewVariable) -> tf.Tensor:
         """This rank's stretch of it, as a vector."""
@@ -174,15 +176,15 @@ class Shards:
         for part in self.parts:
             offset = 0
             for piece in part.pieces:
-                found[piece.weight], offset = (part, piece, offset), offset + piece.size
+                found[piece.whole], offset = (part, piece, offset), offset + piece.size
         return found
 
     def _values_of(self, part: Part) -> tf.Tensor:
-        wholes = (tf.convert_to_tensor(unwrap(self.weights[p.weight])) for p in part.pieces)
+        wholes = (tf.convert_to_tensor(unwrap(self.weights[p.whole])) for p in part.pieces)
         return join(list(map(values_of, part.pieces, wholes)))
 
     def _variable_for(self, part: Part) -> Variable:
-        first = self.weights[part.pieces[0].weight]
+        first = self.weights[part.pieces[0].whole]
         if not part.is_stand_in:
             return first
         # Patterns that exclude from weight decay then match it only if they match all its pieces.

@@ -13,13 +13,13 @@ from hvdtape._base.ops import Adasum, Sum
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import VariableSet, identity, is_overwritten, label, unwrap
 from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.ownership import Part, Piece
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors, scale
 from hvdtape._reduction.route import Route
 from hvdtape._training.accumulate import keras_steps
 from hvdtape._training.optimizers import leaves, loss_scale, scales_loss
 from hvdtape._training.sharded.abilities import require_separable
-from hvdtape._training.sharded.plan import Part, Piece
 from hvdtape._training.sharded.scattering import Scattering
 from hvdtape._training.sharded.shards import Shards
 from hvdtape._training.sharded.whole_state import WholeState
@@ -34,8 +34,7 @@ class Sharding:
         """`local` may still grow, until the optimizer is built."""
         self._optimizer, self._local, self._find_route = optimizer, local, find_route
         workers = find_route().workers
-        assert workers
-        self._rank, self._size = int(workers.engine.rank), workers.size
+        self._rank, self._size = workers.rank, workers.size
         self._shards: dict[int, Shards] = {}
         self.state = WholeState(self._processes)
         steps = {leaf.gradient_accumulation_steps for leaf in leaves(optimizer)}
@@ -127,7 +126,7 @@ class Sharding:
 
     def _processes(self) -> Communicator:
         workers = self._find_route().workers
-        if workers is None or (workers.engine.rank, workers.size) != (self._rank, self._size):
+        if (workers.rank, workers.size) != (self._rank, self._size):
             raise RuntimeError(
                 f"This optimizer's state was sharded among {self._size} ranks, which are not "
                 "those of the job now. Save it in hvd.gathered_state before hvd.shutdown()."
@@ -229,7 +228,7 @@ class _LeafUpdate:
         ):
             if self._each:
                 for piece, values in zip(*self._in_pieces(gradient, part), strict=True):
-                    terms[piece.weight] = _square(values, factor)
+                    terms[piece.whole] = _square(values, factor)
             elif part or (variable in local and not is_overwritten(variable)):
                 terms[0] += _square(gradient, factor)
         return tf.stack(terms)
@@ -251,7 +250,7 @@ class _LeafUpdate:
                 self.gradients[place] = scale(gradient, shrinking(_square(gradient, factor)))
             else:
                 pairs = zip(*self._in_pieces(gradient, part), strict=True)
-                scaled = [scale(values, factors[piece.weight]) for piece, values in pairs]
+                scaled = [scale(values, factors[piece.whole]) for piece, values in pairs]
                 self.gradients[place] = scaled[0] if len(scaled) == 1 else tf.concat(scaled, 0)
 
     @property

@@ -61,7 +61,7 @@ class WholeState:
     def gathered(self, receivers: Collection[int] | None = None) -> Iterator[None]:
         """Collective. On the receivers, which are all by default, it goes to a temporary file."""
         processes = self._processes()
-        spill = Spill() if receivers is None or processes.engine.rank in receivers else None
+        spill = Spill() if receivers is None or processes.rank in receivers else None
         if processes.exchange_json("gathered_state", self.is_gathered)[0]:
             yield
             return

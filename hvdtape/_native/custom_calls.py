@@ -1,4 +1,4 @@
-"""Turns the node of a native op into a custom call of XLA's.
+"""Writes a native op as a custom call of XLA's.
 
 Of TensorFlow's ops only `XlaCallModule` can ask for XLA's typed interface, and it takes a module.
 """
@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
+MODULE_VERSION = 9
 ELEMENT_TYPES = {
     tf.bool: "i1",
     tf.bfloat16: "bf16",
@@ -21,7 +22,7 @@ module @hvdtape {{
   func.func public @main({parameters}) -> ({result_types}) {{
     {results} = stablehlo.custom_call @{target}({inputs}) {{
       api_version = 4 : i32,
-      backend_config = {{}},
+      backend_config = {{{attributes}}},
       has_side_effect = true,
       operand_layouts = [{input_layouts}],
       result_layouts = [{result_layouts}],
@@ -37,28 +38,19 @@ _ALIAS = (
 )
 
 
-def make_custom_call(
-    node: tf.compat.v1.NodeDef, op: tf.Operation, more_inputs: Mapping[str, Value]
-) -> None:
-    """`node` is that of `op` in a function's definition. The call does not use `more_inputs`,
-    but XLA must have them ready for it."""
-    inputs, results = [*op.inputs, *more_inputs.values()], op.outputs
-    node.input[len(op.inputs) : len(op.inputs)] = more_inputs
-    node.op = "XlaCallModule"
-    node.attr["module"].s = _module(op, inputs, results).encode()
-    node.attr["version"].i = 9
-    node.attr["platforms"].list.s.append(b"CPU")
-    node.attr["Tin"].list.type[:] = [value.dtype.as_datatype_enum for value in inputs]
-    node.attr["Sout"].list.shape.extend(value.shape.as_proto() for value in results)
-
-
-def _module(op: tf.Operation, inputs: Sequence[Value], results: Sequence[Value]) -> str:
+def module(
+    target: str,
+    inputs: Sequence[Value],
+    results: Sequence[Value],
+    in_place: Mapping[int, int],
+    settings: Sequence[int] = (),
+) -> str:
+    """`in_place` says which results take the memory of which inputs."""
     names, types = [f"%x{index}" for index in range(len(inputs))], list(map(_type, inputs))
-    # An allreduce's results, after the token, take the memory of its last inputs.
-    in_place = range(1, len(results) if op.type == "HvdtapeAllreduce" else 0)
-    offset = len(op.inputs) - len(results)
+    words = ", ".join(str(int(word)) for word in settings)
     return _MODULE.format(
-        target=op.type,
+        target=target,
+        attributes=f"settings = array<i64: {words}>" if settings else "",
         parameters=", ".join(map("{}: {}".format, names, types)),
         inputs=", ".join(names),
         input_types=", ".join(types),
@@ -66,7 +58,7 @@ def _module(op: tf.Operation, inputs: Sequence[Value], results: Sequence[Value])
         results=", ".join(f"%y{index}" for index in range(len(results))),
         result_types=", ".join(map(_type, results)),
         result_layouts=", ".join(map(_row_major, results)),
-        aliases=", ".join(_ALIAS.format(index, index + offset) for index in in_place),
+        aliases=", ".join(_ALIAS.format(*pair) for pair in in_place.items()),
     )
 
 

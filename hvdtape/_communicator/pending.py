@@ -1,0 +1,31 @@
+"""A collective that has been started."""
+
+import functools
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+Result = TypeVar("Result")
+Next = TypeVar("Next")
+
+
+class Pending(Generic[Result]):
+    """What is computed between the start and `done` runs while the collective travels."""
+
+    def __init__(
+        self, finish: Callable[[], Result], advance: Callable[[], object] = lambda: None
+    ) -> None:
+        self.done = functools.cache(finish)
+        """Waits, and returns the result."""
+        self.advance = advance
+        """Starts the second message, if it takes two. Otherwise `done` does."""
+
+    def then(self, decode: Callable[[Result], Next]) -> "Pending[Next]":
+        return Pending(lambda: decode(self.done()), self.advance)
+
+    def followed_by(self, start: "Callable[[Result], Pending[Next]]") -> "Pending[Next]":
+        second = functools.cache(lambda: start(self.done()))
+        return Pending(lambda: second().done(), second)
+
+
+def finished(result: Result) -> Pending[Result]:
+    return Pending(lambda: result)

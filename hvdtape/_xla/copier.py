@@ -1,0 +1,71 @@
+"""Copies the ops of a traced graph into the current one."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._communicator.programs import is_in_program
+from hvdtape._xla.graphs import controls_of
+
+
+class Copier:
+    def __init__(self, tensors: dict[Hashable, tf.Tensor]) -> None:
+        self._tensors = tensors
+        self._ops: dict[tf.Operation, list[tf.Operation]] = {}
+        self._token: tf.Tensor | None = None
+
+    @classmethod
+    def of(cls, graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> "Copier":
+        return cls({old.ref(): new for old, new in zip(graph.inputs, inputs, strict=True)})
+
+    def nested(self) -> "Copier":
+        """For the graph of a function that is about to be traced."""
+        return Copier(dict(self._tensors))
+
+    def tensor(self, old: tf.Tensor) -> tf.Tensor:
+        if old.op.type == "Const" and old.op not in self._ops:
+            self.record([old.op], [made := _duplicate(old.op, [])], [old], made.outputs)
+        return self._tensors[old.ref()]
+
+    def copy(self, op: tf.Operation) -> tf.Operation:
+        inputs = [self.tensor(tensor) for tensor in op.inputs]
+        # XLA orders ops by their data alone, and every rank must launch its collectives alike.
+        is_collective = is_in_program(op.name)
+        if is_collective and self._token is not None:
+            inputs[0] = self._token
+        with tf.control_dependencies(self.controls([op])), tf.device(op.device):
+            made = _duplicate(op, inputs)
+        self._token = made.outputs[0] if is_collective else self._token
+        self.record([op], [made], op.outputs, made.outputs)
+        return made
+
+    def controls(self, ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+        """The copies of what these wait for."""
+        found = (self._ops.get(other, ()) for op in ops for other in controls_of(op))
+        return list(dict.fromkeys(op for copies in found for op in copies))
+
+    def record(
+        self,
+        ops: Iterable[tf.Operation],
+        made: list[tf.Operation],
+        originals: Sequence[tf.Tensor],
+        copies: Sequence[tf.Tensor],
+    ) -> None:
+        """The ops that were `made` stand for `ops`, and the `copies` for their results."""
+        self._ops.update(dict.fromkeys(ops, made))
+        for old, new in zip(originals, copies, strict=True):
+            new.set_shape(old.shape)
+            compat.copy_handle_data(old, new)
+            self._tensors[old.ref()] = new
+
+
+def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
+    target = tf.compat.v1.get_default_graph()
+    node = op.node_def
+    for name in compat.called_functions(node):
+        compat.copy_function(op.graph, name, target)
+    attributes = {name: value for name, value in node.attr.items() if name != compat.COLOCATION}
+    return compat.create_op(
+        target, op.type, inputs, [t.dtype for t in op.outputs], op.name, attributes
+    )
