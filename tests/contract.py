@@ -1,7 +1,7 @@
 """What every backend must do, in terms of its wire alone.
 
-Each check takes `run`, which calls `body(wire, *inputs)` on every member. Its `inputs` is a function
-of the member, and it returns each local member's results, by member.
+Each check takes `run`, which calls `body(wire, *inputs)` on every member. Its `inputs` is a
+function of the member, and it returns each local member's results, by member.
 """
 
 import numpy as np

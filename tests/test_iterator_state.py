@@ -8,6 +8,7 @@ import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from hvdtape._communicator.communicator import alone
 from hvdtape._data.file_source import FileSource
 from hvdtape._data.files import Files
 from hvdtape._data.records import Records
@@ -92,7 +93,7 @@ def test_a_state_that_would_do_harm_is_not_kept(make):
 
 @pytest.mark.parametrize(("places", "is_kept"), [(4, True), (2**20 + 1, False)])
 def test_the_limit_on_buffers_holds_for_files_too(tmp_path, places, is_kept):
-    files = Files(records.write(tmp_path, [3]), tf.data.TFRecordDataset, False, 0, None)
+    files = Files(records.write(tmp_path, [3]), tf.data.TFRecordDataset, False, 0, alone())
     source = FileSource(Records(files).shuffle(places).batch(1), lambda dataset: dataset)
     assert (source.save(skip(source.open(Place()), 1)) is not None) == is_kept
 

@@ -47,6 +47,7 @@ TABLE = {
     "keras.src.utils.tracking.is_tracking_enabled": Use.IMPORTED,
     "keras.src.losses.loss.apply_mask": Use.IMPORTED,
     "tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_call_module": Use.IMPORTED,
+    "tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_optimization_barrier": Use.IMPORTED,
     "tensorflow.core.function.polymorphism.function_cache.FunctionCache": Use.IMPORTED,
     "tensorflow.python.data.ops.iterator_ops.OwnedIterator": Use.IMPORTED,
     "tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def": Use.IMPORTED,
@@ -393,6 +394,12 @@ def call_module(
     add_op = _load("tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_call_module")
     shapes, dtypes = [spec.shape for spec in results], [spec.dtype for spec in results]
     return list(add_op(inputs, version, module, shapes, dtypes, platforms=[platform]))
+
+
+def optimization_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The same values, none of which XLA lets an op read before all exist."""
+    add_op = _load("tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_optimization_barrier")
+    return list(add_op(tensors))
 
 
 def variable_spec(handle: tf.Tensor) -> tf.TensorSpec:

@@ -1,7 +1,7 @@
 """Keeps what is costly to make, such as traced graphs, for as long as its owner is open."""
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias, TypeVar, cast
 
 import tensorflow as tf
@@ -41,9 +41,25 @@ with_stack_room.__code__ = with_stack_room.__code__.replace(co_stacksize=1 << 16
 
 
 def trace(
-    function: Callable[..., object], specs: Sequence[tf.TensorSpec], jit_compile: bool = False
+    function: Callable[..., object],
+    specs: Sequence[tf.TensorSpec],
+    jit_compile: bool = False,
+    attributes: Mapping[str, bool] | None = None,
 ) -> Traced:
     """A graph of its own, which takes over nothing from the one being traced."""
     with tf.init_scope(), tf.device(None):
-        wrapped = tf.function(function, autograph=False, jit_compile=jit_compile)
+        wrapped = tf.function(
+            function, autograph=False, jit_compile=jit_compile, experimental_attributes=attributes
+        )
         return wrapped.get_concrete_function(*specs)
+
+
+def call_as_op(function: Traced, arguments: Sequence[tf.Tensor] = ()) -> tf.Operation:
+    """Adds a call to the current graph, as one op that counts as writing all its variables."""
+    function.add_to_graph()
+    found = tf.raw_ops.StatefulPartitionedCall(
+        args=[*arguments, *function.captured_inputs],
+        Tout=[output.dtype for output in function.outputs],
+        f=function,
+    )
+    return found[0].op if function.outputs else found

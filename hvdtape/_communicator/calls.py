@@ -75,16 +75,20 @@ class Call:
     """Whether its tensors stay in host memory, also in a job with GPUs."""
     parts: tuple["Call", ...] = ()
     """The calls of one program, if it stands for several."""
+    turns: tuple[int, ...] = ()
+    """For each wave of messages that the program starts, the part that it belongs to."""
 
     @classmethod
-    def of_program(cls, calls: Sequence["Call"]) -> "Call":
+    def of_program(cls, calls: Sequence["Call"], turns: Sequence[int]) -> "Call":
         """The ranks agree on all of them at once, before the program starts."""
         if len(calls) == 1:
             return calls[0]
         order = TensorOrder(*map(digest_of, zip(*(call.order for call in calls), strict=True)))
         can_be_joined = all(call.stand_in_plan for call in calls)
         plan = "that of each part" if can_be_joined else None
-        return cls("a compiled step", order=order, stand_in_plan=plan, parts=tuple(calls))
+        return cls(
+            "a compiled step", order=order, stand_in_plan=plan, parts=(*calls,), turns=(*turns,)
+        )
 
     def named(self, name: str | None) -> "Call":
         if name is None:
@@ -95,7 +99,7 @@ class Call:
     @functools.cached_property
     def digest(self) -> int:
         parts = [part.digest for part in self.parts]
-        return digest_of([self.name, self.settings, self.tensors, self.kinds, *parts])
+        return digest_of([self.name, self.settings, self.tensors, self.kinds, *parts, *self.turns])
 
     @property
     def slug(self) -> str:
@@ -112,10 +116,10 @@ class Call:
 
     @classmethod
     def from_json(cls, fields: Json) -> "Call":
-        name, settings, tensors, kinds, labels, given_name, order, *others, parts = fields
+        name, settings, tensors, kinds, labels, given_name, order, *others, parts, turns = fields
         described = (tuple(map(tuple, settings)), tuple(tensors), kinds, tuple(labels), given_name)
         call = cls(name, *described, TensorOrder(*order), *others)
-        return dataclasses.replace(call, parts=tuple(map(cls.from_json, parts)))
+        return dataclasses.replace(call, parts=tuple(map(cls.from_json, parts)), turns=(*turns,))
 
 
 SHUTDOWN, JOIN = Call("shutdown"), Call("join")
@@ -170,9 +174,9 @@ def _explain(first: Call, second: Call, rank: int, other: int) -> str:
             if part != other_part:
                 return _explain(part, other_part, rank, other)
         return (
-            f"Ranks disagree on the collectives of a step: rank {rank} makes {len(programs[0])} "
-            f"in one program, rank {other} makes {len(programs[1])}. Run the same step on every "
-            "rank, and compile it on all or none."
+            f"Ranks disagree on the number or the order of a step's collectives: rank {rank} makes "
+            f"{len(programs[0])} in one program, rank {other} makes {len(programs[1])}. Run the "
+            "same step on every rank, and compile it on all or none."
         )
     subject, ours, theirs, remedy = _first_difference(first, second)
     return (

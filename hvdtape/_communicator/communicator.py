@@ -100,6 +100,12 @@ class Communicator:
         """For a condition that is the same on all members. Returns what results must wait for."""
         return self.backend.require(condition, message)
 
+    def is_cycle_ending(
+        self, counter: tf.Variable, period: int
+    ) -> contextlib.AbstractContextManager[tf.Tensor]:
+        """For a counter whose remainder decides whether a step makes a call."""
+        return self.backend.is_cycle_ending(counter, period)
+
     def watch(self, variables: Sequence[Variable]) -> None:
         """Learns which variables the next reduction trains."""
 

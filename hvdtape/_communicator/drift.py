@@ -15,6 +15,7 @@ from hvdtape._base.placement import HOST, Prologue, on_host, run_before_programs
 from hvdtape._base.traces import Traced, trace
 from hvdtape._base.types import Variable
 from hvdtape._base.variables import identity, label, local_copies, unwrap
+from hvdtape._communicator.backends.backend import Booked
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.notes import Notes, of_arrays
 
@@ -43,7 +44,7 @@ class _Ranks(Protocol):
 
     def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor: ...
 
-    def relay(self, token: tf.Tensor) -> tf.Tensor: ...
+    def keep_books(self, add_ops: Callable[[], Booked]) -> Booked: ...
 
 
 class _Trained:
@@ -88,12 +89,17 @@ class DriftCheck:
         if tf.executing_eagerly():
             check()
         elif self._ranks.compiles_calls():
-            trained.prologue = lambda: self._ranks.relay(check())
+            trained.prologue = functools.partial(self._ranks.keep_books, check)
             run_before_programs(trained.steps, trained.prologue)
         else:
             compared = [self._between_updates(check, variables, reduces)]
-        with on_host(), tf.control_dependencies(compared):
-            trained.steps.assign_add(1, read_value=False)
+
+        def count() -> None:
+            with on_host():
+                trained.steps.assign_add(1, read_value=False)
+
+        with tf.control_dependencies(compared):
+            self._ranks.keep_books(count)
 
     def restart(self) -> None:
         """For when the ranks have taken different numbers of steps."""
@@ -123,8 +129,8 @@ class DriftCheck:
         graph = tf.compat.v1.get_default_graph()
         handles = [graph.capture(local_copies(variable)[0].handle) for variable in variables]
         writes = [op for h in handles for op in h.consumers() if compat.writes(op, h)]
-        with on_host(), tf.control_dependencies(writes):
-            compared = check()
+        with tf.control_dependencies(writes):
+            compared = self._ranks.keep_books(check)
         if graph in self._graphs or not reduces:  # An update to come may wait for no later call.
             with tf.control_dependencies([compared]):
                 for variable in variables:

@@ -1,14 +1,15 @@
 """Pieces of a graph that stay on the host, and cost a step next to nothing."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtape._base import compat
-from hvdtape._base.placement import HOST
-from hvdtape._base.traces import Traced
+from hvdtape._base.errors import is_horovod_style, use_horovod_style
+from hvdtape._base.placement import HOST, outside_xla
+from hvdtape._base.traces import Traced, call_as_op, trace
 
 
 class HostVariable:
@@ -56,3 +57,25 @@ def branch(
         else_branch=otherwise,
     )
     return result
+
+
+def as_one_op(add_ops: Callable[[], object]) -> Traced:
+    """For `call_from`. The ops are those of the host, and have no result."""
+    horovod_style = is_horovod_style()
+
+    def hvdtape_bookkeeping() -> None:
+        if horovod_style:
+            use_horovod_style()
+        add_ops()
+
+    return trace(hvdtape_bookkeeping, [], attributes=compat.NOT_INLINED)
+
+
+def call_from(device: str, function: Traced) -> tf.Operation:
+    """Runs the host's ops as one op of the device.
+
+    A graph's results wait for all its ops with effects, and each edge between the host and a GPU
+    waits for the GPU's stream. So without this, no step could return before the GPU has ended it.
+    """
+    with outside_xla(), tf.device(device):
+        return call_as_op(function)

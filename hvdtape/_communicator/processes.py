@@ -15,7 +15,7 @@ from hvdtape._base.placement import HOST, refuse_v1_graph, will_be_split
 from hvdtape._base.traces import Traced, Traces, trace
 from hvdtape._base.types import Nest, Variable
 from hvdtape._communicator.backends import choice
-from hvdtape._communicator.backends.backend import ProcessBackend
+from hvdtape._communicator.backends.backend import Booked, ProcessBackend
 from hvdtape._communicator.background import Background
 from hvdtape._communicator.calls import JOIN, SHUTDOWN, Call, MismatchError, TensorOrder
 from hvdtape._communicator.communicator import Body, Communicator, Result, Signature, Tensors
@@ -135,6 +135,12 @@ class ProcessCommunicator(Communicator):
         self.connect()
         return super().require(condition, message)
 
+    def is_cycle_ending(
+        self, counter: tf.Variable, period: int
+    ) -> contextlib.AbstractContextManager[tf.Tensor]:
+        self.compiles_calls()  # A step that is compiled must know its backend by now.
+        return super().is_cycle_ending(counter, period)
+
     def watch(self, variables: Sequence[Variable]) -> None:
         if self.rank == 0:
             self.finite_check.watch(variables)
@@ -162,8 +168,8 @@ class ProcessCommunicator(Communicator):
         self._order.leave([done])
         return done
 
-    def relay(self, token: tf.Tensor) -> tf.Tensor:
-        return self.backend.relay(token)
+    def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
+        return add_ops() if tf.executing_eagerly() else self.backend.keep_books(add_ops)
 
     def join(self, stand_in: Callable[[Call, Wire], None]) -> int:
         """Has `stand_in` make the others' calls until all have joined. Returns the last to."""
@@ -174,10 +180,7 @@ class ProcessCommunicator(Communicator):
                 if call == JOIN:
                     break
                 if call.stand_in_plan:
-                    for part in call.parts or [call]:
-                        wire = self.backend.wire(part.key if own_keys else part.slug)
-                        stand_in(part, wire)
-                    self.backend.seal(wire.transport.received())
+                    self.backend.stand_in(call, own_keys, stand_in)
         self._named_calls = TensorOrder()
         self.drift_check.restart()
         counts = self.exchange_json("the end of join", missed)

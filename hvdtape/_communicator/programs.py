@@ -6,11 +6,12 @@ a program's calls before it is launched, and the program only moves numbers.
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import tensorflow as tf
 
@@ -29,11 +30,11 @@ Results = TypeVar("Results")
 class Announcer(Protocol):
     device: str
 
-    def announce(self, checks: Checks, call: Call, cost: Cost) -> tf.Tensor:
-        """Adds the header's ops. Returns a token on the device."""
+    def announce(self, checks: Checks, call: Call) -> tf.Operation:
+        """Adds the op in which the ranks agree on the call."""
 
-    def conclude(self, checks: Checks, token: tf.Tensor, launched: tf.Operation) -> None:
-        """Keeps the next call behind the program."""
+    def conclude(self, checks: Checks, after: Sequence[tf.Operation], cost: Cost) -> None:
+        """Counts the call, and keeps the next one behind those ops."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,41 +51,57 @@ class ProgramCall:
         _calls[self._number] = self
         keep_until_split(self)
 
-    @contextlib.contextmanager
-    def marking(self) -> Iterator[None]:
+    def marking(self, op: str) -> contextlib.AbstractContextManager[object]:
         """For its custom calls, each of which takes a token first and returns one first."""
-        with tf.name_scope(f"{_MARK}{self._number}_"):
-            yield
+        return tf.name_scope(f"{_MARK}{self._number}_{op}")
+
+
+class Use(NamedTuple):
+    """One making of a call. A function that is inlined twice makes each of its calls twice."""
+
+    scope: str
+    call: ProgramCall
 
 
 def is_in_program(op_name: str) -> bool:
     return _MARK in op_name
 
 
-def calls_in(ops: Iterable[tf.Operation]) -> list[ProgramCall]:
-    marks = (re.search(rf"{_MARK}(\d+)_", op.name) for op in ops if is_in_program(op.name))
-    # A function that is called twice makes its calls twice, but the ops' names differ by then.
-    starts = {mark.string[: mark.end()]: int(mark[1]) for mark in marks if mark}
-    return [_calls[number] for number in starts.values()]
+def use_of(op: tf.Operation) -> Use:
+    mark = re.search(rf"{_MARK}(\d+)_", op.name)
+    assert mark
+    return Use(op.name[: mark.start()], _calls[int(mark[1])])
+
+
+def is_start(op: tf.Operation) -> bool:
+    return bool(re.search(rf"{_MARK}\d+_Start", op.name))
 
 
 def launch(
-    calls: Sequence[ProgramCall], program: Callable[[], tuple[Results, tf.Operation]]
+    ops: Sequence[tf.Operation],
+    chain: Sequence[tf.Operation],
+    program: Callable[[], tuple[Results, tf.Operation]],
 ) -> tuple[Results, tf.Operation]:
-    """Adds a header for each communicator that the calls use, and then the op of `program`."""
-    if not calls:
+    """Adds a header for each communicator that `ops` use, and then the op of their `program`.
+    `chain` has their custom calls in the order in which they will run."""
+    uses = list(dict.fromkeys(use_of(op) for op in ops if is_in_program(op.name)))
+    if not uses:
         return program()
-    if any(found.is_horovod_style for found in calls):
+    if any(use.call.is_horovod_style for use in uses):
         use_horovod_style()
-    announced = []
-    for announcer, checks in {c.announcer: c.checks for c in calls if c.checks}.items():
-        own = [found for found in calls if found.announcer is announcer and found.checks]
-        cost = Cost(*map(sum, zip(*(found.cost for found in own), strict=True)))
-        token = announcer.announce(checks, Call.of_program([c.call for c in own]), cost)
-        announced.append((announcer, checks, token))
-    tokens = [token for _, _, token in announced]
-    with tf.device(calls[0].announcer.device), tf.control_dependencies(tokens):
+    headers: list[tf.Operation] = []
+    endings = []
+    for announcer, checks in {c.announcer: c.checks for _, c in uses if c.checks}.items():
+        own = [use for use in uses if use.call.announcer is announcer and use.call.checks]
+        places = {use: place for place, use in enumerate(own)}
+        turns = [places[use_of(op)] for op in chain if is_start(op) and use_of(op) in places]
+        call = Call.of_program([use.call.call for use in own], turns)
+        cost = Cost(*map(sum, zip(*(use.call.cost for use in own), strict=True)))
+        with tf.control_dependencies(headers[-1:]):
+            headers.append(announcer.announce(checks, call))
+        endings.append(functools.partial(announcer.conclude, checks, cost=cost))
+    with tf.device(uses[0].call.announcer.device), tf.control_dependencies(headers):
         results, launched = program()
-    for announcer, checks, token in announced:
-        announcer.conclude(checks, token, launched)
+    for conclude in endings:
+        conclude([launched])
     return results, launched

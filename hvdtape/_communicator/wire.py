@@ -29,7 +29,7 @@ from hvdtape._engines.protocol import MAX_COUNTED_BYTES
 from hvdtape._native import ops
 from hvdtape._native.ledger import Ledger
 
-_WORDS = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64, 16: tf.float64}
+_WORDS = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64}
 _REDUCIBLE = (tf.int32, tf.int64, tf.float32, tf.float64)
 _WORTH_A_BRANCH = 1 << 16  # Fewer values are multiplied faster than a branch is taken.
 
@@ -300,10 +300,20 @@ class Wire:
         splits: Sequence[int] = (),
     ) -> Pending[tf.Tensor]:
         dtype = tensor.dtype
+        move = functools.partial(
+            self._move,
+            collective,
+            copies=copies,
+            rows=rows,
+            root=root,
+            counts=counts,
+            splits=splits,
+        )
         if dtype == tf.bool:
-            as_bytes = tf.cast(tensor, tf.uint8)
-            moved = self._move(collective, as_bytes, copies, rows, root, counts, splits)
-            return moved.then(functools.partial(tf.cast, dtype=dtype))
+            return move(tf.cast(tensor, tf.uint8)).then(functools.partial(tf.cast, dtype=dtype))
+        if dtype.is_complex:  # XLA cannot reinterpret their bits.
+            pairs = move(tf.stack([tf.math.real(tensor), tf.math.imag(tensor)], -1))
+            return pairs.then(lambda found: tf.complex(*tf.unstack(found, 2, axis=-1)))
         if not dtype.is_numeric:
             raise TypeError(
                 f"A tensor of {dtype.name} cannot be sent. Use hvd.broadcast_object or "

@@ -41,13 +41,15 @@ def run_on_device(
     results: Sequence[tf.TensorSpec] = (),
 ) -> list[tf.Tensor]:
     """As `run`, for an op of `src/nccl_ops.h`. Settings may also be int64 vectors on the host."""
-    with tf.device(HOST):
-        runs = itertools.groupby(settings, tf.is_tensor)
-        parts = [
-            p for varies, run in runs for p in (run if varies else [np.array([*run], np.int64)])
-        ]
-        words = tf.concat(parts, 0) if len(parts) > 1 else tf.constant(parts[0])
+    # A constant on the host that waited for an op on the GPU would wait for its stream too.
+    with tf.control_dependencies(None), tf.device(HOST):
         token = tf.convert_to_tensor(token)
+        parts = [
+            part
+            for varies, run in itertools.groupby(settings, tf.is_tensor)
+            for part in (run if varies else [tf.constant(np.array([*run], np.int64))])
+        ]
+        words = tf.concat(parts, 0) if len(parts) > 1 else parts[0]
     add_op = getattr(load().ops, f"hvdtape_{op.lower()}")
     token, found = add_op(token, words, inputs, [spec.dtype for spec in results])
     return _shaped([token, *found], [TOKEN, *results])

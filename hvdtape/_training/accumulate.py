@@ -14,6 +14,7 @@ from hvdtape._base import compat
 from hvdtape._base.checks import require
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import assign_locally, identity, is_overwritten, label, unwrap
+from hvdtape._communicator.communicator import Communicator
 from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.reducer import scale
 from hvdtape._reduction.sparse import nonzero_rows
@@ -132,9 +133,13 @@ class Window:
             total.assign_add(gradient)
 
     def end_step(
-        self, update: Callable[[list[Gradient], tf.Tensor | None], None], sparse: bool
+        self,
+        update: Callable[[list[Gradient], tf.Tensor | None], None],
+        sparse: bool,
+        workers: Communicator,
     ) -> None:
-        """If the window is full, gives `update` each variable's gradient, and the weight sum."""
+        """If the window is full, gives `update` each variable's gradient, and the weight sum.
+        `workers` are those whom `update` calls."""
 
         def flush() -> None:
             gradients = [self._take(variable, sparse) for variable in self.variables]
@@ -150,7 +155,8 @@ class Window:
             for counter in self._counters:
                 counter.assign_add(1)
 
-        cond((self._counters[0] + 1) % self._steps == 0, flush, count)
+        with workers.is_cycle_ending(self._counters[0], self._steps) as is_full:
+            cond(is_full, flush, count)
 
     def _take(self, variable: Variable, sparse: bool) -> Gradient:
         key = identity(variable)

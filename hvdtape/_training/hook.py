@@ -18,6 +18,7 @@ from hvdtape._base.errors import use_horovod_style
 from hvdtape._base.ops import Sum
 from hvdtape._base.types import Gradient, Ranks, Variable
 from hvdtape._base.variables import VariableSet, assign_locally, identity, is_overwritten
+from hvdtape._communicator.communicator import alone
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._reduction import trial
 from hvdtape._reduction.given_weights import Weighing, weighing
@@ -286,7 +287,7 @@ class Hook:
             update(*_unzip((g, v) for g, v in pairs if g is not None or identity(v) in given))
 
         sparse = any(pending) and bool(route.hops) and not sends_dense(route, reduce.options)
-        window.end_step(end_window, sparse)
+        window.end_step(end_window, sparse, route.workers if any(pending) or sharding else alone())
 
 
 def _unzip(pairs: Pairs) -> tuple[list[Gradient], list[Variable]]:

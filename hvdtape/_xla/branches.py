@@ -5,12 +5,13 @@ window, is decided before it. Each outcome then has a program of its own, with n
 the header can precede that program, and its buckets can leave during the backward pass.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.placement import is_outside_xla
+from hvdtape._base.traces import call_as_op
 from hvdtape._communicator.programs import is_in_program
 from hvdtape._xla.copier import Copier
 from hvdtape._xla.graphs import calls_any, controls_of, in_order
@@ -37,6 +38,34 @@ def predicate_of(conditional: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.T
         for op in _early_ops(conditional.inputs[0]) or ():
             copier.copy(op)
         return copier.tensor(conditional.inputs[0])
+
+
+def either(
+    predicate: tf.Tensor, run: Callable[[str], list[tf.Tensor]], inputs: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """As `tf.cond`, which would tie the inputs in host memory to its predicate by control edges.
+    Each of those waits for the GPU. `run` gets the attribute that names the branch."""
+
+    def outcome(branch: str, token: tf.Tensor) -> list[tf.Tensor]:
+        def hvdtape_outcome(_: tf.Tensor) -> list[tf.Tensor]:
+            for tensor in inputs:  # So that the variables alone order the two calls.
+                tf.compat.v1.get_default_graph().capture(tensor)
+            return run(branch)
+
+        traced = tf.function(
+            hvdtape_outcome, autograph=False, experimental_attributes=compat.NOT_INLINED
+        ).get_concrete_function(tf.TensorSpec.from_tensor(token))
+        tf.compat.v1.add_to_collection("hvdtape_originals", traced)
+        results = call_as_op(traced, [token]).outputs
+        # What follows is ordered behind this, and not behind a call that may never run.
+        tf.raw_ops.Merge(inputs=tokens)
+        for result, like in zip(results, traced.outputs, strict=True):
+            result.set_shape(like.shape)
+        return list(results)
+
+    tokens = list(tf.raw_ops.Switch(data=tf.constant(0), pred=tf.cast(predicate, tf.bool)))
+    outcomes = list(map(outcome, ("else_branch", "then_branch"), tokens))
+    return [tf.raw_ops.Merge(inputs=list(pair)).output for pair in zip(*outcomes, strict=True)]
 
 
 def inlined(

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.placement import is_outside_xla
 from hvdtape._communicator.programs import is_in_program
 from hvdtape._xla.graphs import controls_of
 
@@ -25,7 +26,9 @@ class Copier:
 
     def tensor(self, old: tf.Tensor) -> tf.Tensor:
         if old.op.type == "Const" and old.op not in self._ops:
-            self.record([old.op], [made := _duplicate(old.op, [])], [old], made.outputs)
+            device = old.op.device if is_outside_xla(old.op.name) else ""
+            with tf.control_dependencies(None), tf.device(device):
+                self.record([old.op], [made := _duplicate(old.op, [])], [old], made.outputs)
         return self._tensors[old.ref()]
 
     def copy(self, op: tf.Operation) -> tf.Operation:
@@ -39,6 +42,11 @@ class Copier:
         self._token = made.outputs[0] if is_collective else self._token
         self.record([op], [made], op.outputs, made.outputs)
         return made
+
+    def hold_back(self, old: tf.Tensor) -> None:
+        """From now on, what reads it waits for the custom calls that have been copied."""
+        self._token, held = compat.optimization_barrier([self._token, self.tensor(old)])
+        self.record([], [], [old], [held])
 
     def controls(self, ops: Iterable[tf.Operation]) -> list[tf.Operation]:
         """The copies of what these wait for."""

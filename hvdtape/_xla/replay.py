@@ -1,6 +1,5 @@
 """Copies a traced graph into the current one, with each of its segments compiled by XLA."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -10,6 +9,7 @@ from hvdtape._base.placement import is_outside_xla
 from hvdtape._communicator import programs
 from hvdtape._xla import branches
 from hvdtape._xla.copier import Copier
+from hvdtape._xla.overlap import plan_overlap
 from hvdtape._xla.schedule import Stage, holds_uncompiled, schedule
 
 _MOST_EARLY_BRANCHES = 2  # Each doubles the programs of which a step runs one.
@@ -31,7 +31,7 @@ def replay(
             chosen = branches.inlined(graph, inputs, {conditional: branch})
             return replay(*chosen, early_branches=early_branches - 1)
 
-        return _either(predicate, variant, len(graph.outputs))
+        return branches.either(predicate, variant, inputs)
     copier, last_segment = Copier.of(graph, inputs), list(after)
     with tf.name_scope("split"):  # In a scope of their own, ops keep their names.
         for stage in schedule(graph):
@@ -46,12 +46,15 @@ def replay(
 
 
 def _compile(copier: Copier, stage: Stage, after: Sequence[tf.Operation]) -> tf.Operation:
-    ops, outputs = stage.compiled, stage.results
+    ops, outputs, overlap = stage.compiled, stage.results, plan_overlap(stage.compiled)
 
     def hvdtape_segment() -> list[tf.Tensor]:
         inner = copier.nested()
-        for op in ops:
-            inner.copy(op)
+        for stretch in overlap.stretches:
+            if stretch.held_back is not None:
+                inner.hold_back(stretch.held_back)
+            for op in stretch.ops:
+                inner.copy(op)
         return [inner.tensor(tensor) for tensor in outputs]
 
     def program() -> tuple[list[tf.Tensor], tf.Operation]:
@@ -60,7 +63,7 @@ def _compile(copier: Copier, stage: Stage, after: Sequence[tf.Operation]) -> tf.
             return _call(hvdtape_segment, jit_compile=True)
 
     with tf.control_dependencies(copier.controls(ops)):
-        results, call = programs.launch(programs.calls_in(ops), program)
+        results, call = programs.launch(ops, overlap.chain, program)
     copier.record(ops, [call], outputs, results)
     return call
 
@@ -70,17 +73,6 @@ def _copy_split(copier: Copier, op: tf.Operation, after: Sequence[tf.Tensor]) ->
     with tf.control_dependencies([*copier.controls([op]), *after]), tf.device(op.device):
         results, call = _call(lambda: _split_inside(op, inputs))
     copier.record([op], [call], op.outputs, results)
-
-
-def _either(
-    predicate: tf.Tensor, run: Callable[[str], list[tf.Tensor]], count: int
-) -> list[tf.Tensor]:
-    def branch(attribute: str) -> dict[int, tf.Tensor]:
-        return dict(enumerate(run(attribute)))  # tf.cond would unpack a list of one.
-
-    both = (functools.partial(branch, name) for name in ("then_branch", "else_branch"))
-    results = tf.cond(tf.cast(predicate, tf.bool), *both)
-    return [results[index] for index in range(count)]
 
 
 def _call(
@@ -106,7 +98,12 @@ def _split_inside(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
     if op.type.endswith("PartitionedCall"):
         return run("f", inputs)
     if op.type.endswith("If"):
-        return _either(inputs[0], functools.partial(run, arguments=inputs[1:]), len(op.outputs))
+        results = tf.cond(
+            tf.cast(inputs[0], tf.bool),
+            lambda: dict(enumerate(run("then_branch", inputs[1:]))),
+            lambda: dict(enumerate(run("else_branch", inputs[1:]))),
+        )
+        return [results[index] for index in range(len(op.outputs))]
     if op.type.endswith("While"):
         changing = [i for i, tensor in enumerate(inputs) if tensor.dtype != tf.resource]
 

@@ -9,8 +9,20 @@ namespace ffi = hvdtape::ffi;
 
 static_assert(ffi::kMajorVersion == XLA_FFI_API_MAJOR && ffi::kMinorVersion == XLA_FFI_API_MINOR);
 static_assert(ffi::kMetadataExtension == XLA_FFI_Extension_Metadata);
-static_assert(ffi::kS32 == XLA_FFI_DataType_S32 && ffi::kS64 == XLA_FFI_DataType_S64);
-static_assert(ffi::kF32 == XLA_FFI_DataType_F32 && ffi::kF64 == XLA_FFI_DataType_F64);
+#define BYTES(type, bytes) static_assert(ffi::kTypeBytes[XLA_FFI_DataType_##type] == (bytes))
+BYTES(U8, 1);
+BYTES(F16, 2);
+BYTES(S32, 4);
+BYTES(F32, 4);
+BYTES(S64, 8);
+BYTES(F64, 8);
+SAME(StreamArguments, context, Stream_Get_Args, ctx);
+SAME(StreamArguments, stream, Stream_Get_Args, stream);
+SAME(Array, count, Array, size);
+SAME(Array, data, Array, data);
+SAME(Api, get_stream, Api, XLA_FFI_Stream_Get);
+SAME(CallFrame, context, CallFrame, ctx);
+SAME(CallFrame, attributes.values, CallFrame, attrs.attrs);
 SAME(Extension, type, InternalExtension, type);
 SAME(Version, minor, Api_Version, minor_version);
 SAME(Metadata, version, Metadata, api_version);

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.contract
 def runner(ranks, wrap):
     def run(body, inputs):
         @wrap
+        @tf.autograph.experimental.do_not_convert
         def step(own):
             call = Call("the contract", is_static=True)
             return ranks.run(call, lambda wire, tensors: body(wire, *tensors), own)

@@ -1,17 +1,22 @@
 """What a backend offers. It makes a wire for each call, and nothing above asks which it is."""
 
 import abc
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from hvdtape._base.checks import require
+from hvdtape._base.placement import on_host
 from hvdtape._base.traces import Traces
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.transport import Checks, GraphTransport, Transport
 from hvdtape._communicator.wire import Wire
 from hvdtape._engines.protocol import Engine
 from hvdtape._native.ledger import Ledger
+
+Booked: TypeAlias = tf.Tensor | tf.Operation | None
 
 
 class Backend:
@@ -41,6 +46,11 @@ class Backend:
         """Raises on every member, where all have the same condition. Returns what to wait for."""
         return require(condition, message, ValueError)
 
+    @contextlib.contextmanager
+    def is_cycle_ending(self, counter: tf.Variable, period: int) -> Iterator[tf.Tensor]:
+        """Whether the next count is a multiple of `period`. The body must count once."""
+        yield (counter + 1) % period == 0
+
     def settle(self) -> None:
         """Waits for all that has been started, and raises unless it has arrived whole."""
 
@@ -69,14 +79,20 @@ class ProcessBackend(Backend, abc.ABC):
         """For a call in a graph."""
         return self.wire_over(self.graph_transport(checks, call, inputs), call.key)
 
+    def stand_in(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
+        """For a rank that has joined. `send` makes a call with values that change no result."""
+        send(call, wire := self.wire(call.key if own_keys else call.slug))
+        self.seal(wire.transport.received())
+
     def seal(self, received: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """For a job that would go on without a lost rank. What this returns exists only if no
         member has been left with a partial sum."""
         return []
 
-    def relay(self, token: tf.Tensor) -> tf.Tensor:
-        """A token on the host, as one that the step's programs can wait for at no cost."""
-        return token
+    def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
+        """Adds ops on the host that read nothing of a step's. Returns what stands for their end."""
+        with on_host():
+            return add_ops()
 
     def find_failure(self) -> str | None:
         """For any thread. What has gone wrong in the background, if anything."""

@@ -1,13 +1,17 @@
 """NCCL, called from the native library. Another backend carries the headers, on the host."""
 
+import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
+from hvdtape._base.errors import is_horovod_style
 from hvdtape._base.ops import Sum
 from hvdtape._base.placement import current_device, on_host, outside_xla, will_be_split
-from hvdtape._communicator.backends.backend import ProcessBackend
+from hvdtape._communicator.backends.backend import Booked, ProcessBackend
 from hvdtape._communicator.backends.nccl_transports import (
     Link,
     NcclGraphTransport,
@@ -16,12 +20,16 @@ from hvdtape._communicator.backends.nccl_transports import (
 )
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.gpus import Gpu
+from hvdtape._communicator.host import as_one_op, call_from
 from hvdtape._communicator.locality import Exchange
 from hvdtape._communicator.programs import ProgramCall
 from hvdtape._communicator.transport import Checks, GraphTransport, Transport
+from hvdtape._communicator.weights import Weight, weigh
 from hvdtape._communicator.wire import Pacing, Wire
 from hvdtape._native import nccl, ops
 from hvdtape._native.ledger import Cost
+
+_SLOTS = 4096  # Far more waves than are ever under way together.
 
 
 class NcclBackend(ProcessBackend):
@@ -34,7 +42,7 @@ class NcclBackend(ProcessBackend):
         self._host, self._is_elastic = host, is_elastic
         rank, size = int(host.engine.rank), host.engine.size
         self._group = nccl.NcclGroup(host.ledger.number, rank, size, may_abort=is_elastic)
-        self._link = Link(self._group.number, gpu.device)
+        self._link = Link(self._group.number, gpu.device, itertools.cycle(range(_SLOTS)))
 
     def connect(self, exchange: Exchange) -> None:
         with _as_op_errors():
@@ -61,10 +69,16 @@ class NcclBackend(ProcessBackend):
 
     def checked_wire(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> Wire:
         transport: Transport
-        if call.is_static and self.compiles_calls():
+        if not call.is_static:
+            transport = self._with_counts(checks, call)
+        elif self.compiles_calls():
             transport = self.program_transport(ProgramCall(self, checks, call), inputs)
         else:
-            transport = NcclGraphTransport(self._link, self.graph_transport(checks, call, inputs))
+            agree = functools.partial(self.announce, checks, call)
+            conclude = functools.partial(self.conclude, checks)
+            transport = NcclGraphTransport(
+                self._link, self._host.direct_transport(), agree, conclude
+            )
         return self.wire_over(transport, call.key)
 
     def wire_over(self, transport: Transport, prefix: str) -> Wire:
@@ -76,18 +90,73 @@ class NcclBackend(ProcessBackend):
         spec, own = map(tf.DeviceSpec.from_string, (current_device(), self.device))
         return (spec.device_type, spec.device_index or 0) == (own.device_type, own.device_index)
 
-    def announce(self, checks: Checks, call: Call, cost: Cost) -> tf.Tensor:
-        header = self.graph_transport(checks, call, ())
-        token = header.agreement(())
-        header.end((), cost)
-        with outside_xla():
-            return self._link.relay(token)
+    def announce(self, checks: Checks, call: Call, ready: Sequence[tf.Tensor] = ()) -> tf.Operation:
+        def agree() -> None:
+            header = self.graph_transport(checks, call, ())
+            with on_host():  # After a failure, no step is to start and spoil the weights.
+                healthy = ops.run("Settle", header.agreement(()), [self._group.number, False])
+            header.end(healthy, Cost(calls=0))
 
-    def conclude(self, checks: Checks, token: tf.Tensor, launched: tf.Operation) -> None:
-        with outside_xla(), tf.control_dependencies([launched]):
-            token = self._link.relay(token)
-        with on_host(), tf.control_dependencies(self.seal([self._link.relay_to_host(token)])):
-            checks.order.pass_on(token)
+        key = (call, call.labels, call.order, is_horovod_style())
+        with tf.control_dependencies(ready):
+            return call_from(self.device, self.traces.get(key, lambda: as_one_op(agree)))
+
+    def conclude(self, checks: Checks, after: Sequence[tf.Operation], cost: Cost) -> None:
+        def count() -> None:
+            with on_host():
+                token = checks.order.token()
+                with tf.control_dependencies(self.seal([token])):
+                    checks.order.pass_on(self.ledger.end_call(token, 0, cost))
+
+        with tf.control_dependencies(after):
+            call_from(self.device, self.traces.get(cost, lambda: as_one_op(count)))
+
+    def _with_counts(self, checks: Checks, call: Call) -> Transport:
+        """The host must wait for the GPU in any case, to learn how many rows there are."""
+        host = self.graph_transport(checks, call, ())
+
+        def conclude(after: Sequence[tf.Tensor], cost: Cost) -> None:
+            host.end([*after, *self.seal(after)], cost)
+
+        return NcclGraphTransport(self._link, host, host.agreement, conclude)
+
+    def stand_in(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
+        """The waves of a program's calls take turns, so one call may have to pause for others."""
+        if not call.parts:
+            super().stand_in(call, own_keys, send)
+            return
+        turns = collections.deque(call.turns)
+
+        def make(part: int) -> None:
+            def await_turn() -> None:
+                while turns[0] != part:
+                    make(turns[0])
+                turns.popleft()
+
+            transport = NcclTransport(self._link, self._host.direct_transport(), await_turn)
+            send(call.parts[part], self.wire_over(transport, call.key))
+
+        while turns:
+            make(turns[0])
+        self.seal([tf.constant(0)])
+
+    def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
+        return call_from(self.device, as_one_op(add_ops))
+
+    @contextlib.contextmanager
+    def is_cycle_ending(self, counter: tf.Variable, period: int) -> Iterator[tf.Tensor]:
+        """The host keeps count beside the GPU, and so need not wait to read the counter."""
+        if not self.compiles_calls():
+            with super().is_cycle_ending(counter, period) as is_ending:
+                yield is_ending
+            return
+        settings = [id(counter), period]
+        with outside_xla(), tf.device(self.device):
+            (phase,) = ops.run_on_device("Recall", 0, settings, [counter.read_value()])
+            is_ending = phase == period - 1
+        yield is_ending
+        with outside_xla(), tf.device(self.device):
+            ops.run_on_device("Note", phase, settings, [counter.read_value()])
 
     def require(self, condition: tf.Tensor, message: str) -> list[tf.Operation]:
         """In a program it raises at a later call, since the host would have to wait for it."""
@@ -101,13 +170,9 @@ class NcclBackend(ProcessBackend):
         each waits for its GPU, and says on the host that it has not aborted."""
         if not (self._is_elastic and received):
             return []
-        with on_host():
-            (settled,) = ops.run("Settle", received[0], [self._group.number])
+        with on_host(), tf.control_dependencies(received):
+            (settled,) = ops.run("Settle", 0, [self._group.number, True])
             return [self.engine.allreduce(settled[None], "hvdtape_seal", Sum, 1)]
-
-    def relay(self, token: tf.Tensor) -> tf.Tensor:
-        with outside_xla():
-            return self._link.relay(token)
 
     def settle(self) -> None:
         with _as_op_errors():
@@ -147,6 +212,9 @@ class NcclWire(Wire):
     @property
     def prefers_allreduce(self) -> bool:
         return True
+
+    def weigh(self, tensor: tf.Tensor, weight: Weight | None) -> tf.Tensor:
+        return weigh(tensor, weight and weight.factor)  # A GPU does that sooner than ask the host.
 
     @property
     def _most_uncounted_bytes(self) -> float:

@@ -6,19 +6,18 @@ the ranks may differ in that. `src/nccl_ops.cc` has the layout of the settings.
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.ops import Max, Min, Product, Sum
-from hvdtape._base.placement import HOST, on_host
+from hvdtape._base.placement import HOST
 from hvdtape._communicator.messages import Message
 from hvdtape._communicator.pending import Pending
 from hvdtape._communicator.programs import ProgramCall
-from hvdtape._communicator.transport import GraphTransport, Transport
+from hvdtape._communicator.transport import Transport
 from hvdtape._native import custom_calls, ops
 from hvdtape._native.ledger import Cost
 
@@ -32,15 +31,8 @@ class Link(NamedTuple):
 
     group: int
     device: str
-
-    def relay(self, token: tf.Tensor | int, ready: Sequence[tf.Tensor] = ()) -> tf.Tensor:
-        """Any other edge between the host and the GPU would wait for the GPU's stream."""
-        with tf.device(self.device):
-            return ops.run_on_device("Relay", token, [self.group], ready)[0]
-
-    def relay_to_host(self, token: tf.Tensor | int) -> tf.Tensor:
-        with on_host():
-            return ops.run_on_device("Relay", token, [self.group])[0]
+    slots: Iterator[int]
+    """Each tells a wave's start and its wait that they belong together."""
 
 
 class _Transfer(NamedTuple):
@@ -68,12 +60,14 @@ class _Wave:
 class NcclTransport(Transport):
     """For a call that the ranks have agreed on. `host` carries what is sent on the host."""
 
-    def __init__(self, link: Link, host: Transport) -> None:
+    def __init__(
+        self, link: Link, host: Transport, before_start: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__(host.engine)
         self._link, self._host = link, host
         self._token: tf.Tensor | int = 0
         self._wave = _Wave()
-        self._slots = itertools.count()
+        self._before_start = before_start
 
     def start(
         self, message: Message, inputs: Sequence[tf.Tensor], early: bool
@@ -101,7 +95,8 @@ class NcclTransport(Transport):
         wave, self._wave = self._wave, _Wave()
         if not (transfers := wave.transfers):
             return
-        settings = [self._link.group, next(self._slots)]
+        self._before_start()
+        settings = [self._link.group, next(self._link.slots)]
         words = [word for transfer in transfers for word in transfer.words]
         sources, specs = [t.source for t in transfers], [t.result for t in transfers]
         in_place = {place: place for place, t in enumerate(transfers) if t.is_in_place}
@@ -113,7 +108,7 @@ class NcclTransport(Transport):
         transfers.clear()
 
     def received(self) -> list[tf.Tensor]:
-        return [self._link.relay_to_host(self._token), *self._host.received()]
+        return [tf.convert_to_tensor(self._token), *self._host.received()]
 
     def _add(self, transfer: _Transfer) -> Pending[tf.Tensor]:
         wave, place = self._wave, len(self._wave.transfers)
@@ -143,17 +138,30 @@ class NcclTransport(Transport):
 class NcclGraphTransport(NcclTransport):
     """Nothing leaves before the header, because nothing but an abort ends a collective of NCCL."""
 
-    _host: GraphTransport
+    def __init__(
+        self,
+        link: Link,
+        host: Transport,
+        agree: Callable[[Sequence[tf.Tensor]], tf.Tensor | tf.Operation],
+        conclude: Callable[[Sequence[tf.Tensor | tf.Operation], Cost], object],
+    ) -> None:
+        """`agree` adds the header, once the tensors exist that it is given."""
+        super().__init__(link, host)
+        self._agree, self._conclude = agree, conclude
+        self._agreed: list[tf.Tensor | tf.Operation] = []
 
     def flush(self) -> None:
-        if isinstance(self._token, int) and self._wave.transfers:
-            with self.scope():
-                ready = self._link.relay(0, [transfer.source for transfer in self._wave.transfers])
-                self._token = self._host.agreement([self._link.relay_to_host(ready)])
-        super().flush()
+        if self._wave.transfers and not self._agreed:
+            self._agreed = [self._agree([transfer.source for transfer in self._wave.transfers])]
+        with tf.control_dependencies(self._agreed):
+            super().flush()
+
+    def received(self) -> list[tf.Tensor]:
+        return []  # It seals the call by itself.
 
     def end(self, after: Sequence[tf.Tensor], cost: Cost) -> None:
-        self._host.end(after, cost)
+        sent = [self._token] if self._agreed else [self._agree(())]
+        self._conclude([*sent, *self._host.received()], cost)
 
 
 class NcclProgramTransport(NcclTransport):
@@ -191,7 +199,7 @@ class NcclProgramTransport(NcclTransport):
         module = custom_calls.module(f"Hvdtape{op}", inputs, results, aliases, settings)
         platform = "CUDA" if "GPU" in self._link.device else "CPU"
         # If an input comes from outside XLA, the step is cut before the call and not within it.
-        with self._call.marking(), tf.control_dependencies(self._inputs if is_first else []):
+        with self._call.marking(op), tf.control_dependencies(self._inputs if is_first else []):
             version = custom_calls.MODULE_VERSION
             self._token, *found = compat.call_module(module, version, platform, inputs, results)
         return found

@@ -1,5 +1,6 @@
 #include "nccl_ops.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -19,6 +20,47 @@ constexpr size_t kFirstTensor = 2;
 // lengths of an alltoall, and then the incoming ones of an alltoall or an allgather.
 struct Settings {
   int64_t group, slot;
+};
+
+struct Settling {
+  int64_t group, waits;
+};
+
+struct Cycle {
+  int64_t key, period;
+};
+
+// TensorFlow never changes a tensor that has a second owner. So for as long as a variable holds the
+// memory that is kept here, nothing has assigned to it.
+class KnownPhases {
+ public:
+  struct Entry {
+    const void* address;
+    int64_t phase;
+    std::shared_ptr<void> owner;
+  };
+
+  // Never destroyed, because the GPU's allocator may be gone by then.
+  static KnownPhases& instance() {
+    static auto* const phases = new KnownPhases;
+    return *phases;
+  }
+
+  void keep(int64_t key, Entry entry) {
+    const std::scoped_lock lock(mutex_);
+    entries_[key] = std::move(entry);
+  }
+
+  std::optional<int64_t> find(int64_t key, const void* address) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = entries_.find(key);
+    if (found == entries_.end() || found->second.address != address) return std::nullopt;
+    return found->second.phase;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int64_t, Entry> entries_;
 };
 
 class Words {
@@ -103,11 +145,36 @@ void await_transfers(Frame& frame) {
   }
 }
 
-void relay_token(Frame& frame) { find<NcclGroup>(start<int64_t>(frame))->throw_if_failed(); }
+void recall_phase(Frame& frame) {
+  const auto cycle = read<Cycle>(frame, 1);
+  const auto counter = frame.input(kFirstTensor);
+  auto phase = KnownPhases::instance().find(cycle.key, counter.data());
+  if (!phase) {
+    const Device& device = Device::get();
+    const Device::Current current(device);
+    int64_t count = 0;  // A narrower counter fills its low bytes.
+    HVDTAPE_CUDA(device, cuMemcpyDtoHAsync_v2, &count,
+                 reinterpret_cast<std::uintptr_t>(counter.data()),
+                 std::min(counter.size(), sizeof count), frame.stream());
+    HVDTAPE_CUDA(device, cuStreamSynchronize, frame.stream());
+    phase = count % cycle.period;
+  }
+  write(frame, 0, static_cast<std::int32_t>(*phase));
+}
+
+void note_phase(Frame& frame) {
+  const auto cycle = start<Cycle>(frame);
+  KnownPhases::instance().keep(cycle.key,
+                               {.address = frame.input(kFirstTensor).data(),
+                                .phase = (read<std::int32_t>(frame, 0) + 1) % cycle.period,
+                                .owner = frame.keep_memory()});
+}
 
 void settle_transfers(Frame& frame) {
-  const auto group = find<NcclGroup>(start<int64_t>(frame));
-  while (!group->settle(std::chrono::milliseconds(50))) {
+  const auto settling = start<Settling>(frame);
+  const auto group = find<NcclGroup>(settling.group);
+  group->throw_if_failed();
+  while (settling.waits != 0 && !group->settle(std::chrono::milliseconds(50))) {
   }
 }
 

@@ -10,10 +10,12 @@ void start_transfers(Frame& frame);
 // Inputs: the results of the start, and then those of its inputs that were not changed in place.
 // Results: the former, which later ops may read.
 void await_transfers(Frame& frame);
-// Passes a token between the host and the device, which any other op would make wait for each
-// other. Its inputs are only waited for. It fails if the group has.
-void relay_token(Frame& frame);
-// On the host. Waits until the device has ended every transfer, and fails if the group has.
+// Input: a counter. The token that it gives is the counter's remainder. That makes the host wait,
+// unless it is the very tensor that `note_phase` last got.
+void recall_phase(Frame& frame);
+// Inputs: as its token, what `recall_phase` gave; and the counter, whose remainder has moved on.
+void note_phase(Frame& frame);
+// On the host. Fails if the group has. If asked to, it first waits until every transfer has ended.
 void settle_transfers(Frame& frame);
 
 }  // namespace hvdtape

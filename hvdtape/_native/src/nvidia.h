@@ -30,6 +30,7 @@ constexpr unsigned kEventWithoutTiming = 2;
   F(cuCtxGetStreamPriorityRange, int(int*, int*))                    \
   F(cuStreamCreateWithPriority, int(cuda::Stream*, unsigned, int))   \
   F(cuStreamWaitEvent, int(cuda::Stream, cuda::Event, unsigned))     \
+  F(cuStreamSynchronize, int(cuda::Stream))                          \
   F(cuEventCreate, int(cuda::Event*, unsigned))                      \
   F(cuEventRecord, int(cuda::Event, cuda::Stream))                   \
   F(cuEventDestroy_v2, int(cuda::Event))                             \

@@ -19,7 +19,7 @@ struct Op {
   bool is_on_device = false;
 };
 
-constexpr std::size_t kOpCount = 20;
+constexpr std::size_t kOpCount = 21;
 std::span<const Op, kOpCount> all_ops();
 
 // Python's part in a call that a graph makes: it logs the call, or finds out why the ranks
