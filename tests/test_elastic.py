@@ -15,6 +15,8 @@ import pytest
 from tests import jobs
 from tests import records as files
 from tests.elastic import BATCH, HOSTS, SAMPLES, Cluster
+from tests.gpu import libraries
+from tests.gpu.libraries import needs_own_nccl
 from tests.models import assert_close
 
 slow = pytest.mark.slow
@@ -83,6 +85,24 @@ def test_a_wrong_sum_from_an_aborted_collective_is_not_kept(tmp_path, way):
     with Cluster(tmp_path, [A, B], *way, "--aborted-sum-in-step", 3) as cluster:
         assert cluster.wait_for_steps(1)[0]["step"] == 3
         cluster.finish()
+    assert_replayed(cluster, most_undone=0)
+
+
+@slow
+@needs_own_nccl
+@pytest.mark.parametrize(
+    ("way", "habit"),
+    [(["fit"], "is silent"), (["loop"], "reports a lost peer"), (["loop", "--xla"], "is silent")],
+    ids=str,
+)
+def test_a_rank_that_dies_within_nccl_leaves_no_sum_and_a_new_communicator(tmp_path, way, habit):
+    options = ("--on-nccl", habit, "--last-rank-dies-in-step", 3)
+    with Cluster(tmp_path, [A, B], *way, *options, timeout=1000, **libraries.stand_in()) as cluster:
+        assert cluster.wait_for_steps(1, count=5)[0]["step"] == 3
+        since = time.time()
+        cluster.set_hosts([A, C])
+        cluster.wait_for_steps(2, since=since)
+        assert "A collective of NCCL failed" in cluster.finish()
     assert_replayed(cluster, most_undone=0)
 
 

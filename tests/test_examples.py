@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from examples import task
 from tests import jobs
+from tests.gpu import libraries
+from tests.gpu.libraries import needs_own_nccl
 from tests.jobs import quietly
 
 
@@ -15,11 +17,26 @@ def figure(output, name):
     return float(re.search(rf"{name}: ([\d.]+)", output)[1])
 
 
-def test_custom_loop():
-    output = quietly("horovodrun", 2, "examples/custom_loop.py")
+@pytest.mark.parametrize("over_nccl", [False, pytest.param(True, marks=needs_own_nccl)])
+def test_custom_loop(over_nccl):
+    if over_nccl:
+        program = ("-m", "tests.gpu.stand_in", "examples/custom_loop.py")
+        output = quietly("mpi4py", 2, *program, **libraries.stand_in())
+    else:
+        output = quietly("horovodrun", 2, "examples/custom_loop.py")
     assert figure(output, "test accuracy") >= 96
     assert output.count("epoch 1/") == 1
     assert re.search(r"2 ranks agree on every weight; rank 0 sent [1-9][\d,]+ bytes", output)
+
+
+@pytest.mark.slow
+@needs_own_nccl
+def test_custom_loop_on_the_simulator():
+    """Its values are garbage there, so the ranks' weights cannot be compared."""
+    program = ("-m", "tests.simulated.example", "examples/custom_loop.py", "--epochs", 2)
+    output = jobs.succeed("horovodrun", 2, *program, **libraries.simulator())
+    assert output.count("each step went through NCCL") == 2
+    assert "test accuracy" in output
 
 
 @pytest.mark.slow

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 from tests import jobs
-from tests.models import assert_close
+from tests.gpu import libraries
+from tests.gpu.libraries import needs_own_nccl
+from tests.models import assert_close, assert_same_weights, compiled, mlp, regression
 
 FAULTY, RESUMABLE = "tests/programs/faulty.py", ("-m", "tests.programs.resumable")
 every_engine = pytest.mark.parametrize("engine", jobs.ENGINES)
@@ -99,6 +101,31 @@ def test_a_waiting_rank_sleeps_and_takes_ctrl_c(how):
 def test_a_stall_inside_xla_is_named_and_ends_the_job():
     result = jobs.run("mpi4py", 2, FAULTY, "600", "xla", HVDTAPE_TIMEOUT="8")
     assert_ended(result, 30, r"Rank 0 has waited \d+ s in gradients. Missing ranks: 1\.")
+
+
+@needs_own_nccl
+@pytest.mark.parametrize(
+    ("engine", "fault", "message"),
+    [
+        ("mpi4py", "freezes", r"Rank 0 has waited \d+ s in gradients. Missing ranks: 1\."),
+        pytest.param("horovod-gloo", "freezes", r"Missing ranks: 1\.", marks=pytest.mark.slow),
+        pytest.param("horovod-mpi", "dies", MESSAGES["kill"], marks=pytest.mark.slow),
+        pytest.param("mpi4py", "fails and goes on", "of NCCL failed", marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_within_nccl_ends_the_job_and_reaches_no_backup(engine, fault, message, tmp_path):
+    """It comes after the header, when the host is waiting in no call."""
+    program = ("-m", "tests.programs.nccl_faults", fault, tmp_path)
+    result = jobs.run(engine, 2, *program, HVDTAPE_TIMEOUT="8", **libraries.stand_in())
+    assert_ended(result, 30, message)
+    saved, reference = compiled(mlp()), compiled(mlp())
+    saved.optimizer.build(saved.trainable_variables)
+    saved.load_weights(tmp_path / "latest.weights.h5")
+    steps = int(saved.optimizer.iterations)
+    for rows in np.arange(4 * steps).reshape(steps, 4):
+        reference.train_on_batch(*(part[rows] for part in regression(32)))
+    assert steps in (2, 3)  # The newest may not have been written whole.
+    assert_same_weights(saved, reference, 1e-5)
 
 
 @pytest.mark.slow

@@ -1,8 +1,12 @@
-"""Runs the suites in ranks/, strategies/ and keras2/ as real jobs, many tests to a launch."""
+"""Runs the suites in the folders beside this file as real jobs, many tests to a launch."""
+
+import os
 
 import pytest
 
 from tests import jobs
+from tests.gpu import libraries
+from tests.gpu.libraries import needs_own_nccl
 from tests.jobs import SUITE_DEADLINE
 
 # Without -s, pytest would swallow what the watchdog says of a hang.
@@ -29,8 +33,33 @@ def test_the_behaviour_on_two_ranks():
 
 
 def test_horovod_with_mpi_and_no_shared_memory():
-    """The path that GPUs take."""
+    """The path of Horovod's own NCCL."""
     run_suite("horovod-mpi", 2, "tests/ranks", "(contract or graph_ops) and not slow", **NO_SHARING)
+
+
+@needs_own_nccl
+@pytest.mark.parametrize(
+    ("engine", "hosts", "markers"),
+    [
+        ("mpi4py", "ab", "contract and not slow"),
+        pytest.param("horovod-mpi", "aa", EVERYTHING, marks=slow),
+        pytest.param("horovod-gloo", "aab", "contract or graph_ops or process_sets", marks=slow),
+        pytest.param("mpi4py", "aaaabbbb", "many_ranks and not many_draws", marks=slow),
+    ],
+)
+def test_nccl_on_its_stand_in(engine, hosts, markers):
+    """The graphs, handlers and codecs of GPUs, for their values."""
+    run_suite(engine, len(hosts), "tests/ranks", markers, TEST_HOSTS=hosts, **libraries.stand_in())
+
+
+@needs_own_nccl
+@pytest.mark.parametrize(
+    ("engine", "hosts", "markers"),
+    [("mpi4py", "aa", "not slow"), pytest.param("horovod-gloo", "ab", EVERYTHING, marks=slow)],
+)
+def test_the_shape_of_a_step_on_the_simulator(engine, hosts, markers):
+    variables = {"TEST_SIMULATOR": "1", "TEST_HOSTS": hosts, **libraries.simulator()}
+    run_suite(engine, 2, "tests/simulated", markers, **variables)
 
 
 @pytest.mark.parametrize(("engine", "hosts"), [("horovod-gloo", "aba"), ("mpi4py", "aab")])
@@ -108,3 +137,15 @@ def test_multi_worker_mirrored_strategy(markers):
 @pytest.mark.parametrize("engine", ["horovod-mpi", "mpi4py"])
 def test_a_mirrored_strategy_inside_each_rank(engine):
     run_suite(engine, 2, "tests/strategies", EVERYTHING, TEST_STRATEGY="mirrored:2")
+
+
+@slow
+@needs_own_nccl
+def test_steps_are_exported_for_a_gpu_without_tensorflow(tmp_path):
+    """`JAX_PYTHON` names an interpreter that can then run them, as that host would."""
+    variables = libraries.stand_in()
+    jobs.succeed("mpi4py", 2, "-m", "tests.gpu.export_steps", tmp_path, **variables)
+    assert "@HvdtapeStart" in (tmp_path / "rank1" / "fp16.mlir").read_text()
+    if python := os.environ.get("JAX_PYTHON"):
+        result = jobs.Job([python, "-m", "tests.gpu.on_jax", tmp_path], **variables).finish()
+        assert result.status == 0, result.output

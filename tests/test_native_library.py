@@ -14,6 +14,7 @@ from hvdtape._codecs import BY_NAME
 from hvdtape._native import library
 from hvdtape._native.ops import BLOCK, FORMATS, OPERATIONS
 from tests import jobs
+from tests.gpu import libraries
 
 SOURCES, TESTS = jobs.ROOT / "hvdtape/_native/src", jobs.ROOT / "tests/native"
 TINY = np.finfo(np.float32).tiny
@@ -158,3 +159,8 @@ def test_the_structs_for_xla_are_those_of_its_header():
         pytest.skip("This TensorFlow has another version of the interface, which is not used.")
     headers = tf.sysconfig.get_include()
     compile_test("-isystem", headers, "-fsyntax-only", TESTS / "ffi_layout.cc")
+
+
+@libraries.needs_own_nccl
+def test_the_declarations_for_cuda_and_nccl_are_those_of_their_headers():
+    compile_test(*libraries.HEADERS, "-fsyntax-only", TESTS / "nvidia_layout.cc")

@@ -77,5 +77,6 @@ def call_from(device: str, function: Traced) -> tf.Operation:
     A graph's results wait for all its ops with effects, and each edge between the host and a GPU
     waits for the GPU's stream. So without this, no step could return before the GPU has ended it.
     """
+    tf.compat.v1.add_to_collection("hvdtape_originals", function)  # It owns its Python ops.
     with outside_xla(), tf.device(device):
         return call_as_op(function)

@@ -16,6 +16,7 @@ from hvdtape._base.traces import Traced, Traces, trace
 from hvdtape._base.types import Nest, Variable
 from hvdtape._communicator.backends import choice
 from hvdtape._communicator.backends.backend import Booked, ProcessBackend
+from hvdtape._communicator.backends.nccl_check import WrongValuesError
 from hvdtape._communicator.background import Background
 from hvdtape._communicator.calls import JOIN, SHUTDOWN, Call, MismatchError, TensorOrder
 from hvdtape._communicator.communicator import Body, Communicator, Result, Signature, Tensors
@@ -237,10 +238,14 @@ class ProcessCommunicator(Communicator):
         if self._is_connected:
             return
         self._is_connected = True
-        with tf.init_scope(), compat.stop_recording():
-            choice.choose(
-                self.engine, self.ledger, self.exchange_json, self._silence_limit, self._adopt
-            )
+        try:
+            with tf.init_scope(), compat.stop_recording():
+                choice.choose(
+                    self.engine, self.ledger, self.exchange_json, self._silence_limit, self._adopt
+                )
+        except WrongValuesError as error:  # Not even a script that catches it may go on.
+            self.refuse_calls(str(error))
+            raise
 
     def _adopt(self, backend: ProcessBackend) -> None:
         self.backend, self.headers.engine = backend, backend.engine

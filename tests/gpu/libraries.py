@@ -9,6 +9,10 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import pytest
+
+from hvdtape._native import library
+
 HERE = Path(__file__).parent
 TENSORFLOW = Path(importlib.util.find_spec("tensorflow").origin).parent
 HEADERS = [
@@ -20,6 +24,9 @@ _NAMES = "cuda.so.1 cudart.so.12 cublas.so.12 cublasLt.so.12 cufft.so.11 cusolve
     cusparse.so.12 cudnn.so.9 nccl.so.2 nvidia-ml.so.1"
 _NVIDIAS = r"\b T ((?:cu[A-Z]|(?:__)?cuda[A-Z]|cublas|cudnn[A-Z]|nvml|nccl[A-Z])\w*)@"
 _NOT_SUPPORTED_BY_NVML = 3
+needs_own_nccl = pytest.mark.skipif(
+    not library.load().has_custom_calls, reason="needs a TensorFlow whose custom calls are known"
+)
 
 
 def stand_in():

@@ -194,7 +194,8 @@ bool run_point_to_point(ncclComm& comm, std::span<const Operation>& operations) 
 
 void run(ncclComm& comm, std::span<const Operation> all) {
   if (has_fault("dies")) static_cast<void>(std::raise(SIGKILL));
-  while (has_fault("stalls") && !comm.is_aborted) usleep(10'000);
+  if (has_fault("freezes")) static_cast<void>(std::raise(SIGSTOP));
+  if (has_fault("is slow")) usleep(200'000);
   bool is_whole = true;
   for (auto operations = all; is_whole && !operations.empty();) {
     if (operations.front().signature.kind >= Kind::kSend) {

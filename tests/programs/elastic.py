@@ -17,6 +17,7 @@ from hvdtape._engines.horovod import HorovodEngine
 from hvdtape._job import current
 from hvdtape._state.backup_files import BackupFiles
 from tests.elastic import BATCH, build, data, flat
+from tests.gpu import stand_in
 from tests.records import parse
 
 parser = argparse.ArgumentParser()
@@ -27,6 +28,7 @@ parser.add_argument("--powersgd", action="store_true")
 parser.add_argument("--last-rank-dies-in-step", type=int)
 parser.add_argument("--rank-0-dies-publishing", action="store_true")
 parser.add_argument("--aborted-sum-in-step", type=int)
+parser.add_argument("--on-nccl", metavar="HABIT")
 parser.add_argument("--nccl-fails", action="store_true")
 parser.add_argument("--shuffle", action="store_true")
 parser.add_argument("--files", action="store_true")
@@ -35,6 +37,9 @@ arguments = parser.parse_args()
 folder = arguments.folder
 if os.environ["HOROVOD_HOSTNAME"] in os.environ["TEST_SHARED_HOSTS"].split():
     locality._host = lambda: "shared"
+if arguments.on_nccl:
+    stand_in.install()
+    stand_in.fail(arguments.on_nccl)
 hvd.init()
 attempt = epoch = 0
 try:
@@ -52,7 +57,7 @@ def record(step, samples):
     if (folder / f"raise on {host}").exists():
         raise ValueError("a bug of the user's")
     if step == arguments.last_rank_dies_in_step and 0 < hvd.rank() == hvd.size() - 1:
-        signal.raise_signal(signal.SIGKILL)
+        stand_in.fail("dies") if arguments.on_nccl else signal.raise_signal(signal.SIGKILL)
     time.sleep(1000 if (folder / f"hang on {host}").exists() else 0.05)
     return samples
 

@@ -23,6 +23,7 @@ if hosts := os.environ.get("TEST_HOSTS"):  # A letter for each rank.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+tf.config.experimental.enable_tensor_float_32_execution(False)  # The tests compare to 1e-6.
 gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
 gc.set_threshold(50_000)  # A trace makes many objects, and frees few.
 

@@ -33,6 +33,7 @@ from tests.ranks.world import (
     many_draws,
     mismatch,
     process_set,
+    programs_and_the_rest,
     several_ranks,
     slow,
 )
@@ -283,8 +284,7 @@ def test_under_xla_the_step_is_one_program_and_a_mismatch_changes_nothing():
     step = hvd.function(lambda gradients: optimizer.apply(gradients, variables), jit_compile=True)
     gradients = local_gradients(RANK, 0)
     step(gradients)
-    kinds = [op.type for op in step.get_concrete_function(gradients).graph.get_operations()]
-    assert (kinds.count("StatefulPartitionedCall"), kinds.count("HvdtapeShare")) == (1, 0)
+    assert programs_and_the_rest(step, gradients) == (1, [])
     before = [variable.numpy().copy() for variable in (*variables, *optimizer.variables)]
     with mismatch("Ranks disagree"):
         hvd.barrier() if LAST else step(gradients)

@@ -74,6 +74,14 @@ def process_set(ranks):
     hvd.remove_process_set(added)
 
 
+def programs_and_the_rest(function, *arguments):
+    """How many XLA programs a compiled step launches, and the native ops outside them."""
+    graph = function.get_concrete_function(*arguments).graph
+    compiled = [op for op in graph.get_operations() if "_XlaMustCompile" in op.node_def.attr]
+    kinds = [op.type for op in graph.get_operations()]
+    return len(compiled), [kind for kind in kinds if kind.startswith("Hvdtape")]
+
+
 def weight(value=0.0, **options):
     return keras.Variable(tf.constant(value).numpy(), **options)
 

@@ -9,6 +9,10 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._communicator.calls import Call
+from hvdtape._engines.strategy import distribute_values
+from hvdtape._job import current
+from tests import contract
 from tests.models import (
     AddsLoss,
     Scalar,
@@ -349,3 +353,22 @@ def test_xla_across_replicas_is_refused(strategy):
     )
     with pytest.raises(RuntimeError, match="jit_compile=False"):
         step()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("check", contract.ALIKE_ON_ALL)
+def test_the_contract_of_a_backend(strategy, check):
+    def run(body, inputs):
+        def on_replica(own):
+            replicas = current.route().replicas
+            return replicas.run(Call("the contract"), lambda wire, given: body(wire, *given), own)
+
+        members = strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        members = list(map(int, strategy.experimental_local_results(members)))
+        own = distribute_values(strategy, [list(map(tf.constant, inputs(m))) for m in members])
+        results = tf.function(strategy.run, autograph=False)(on_replica, args=(own,))
+        return dict(zip(members, strategy.experimental_local_results(results), strict=True))
+
+    check(run, strategy.num_replicas_in_sync)

@@ -4,13 +4,16 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import tensorflow as tf
 
 from hvdtape._base.errors import is_horovod_style
+from hvdtape._base.log import logger
 from hvdtape._base.ops import Sum
 from hvdtape._base.placement import current_device, on_host, outside_xla, will_be_split
+from hvdtape._base.traces import Traced
 from hvdtape._communicator.backends.backend import Booked, ProcessBackend
 from hvdtape._communicator.backends.nccl_transports import (
     Link,
@@ -40,6 +43,7 @@ class NcclBackend(ProcessBackend):
             version = nccl.load(gpu.ordinal)
         self.description = f"hvdtape's own NCCL {version}; headers through {host.description}"
         self._host, self._is_elastic = host, is_elastic
+        self._functions = weakref.WeakValueDictionary[Hashable, Traced]()
         rank, size = int(host.engine.rank), host.engine.size
         self._group = nccl.NcclGroup(host.ledger.number, rank, size, may_abort=is_elastic)
         self._link = Link(self._group.number, gpu.device, itertools.cycle(range(_SLOTS)))
@@ -97,9 +101,9 @@ class NcclBackend(ProcessBackend):
                 healthy = ops.run("Settle", header.agreement(()), [self._group.number, False])
             header.end(healthy, Cost(calls=0))
 
-        key = (call, call.labels, call.order, is_horovod_style())
+        key = (call, call.labels, call.order, is_horovod_style(), logger.getEffectiveLevel())
         with tf.control_dependencies(ready):
-            return call_from(self.device, self.traces.get(key, lambda: as_one_op(agree)))
+            return self._call(key, agree)
 
     def conclude(self, checks: Checks, after: Sequence[tf.Operation], cost: Cost) -> None:
         def count() -> None:
@@ -109,7 +113,12 @@ class NcclBackend(ProcessBackend):
                     checks.order.pass_on(self.ledger.end_call(token, 0, cost))
 
         with tf.control_dependencies(after):
-            call_from(self.device, self.traces.get(cost, lambda: as_one_op(count)))
+            self._call(cost, count)
+
+    def _call(self, key: Hashable, add_ops: Callable[[], None]) -> tf.Operation:
+        """A model's layers make many equal calls, which need only one trace."""
+        function = self._functions[key] = self._functions.get(key) or as_one_op(add_ops)
+        return call_from(self.device, function)
 
     def _with_counts(self, checks: Checks, call: Call) -> Transport:
         """The host must wait for the GPU in any case, to learn how many rows there are."""

@@ -19,6 +19,10 @@ from hvdtape._communicator.wire import Wire
 _ROWS_EACH = 2
 
 
+class WrongValuesError(RuntimeError):
+    pass
+
+
 class _Case(NamedTuple):
     dtype: str
     start: Callable[[Wire, tf.Tensor], Pending[tf.Tensor]]
@@ -58,7 +62,7 @@ def check_handlers(backend: NcclBackend, exchange: Exchange) -> None:
     backend.settle()
     for member, names in enumerate(exchange("the check of NCCL", found)):
         if names:
-            raise RuntimeError(
+            raise WrongValuesError(
                 f"NCCL has given rank {member} wrong values in a test of {', '.join(names)}. Do "
                 "not train this way. Set HVDTAPE_NCCL=0 to use Horovod's NCCL instead, after "
                 "`hvdtape install-horovod --nccl`, and report this."
