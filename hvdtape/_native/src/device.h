@@ -40,7 +40,7 @@ class Device {
 #undef HVDTAPE_DECLARE
 
   // All communicators share the stream, so their kernels run in the order of their calls on every
-  // rank. Otherwise two of them could wait for each other. The mutex guards it and NCCL.
+  // rank. Otherwise two of them could wait for each other. The mutex guards the stream.
   std::mutex mutex;
   cuda::Stream side_stream = nullptr;
   cuda::Event inputs_ready = nullptr;

@@ -51,7 +51,7 @@ NcclGroup::NcclGroup(std::shared_ptr<Ledger> ledger, int rank, int size, bool ma
     : ledger_(std::move(ledger)), rank_(rank), size_(size), may_abort_(may_abort) {}
 
 void NcclGroup::connect(const nccl::UniqueId& id) {
-  const std::scoped_lock lock(device_.mutex);
+  const std::scoped_lock lock(comm_mutex_);
   const Device::Current current(device_);
   nccl::Config config{.blocking = may_abort_ ? 0 : 1};
   ledger_->begin_transfer(false);  // The watchdog then sees a rank that never connects.
@@ -74,7 +74,7 @@ void NcclGroup::start(int64_t slot_number, std::span<const Transfer> transfers, 
   const Transfer& first = transfers.front();
   const bool is_check = first.kind == Kind::kCheck;
   try {
-    if (const auto failure = known_failure()) throw Error(Code::kUnknown, *failure);
+    throw_if_known_to_fail();
     // Before NCCL is called, since its first use of a link blocks until the peer comes.
     ledger_->begin_transfer(!is_check);
     HVDTAPE_CUDA(device_, cuEventRecord, device_.inputs_ready, stream);
@@ -115,6 +115,8 @@ void NcclGroup::done(int64_t slot_number, cuda::Stream stream,
 }
 
 void NcclGroup::launch(std::span<const Transfer> transfers) {
+  const std::scoped_lock lock(comm_mutex_);
+  throw_if_known_to_fail();  // It may just have been aborted.
   HVDTAPE_NCCL(ncclGroupStart);
   try {
     for (const Transfer& transfer : transfers) enqueue(transfer);
@@ -189,7 +191,7 @@ void NcclGroup::check(int result, const char* function) {
 
 void NcclGroup::await(int result, const char* function) {
   while (result == nccl::kInProgress) {
-    if (const auto failure = known_failure()) throw Error(Code::kUnknown, *failure);
+    throw_if_known_to_fail();
     std::this_thread::yield();
     HVDTAPE_NCCL(ncclCommGetAsyncError, comm_, &result);
   }
@@ -204,7 +206,7 @@ bool NcclGroup::settle(std::chrono::milliseconds patience) {
 
 std::optional<std::string> NcclGroup::find_failure() {
   // A thread that is inside NCCL finds the failure by itself.
-  if (const std::unique_lock lock(device_.mutex, std::try_to_lock); lock && comm_ != nullptr) {
+  if (const std::unique_lock lock(comm_mutex_, std::try_to_lock); lock && comm_ != nullptr) {
     int result = nccl::kSuccess;
     device_.ncclCommGetAsyncError(comm_, &result);
     if (result != nccl::kSuccess && result != nccl::kInProgress) {
@@ -215,7 +217,12 @@ std::optional<std::string> NcclGroup::find_failure() {
 }
 
 void NcclGroup::throw_if_failed() {
-  if (const auto failure = find_failure()) throw Error(Code::kUnknown, *failure);
+  find_failure();
+  throw_if_known_to_fail();
+}
+
+void NcclGroup::throw_if_known_to_fail() {
+  if (const auto failure = known_failure()) throw Error(Code::kUnknown, *failure);
 }
 
 void NcclGroup::record_failure(const std::string& failure) {
@@ -230,7 +237,7 @@ std::optional<std::string> NcclGroup::known_failure() {
 
 void NcclGroup::abort() {
   record_failure("A collective of NCCL failed: it was aborted, because a rank is lost");
-  const std::scoped_lock lock(device_.mutex);
+  const std::scoped_lock lock(comm_mutex_);
   const Device::Current current(device_);
   if (comm_ != nullptr) device_.ncclCommAbort(std::exchange(comm_, nullptr));
 }
@@ -238,7 +245,7 @@ void NcclGroup::abort() {
 void NcclGroup::close() {
   if (known_failure()) abort();  // Destroying it would wait for kernels that never end.
   record_failure("This communicator has been closed.");
-  const std::scoped_lock lock(device_.mutex);
+  const std::scoped_lock lock(device_.mutex, comm_mutex_);
   const Device::Current current(device_);
   if (comm_ != nullptr) device_.ncclCommDestroy(std::exchange(comm_, nullptr));
   for (const auto& [number, slot] : slots_) device_.cuEventDestroy_v2(slot.ended);

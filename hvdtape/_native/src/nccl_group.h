@@ -79,6 +79,7 @@ class NcclGroup {
   void alltoall(const Transfer& transfer);
   void check(int result, const char* function);
   void await(int result, const char* function);
+  void throw_if_known_to_fail();
   void record_failure(const std::string& failure);
   std::optional<std::string> known_failure();
 
@@ -87,9 +88,13 @@ class NcclGroup {
   int rank_, size_;
   bool may_abort_;
 
-  // The device's mutex guards these.
-  nccl::Comm comm_ = nullptr;
+  // The device's mutex guards them.
   std::map<std::int64_t, Slot> slots_;
+
+  // No call of CUDA's is made under this one. Those block once a stuck GPU's queue is full, and
+  // would then keep `abort` from freeing it.
+  std::mutex comm_mutex_;
+  nccl::Comm comm_ = nullptr;
 
   std::mutex failure_mutex_;
   std::optional<std::string> failure_;
