@@ -61,8 +61,8 @@ class Watchdog:
         end_calls: Callable[[], None],
         find_failure: Callable[[], str | None],
     ) -> None:
-        """`polls` are more checks to run about once a second, away from the training step. They
-        get a thread of their own, because a stuck XLA program locks the variables they read."""
+        """`polls` are more checks to run about once a second, away from the training step. Each
+        gets a thread of its own, because a stuck XLA program locks the variables that one reads."""
         self.leave: Callable[[str], NoReturn] | None = None
         """Ends this rank alone. While it is set, a stall fails the collectives and not the job."""
         self._engine = engine
@@ -71,7 +71,6 @@ class Watchdog:
         self._end_calls = end_calls
         self._find_failure = find_failure
         self._timeout = timeout
-        self._polls = list(polls)
         self._calls_elsewhere = calls_elsewhere
         self._calls_seen = 0
         self._signs_of_life: dict[int, int] = {}
@@ -80,7 +79,10 @@ class Watchdog:
         self._tick = min(1.0, self._warn_after / 10)
         self._threads = [
             threading.Thread(target=self._watch, name="hvdtape-watchdog", daemon=True),
-            threading.Thread(target=self._poll, name="hvdtape-checks", daemon=True),
+            *(
+                threading.Thread(target=self._poll, args=[poll], name="hvdtape-checks", daemon=True)
+                for poll in polls
+            ),
         ]
         for thread in self._threads:
             thread.start()
@@ -111,14 +113,12 @@ class Watchdog:
             elif is_due and actions[0][1](now, elapsed):
                 del actions[0]
 
-    def _poll(self) -> None:
-        while not self._stopped.wait(self._tick):
-            for poll in list(self._polls):
-                try:
-                    poll()
-                except Exception:
-                    logger.exception("A background check failed, and will not run again.")
-                    self._polls.remove(poll)
+    def _poll(self, poll: Callable[[], None]) -> None:
+        try:
+            while not self._stopped.wait(self._tick):
+                poll()
+        except Exception:
+            logger.exception("A background check failed, and will not run again.")
 
     def _is_work_elsewhere(self, now: Position, elapsed: float, is_due: bool) -> bool:
         """It is no stall if a missing rank is getting on in another process set. That rank says

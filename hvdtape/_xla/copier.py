@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.placement import is_outside_xla
-from hvdtape._communicator.programs import is_in_program
 from hvdtape._xla.graphs import controls_of
+from hvdtape._xla.overlap import Stretch
 
 
 class Copier:
@@ -31,22 +31,37 @@ class Copier:
                 self.record([old.op], [made := _duplicate(old.op, [])], [old], made.outputs)
         return self._tensors[old.ref()]
 
-    def copy(self, op: tf.Operation) -> tf.Operation:
+    def copy(self, op: tf.Operation, token: tf.Tensor | None = None) -> tf.Operation:
         inputs = [self.tensor(tensor) for tensor in op.inputs]
-        # XLA orders ops by their data alone, and every rank must launch its collectives alike.
-        is_collective = is_in_program(op.name)
-        if is_collective and self._token is not None:
-            inputs[0] = self._token
+        if token is not None:
+            inputs[0] = token
         with tf.control_dependencies(self.controls([op])), tf.device(op.device):
             made = _duplicate(op, inputs)
-        self._token = made.outputs[0] if is_collective else self._token
         self.record([op], [made], op.outputs, made.outputs)
         return made
 
-    def hold_back(self, old: tf.Tensor) -> None:
-        """From now on, what reads it waits for the custom calls that have been copied."""
-        self._token, held = compat.optimization_barrier([self._token, self.tensor(old)])
-        self.record([], [], [old], [held])
+    def copy_stretch(self, stretch: Stretch) -> None:
+        """XLA orders ops by their data alone, so a token passes through all the custom calls."""
+        if stretch.held_back is not None:
+            self.record(
+                [], [], [stretch.held_back], self._with_token([self.tensor(stretch.held_back)])
+            )
+        for op in stretch.ops:
+            self.copy(op)
+        if handles := list(map(self.tensor, stretch.updated)):
+            specs = map(compat.variable_spec, stretch.updated)
+            values = [
+                tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype)
+                for handle, spec in zip(handles, specs, strict=True)
+            ]
+            for handle, value in zip(handles, self._with_token(values), strict=True):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        if stretch.call:
+            self._token = self.copy(stretch.call, self._token).outputs[0]
+
+    def _with_token(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        self._token, *same = compat.optimization_barrier([self._token, *tensors])
+        return same
 
     def controls(self, ops: Iterable[tf.Operation]) -> list[tf.Operation]:
         """The copies of what these wait for."""

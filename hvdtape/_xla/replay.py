@@ -46,15 +46,12 @@ def replay(
 
 
 def _compile(copier: Copier, stage: Stage, after: Sequence[tf.Operation]) -> tf.Operation:
-    ops, outputs, overlap = stage.compiled, stage.results, plan_overlap(stage.compiled)
+    ops, outputs, stretches = stage.compiled, stage.results, plan_overlap(stage.compiled)
 
     def hvdtape_segment() -> list[tf.Tensor]:
         inner = copier.nested()
-        for stretch in overlap.stretches:
-            if stretch.held_back is not None:
-                inner.hold_back(stretch.held_back)
-            for op in stretch.ops:
-                inner.copy(op)
+        for stretch in stretches:
+            inner.copy_stretch(stretch)
         return [inner.tensor(tensor) for tensor in outputs]
 
     def program() -> tuple[list[tf.Tensor], tf.Operation]:
@@ -63,7 +60,7 @@ def _compile(copier: Copier, stage: Stage, after: Sequence[tf.Operation]) -> tf.
             return _call(hvdtape_segment, jit_compile=True)
 
     with tf.control_dependencies(copier.controls(ops)):
-        results, call = programs.launch(ops, overlap.chain, program)
+        results, call = programs.launch(ops, [stretch.call for stretch in stretches[:-1]], program)
     copier.record(ops, [call], outputs, results)
     return call
 

@@ -16,7 +16,10 @@ hvd.init()
 hvd.barrier()
 recorder = Recorder()
 recorder.start()
-with mock.patch.object(hvd, "assert_in_sync"), mock.patch.object(DriftCheck, "_compare"):
+with (
+    mock.patch.object(hvd, "assert_in_sync"),
+    mock.patch.object(DriftCheck, "_compare", return_value=None),
+):
     found = runpy.run_path(sys.argv[0], run_name="__main__")
 shape, steps = recorder.stop(), found["steps"] * found["arguments"].epochs
 wire_bytes = steps * 2 * found["model"].count_params()

@@ -210,9 +210,7 @@ class NcclBackend(ProcessBackend):
 class NcclWire(Wire):
     # A wave costs one launch. Awaiting one holds up the backward pass if the link is slow, so that
     # is done only to save much memory.
-    pacing = Pacing(
-        most_waves=32, waves_under_way=2, bytes_under_way=128 << 20, closes_buckets=True
-    )
+    pacing = Pacing(most_waves=32, waves_under_way=2, bytes_under_way=64 << 20, closes_buckets=True)
 
     @property
     def sums_float16(self) -> bool:
