@@ -1,10 +1,8 @@
 # From the top of the checkout: docker build -f docker/gpu.Dockerfile -t hvdtape:gpu .
-# CUDA's and NCCL's libraries come with TensorFlow, so only the build needs the toolkit.
-ARG BUILD_IMAGE=nvidia/cuda:12.9.1-devel-ubuntu24.04
+# CUDA's and NCCL's libraries come with TensorFlow, so no stage needs the toolkit.
 ARG BASE_IMAGE=nvidia/cuda:12.9.1-base-ubuntu24.04
 
-FROM ${BUILD_IMAGE} AS build
-ARG HOROVOD_BUILD_CUDA_CC_LIST=70,75,80,86,89,90
+FROM ${BASE_IMAGE} AS build
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates g++ make python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/* \
@@ -13,7 +11,8 @@ ENV PATH=/opt/venv/bin:$PATH PIP_CONSTRAINT=/source/docker/constraints.txt PIP_N
 COPY docker/constraints.txt /source/docker/
 COPY LICENSE README.md pyproject.toml setup.py /source/
 COPY hvdtape /source/hvdtape
-RUN pip install --no-cache-dir "/source[cuda,openmpi,examples]" && hvdtape install-horovod --nccl
+# Horovod is there for horovodrun and elastic jobs. It carries no gradient.
+RUN pip install --no-cache-dir "/source[cuda,openmpi,examples]" && hvdtape install-horovod
 
 FROM ${BASE_IMAGE}
 # NCCL looks for the InfiniBand libraries as it starts, and without them falls back on TCP.

@@ -43,6 +43,7 @@ plugins:
 nav:
   - Overview: README.md
   - docs/install.md
+  - docs/gpus.md
   - docs/terms.md
   - Tutorial: docs/tutorial.md
   - docs/custom-loops.md
@@ -65,4 +66,5 @@ nav:
   - docs/api-horovod.md
   - docs/tested.md
   - Internals: docs/internals.md
+  - CHANGELOG.md
   - CONTRIBUTING.md

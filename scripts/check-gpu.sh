@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Runs `doctor`, the ranks' suite and the step benchmark over NCCL on this host. One GPU is enough.
-# It takes the active environment, which needs the `dev` extra and Horovod with NCCL.
+# It takes the active environment, which needs the `cuda` and `dev` extras.
+# With HVDTAPE_NCCL=0, and Horovod built with `--nccl`, it checks that path instead.
 # Arguments go to `hvdtape bench --step`, as in `check-gpu.sh small`.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
 require nvidia-smi mpirun
 gpus=$(nvidia-smi --list-gpus | wc -l)
-export HVDTAPE_BACKEND=horovod
 
 echo "With the settings that users get, a rank to each GPU"
 unset TF_FORCE_GPU_ALLOW_GROWTH TF_DEVICE_MIN_SYS_MEMORY_IN_MB
@@ -28,11 +28,11 @@ fi
 report=$("${launch[@]}" python -m hvdtape doctor) || { echo "$report" && exit 1; }
 echo "$report"
 grep --quiet "^GPU .*every collective is right" <<<"$report"
+grep --quiet --extended-regexp "^path +(hvdtape's own NCCL|the NCCL of Horovod)" <<<"$report"
 
-# One job for each file, the largest first. The tests compare to 1e-6, which TensorFloat-32 misses.
+# One job for each file, the largest first.
 find tests/ranks -name 'test_*.py' -printf '%s %p\n' | sort --numeric-sort --reverse | cut -d' ' -f2 |
-    NVIDIA_TF32_OVERRIDE=0 TEST_RANKS=2 TEST_ENGINE=horovod-mpi \
-        xargs --max-args 1 --max-procs "$((($(nproc) + 1) / 2))" \
+    TEST_RANKS=2 xargs --max-args 1 --max-procs "$((($(nproc) + 1) / 2))" \
         "${launch[@]}" python -m pytest -xsq -W ignore -p no:cacheprovider
 
 echo "All GPU checks passed."

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds Horovod with NCCL as the GPU image does, imports it, and runs the tests on it.
+# Builds Horovod with its own NCCL path, imports it, and runs the tests on it.
 # It needs no GPU. Without HOROVOD_CUDA_HOME, it fetches CUDA 12 with micromamba.
 # Arguments go to pytest.
 # shellcheck source=scripts/common.sh

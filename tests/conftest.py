@@ -1,6 +1,10 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+if "TEST_NCCL" in os.environ:
+    from tests.gpu import stand_in
+
+    stand_in.install()
 
 # These need ranks or devices from the start, so test_launches.py runs them.
 _NEEDS = {"ranks": "TEST_RANKS", "strategies": "TEST_STRATEGY", "keras2": "TEST_RANKS"}

@@ -52,6 +52,16 @@ def test_nccl_on_its_stand_in(engine, hosts, markers):
     run_suite(engine, len(hosts), "tests/ranks", markers, TEST_HOSTS=hosts, **libraries.stand_in())
 
 
+@slow
+@needs_own_nccl
+@pytest.mark.parametrize(
+    ("suite", "variables"),
+    [("keras2", {"TF_USE_LEGACY_KERAS": "1"}), ("strategies", {"TEST_STRATEGY": "mirrored:2"})],
+)
+def test_the_other_suites_on_the_stand_in_for_nccl(suite, variables):
+    run_suite("mpi4py", 2, f"tests/{suite}", "not slow", **variables, **libraries.stand_in())
+
+
 @needs_own_nccl
 @pytest.mark.parametrize(
     ("engine", "hosts", "markers"),

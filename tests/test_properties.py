@@ -215,3 +215,13 @@ def test_each_value_has_one_owner_and_no_rank_much_more_than_its_share(sizes, ta
         loads[part.owner] += piece.size * weights[piece.whole].state / weights[piece.whole].size
     assert reached == [weight.size for weight in weights]
     assert loads.max() <= 1.1 * loads.mean()
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=40), st.integers(1, 20_000))
+@settings(derandomize=True, deadline=None)
+def test_a_bucket_that_closes_with_its_wave_spans_less_than_one(sizes, wave_bytes):
+    items = [Item(size, 4, "float32") for size in sizes]
+    buckets = plan_buckets(items, 16_000, wave_bytes=wave_bytes)
+    assert sorted(p.tensor for bucket in buckets for p in bucket.pieces) == [*range(len(sizes))]
+    for first, *_, last in (bucket.pieces for bucket in buckets if len(bucket.pieces) > 1):
+        assert 4 * sum(sizes[last.tensor : first.tensor]) < wave_bytes

@@ -32,7 +32,7 @@ print("built with", ", ".join(name for name in built if built[name]))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nccl", action="store_true", help="reduce GPU tensors with NCCL")
+    parser.add_argument("--nccl", action="store_true", help="also build Horovod's own NCCL path")
     parser.add_argument("--force", action="store_true", help="build even if a wheel is cached")
     parser.add_argument(
         "--cache-dir",

@@ -198,8 +198,8 @@ class ProcessCommunicator(Communicator):
             self.engine.roll_call.close()
         # Once one rank has stopped Horovod, that may end MPI on all, so none may still use it.
         self.exchange(SHUTDOWN, b"")
-        self._drop_traces()
         with self.ledger.waiting(SHUTDOWN.name, begins=False):
+            self._drop_traces()
             self.engine.shutdown()
         self._watchdog.stop()
 

@@ -11,10 +11,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from tests.gpu import stand_in
 
-if "TEST_NCCL" in os.environ:
-    stand_in.install()
 hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)), process_sets="dynamic")
 assert hvd.size() == int(os.environ["TEST_RANKS"])
 if hosts := os.environ.get("TEST_HOSTS"):  # A letter for each rank.

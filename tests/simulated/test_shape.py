@@ -19,9 +19,9 @@ WARM_UP = STEPS = 2
 slow = pytest.mark.slow
 
 
-def network(policy="float32", norm=None):
+def network(policy="float32", norm=None, depth=LAYERS):
     layers = [keras.Input((WIDTH,))]
-    for _ in range(LAYERS):
+    for _ in range(depth):
         layers.append(keras.layers.Dense(WIDTH, activation="tanh", dtype=policy))
         layers += [norm(dtype=policy)] if norm else []
     return keras.Sequential(layers)
@@ -36,8 +36,8 @@ class Recorded(Exception):
     """It ends `fit` before that compares the ranks' weights, which are garbage here."""
 
 
-def fit(prepare, policy="float32", accumulation=None, norm=None):
-    recorder, model = Recorder(), network(policy, norm)
+def fit(prepare, policy="float32", accumulation=None, norm=None, depth=LAYERS, batch=ROWS):
+    recorder, model = Recorder(), network(policy, norm, depth)
 
     def recording(stock, numbers):
         def step(iterator):
@@ -53,7 +53,7 @@ def fit(prepare, policy="float32", accumulation=None, norm=None):
         model.train_function = recording(model.train_function, itertools.count())
 
     model.compile(optimizer(policy, accumulation), "mse")
-    rows = np.full((ROWS, WIDTH), hvd.rank(), "float32")
+    rows = np.full((batch, WIDTH), hvd.rank(), "float32")
     callback = keras.callbacks.LambdaCallback(on_epoch_begin=begin)
     data = tf.data.Dataset.from_tensors((rows, rows)).repeat(WARM_UP + STEPS + 2)
     with pytest.raises(Recorded) as ended:
@@ -141,6 +141,12 @@ def test_loss_scaling_and_accumulation(options):
     assert_as_stock(ours, stock_fit(**options))
     assert_leaves_during_the_backward_pass(ours, reductions)
     assert ours.collectives["allreduce", FLOAT16] == reductions * WEIGHT_BYTES // 2
+
+
+@slow
+def test_a_model_whose_weights_outweigh_its_activations_holds_few_gradients():
+    options = {"depth": 96, "batch": 8}
+    assert_as_stock(fit(hvd.distribute, **options), stock_fit(**options))
 
 
 def test_synchronised_batch_norm_takes_a_message_each_way_and_no_cut():

@@ -15,8 +15,10 @@ from hvdtape._communicator.locality import Exchange
 from hvdtape._communicator.pending import Pending
 from hvdtape._communicator.programs import ProgramCall
 from hvdtape._communicator.wire import Wire
+from hvdtape._native import ops
 
 _ROWS_EACH = 2
+_FLAG = "a flag for the host"
 
 
 class WrongValuesError(RuntimeError):
@@ -43,10 +45,12 @@ def check_handlers(backend: NcclBackend, exchange: Exchange) -> None:
         started = [case.start(wire, own) for case, own in zip(chosen.values(), inputs, strict=True)]
         return [pending.done() for pending in started]
 
-    def in_xla(*inputs: tf.Tensor) -> list[tf.Tensor]:
+    def in_xla(flag: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
         allow_splitting()
         transport = backend.program_transport(ProgramCall(backend))
-        return send(backend.wire_over(transport, "check"), cases, *inputs)
+        results = send(backend.wire_over(transport, "check"), cases, *inputs)
+        transport.check(flag, backend.ledger.index(_FLAG))
+        return results
 
     def wrong(chosen: dict[str, _Case], run: Callable[..., list[tf.Tensor]]) -> list[str]:
         with tf.device(backend.device):
@@ -56,10 +60,16 @@ def check_handlers(backend: NcclBackend, exchange: Exchange) -> None:
         return [name for (name, c), found in pairs if not np.array_equal(found, c.expected)]
 
     specs = [tf.TensorSpec(values[rank, : c.rows].shape, c.dtype) for c in cases.values()]
-    found = [f"{name} under XLA" for name in wrong(cases, trace(in_xla, specs, jit_compile=True))]
+    program = trace(in_xla, [tf.TensorSpec([]), *specs], jit_compile=True)
+    found = [f"{name} under XLA" for name in wrong(cases, lambda *own: program(1.0, *own))]
     plain = cases | {"alltoall": _to_the_next_rank(values, rank)}
     found += wrong(plain, functools.partial(send, backend.wire("check"), plain))
     backend.settle()
+    found += [_FLAG] * (backend.ledger.read().refusal != _FLAG)
+    backend.ledger.dismiss_refusals()
+    with tf.device(backend.device):
+        (phase,) = ops.run_on_device("Recall", 0, [0, 7], [tf.constant(12, tf.int64)])
+    found += ["a counter"] * (int(phase) != 12 % 7)
     for member, names in enumerate(exchange("the check of NCCL", found)):
         if names:
             raise WrongValuesError(
