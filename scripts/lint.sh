@@ -9,7 +9,7 @@ ruff check .
 ruff format --check .
 mypy
 sources=(hvdtape/_native/src/*.cc tests/native/collectives.cc)
-clang-format --dry-run --Werror hvdtape/_native/src/*.{cc,h} tests/native/*.cc
+clang-format --dry-run --Werror hvdtape/_native/src/*.{cc,h} tests/{gpu,native}/*.cc
 printf '%s\0' "${sources[@]}" | xargs --null --max-procs "$(nproc)" --replace \
     clang-tidy --quiet {} -- -std=c++20 -Wall -Wextra -Ihvdtape/_native/src
 mkdocs build --strict --config-file docs/mkdocs.yml --site-dir "$work/site"

@@ -98,9 +98,10 @@ def test_a_wrong_sum_from_an_aborted_collective_is_not_kept(tmp_path, way):
 def test_a_rank_that_dies_within_nccl_leaves_no_sum_and_a_new_communicator(tmp_path, way, habit):
     options = ("--on-nccl", habit, "--last-rank-dies-in-step", 3)
     with Cluster(tmp_path, [A, B], *way, *options, timeout=1000, **libraries.stand_in()) as cluster:
-        assert cluster.wait_for_steps(1, count=5)[0]["step"] == 3
+        survivor, *_ = cluster.wait_for_steps(1, count=5)
+        assert survivor["step"] == 3
         since = time.time()
-        cluster.set_hosts([A, C])
+        cluster.set_hosts([survivor["host"], C])  # The driver orders the first hosts at random.
         cluster.wait_for_steps(2, since=since)
         assert "A collective of NCCL failed" in cluster.finish()
     assert_replayed(cluster, most_undone=0)

@@ -39,7 +39,8 @@ def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
     sources = {op: [t.op for t in op.inputs] if is_in_program(op.name) else needs(op) for op in ops}
     starts = collections.Counter(use_of(op) for op in calls if is_start(op))
     in_waves = {op for op in calls if starts[use_of(op)] > 1}
-    chain = _chain(ops, sources, in_waves)
+    # Only a reduction needs the same data on all ranks, which must all come to the same order.
+    chain = _chain(ops, sources, {op for op in in_waves if use_of(op).call.cost.reductions})
     updates = _early_updates(ops, sources, chain, in_waves)
     numbers = updates | {op: number for number, op in enumerate(chain)}
     for op in reversed(ops):

@@ -108,7 +108,11 @@ def test_a_format_that_is_asked_for_is_honoured(compression, bits):
     if ON_NCCL and compression == "bf16":
         pytest.skip("NCCL rounds at each addition, so it gets the finer float16")
     own = np.random.default_rng(RANK).uniform(1, 2, 1000).astype("float32")
-    mantissas = hvd.allreduce(own, compression=compression).numpy() * 2 ** (bits - 1)
+    mean = hvd.allreduce(own, compression=compression).numpy()
+    if ON_NCCL:  # It rounds the sum, which is divided in float32.
+        assert_close(mean * SIZE, (mean * SIZE).astype("float16"))
+        return
+    mantissas = mean * 2 ** (bits - 1)
     assert (mantissas % 1 == 0).all()
     assert (mantissas % 2 == 1).any()
 

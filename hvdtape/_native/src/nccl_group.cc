@@ -38,7 +38,7 @@ std::string describe(int result, const char* function) {
 }  // namespace
 
 nccl::UniqueId NcclGroup::make_id() {
-  Device& device = Device::get();
+  const Device& device = Device::get();
   const Device::Current current(device);
   nccl::UniqueId id{};
   if (const int result = device.ncclGetUniqueId(&id); result != nccl::kSuccess) {
