@@ -13,10 +13,10 @@ from hvdtape._job.process_sets import (
     remove_process_set,
 )
 from hvdtape._keras.fit.distribute import distribute
-from hvdtape._keras.layers.batch_norm import SyncBatchNormalization
 from hvdtape._keras.loading import load_model
 from hvdtape._keras.results import metric_result, predict
 from hvdtape._keras.verify.public import verify
+from hvdtape._public.batch_norm import SyncBatchNormalization
 from hvdtape._public.builds import (
     ccl_built,
     cuda_built,
@@ -29,8 +29,9 @@ from hvdtape._public.builds import (
     nccl_built,
     rocm_built,
 )
-from hvdtape._public.data import lockstep, shard, shard_files, unshard
+from hvdtape._public.data import shard, shard_files, unshard
 from hvdtape._public.exchanges import alltoall, grouped_reducescatter, reducescatter
+from hvdtape._public.lockstep import lockstep
 from hvdtape._public.objects import allgather_object, broadcast_object, broadcast_object_fn
 from hvdtape._public.optimizer import (
     DistributedOptimizer,

@@ -43,7 +43,7 @@ def init(
 ) -> None:
     """Joins the job that a launcher started. Without a launcher, the world has one rank.
 
-    Calling it again changes nothing.
+    Calling it again changes nothing, and raises if `comm` or `process_sets` would have to.
 
     Args:
         backend: "horovod" or "mpi". Defaults to HVDTAPE_BACKEND, then to Horovod where it is
@@ -75,7 +75,13 @@ def start(
     first_sets = _choose_sets(process_sets)
     obstacle_in_environment()  # A bad setting raises before the job starts.
     is_turned_off()
+    rendezvous.require_secret()
     if current.is_initialized():
+        if comm and not _is_the_job(comm):
+            raise ValueError(
+                f"hvd.init has run with other ranks than comm={comm!r}. Pass `comm` to its first "
+                "call, or use hvd.add_process_set."
+            )
         if missing := [found for found in first_sets if found not in current.job().sets]:
             raise ValueError(f"hvd.init has run without {missing}. Use hvd.add_process_set.")
         return
@@ -89,11 +95,15 @@ def start(
         begin = functools.partial(_start_engine, launcher, backend, timeout, world, has_sets)
         engine = job.membership.join(begin) if job.membership else begin()
         lifecycle.connect(job, engine, communicate_alone or job.membership is not None)
+    elif comm and not _is_the_job(comm):
+        raise ValueError(
+            f"comm={comm!r} has other ranks, but no launcher that hvdtape knows has started this "
+            "process. Start the job with mpirun, horovodrun or srun."
+        )
     sets.global_process_set.ranks = list(range(job.topology.size))
     sets.global_process_set.mpi_comm = world
     lifecycle.install(job)
     if job.topology.rank == 0:
-        rendezvous.warn_if_open()
         warn_if_untested()
     devices.set_up(job.topology, has_nccl=bool(job.engine and job.engine.has_nccl))
     if first_sets:
@@ -126,6 +136,21 @@ def _choose_sets(given: ProcessSets) -> list[sets.ProcessSet]:
             f'process_sets={given!r} cannot be used. Pass a list of hvd.ProcessSet, or "dynamic".'
         )
     return found
+
+
+def _is_the_job(comm: "Sequence[int] | MPI.Intracomm") -> bool:
+    """Whether it has the processes that the job has, in their order."""
+    is_list = isinstance(comm, Iterable)
+    if not (find_launcher() and current.is_initialized()):
+        return list(comm) == [0] if is_list else getattr(comm, "size", 0) == 1  # type: ignore[arg-type]
+    if (world := sets.global_process_set.mpi_comm) is None and is_list:
+        return list(comm) == sets.global_process_set.ranks  # type: ignore[arg-type]
+    everyone = load_mpi().COMM_WORLD
+
+    def launched(found: "MPI.Intracomm") -> list[int]:
+        return found.group.Translate_ranks(range(found.size), everyone.group)
+
+    return (list(comm) if is_list else launched(comm)) == launched(world or everyone)  # type: ignore[arg-type]
 
 
 def _choose_world(comm: Comm, launcher: Launcher) -> "MPI.Intracomm | None":

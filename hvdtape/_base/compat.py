@@ -12,7 +12,10 @@ import enum
 import functools
 import gc
 import importlib
+import random
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import keras
@@ -53,6 +56,9 @@ TABLE = {
     "tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def": Use.IMPORTED,
     "tensorflow.python.eager.record.could_possibly_record": Use.IMPORTED,
     "tensorflow.python.eager.context.context": Use.IMPORTED,
+    "tensorflow.python.eager.imperative_grad.imperative_grad": Use.IMPORTED,
+    "tensorflow.python.framework.op_callbacks.add_op_callback": Use.IMPORTED,
+    "tensorflow.python.framework.op_callbacks.remove_op_callback": Use.IMPORTED,
     "tensorflow.python.eager.record.should_record_backprop": Use.IMPORTED,
     "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
     "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
@@ -63,6 +69,9 @@ TABLE = {
     "tensorflow.python.ops.handle_data_util.copy_handle_data": Use.IMPORTED,
     "tensorflow.python.ops.handle_data_util.get_resource_handle_data": Use.IMPORTED,
     "tensorflow.python.ops.resource_variable_ops.ResourceVariable": Use.IMPORTED,
+    "tensorflow.core.protobuf.struct_pb2.StructuredValue": Use.IMPORTED,
+    "tensorflow.python.saved_model.nested_structure_coder.decode_proto": Use.IMPORTED,
+    "tensorflow.python.saved_model.nested_structure_coder.encode_structure": Use.IMPORTED,
     "tensorflow.python.saved_model.save_context.in_save_context": Use.IMPORTED,
     "tensorflow.python.saved_model.save_context.save_context": Use.IMPORTED,
     "tensorflow.python.checkpoint.tensor_callable.Callable": Use.IMPORTED,
@@ -72,10 +81,15 @@ TABLE = {
     "CollectiveLauncher._next_instance_key": Use.READ,
     "ConcreteFunction._call_flat": Use.READ,
     "Context._rng": Use.OPTIONAL,
+    "Context._seed": Use.REPLACED,
     "CrossDeviceOps._launchers": Use.READ,
     "Dataset._batch_size": Use.OPTIONAL,
     "Dataset._buffer_size": Use.READ,
+    "Dataset._deterministic": Use.READ,
+    "Dataset._drop_remainder": Use.READ,
+    "Dataset._filename": Use.READ,
     "Dataset._flat_structure": Use.READ,
+    "Dataset._functions": Use.READ,
     "Dataset._inputs": Use.READ,
     "Dataset._reshuffle_each_iteration": Use.READ,
     "Dataset._seed": Use.READ,
@@ -85,17 +99,21 @@ TABLE = {
     "Graph._add_function_recursive": Use.READ,
     "Graph._create_op_internal": Use.READ,
     "Graph._get_function": Use.READ,
+    "Graph.seed": Use.REPLACED,
     "Iterator._iterator_resource": Use.READ,
     "Operation._add_control_input": Use.READ,
     "Operation._control_outputs": Use.READ,
     "Operation._set_attr": Use.READ,
+    "Strategy._extended": Use.REPLACED,
     "StrategyExtended._cross_device_ops": Use.READ,
     "Tensor._keras_mask": Use.OPTIONAL,
     "TypeSpec._value_specs": Use.OPTIONAL,
+    "Variable._handle": Use.READ,
     "Variable._restore_from_tensors": Use.READ,
     "Variable._serialize_to_tensors": Use.READ,
     "Variable._unique_id": Use.READ,
     "Variable._value": Use.REPLACED,
+    "Variable.assign": Use.REPLACED,
     "BatchNormalization._moments": Use.REPLACED,
     "Callback.on_train_batch_begin": Use.REPLACED,
     "Callback.on_train_batch_end": Use.REPLACED,
@@ -103,8 +121,7 @@ TABLE = {
     "CompileLoss._flat_losses": Use.OPTIONAL,
     "CompileLoss.build": Use.REPLACED,
     "CompileLoss.flat_losses": Use.READ,
-    "CompileMetrics._user_metrics": Use.OPTIONAL,
-    "CompileMetrics._user_weighted_metrics": Use.OPTIONAL,
+    "CompileMetrics.build": Use.REPLACED,
     "DataAdapter._dataset": Use.OPTIONAL,
     "DataAdapter._inputs": Use.OPTIONAL,
     "DataAdapter._shuffle": Use.READ,
@@ -119,6 +136,9 @@ TABLE = {
     "Layer._non_trainable_variables": Use.READ,
     "Layer.call": Use.REPLACED,
     "Loss.call": Use.REPLACED,
+    "MeanMetricWrapper._fn": Use.READ,
+    "MeanMetricWrapper._fn_kwargs": Use.READ,
+    "Metric.reset_state": Use.REPLACED,
     "Metric.result": Use.REPLACED,
     "Metric.update_state": Use.REPLACED,
     "Model._compile_loss": Use.READ,
@@ -127,9 +147,12 @@ TABLE = {
     "Model._get_metrics_result_or_logs": Use.REPLACED,
     "Model._initial_epoch": Use.REPLACED,
     "Model._maybe_symbolic_build": Use.OPTIONAL,
+    "Model._loss_tracker": Use.OPTIONAL,
+    "Model._operations": Use.OPTIONAL,
     "Model._symbolic_build": Use.READ,
     "Model.evaluate": Use.REPLACED,
     "Model.fit": Use.REPLACED,
+    "Model.get_compile_config": Use.REPLACED,
     "Model.make_test_function": Use.REPLACED,
     "Model.make_train_function": Use.REPLACED,
     "Model.predict_function": Use.REPLACED,
@@ -145,7 +168,10 @@ TABLE = {
     "Optimizer._clip_gradients": Use.REPLACED,
     "Optimizer._distribution_strategy": Use.READ,
     "Optimizer._exclude_from_weight_decay": Use.OPTIONAL,
+    "Optimizer._get_current_learning_rate": Use.REPLACED,
     "Optimizer._lookup_dependency": Use.REPLACED,
+    "Optimizer._overwrite_model_variables_with_average_value": Use.READ,
+    "Optimizer._update_model_variables_moving_average": Use.READ,
     "Optimizer._model_variables_moving_average": Use.OPTIONAL,
     "Optimizer._trackable_children": Use.REPLACED,
     "Optimizer._trainable_variables_indices": Use.READ,
@@ -278,6 +304,39 @@ def a_tape_watches(tensors: Sequence[tf.Tensor]) -> bool:
     return bool(_load("tensorflow.python.eager.record.should_record_backprop")(list(tensors)))
 
 
+def backward_pass() -> tuple[list[tf.Tensor], bool] | None:
+    """If a tape is computing gradients: its targets, and whether any source is a variable."""
+    code = _load("tensorflow.python.eager.imperative_grad.imperative_grad").__code__
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    targets, sources = (frame.f_locals[name] for name in code.co_varnames[1:3])
+    return list(targets), any(source.dtype == tf.resource for source in sources)
+
+
+@contextlib.contextmanager
+def seeing_ops(see: Callable[[str, Sequence[object], Sequence[tf.Tensor]], None]) -> Iterator[None]:
+    """It gets the type, the inputs and the results of each op that this thread runs or traces."""
+
+    def callback(
+        kind: str,
+        inputs: Sequence[object],
+        _: object,
+        results: Sequence[tf.Tensor],
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        see(kind, inputs, results)
+
+    _load("tensorflow.python.framework.op_callbacks.add_op_callback")(callback)
+    try:
+        yield
+    finally:
+        _load("tensorflow.python.framework.op_callbacks.remove_op_callback")(callback)
+
+
 def stop_recording() -> contextlib.AbstractContextManager[None]:
     return _load("tensorflow.python.eager.record.stop_recording")()
 
@@ -290,6 +349,14 @@ def reading_local_copies() -> contextlib.AbstractContextManager[None]:
     """In this context, reading a strategy's variable does not wait for the other workers."""
     saving = _load("tensorflow.python.saved_model.save_context.save_context")
     return saving(tf.saved_model.SaveOptions())
+
+
+@contextlib.contextmanager
+def as_one_replica(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Outside its scope. Its variables act as their first copies, and it counts one replica."""
+    plain = get(tf.distribute.get_strategy(), "Strategy._extended")
+    with reading_local_copies(), replacing(strategy, "Strategy._extended", plain):
+        yield
 
 
 def is_saving() -> bool:
@@ -314,14 +381,16 @@ def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence
     return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
 
 
-def instances_of(kind: type) -> list[Any]:
+def instances_of(kind: type | tuple[type, ...], frozen_too: bool = True) -> list[Any]:
     """Searches the heap, which is slow. It is only for the links that the frameworks lack: from a
     variable to its layer, and from a graph to its `tf.function`."""
-    is_frozen = gc.get_freeze_count() > 0
+    is_frozen = frozen_too and gc.get_freeze_count() > 0
     if is_frozen:  # Python lists no frozen object. Garbage must not be frozen with them afterwards.
         gc.collect()
         gc.unfreeze()
-    found = [item for item in gc.get_objects() if issubclass(type(item), kind)]
+    objects = gc.get_objects()
+    kinds = {found for found in set(map(type, objects)) if issubclass(found, kind)}
+    found = [item for item in objects if type(item) in kinds]
     if is_frozen:
         gc.freeze()
     return found
@@ -332,6 +401,11 @@ def forget_traces_that_use(variable: tf.Variable) -> None:
     for cache in instances_of(kind):
         if any(t is variable.handle for trace in cache.values() for t in trace.captured_inputs):
             cache.clear()
+
+
+def is_eager(variable: tf.Variable) -> bool:
+    """Whether it is whole, and belongs to no graph."""
+    return hasattr(vars(variable).get(_name("Variable._handle")), "numpy")
 
 
 def creation_number(variable: tf.Variable) -> int:
@@ -461,6 +535,17 @@ def owned_iterator_class() -> type:
     return _load("tensorflow.python.data.ops.iterator_ops.OwnedIterator")
 
 
+def encode_specs(specs: object) -> bytes:
+    """A nest of `TypeSpec`s, as a SavedModel holds it."""
+    encode = _load("tensorflow.python.saved_model.nested_structure_coder.encode_structure")
+    return bytes(encode(specs).SerializeToString())
+
+
+def decode_specs(encoded: bytes) -> Any:
+    message = _load("tensorflow.core.protobuf.struct_pb2.StructuredValue").FromString(encoded)
+    return _load("tensorflow.python.saved_model.nested_structure_coder.decode_proto")(message)
+
+
 def row_gatherer(arrays: object) -> Callable[[tf.Tensor], object]:
     """Takes rows by their indices, from arrays that are converted as `fit` converts them."""
     module = "keras.src.trainers.data_adapters.array_slicing"
@@ -524,6 +609,13 @@ def is_inside_another_optimizer(optimizer: keras.Optimizer) -> bool:
 def optimizer_strategy(optimizer: keras.Optimizer) -> tf.distribute.Strategy:
     """The strategy in whose scope the optimizer was made."""
     return get(optimizer, "Optimizer._distribution_strategy")
+
+
+def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """The optimizers that really update variables."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return leaves(optimizer.inner_optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer]))
 
 
 def built_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
@@ -688,6 +780,11 @@ def masked_weights(weights: tf.Tensor | None, mask: tf.Tensor | None) -> tf.Tens
     return _load("keras.src.losses.loss.apply_mask")(weights, mask, "float32", "sum")
 
 
+def is_constructed(layer: keras.Layer) -> bool:
+    """The heap also holds layers whose constructor has raised."""
+    return _name("Layer._non_trainable_variables") in vars(layer)
+
+
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
     return list(get(model, "Layer._flatten_layers")())
 
@@ -716,19 +813,31 @@ def record_saved_values(
     return groups
 
 
-def compiled_metrics(model: keras.Model) -> list[object]:
-    """As the user gave them to `compile`."""
-    holder = get(model, "Model._compile_metrics")
-    return [
-        get(holder, f"CompileMetrics.{name}")
-        for name in ("_user_metrics", "_user_weighted_metrics")
-    ]
+def operations_of(model: keras.Layer) -> list[object]:
+    """Of a functional model: its layers, and ops such as `keras.ops.mean` between them."""
+    return list(get(model, "Model._operations") or ())
+
+
+def global_seed_state() -> keras.Variable:
+    """That of `keras.random`. Making it must not use up a number that seeds a later layer."""
+    before = random.getstate()
+    with tf.init_scope():
+        state = _load("keras.src.random.seed_generator.global_seed_generator")().state
+    random.setstate(before)
+    return state
+
+
+def holder_of_seed() -> tuple[object, str]:
+    """What the ops of `tf.random` now take their seed from, and the entry for that attribute."""
+    if tf.inside_function():
+        return tf.compat.v1.get_default_graph(), "Graph.seed"
+    return _load("tensorflow.python.eager.context.context")(), "Context._seed"
 
 
 @contextlib.contextmanager
 def keeping_global_seeds() -> Iterator[None]:
     """Those from which Keras's and TensorFlow's eager random ops draw, if they are given none."""
-    state = _load("keras.src.random.seed_generator.global_seed_generator")().state
+    state = global_seed_state()
     generator = get(_load("tensorflow.python.eager.context.context")(), "Context._rng")
     with contextlib.ExitStack() as stack:
         stack.callback(state.assign, state.numpy())
@@ -763,6 +872,10 @@ def adopt_state(stand_in: keras.Optimizer, variables: Sequence[tf.Variable], rat
     """Has an optimizer of Keras 3 count as built for these, and as having this learning rate."""
     vars(stand_in)[_name("Optimizer._trainable_variables")] = list(variables)
     vars(stand_in)[_name("Optimizer._learning_rate")] = rate
+
+
+def adopt_counter(stand_in: keras.Optimizer, counter: tf.Variable) -> None:
+    vars(stand_in)[_name("Optimizer._iterations")] = counter
 
 
 def legacy_slots(optimizer: object) -> dict[str, dict[str, tf.Variable]]:

@@ -1,11 +1,19 @@
 """Treats Keras's variables and TensorFlow's alike."""
 
+import weakref
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.types import Variable
+
+_LISTENERS = "hvdtape_listeners"
+
+
+class Listener(Protocol):
+    def on_assignment(self) -> None: ...
 
 
 def is_variable(value: object) -> bool:
@@ -70,3 +78,22 @@ def is_overwritten(variable: Variable) -> bool:
 def assign_locally(variable: Variable, value: tf.types.experimental.TensorLike) -> None:
     for copy in local_copies(variable):
         copy.assign(value)
+    _report_assignment(variable)
+
+
+def listen_to(variable: Variable, listener: Listener) -> None:
+    """Tells it of each eager assignment to a Keras variable, for as long as it lives."""
+    if _LISTENERS not in vars(variable):
+        vars(variable)[_LISTENERS] = weakref.WeakSet()
+
+        def assign(value: tf.types.experimental.TensorLike) -> object:
+            _report_assignment(variable)
+            return stock(value)
+
+        stock = compat.replace(variable, "Variable.assign", assign)
+    vars(variable)[_LISTENERS].add(listener)
+
+
+def _report_assignment(variable: Variable) -> None:
+    for listener in getattr(variable, _LISTENERS, ()) if tf.executing_eagerly() else ():
+        listener.on_assignment()

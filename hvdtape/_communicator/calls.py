@@ -123,6 +123,9 @@ class Call:
 
 
 SHUTDOWN, JOIN = Call("shutdown"), Call("join")
+JOIN_WITH_ZEROS = Call("join", given_name="with zeros")
+"""Horovod's. It equals `JOIN`, but an average still divides by the rank that makes it."""
+NEW_RATE = Call("a change of the learning rate", stand_in_plan="")
 _KINDS = {"d": "a dense gradient", "s": "a sparse gradient", "n": "no gradient"}
 
 
@@ -167,6 +170,12 @@ def _explain(first: Call, second: Call, rank: int, other: int) -> str:
         return (
             f"Rank {rank} has joined, while rank {other} is in {second.name}. Until every rank "
             "has called hvd.join, the others may only allreduce tensors and gradients."
+        )
+    if NEW_RATE in (first, second):
+        changed, same = (rank, other) if first == NEW_RATE else (other, rank)
+        return (
+            f"The learning rate has changed on rank {changed} but not on rank {same}, so their "
+            "weights would part. Change it on every rank, or broadcast the optimizer's variables."
         )
     if first.parts or second.parts:
         programs = [call.parts or (call,) for call in (first, second)]

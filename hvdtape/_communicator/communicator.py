@@ -106,7 +106,12 @@ class Communicator:
         """For a counter whose remainder decides whether a step makes a call."""
         return self.backend.is_cycle_ending(counter, period)
 
-    def watch(self, variables: Sequence[Variable]) -> None:
+    def join_factor(self, after: Sequence[tf.Tensor]) -> tf.Tensor | None:
+        """The members, over those that had not joined in the call that gave these tensors. None
+        stands for 1."""
+        return None
+
+    def watch(self, variables: Sequence[Variable], horovod_style: bool) -> None:
         """Learns which variables the next reduction trains."""
 
     def count_reduced_by_hand(self, values: int) -> None:

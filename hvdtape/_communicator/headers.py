@@ -65,9 +65,9 @@ class Headers:
         """Raises unless all ranks make `call`. Returns their notes, of any length."""
         return self._notes(self._gather(call, note, False, eager=True)[0], note)
 
-    def follow(self) -> tuple[Call, bool]:
+    def follow(self, join: Call) -> tuple[Call, bool]:
         """For a rank that has joined: the others' next call, and whether it has its own keys."""
-        headers, call = self._gather(JOIN, b"", own_keys=False, eager=True)
+        headers, call = self._gather(join, b"", own_keys=False, eager=True)
         self._notes(headers, b"")
         return call, bool(headers[:, _OWN_KEYS].any())
 
@@ -89,7 +89,8 @@ class Headers:
         some ranks have joined, or raises and leaves no message under way."""
         totals = self._ledger.read()
         own = [call.to_json(), early, eager, totals.refusal, totals.collectives_launched]
-        distinct = notes.gather(self.engine, json.dumps(own).encode()).distinct()
+        everyones = notes.gather(self.engine, json.dumps(own).encode())
+        distinct = everyones.distinct()
         described, lists, eagers, refusals, launched = zip(
             *map(json.loads, distinct.values()), strict=True
         )
@@ -102,7 +103,12 @@ class Headers:
             self._ledger.dismiss_refusals()
             error = RefusalError(None, None, next(filter(None, refusals)))
         elif (error := find_mismatch(calls, all(eagers))) is None:
+            pairs = zip(distinct.values(), calls.values(), strict=True)
+            gone = {text for text, found in pairs if found == JOIN and not found.given_name}
+            absent = sum(map(gone.__contains__, everyones))
+            self._ledger.set_join_factor(self.engine.size / (self.engine.size - absent))
             return next(found for found in calls.values() if found != JOIN)
+        self._ledger.set_join_factor(1.0)  # The error ends each `join`.
         sent = {entry.message.key for entry in early}
         for entry in (EarlyMessage.from_json(fields) for found in lists for fields in found):
             if entry.message.key not in sent:

@@ -11,6 +11,7 @@ from typing import NoReturn
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.layers import require_synchronized
 from hvdtape._base.placement import HOST, refuse_v1_graph, will_be_split
 from hvdtape._base.traces import Traced, Traces, trace
 from hvdtape._base.types import Nest, Variable
@@ -25,6 +26,7 @@ from hvdtape._communicator.finite import FiniteCheck
 from hvdtape._communicator.headers import Headers, log_call
 from hvdtape._communicator.notes import Notes
 from hvdtape._communicator.order import CLOSED, Order
+from hvdtape._communicator.shard_log import ShardLog
 from hvdtape._communicator.stragglers import StragglerCheck
 from hvdtape._communicator.transport import Checks
 from hvdtape._communicator.watchdog import Watchdog
@@ -53,7 +55,8 @@ class ProcessCommunicator(Communicator):
         self.headers = Headers(engine, self.members, self.ledger)
         self.background = Background()
         self.finite_check = FiniteCheck()
-        self.drift_check = DriftCheck(self)
+        self.shard_log = ShardLog(self)
+        self.drift_check = DriftCheck(self, self.shard_log)
         self._named_calls = TensorOrder()
         self._order = Order()
         self._checks = Checks(self.headers, self._order, self.ledger, self.background)
@@ -142,21 +145,25 @@ class ProcessCommunicator(Communicator):
         self.compiles_calls()  # A step that is compiled must know its backend by now.
         return super().is_cycle_ending(counter, period)
 
-    def watch(self, variables: Sequence[Variable]) -> None:
+    def join_factor(self, after: Sequence[tf.Tensor]) -> tf.Tensor | None:
+        return self.ledger.join_factor(after)
+
+    def watch(self, variables: Sequence[Variable], horovod_style: bool) -> None:
+        if not horovod_style:
+            require_synchronized(variables)
         if self.rank == 0:
             self.finite_check.watch(variables)
         self.connect()
         with compat.stop_recording():
-            self.as_member(functools.partial(self.drift_check.count_step, variables))
+            self.as_member(functools.partial(self.drift_check.count_step, variables, horovod_style))
 
     def count_reduced_by_hand(self, values: int) -> None:
         self.as_member(functools.partial(self.drift_check.count_reduced_by_hand, values))
 
-    def watch_if_reduced_by_hand(self, variables: Sequence[Variable]) -> None:
+    def watch_if_reduced_by_hand(self, variables: Sequence[Variable], horovod_style: bool) -> None:
+        count = self.drift_check.count_step_if_reduced_by_hand
         with compat.stop_recording():
-            self.as_member(
-                functools.partial(self.drift_check.count_step_if_reduced_by_hand, variables)
-            )
+            self.as_member(functools.partial(count, variables, horovod_style))
 
     def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor:
         """Runs `work` if the predicate holds. Even in a graph, it may make eager calls."""
@@ -172,18 +179,20 @@ class ProcessCommunicator(Communicator):
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
         return add_ops() if tf.executing_eagerly() else self.backend.keep_books(add_ops)
 
-    def join(self, stand_in: Callable[[Call, Wire], None]) -> int:
+    def join(self, join: Call, stand_in: Callable[[Call, Wire], None]) -> int:
         """Has `stand_in` make the others' calls until all have joined. Returns the last to."""
         self.connect()
         for missed in itertools.count():  # noqa: B007
             with self.ledger.waiting(JOIN.name), self._scope(JOIN):
-                call, own_keys = self.headers.follow()
+                call, own_keys = self.headers.follow(join)
                 if call == JOIN:
                     break
                 if call.stand_in_plan:
                     self.backend.stand_in(call, own_keys, stand_in)
         self._named_calls = TensorOrder()
+        self.ledger.set_join_factor(1.0)
         self.drift_check.restart()
+        self.shard_log.restart()
         counts = self.exchange_json("the end of join", missed)
         return max(zip((-count for count in counts), self.members, strict=True))[1]
 

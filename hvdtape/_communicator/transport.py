@@ -63,6 +63,10 @@ class Transport:
         """The tensor, once the ranks are known to agree."""
         return tensor
 
+    def agreed(self) -> Sequence[tf.Tensor | tf.Operation]:
+        """What an op must wait for, to run after the ranks have agreed. No message may follow."""
+        return []
+
     def received(self) -> list[tf.Tensor]:
         """What the end of the call must wait for."""
         return self._received
@@ -100,6 +104,9 @@ class GraphTransport(Transport, abc.ABC):
         self._call = call
         graph = tf.compat.v1.get_default_graph()
         self._inputs = [tensor for tensor in inputs if getattr(tensor, "graph", None) is graph]
+
+    def agreed(self) -> Sequence[tf.Tensor | tf.Operation]:
+        return [self.agreement(self._inputs)]
 
     @abc.abstractmethod
     def agreement(self, ready: Sequence[tf.Tensor]) -> tf.Tensor:

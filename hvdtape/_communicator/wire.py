@@ -114,6 +114,14 @@ class Wire:
         """Every member gets the same bits."""
         return codec.reduce(self, values, terms)
 
+    def join_factor(self) -> tf.Tensor | None:
+        """For an average that has arrived. It leaves out the ranks that have joined."""
+        return self._ledger.join_factor(self.transport.agreed())
+
+    def applies_join_factor(self, codec: Format) -> bool:
+        """Whether `reduce` does so by itself."""
+        return False
+
     def scatters_well(self, parts: Sequence[Part]) -> bool:
         """Otherwise `reduce` sends less than `reduce_to_owners`."""
         return ownership.is_even(parts, self.size)

@@ -23,8 +23,6 @@ class ArraySource(Source):
         self._rows = next(int(a.shape[0]) for a in tf.nest.flatten(arrays) if a is not None)
         with tf.device(HOST):
             self._gather = compat.row_gatherer(arrays)
-        first = self._digests(np.arange(min(self._rows, 64)))
-        self.contents = [self._rows, *first] if any(first) else None
         self.layout = {"kind": "arrays", "rows": self._rows, "repeats": 1, "shuffle": shuffle}
         self.layout |= {"batch_size": int(batch_size), "last": self._mark(self._rows - 1)}
 

@@ -1,10 +1,16 @@
 """Tells batches apart, without sending them."""
 
+import os
 import zlib
+from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
+from hvdtape._base.placement import HOST
 from hvdtape._base.types import Nest
+
+_MOST_ROWS, _MOST_VALUES, _VALUES_OF_A_ROW = 1024, 1 << 18, 4096
 
 
 def digests_of(batch: Nest) -> list[int | None]:
@@ -17,6 +23,49 @@ def digests_of(batch: Nest) -> list[int | None]:
         is_single = not tensor.shape.rank or tensor.shape[0] == 1
         return is_single or bool(tf.reduce_any(tensor != tensor[:1]))
 
+    return [digest(tensor) if varies(tensor) else None for tensor in plain_tensors(batch)]
+
+
+def plain_tensors(batch: Nest) -> list[tf.Tensor]:
     parts = tf.nest.flatten(batch, expand_composites=True)
-    plain = [part for part in parts if tf.is_tensor(part) and part.dtype != tf.variant]
-    return [digest(tensor) if varies(tensor) else None for tensor in plain]
+    return [p for p in parts if tf.is_tensor(p) and p.dtype not in (tf.variant, tf.resource)]
+
+
+def digest_of_value(value: object) -> int:
+    """Of anything that data may hold. Objects whose content it cannot see all get the same."""
+    if isinstance(value, str | bytes):
+        return zlib.crc32(value.encode(errors="replace") if isinstance(value, str) else value)
+    if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        return digest_of_value(value.values)
+    if hasattr(value, "tocsr"):  # SciPy's.
+        return digest_of_value(value.tocsr().data)
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return digest_of_value(np.array(list(map(digest_of_value, items))))
+    if isinstance(value, os.PathLike):  # Hosts may keep the data in different folders.
+        return digest_of_value(Path(value).name)
+    if not (array := np.asarray(value)).dtype.hasobject:
+        return zlib.crc32(array.tobytes())
+    is_opaque = array.ndim == 0 and not isinstance(array.item(), str | bytes)
+    return 0 if is_opaque else digest_of_value(array.ravel().tolist())
+
+
+def sample_of(rows: int, values_each: int) -> slice:
+    """Evenly spaced rows that stand for an array."""
+    count = max(min(_MOST_ROWS, _MOST_VALUES // max(values_each, 1)), 16)
+    return slice(0, None, -(-rows // count) or 1)
+
+
+def digest_of_head(rows: Nest) -> int:
+    """Of the first two rows. `fit` may have changed their type."""
+    head = np.asarray(rows[:2])
+    return digest_of_value(head.astype(np.float32) if head.dtype.kind in "biuf" else head)
+
+
+def row_digests(tensor: tf.Tensor) -> np.ndarray:
+    with tf.device(HOST):
+        if not (rows := tensor.shape[0] if tensor.shape.rank else 0):
+            return np.zeros(0, np.uint64)
+        if (values_each := tensor.shape.num_elements() // rows) > _VALUES_OF_A_ROW:
+            tensor = tf.reshape(tensor, [rows, -1])[:, :: values_each // _VALUES_OF_A_ROW + 1]
+        return np.asarray(tf.fingerprint(tensor)).view(np.uint64)[:, 0]

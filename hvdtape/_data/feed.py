@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._base.log import logger
-from hvdtape._base.types import Json, Nest
+from hvdtape._base.types import Nest
 from hvdtape._data.digests import digests_of
 from hvdtape._data.iterator_state import to_bytes
 from hvdtape._data.source import Batches, Place, Ranks, Source, skip
@@ -58,22 +58,16 @@ class Feed:
         self.reader: Callable[[], Reader | None] = lambda: None
         """The one that was last read."""
         self.keeps_place = False
-        self.on_same_data: Callable[[], None] | None = None
         self._count_samples = count_samples
         abilities = [source.keeps_order_of_whole, source.seeks, source.layout is not None]
-        own = [number, source.layout, source.order_before_shard, *abilities]
-        numbers, layouts, orders, *able = zip(*ranks.exchange("the data", own), strict=True)
+        own = [number, source.layout, *abilities]
+        numbers, layouts, *able = zip(*ranks.exchange("the data", own), strict=True)
         self._layouts = list(layouts)
         self._keeps_order, self._seeks, self._has_rest = map(all, able)
         self._tries_to_save, self._repeated = True, 0
         self._seeds: Nest = None
         """The source's, from before this pass's iterator drew any."""
         self._begin(Place(max(numbers)))
-        if any(order != orders[0] for order in orders):
-            self._warn(
-                "Each rank has shuffled the data in its own way before hvd.shard, so some samples "
-                "are seen twice and others never. Use one seed on all ranks, or shuffle afterwards."
-            )
 
     def __iter__(self) -> Reader:
         return Reader(lambda: self.source.open(self._start), self)
@@ -93,7 +87,7 @@ class Feed:
         reader = self.reader()
         has_batch = reader and reader.given and samples[self._ranks.rank] >= 0
         batch = reader.given.popleft() if reader and has_batch else None
-        if not self._batches.any() and (self.keeps_place or self.on_same_data):
+        if not self._batches.any() and self.keeps_place:
             self._compare_first(batch)
         self._batches += samples >= 0
         self._samples += int(samples[samples > 0].sum()) - self._repeated
@@ -225,14 +219,8 @@ class Feed:
 
     def _compare_first(self, batch: Nest) -> None:
         size = 0 if batch is None else self._count_samples(batch)
-        own = [[size, digests_of(batch)], self.source.contents]
-        firsts, contents = zip(*self._ranks.exchange("the first batch", own), strict=True)
-        self._start = dataclasses.replace(self._start, first_batches=firsts)
-        notify, self.on_same_data = self.on_same_data, None
-        marks: Sequence[Json] = firsts if contents[0] is None else contents
-        is_telling = contents[0] is not None or any(firsts[0][1])
-        if notify and is_telling and all(mark == marks[0] for mark in marks):
-            notify()
+        firsts = self._ranks.exchange("the first batch", [size, digests_of(batch)])
+        self._start = dataclasses.replace(self._start, first_batches=tuple(firsts))
 
     def _warn(self, message: str, *values: object) -> None:
         if self._ranks.rank == 0:

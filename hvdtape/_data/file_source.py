@@ -24,11 +24,10 @@ class FileSource(Source):
     def __init__(self, records: Records, distribute: Distribute) -> None:
         self._records, self._files, self._distribute = records, records.files, distribute
         self._kinds = [stage.kind for stage in records.stages]
-        self._outline = outline(records.stages)
+        self._outline = outline(records.stages) if records.files.is_ordered else None
         files = records.files
         self.layout = {"kind": "files", "files": files.digest, "stages": self._outline}
         self.common = {"lengths": files.lengths, "head_start": files.head_start}
-        self.contents = files.rank
         self.seeks = self._outline is not None and "repeat" not in self._kinds
         buffered = sum(stage.values[0] for stage in records.stages if stage.kind == "shuffle")
         self._has_state = "cache" not in self._kinds and buffered <= lineage.MOST_BUFFERED

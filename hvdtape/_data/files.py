@@ -15,10 +15,13 @@ from hvdtape._base.types import Json
 from hvdtape._communicator.calls import digest_of
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._data.deal import END, Run, hand
+from hvdtape._data.digests import digest_of_value
+from hvdtape._data.lineage import has_op
 
 Paths = str | os.PathLike[str] | Iterable[str | bytes | os.PathLike[str]]
 _QUICK_TO_COUNT = 256 << 20
 """Bytes for each rank."""
+_FIRST_RECORDS = 8
 
 
 class Files:
@@ -40,8 +43,11 @@ class Files:
             raise TypeError("`read` must return a tf.data.Dataset of one file's records.")
         self.paths, self._bytes = self._agree(files)
         self.digest = digest_of([self.paths, self._bytes, shuffle, seed])
-        self.counts = {file: 0 for file, size in enumerate(self._bytes) if not size}
+        self.counts: dict[int, int] = {}
         """The exact numbers of records, as far as they are known."""
+        self._count_empty_files()
+        self.is_ordered = self._reads_in_order()
+        """Otherwise a record has no number that the ranks agree on, and no file is cut."""
         self.lengths, self.head_start = self._estimate()
         """The number for every file, and how many records rank 0 has read to guess them."""
 
@@ -54,7 +60,8 @@ class Files:
 
     def hand(self, number: int) -> list[Run]:
         runs = self.deal(number, self.lengths)
-        return hand(runs, self.lengths, self.rank, self.size, self.head_start)
+        own = hand(runs, self.lengths, self.rank, self.size, self.head_start)
+        return own if self.is_ordered else [Run(r.file, 0, END) for r in own if r.start == 0]
 
     def count(self, file: int) -> int:
         if file not in self.counts:
@@ -140,23 +147,45 @@ class Files:
         return tf.cond(tf.size(bounds) > 2, without_gaps, lambda: records)
 
     def _agree(self, files: Paths) -> tuple[list[str], list[int]]:
-        own: dict[str, int] = {}
+        own: list[tuple[str, int]] = []
 
         def look() -> int:
-            own.update(_find(files))
-            return digest_of([list(own.items()), self._shuffle, self.seed])
+            own.extend(_find(files))
+            return digest_of([own, self._shuffle, self.seed])
 
         if len(set(self.together(look))) > 1:
             own = _same_on_all(self.exchange([own, self._shuffle, self.seed]))
-        return list(own), list(own.values())
+        return [path for path, _ in own], [size for _, size in own]
+
+    def _count_empty_files(self) -> None:
+        """A reader may give a record for each file, whatever that holds. One stands for all."""
+        empty = [file for file, size in enumerate(self._bytes) if not size]
+        with contextlib.suppress(tf.errors.DataLossError):  # As for a missing header.
+            if empty and self.count(empty[0]):
+                return
+        self.counts.update(dict.fromkeys(empty, 0))
+
+    def _reads_in_order(self) -> bool:
+        if has_op(self._read, "Shuffle|RandomDataset|DirectedInterleave"):
+            return False
+        if self.size == 1 or not has_op(self._read, "PyFunc|Random"):
+            return True
+        largest = self.paths[int(np.argmax(self._bytes))]
+
+        def look() -> int:
+            with tf.device(HOST):
+                return digest_of_value(list(self._read(tf.constant(largest)).take(_FIRST_RECORDS)))
+
+        looks = self.together(lambda: [look(), look()])
+        return len({digest for own in looks for digest in own}) == 1
 
     def _estimate(self) -> tuple[list[int], int]:
         """Counting every file would read it twice, so one that is typical stands for the rest.
         Bytes are a poor guide where a few small files make up a share, and those are counted."""
         sizes, share = self._bytes, sum(self._bytes) / self.size
         if self.size == 1 or not share:
-            return sizes, 0
-        by_size = sorted(set(range(len(sizes))) - set(self.counts), key=lambda f: (sizes[f], f))
+            return [size or self.counts.get(file, 1) for file, size in enumerate(sizes)], 0
+        by_size = sorted(np.flatnonzero(sizes).tolist(), key=lambda f: (sizes[f], f))
         halfway = np.searchsorted(np.cumsum([sizes[file] for file in by_size]), sum(sizes) / 2)
         counts_all = 3 * max(sizes) > share and share <= _QUICK_TO_COUNT
         chosen = by_size if counts_all else [by_size[halfway]]
@@ -183,9 +212,9 @@ def as_function(
         return tf.function(call).get_concrete_function(spec)
 
 
-def _find(files: Paths) -> dict[str, int]:
-    """Each file's bytes."""
-    found: dict[str, int] = {}
+def _find(files: Paths) -> list[tuple[str, int]]:
+    """Each file and its bytes, as often as it is listed."""
+    found: list[tuple[str, int]] = []
     given = [files] if isinstance(files, str | bytes | os.PathLike) else list(files)
     if not given:
         raise FileNotFoundError("hvd.shard_files got no file. Pass a pattern or some paths.")
@@ -197,24 +226,25 @@ def _find(files: Paths) -> dict[str, int]:
             raise FileNotFoundError(
                 f"no file matches {pattern!r}. Check the path, and that every host has the files."
             )
-        found |= {path: int(tf.io.gfile.stat(path).length) for path in paths}
+        found += [(path, int(tf.io.gfile.stat(path).length)) for path in paths]
     return found
 
 
-def _same_on_all(notes: list[Json]) -> dict[str, int]:
+def _same_on_all(notes: list[Json]) -> list[tuple[str, int]]:
     """The first rank's files, if the others have them too, in whatever order."""
-    first, *options = notes[0]
-    for rank, (own, *own_options) in enumerate(notes):
+    listed, *options = notes[0]
+    first = dict(listed)
+    for rank, (own_listed, *own_options) in enumerate(notes):
         if own_options != options:
             raise ValueError("The ranks give hvd.shard_files different `shuffle` or `seed`.")
-        if odd := sorted(first.items() ^ own.items()):
+        if odd := sorted(first.items() ^ (own := dict(own_listed)).items()):
             path = odd[0][0]
             views = [f"{f[path]} bytes" if path in f else "no such file" for f in (first, own)]
             raise ValueError(
                 f"The ranks see different files: of {path}, rank 0 has {views[0]}, and rank {rank} "
                 f"has {views[1]}. Give every rank all the files, under the same paths."
             )
-    return dict(first)
+    return list(listed)
 
 
 @tf.autograph.experimental.do_not_convert

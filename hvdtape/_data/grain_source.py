@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -13,13 +14,16 @@ import tensorflow as tf
 from hvdtape._base import compat
 from hvdtape._base.placement import HOST
 from hvdtape._base.types import Json, Nest
+from hvdtape._communicator.shard_log import Entry, ShardLog
 from hvdtape._data import strided
+from hvdtape._data.sightings import entry_of, first_rows
 from hvdtape._data.source import Batches, Place, Ranks, Source
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset
 _KEEP_ORDER = (
     *("Map", "MapWithIndex", "RandomMap", "_WithSeed", "WithOptions", "Prefetch", "ThreadPrefetch"),
 )
+_SHARDS = ("Slice", "_StreamPart")
 
 
 class _StreamPart(grain.IterDataset):
@@ -34,8 +38,40 @@ def part_of_stream(whole: grain.IterDataset, rank: int, size: int) -> grain.Iter
     return _StreamPart(numbered.filter(lambda pair: pair[0] % size == rank).map(lambda p: p[1]))
 
 
+def note_whole(log: ShardLog, whole: Dataset) -> None:
+    """Grain gives the same elements whenever it is read, so they can be looked at beforehand."""
+    lengths = [len(node) for node in _chain(whole) if isinstance(node, grain.MapDataset)]
+    if sys.maxsize in lengths:
+        return
+    if isinstance(whole, grain.MapDataset):
+        first = first_rows(map(whole.__getitem__, range(len(whole))))
+    else:
+        first = first_rows(whole)
+    may_be_endless = "Repeat" in map(_kind, _chain(whole)) and not isinstance(
+        whole, grain.MapDataset
+    )
+    stream = log.name_stream("a dataset of Grain")
+    log.add(stream, "", entry_of(first, may_be_endless=may_be_endless))
+    log.add(
+        f"the shuffles of {stream}",
+        "",
+        Entry([hash((*lengths, *_seeds(_chain(whole))))], None, may_be_endless),
+    )
+
+
+def is_sharded(dataset: Dataset) -> bool:
+    return any(_kind(node) in _SHARDS for node in _chain(dataset))
+
+
+def stage_that_reorders(dataset: Dataset) -> str | None:
+    """The first after the shard that may not give each element once, and in its order."""
+    later = itertools.takewhile(lambda kind: kind not in _SHARDS, map(_kind, _chain(dataset)))
+    harmless = (*_KEEP_ORDER, "Batch", "Source", "Range", "")
+    return next((kind for kind in later if kind not in harmless), None)
+
+
 def is_sharded_by_batch(dataset: Dataset) -> bool:
-    marks = ("Slice", "_StreamPart", "Batch")
+    marks = (*_SHARDS, "Batch")
     return next((kind for kind in map(_kind, _chain(dataset)) if kind in marks), "") != "Batch"
 
 
@@ -46,11 +82,10 @@ class GrainSource(Source):
         self._dataset, self._spec, self._ranks = dataset, element_spec, ranks
         self._chain = chain = _chain(dataset)
         kinds = list(map(_kind, chain))
-        shard = next((i for i, kind in enumerate(kinds) if kind in ("Slice", "_StreamPart")), None)
+        shard = next((i for i, kind in enumerate(kinds) if kind in _SHARDS), None)
         self._stream = 0
         """The place in the chain of the last dataset that has this rank's samples by index."""
         if shard is not None:
-            self.order_before_shard = _seeds(chain[shard:])
             self.keeps_order_of_whole = set(kinds[:shard]) <= {*_KEEP_ORDER, "Batch"}
             self.layout = self._describe(chain[:shard], chain[shard])
 

@@ -1,7 +1,10 @@
 """What a `tf.data.Dataset` is made of, as far as that decides its order. Nothing is read."""
 
+import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -11,9 +14,9 @@ from hvdtape._base import compat
 from hvdtape._base.types import Json
 
 Dataset: TypeAlias = tf.data.Dataset
-_NEUTRAL = ("Map", "Batch", "Shuffle", "Prefetch", "Repeat", "Cache", "Options", "Zip")
-_READING = ("FlatMap", "Interleave", "TFRecord", "TextLine", "TensorSlice", "Range")
-_NO_GLOBAL_SEED = 87654321
+_BATCHES = ("Batch", "PaddedBatch", "ParallelBatch")
+_KEEP_ROWS = (*_BATCHES, "Shuffle", "Prefetch", "Cache", "Options", "Zip")
+_KEEP_ORDER = (*_BATCHES, "Map", "ParallelMap", "Prefetch", "Cache", "Options", "Zip")
 MOST_BUFFERED = 1 << 20
 """Places in shuffles' buffers. Even an empty one takes 150 bytes of a state, and time to save."""
 
@@ -21,7 +24,7 @@ MOST_BUFFERED = 1 << 20
 def nodes(dataset: Dataset, kind: str = "") -> list[Dataset]:
     """It and its inputs, the last made first. `kind` is a part of their classes' names."""
     own = [dataset] if kind in type(dataset).__name__ else []
-    return own + [node for found in _inputs(dataset) for node in nodes(found, kind)]
+    return own + [node for found in inputs(dataset) for node in nodes(found, kind)]
 
 
 def is_sharded_by_batch(dataset: Dataset) -> bool:
@@ -48,20 +51,20 @@ def counted_shuffles(dataset: Dataset) -> list[Dataset]:
     """Those that may have ended, and that draw seeds at other times than an iterator's making."""
     found = inner_shuffles(dataset)
     for node in (*nodes(dataset, "Repeat"), *nodes(dataset, "Concatenate")):
-        below = _inputs(node)
+        below = inputs(node)
         if "Repeat" in type(node).__name__ and is_endless(node) and is_endless(dataset):
             # What it reaches through maps starts again as it ends, and so is in every state.
             while _passes_on(below[0]):
-                below = _inputs(below[0])
+                below = inputs(below[0])
             if "Shuffle" in type(below[0]).__name__:
-                below = _inputs(below[0])
+                below = inputs(below[0])
         found += [shuffle for branch in below for shuffle in nodes(branch, "Shuffle")]
     return _distinct(filter(_reshuffles, found))
 
 
 def has_useful_state(dataset: Dataset) -> bool:
     """A cache's state is all that it holds. A mixture, once loaded, never ends if a part had."""
-    parts = (part for found in nodes(dataset, "DirectedInterleave") for part in _inputs(found))
+    parts = (part for found in nodes(dataset, "DirectedInterleave") for part in inputs(found))
     buffers = (int(compat.get(node, "Dataset._buffer_size")) for node in nodes(dataset, "Shuffle"))
     is_small = not nodes(dataset, "Cache") and sum(buffers) <= MOST_BUFFERED
     return is_small and all(map(is_endless, parts))
@@ -71,28 +74,45 @@ def is_endless(dataset: Dataset) -> bool:
     return bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
 
 
-def is_shuffled_by_chance(dataset: Dataset) -> bool:
-    """Whether another process that ran the same code would get another order."""
-    seeds = list(map(_seeds, nodes(dataset, "Shuffle")))
-    if not all(map(any, seeds)):
-        return True
-    # Keras's loaders of folders draw a missing seed from NumPy, which the global seed would fix.
-    from_folder = any(hasattr(node, "file_paths") for node in nodes(dataset))
-    return from_folder and any(g == _NO_GLOBAL_SEED and _was_just_drawn(own) for g, own in seeds)
+def may_be_endless(dataset: Dataset) -> bool:
+    if dataset.cardinality() != tf.data.UNKNOWN_CARDINALITY:
+        return is_endless(dataset)
+    return any(map(is_endless, nodes(dataset))) or _calls(dataset, "GeneratorDataset|RepeatDataset")
 
 
-def order_before_shard(dataset: Dataset) -> Json:
-    """All ranks must have the same, or their parts overlap."""
-    shuffled = (found for found in nodes(dataset, "Shard") if nodes(found, "Shuffle"))
-    return [[*map(_seeds, nodes(found, "Shuffle")), *_sources(found, True)] for found in shuffled]
+def may_be_augmented(dataset: Dataset) -> bool:
+    return _calls(dataset, "Random|PyFunc")
 
 
-def shuffled_contents(dataset: Dataset) -> Json:
-    """Equal on ranks that shuffle the same data. None unless that can be told."""
-    kinds = [type(node).__name__ for node in nodes(dataset)]
-    is_plain = all(any(word in kind for word in (*_NEUTRAL, *_READING)) for kind in kinds)
-    sources = list(_sources(dataset, in_order=False))
-    return sources if is_plain and nodes(dataset, "Shuffle") and any(sources) else None
+def cache_files(dataset: Dataset) -> list[str]:
+    """Those that hold a rank's own part, since no shard follows them."""
+    shared = {id(cache) for shard in nodes(dataset, "Shard") for cache in nodes(shard, "Cache")}
+    own = (cache for cache in nodes(dataset, "Cache") if id(cache) not in shared)
+    names = (compat.get(cache, "Dataset._filename").numpy() for cache in own)
+    return [str(Path(os.fsdecode(name)).resolve()) for name in names if name]
+
+
+def tensors_in_memory(dataset: Dataset) -> list[tf.Tensor] | None:
+    """Those whose rows it gives, in whatever order. None unless it does only that."""
+    if not all(_kind(node) in (*_KEEP_ROWS, "TensorSlice") for node in nodes(dataset)):
+        return None
+    return [
+        t for node in nodes(dataset, "TensorSlice") for t in compat.get(node, "Dataset._tensors")
+    ]
+
+
+def stage_that_reorders(dataset: Dataset) -> str | None:
+    """The first after the shard that may not give each element once, and in its order."""
+    if (kind := _kind(dataset)) == "ParallelMap" and compat.get(
+        dataset, "Dataset._deterministic"
+    ) == "false":
+        return "map with deterministic=False"
+    if kind in _BATCHES and compat.get(dataset, "Dataset._drop_remainder"):
+        return "batch with drop_remainder"
+    if kind in _KEEP_ORDER:
+        return next(filter(None, map(stage_that_reorders, inputs(dataset))), None)
+    is_whole = "Shard" in kind or not (nodes(dataset, "Shard") or nodes(dataset, "Shuffle"))
+    return None if is_whole else kind
 
 
 def form(dataset: Dataset) -> Json:
@@ -100,10 +120,10 @@ def form(dataset: Dataset) -> Json:
     sizes = [compat.get(node, "Dataset._batch_size") for node in nodes(dataset, "Batch")]
     kinds = [type(node).__name__ for node in nodes(dataset)]
     facts = [tf.__version__, str(dataset.element_spec), int(dataset.cardinality())]
-    return [*facts, kinds, [size and int(size) for size in sizes], list(_sources(dataset, True))]
+    return [*facts, kinds, [size and int(size) for size in sizes], list(_sources(dataset))]
 
 
-def _inputs(dataset: Dataset) -> list[Dataset]:
+def inputs(dataset: Dataset) -> list[Dataset]:
     return list(compat.get(dataset, "Dataset._inputs")())
 
 
@@ -125,22 +145,27 @@ def _seeds(shuffle: Dataset) -> list[int]:
     return [int(compat.get(shuffle, f"Dataset.{name}")) for name in ("_seed", "_seed2")]
 
 
-def _sources(dataset: Dataset, in_order: bool) -> Iterator[int]:
+def _sources(dataset: Dataset) -> Iterator[int]:
     """A digest of each tensor in memory. Of numbers, the first rows stand for all."""
     for node in nodes(dataset, "TensorSlice"):
         for tensor in compat.get(node, "Dataset._tensors"):
             if tensor.dtype == tf.string:
-                hashes = tf.strings.to_hash_bucket_fast(tensor, 2**62).numpy()
-                yield zlib.crc32((hashes if in_order else np.sort(hashes, axis=None)).tobytes())
-                if not in_order:
-                    return  # Their labels are in the same order, whichever that is.
+                yield zlib.crc32(tf.strings.to_hash_bucket_fast(tensor, 2**62).numpy().tobytes())
             elif tensor.dtype != tf.variant:
                 yield zlib.crc32(np.asarray(tensor[:64]).tobytes())
 
 
-def _was_just_drawn(seed: int) -> bool:
-    """By `np.random.randint(1e6)`. The generator still holds its last few hundred words."""
-    name, words, used, *_ = np.random.get_state()
-    again = np.random.RandomState()
-    again.set_state((name, words, 0))  # type: ignore[arg-type]
-    return seed in again.randint(2**20, size=int(used))
+def _kind(dataset: Dataset) -> str:
+    return type(dataset).__name__.strip("_").removesuffix("Dataset")
+
+
+def _calls(dataset: Dataset, ops: str) -> bool:
+    """Whether a function of one of its stages has an op that matches."""
+    wrapped = (f for node in nodes(dataset) for f in compat.get(node, "Dataset._functions")())
+    return any(has_op(found.function, ops) for found in wrapped)
+
+
+def has_op(function: tf.types.experimental.ConcreteFunction, pattern: str) -> bool:
+    graph = function.graph.as_graph_def()
+    bodies = (graph.node, *(inner.node_def for inner in graph.library.function))
+    return any(re.search(pattern, node.op) for body in bodies for node in body)

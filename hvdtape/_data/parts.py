@@ -1,5 +1,6 @@
 """Takes every n-th item of whatever `fit` takes."""
 
+import functools
 import itertools
 import os
 import types
@@ -8,13 +9,16 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from hvdtape._base.log import logger
 from hvdtape._base.types import Nest
+from hvdtape._communicator.shard_log import ShardLog
 from hvdtape._data import lineage
+from hvdtape._data.checked_shard import CheckedShard
 from hvdtape._data.records import Records
+from hvdtape._data.sightings import entry_of, first_rows, note_rows, noted
 
 
-def part_of(whole: Nest, rank: int, size: int) -> Nest:
+def part_of(whole: Nest, rank: int, size: int, log: ShardLog | None) -> Nest:
+    """The `log` learns what this rank sees of the whole."""
     rows = {row_count(part) for part in _leaves(whole) if part is not None}
     opens_lists = not isinstance(whole, list) and len(rows) == 1 and None not in rows
 
@@ -25,7 +29,7 @@ def part_of(whole: Nest, rank: int, size: int) -> Nest:
             _require_one_label_each(data)
             parts = list(map(divide, data))
             return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
-        return _items(data, rank, size)
+        return _items(data, rank, size, log)
 
     return divide(whole)
 
@@ -67,9 +71,19 @@ def is_part_of_batches(data: object) -> bool:
 
 
 class _PyDatasetPart(keras.utils.PyDataset):
-    def __init__(self, whole: keras.utils.PyDataset, rank: int, size: int) -> None:
+    def __init__(
+        self, whole: keras.utils.PyDataset, rank: int, size: int, log: ShardLog | None
+    ) -> None:
         super().__init__(whole.workers, whole.use_multiprocessing, whole.max_queue_size)
         self._whole, self._rank, self._size = whole, rank, size
+        self._may_have_changed = True
+        if log and whole.num_batches is not None:
+            stream = log.name_stream(f"a {type(whole).__name__}")
+            self._reader = log.readers[stream] = functools.partial(self._note, log, stream)
+
+    def __getstate__(self) -> dict[str, object]:
+        """For a loader's processes, which note nothing."""
+        return {name: value for name, value in vars(self).items() if name != "_reader"}
 
     @property
     def num_batches(self) -> int | None:
@@ -86,12 +100,22 @@ class _PyDatasetPart(keras.utils.PyDataset):
 
     def on_epoch_begin(self) -> None:
         self._whole.on_epoch_begin()
+        self._may_have_changed = True
 
     def on_epoch_end(self) -> None:
         self._whole.on_epoch_end()
+        self._may_have_changed = True
+
+    def _note(self, log: ShardLog, stream: str) -> None:
+        """The ranks share no batch, so each reads the first for this."""
+        count = self._whole.num_batches
+        if self._may_have_changed and count:
+            self._may_have_changed = False
+            first = first_rows(map(self._whole.__getitem__, range(count)))
+            log.add(stream, log.moment, entry_of(first, again=[self._whole[0]]))
 
 
-def _items(data: Nest, rank: int, size: int) -> Nest:
+def _items(data: Nest, rank: int, size: int, log: ShardLog | None) -> Nest:
     if data is None:
         return None
     if isinstance(data, str | bytes | os.PathLike):
@@ -99,11 +123,15 @@ def _items(data: Nest, rank: int, size: int) -> Nest:
             f"hvd.shard got the text {data!r}. For the records of files, use hvd.shard_files."
         )
     if isinstance(data, tf.data.Dataset):
-        return _elements(data, rank, size)
+        return _elements(data, rank, size, log)
     if isinstance(data, keras.utils.PyDataset):
-        return _PyDatasetPart(data, rank, size) if size > 1 else data
+        return _PyDatasetPart(data, rank, size, log) if size > 1 else data
     if isinstance(data, types.GeneratorType):
-        return _every_nth(data, rank, size)
+        return _every_nth(noted(log, data) if log else data, rank, size)
+    if log and is_grain(data):
+        from hvdtape._data import grain_source
+
+        grain_source.note_whole(log, data)
     if is_grain(data, "IterDataset"):
         from hvdtape._data import grain_source
 
@@ -111,31 +139,32 @@ def _items(data: Nest, rank: int, size: int) -> Nest:
     if is_grain(data, "DataLoader"):
         raise TypeError("A DataLoader shards by itself. Give its sampler ShardOptions.")
     try:
-        return rows_of(data, slice(rank, None, size))
+        part = rows_of(data, slice(rank, None, size))
     except TypeError:
         raise TypeError(
             f"A {type(data).__name__} cannot be sharded. Pass a tf.data.Dataset, a PyDataset, an "
             "array or a list, or pick this rank's part with hvd.rank() and hvd.size()."
         ) from None
+    if log and not is_grain(data):
+        note_rows(log, data, rows_of)
+    return part
 
 
 def _every_nth(batches: Iterator[Nest], rank: int, size: int) -> Iterator[Nest]:
     yield from itertools.islice(batches, rank, None, size)
 
 
-def _elements(dataset: tf.data.Dataset, rank: int, size: int) -> tf.data.Dataset:
+def _elements(
+    dataset: tf.data.Dataset, rank: int, size: int, log: ShardLog | None
+) -> tf.data.Dataset:
     if isinstance(dataset, Records):
         raise ValueError(
             "This dataset is from hvd.shard_files, and so is already this rank's part."
         )
     if size == 1:
         return dataset
-    if tf.executing_eagerly() and lineage.is_shuffled_by_chance(dataset):
-        logger.warning(
-            "hvd.shard got a dataset that each rank has shuffled in its own way, so some samples "
-            "will be seen twice and others never. Give the shuffle, list_files or the loader a "
-            "`seed`, or shuffle after hvd.shard."
-        )
+    if log and not lineage.is_endless(dataset):
+        return CheckedShard(dataset, rank, size, log)
     return dataset.shard(size, rank)
 
 

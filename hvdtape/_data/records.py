@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -16,9 +17,10 @@ from hvdtape._data.stages import Dataset, Stage, compose
 
 _MAPS = ("map", "prefetch")
 _BATCHES = ("batch", "padded_batch", "ragged_batch")
+_BY_POSITION = ("skip", "take", "take_while")
 _OTHERS = (
     *("bucket_by_sequence_length", "enumerate", "filter", "flat_map", "group_by_window"),
-    *("ignore_errors", "interleave", "rebatch", "scan", "skip", "take", "take_while", "unbatch"),
+    *("ignore_errors", "interleave", "rebatch", "scan", "unbatch", *_BY_POSITION),
 )
 
 
@@ -88,7 +90,10 @@ class Records(Dataset):
         return self._then(Stage("repeat", [count if self.files.hand(0) else 1]))
 
     def cache(self, filename: str = "", name: str | None = None) -> "Records":
-        cached = self.one_pass(0).cache(filename, name)
+        path, files = os.fsdecode(filename), self.files
+        if path and files.size > 1:
+            path = f"{path}.rank{files.rank}of{files.size}"
+        cached = self.one_pass(0).cache(path, name)
         return self._then(Stage("cache", apply=lambda _: cached))
 
     def with_options(self, options: tf.data.Options, name: str | None = None) -> "Records":
@@ -104,6 +109,8 @@ class Records(Dataset):
     def _remember(self, name: str, *args: Keyword, **kwargs: Keyword) -> "Records":
         method = getattr(Dataset, name)
         given = inspect.signature(method).bind(self, *args, **kwargs).arguments
+        if name in _BY_POSITION and self.files.size > 1:
+            self._require_no_position(name, given.get("count"))
         spec = tf.data.DatasetSpec(self.element_spec)
         apply = as_function(lambda dataset: method(dataset, *args, **kwargs), spec)
         if name in _OTHERS or given.get("deterministic") is False:
@@ -112,6 +119,21 @@ class Records(Dataset):
             return self._then(Stage("map", apply=apply))
         values = [int(given["batch_size"]), bool(given.get("drop_remainder"))]
         return self._then(Stage("batch", values, apply))
+
+    def _require_no_position(self, name: str, count: int | None) -> None:
+        is_look = name == "take" and count == 1 and any(s.kind == "batch" for s in self.stages)
+        if not (is_look or self._is_endless or count == (-1 if name == "take" else 0)):
+            raise ValueError(
+                f"`{name}` after hvd.shard_files would count each rank's own records, and not "
+                "those of all. Call it inside `read` for each file, as for a header, or pass fewer "
+                "files. To look at a record, use next(iter(records))."
+            )
+
+    @property
+    def _is_endless(self) -> bool:
+        """A rank without a record repeats nothing, but must decide as the others do."""
+        repeats = [stage.values for stage in self.stages if stage.kind == "repeat"]
+        return [None] in repeats or bool(repeats and not self.files.hand(0))
 
 
 def _remembering(name: str) -> Callable[..., Dataset]:

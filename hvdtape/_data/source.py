@@ -51,9 +51,6 @@ class Source:
     """What decides which samples this rank gets, and in which order, if `rest` can use that."""
     common: Json = None
     """The same for what all ranks have alike."""
-    order_before_shard: Json = None
-    contents: Json = None
-    """Equal on ranks that have the same data. If it is None, their first batches must tell."""
     keeps_order_of_whole = False
     """Whether any number of ranks reads the samples of all in the same order."""
     is_numbered = False
@@ -101,8 +98,6 @@ class DatasetSource(Source):
     ) -> None:
         super().__init__(batches)
         self._dataset = dataset
-        self.order_before_shard = lineage.order_before_shard(dataset)
-        self.contents = lineage.shuffled_contents(dataset)
         self.keeps_order_of_whole = lineage.keeps_order_of_whole(dataset, size)
         self._has_state = is_saved and lineage.has_useful_state(dataset)
         self._draws = list(map(Draws, lineage.counted_shuffles(dataset) * self._has_state))

@@ -4,8 +4,6 @@ import contextlib
 import http.client
 import os
 
-from hvdtape._base.log import logger
-
 ADDRESS, SECRET = "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_STORE_SECRET"
 
 
@@ -21,9 +19,10 @@ def request(method: str, path: str, body: str | None = None, timeout: float = 10
         return response.read()
 
 
-def warn_if_open() -> None:
+def require_secret() -> None:
     if ADDRESS in os.environ and SECRET not in os.environ:
-        logger.warning(
+        raise RuntimeError(
             "The store of this horovodrun is open to all who reach its port, which lets them take "
-            "over the job and run code. Run `hvdtape install-horovod` again."
+            "over the job and run code. Rebuild it with `hvdtape install-horovod --force`, and "
+            "start the job with that horovodrun, or with mpirun."
         )

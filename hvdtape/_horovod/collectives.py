@@ -9,9 +9,11 @@ import tensorflow as tf
 
 from hvdtape import _start
 from hvdtape._base import not_offered
+from hvdtape._base.numbers import switch
 from hvdtape._base.ops import Average, ReduceOp, Sum, parse_op
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._codecs import CompressionLike
+from hvdtape._communicator.calls import JOIN_WITH_ZEROS
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.conventions import (
     horovod_style,
@@ -105,7 +107,9 @@ def grouped_allreduce(
     """
     if op is not None and average is not None:
         raise ValueError("`op` and `average` say the same thing. Pass only `op`.")
-    chosen = parse_op(op) if op is not None else Sum if average is False else Average
+    if op is None:
+        op = Average if average is None or switch("average", average) else Sum
+    chosen = parse_op(op)
     if chosen not in (Sum, Average) and any(isinstance(t, tf.IndexedSlices) for t in tensors):
         raise NotImplementedError(f"{chosen.value} needs dense tensors. Use tf.convert_to_tensor.")
     reduce = functools.partial(reductions.grouped_allreduce, compression=compression, name=name)
@@ -351,6 +355,8 @@ def broadcast_global_variables(root_rank: int) -> None:
 def join() -> tf.Tensor:
     """Says that this rank's data has ended, and waits until every rank has said so.
 
+    Meanwhile it adds zeros to the others' reductions, and an average still divides by all ranks.
+
     Returns:
         The last rank that joined.
 
@@ -360,7 +366,7 @@ def join() -> tf.Tensor:
         >>> int(hvd.join())
         1
     """
-    return reductions.join()
+    return reductions.join_as(JOIN_WITH_ZEROS, None)
 
 
 @horovod_style

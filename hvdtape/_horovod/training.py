@@ -28,6 +28,11 @@ def _or_alone(process_set: Among) -> Among:
 
 
 class _Tape(tape.DistributedGradientTape):
+    @tf.autograph.experimental.do_not_convert
+    def __init__(self, gradtape: tf.GradientTape, **options: Keyword) -> None:
+        super().__init__(gradtape, **options)
+        self._options = dataclasses.replace(self._options, horovod_style=True)
+
     @horovod_style
     def gradient(
         self,
@@ -183,4 +188,6 @@ def DistributedOptimizer(
 
 
 def options_of(**options: Keyword) -> HookOptions:
-    return dataclasses.replace(hook_options(**options), horovod_style=True)
+    hook = hook_options(**options)
+    reduction = dataclasses.replace(hook.reduction, horovod_style=True)
+    return dataclasses.replace(hook, reduction=reduction)

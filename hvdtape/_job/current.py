@@ -125,7 +125,7 @@ def is_initialized() -> bool:
 @contextlib.contextmanager
 def acting_alone() -> Iterator[None]:
     """This thread sees a world of one rank, while a data loader's threads see the real one."""
-    token = _lone_job.set(Job(job().backend))
+    token = _lone_job.set(Job(job().backend) if is_initialized() else Job())
     try:
         yield
     finally:
@@ -263,7 +263,7 @@ def members(strategy: tf.distribute.Strategy, process_set: Ranks | None = None) 
 
 def route_over(workers: Communicator, replicas: Communicator | None = None) -> Route:
     """With the sample weights that `fit` sets for these members."""
-    if (first := replicas or workers).is_alone:
+    if (first := (replicas or workers) if workers.is_alone else workers).is_alone:
         return Route(workers)
     if first not in _sample_weights:
         _sample_weights[first] = SampleWeights()

@@ -11,8 +11,8 @@ from hvdtape._base import keras2
 from hvdtape._base.types import Keyword
 from hvdtape._codecs import CompressionLike
 from hvdtape._job import current
-from hvdtape._keras.layers.batch_norm import synchronize_layers
 from hvdtape._public import optimizer
+from hvdtape._public.batch_norm import synchronize_layers
 from hvdtape._training.hook import HookOptions
 
 
@@ -59,7 +59,7 @@ def load_hooked(
 ) -> keras.Model:
     current.processes()
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
-    if options.horovod_style and keras2.is_tf_keras() and not _is_of_keras_3(filepath):
+    if options.reduction.horovod_style and keras2.is_tf_keras() and not _is_of_keras_3(filepath):
         return keras2.support().load_model(filepath, known, options)
     if legacy_opts:
         raise ValueError("legacy_opts=True cannot work on Keras 3. Leave it out.")

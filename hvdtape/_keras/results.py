@@ -11,17 +11,20 @@ import tensorflow as tf
 
 from hvdtape._base import compat, keras2
 from hvdtape._base.types import Keyword, Nest
-from hvdtape._base.variables import local_copies
+from hvdtape._collectives.nests import gather_nests
 from hvdtape._communicator.calls import Call
-from hvdtape._communicator.notes import Notes, of_arrays
-from hvdtape._data.parts import is_grain, is_sharded_by_batch
+from hvdtape._communicator.notes import of_arrays
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._data import lineage
+from hvdtape._data.batches import sample_count
+from hvdtape._data.check import check_pipelines
+from hvdtape._data.parts import is_grain, is_part_of_batches, is_sharded_by_batch
 from hvdtape._data.records import Records
+from hvdtape._data.strided import is_strided
 from hvdtape._job import current
-from hvdtape._keras.fit.batches import sample_count
 from hvdtape._keras.fit.trainer import process_set_of
-from hvdtape._keras.metrics.states import describe, replicas_of, total_states
+from hvdtape._keras.metrics.states import describe, own_state, replicas_of, total_states
 from hvdtape._public.arguments import Among
-from hvdtape._public.objects import allgather_object
 
 
 def predict(
@@ -31,7 +34,8 @@ def predict(
 
     Args:
         model: A Keras model. It need not be compiled or distributed.
-        data: This rank's part, from `shard` or `shard_files`. It may be empty.
+        data: This rank's part, from `shard` or `shard_files`. It may be empty. It must
+            keep its order, so a later shuffle, say, is refused.
         process_set: As for `shard`. It defaults to the one that trains the model.
         **options: Those of `model.predict`. Only rank 0 shows progress.
 
@@ -50,15 +54,25 @@ def predict(
     processes = current.processes(model.distribute_strategy, process_set)
     if processes.is_alone:
         return model.predict(data, **options)
+    assert isinstance(processes, ProcessCommunicator)
+    if obstacle := next(filter(None, processes.exchange_json("predict", _obstacle(data))), None):
+        raise ValueError(f"hvd.predict cannot tell the order of the rows, because {obstacle}.")
+    check_pipelines(processes, None, data)
     by_batch, outputs = is_sharded_by_batch(data), None
     by_rank = isinstance(data, Records)
     naming = data.files.naming_damage() if by_rank else contextlib.nullcontext()
     with naming, _batch_sizes(model) as batch_sizes:
-        data, is_empty = _peek(data.one_pass(0) if by_rank else data)
+        rows, is_empty = _peek(data.one_pass(0) if by_rank else data)
         if not is_empty:
-            outputs = model.predict(data, **options | ({"verbose": 0} if processes.rank else {}))
-    sizes = np.array(batch_sizes) if by_batch else np.ones(sum(batch_sizes), np.int8)
-    ranks = allgather_object((outputs, sizes), process_set=process_set)
+            outputs = model.predict(rows, **options | ({"verbose": 0} if processes.rank else {}))
+    processes.shard_log.compare()
+    sizes = np.array(batch_sizes, np.int64) if by_batch else np.ones(sum(batch_sizes), np.int8)
+    ranks = gather_nests(processes, "predict", (outputs, sizes))
+    if not (by_rank or is_strided(lengths := [len(n) for _, n in ranks])):
+        raise ValueError(
+            f"The ranks' parts have {lengths} items, so they are not as hvd.shard made them. Pass "
+            "its result, with nothing left out. Or use model.predict and hvd.allgather."
+        )
     parts = [found for found, _ in ranks if found is not None]
     if not parts:
         raise ValueError("No rank has any data to predict on.")
@@ -68,10 +82,19 @@ def predict(
     ]
     order = np.argsort(np.concatenate(places) * (not by_rank), kind="stable")
 
-    def join(*pieces: np.ndarray | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
-        if isinstance(pieces[0], np.ndarray):
+    def join(*pieces: tf.Tensor | tf.RaggedTensor) -> np.ndarray | tf.RaggedTensor:
+        is_dense = all(isinstance(piece, tf.Tensor) for piece in pieces)
+        if is_dense and len({tuple(piece.shape[1:]) for piece in pieces}) == 1:
             return np.concatenate(pieces)[order]
-        return tf.gather(tf.concat(pieces, 0), order)
+        # As Keras does with batches of different widths.
+        shapes = zip(*(piece.shape[1:] for piece in pieces), strict=True)
+        depth = max(
+            axis
+            for axis, sizes in enumerate(shapes, 1)
+            if len({*sizes, *[1] * (None in sizes)}) > 1
+        )
+        ragged = (_as_ragged(piece, depth) for piece in pieces)
+        return tf.gather(tf.concat(list(ragged), 0), order)
 
     return tf.nest.map_structure(join, *parts)
 
@@ -99,11 +122,10 @@ def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
         raise TypeError(f"metric={metric!r} is no Keras metric. For a tensor, use hvd.allreduce.")
     if tf.inside_function():
         raise RuntimeError("hvd.metric_result reads the metric. Call it outside the tf.function.")
-    own = of_arrays([np.stack([c.numpy() for c in local_copies(v)]) for v in metric.variables])
     held = (getattr(variable.value, "distribute_strategy", None) for variable in metric.variables)
-    notes = Notes.alone(own)
-    if not (workers := current.workers(next(filter(None, held), None), process_set)).is_alone:
-        notes = workers.exchange(Call("metric_result", (("metric", describe([metric])),)), own)
+    workers = current.workers(next(filter(None, held), None), process_set)
+    own = of_arrays(own_state(metric, workers.rank == 0))
+    notes = workers.exchange(Call("metric_result", (("metric", describe([metric])),)), own)
     stacks = notes.stacks()
     lengths = {len(stack.arrays) for stack in stacks}
     if lengths == {0} and len(notes) > 1:
@@ -117,7 +139,39 @@ def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
             "update. Give every rank a batch, if need be with sample_weight=0."
         )
     copies = {id(v): replicas_of(stacks, place) for place, v in enumerate(metric.variables)}
-    return metric.stateless_result(list(total_states([metric], copies, may_guess=False).values()))
+    return metric.stateless_result(list(total_states([metric], copies).values()))
+
+
+def _obstacle(data: Nest) -> str | None:
+    stage: str | None = None
+    if isinstance(data, Records):
+        stage = next((s.kind for s in data.stages if s.kind in ("shuffle", "repeat")), None)
+    elif isinstance(data, tf.data.Dataset):
+        stage = (
+            "shard_files inside another dataset"
+            if lineage.nodes(data, "Records")
+            else lineage.stage_that_reorders(data)
+        )
+    elif is_grain(data):
+        from hvdtape._data import grain_source
+
+        stage = grain_source.stage_that_reorders(data)
+    elif not is_part_of_batches(data):
+        parts = (part for part in tf.nest.flatten(data) if part is not None)
+        if odd := [p for p in parts if not (hasattr(p, "shape") or np.isscalar(p))]:
+            return (
+                f"this {type(odd[0]).__name__} is not from hvd.shard. Pass what that returns for "
+                "arrays, a dataset of tf.data or Grain, a PyDataset or a generator"
+            )
+    return stage and f"the data has a stage ({stage}) that may change it. Leave that one out"
+
+
+def _as_ragged(rows: tf.Tensor | tf.RaggedTensor, depth: int) -> tf.RaggedTensor:
+    return (
+        rows
+        if isinstance(rows, tf.RaggedTensor)
+        else tf.RaggedTensor.from_tensor(rows, ragged_rank=depth)
+    )
 
 
 def _peek(data: Nest) -> tuple[Nest, bool]:

@@ -8,18 +8,18 @@ import tensorflow as tf
 import tf_keras
 
 from hvdtape._base import compat
+from hvdtape._base.layers import MOMENTS
 from hvdtape._base.types import Keyword
-from hvdtape._keras.layers.batch_norm import joint_moments, split_options, standing_for
 from hvdtape._public.arguments import Among
+from hvdtape._public.batch_norm import joint_moments, split_options, standing_for
 
 _Stock: TypeAlias = tf_keras.layers.BatchNormalization
-_MOMENTS = "BatchNormalization._moments"
 
 
 def synchronize_layers(model: tf_keras.layers.Layer, process_set: Among = None) -> None:
     for layer in (model, *model.submodules):
         if isinstance(layer, tf_keras.layers.BatchNormalization) and layer.synchronized:
-            compat.replace(layer, _MOMENTS, functools.partial(_moments, layer, process_set))
+            compat.replace(layer, MOMENTS, functools.partial(_moments, layer, process_set))
             compat.replace(layer, "Layer2.get_config", functools.partial(_config, layer))
 
 
@@ -47,7 +47,7 @@ def _moments(
     mask: tf.Tensor | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     if compat.is_saving():  # A SavedModel holds a trace of training too, which must be stock.
-        return compat.get(type(layer), _MOMENTS)(layer, inputs, reduction_axes, keep_dims, mask)
+        return compat.get(type(layer), MOMENTS)(layer, inputs, reduction_axes, keep_dims, mask)
     mean, variance = joint_moments(inputs, reduction_axes, mask, process_set)
     sizes = [1 if axis in reduction_axes else size for axis, size in enumerate(inputs.shape)]
     shape = [size for axis, size in enumerate(sizes) if keep_dims or axis not in reduction_axes]

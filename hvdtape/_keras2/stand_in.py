@@ -51,6 +51,8 @@ class StandIn(keras.optimizers.Optimizer):
 
     def stand_for(self, optimizer: Optimizer) -> None:
         self.__dict__["hvdtape_original"] = optimizer  # Past the tracking of attributes.
+        with tf.init_scope():
+            compat.adopt_counter(self, optimizer.iterations)
 
     @property
     def original(self) -> Optimizer:

@@ -21,6 +21,7 @@ _SIGNATURES = {
     "end_wait": (None, c_int64, c_int64),
     "count": (None, c_int64, c_int64, c_int64, c_int64),
     "dismiss_refusals": (None, c_int64),
+    "set_join_factor": (None, c_int64, c_float),
     "read_totals": (None, c_int64, c_void_p),
     "set_recording": (None, c_int64, c_bool),
     "take_spans": (c_size_t, c_int64, c_void_p, c_size_t),

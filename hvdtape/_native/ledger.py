@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.errors import raising_interrupts
+from hvdtape._base.placement import current_device
 from hvdtape._native import ops
 from hvdtape._native.exports import HEADER_WORDS
 from hvdtape._native.library import load
@@ -56,6 +58,9 @@ class Ledger:
         self._native = load().functions
         self.number = int(self._native.hvdtape_ledger_open())
         self._names: list[str] = []
+        self._join_factor = 1.0
+        self._join_factors: dict[str, tf.Variable] = {}
+        """A copy on each device that a graph reads it on."""
 
     def read(self) -> Totals:
         words = (ctypes.c_int64 * len(Totals._fields))()
@@ -90,6 +95,24 @@ class Ledger:
 
     def dismiss_refusals(self) -> None:
         self._native.hvdtape_dismiss_refusals(self.number)
+
+    def set_join_factor(self, factor: float) -> None:
+        """Turns an average over all ranks into one over those that have not joined."""
+        if factor != self._join_factor:
+            self._join_factor = factor
+            self._native.hvdtape_set_join_factor(self.number, factor)
+            for device, variable in self._join_factors.items():
+                with tf.device(device):
+                    variable.assign(factor, read_value=False)
+
+    def join_factor(self, after: Sequence[tf.Tensor | tf.Operation]) -> tf.Tensor | None:
+        """None stands for 1. Only a call's header shows it, so a graph reads it `after` that."""
+        if tf.executing_eagerly():
+            return None if self._join_factor == 1 else tf.constant(self._join_factor)
+        if (device := current_device()) not in self._join_factors:
+            self._join_factors[device] = compat.plain_variable(self._join_factor, device)
+        with tf.control_dependencies(after):
+            return self._join_factors[device].read_value()
 
     def start_recording(self) -> None:
         self._native.hvdtape_set_recording(self.number, True)

@@ -58,12 +58,13 @@ def across(
     """Each rank's loss counts by its weight, which the gradient gets again later.
 
     A gradient that a tape records is no step's, but a part of a loss, such as a penalty. It is
-    that of the plain sum of the ranks' targets.
+    that of the plain sum of the ranks' targets. So is a gradient of inputs, as for a saliency map,
+    unless its target is a loss.
     """
     is_inner = compat.a_tape_watches(
         [t for t in (*inputs, *cotangents) if isinstance(t, tf.Tensor)]
     )
-    weight = route.weight(Sum if is_inner else None)
+    weight = route.weight(Sum if is_inner or _is_of_rows() else None)
     if weight is None:
         return move(list(cotangents))
     moved = move([c if c is None else weigh(c, weight.factor) for c in cotangents])
@@ -71,6 +72,13 @@ def across(
         require(tf.greater(weight.factor, 0) | tf.reduce_all(tensor == 0), _LOST)
     undo = tf.math.reciprocal_no_nan(weight.factor)
     return [tensor if tensor is None else weigh(tensor, undo) for tensor in moved]
+
+
+def _is_of_rows() -> bool:
+    """Whether the tape's sources are no variables, and its targets are rows or their sum."""
+    targets, has_variables = compat.backward_pass() or ([], True)
+    is_sum = (t.shape.rank or (not tf.executing_eagerly() and t.op.type == "Sum") for t in targets)
+    return not has_variables and all(is_sum)
 
 
 def on_present(move: Callable[[list[tf.Tensor]], Sequence[Gradient]]) -> Map:

@@ -1,32 +1,27 @@
-"""Divides data between the ranks, and keeps their loops in step."""
+"""Divides data between the ranks."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar, cast
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape._base.numbers import whole_number
+from hvdtape._base.numbers import switch, whole_number
 from hvdtape._base.types import Nest
-from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._data.files import Files, Paths
 from hvdtape._data.parts import part_of
 from hvdtape._data.records import Records
 from hvdtape._job import current
-from hvdtape._job.step_times import times
 from hvdtape._public.arguments import Among
 from hvdtape._public.tensors import allgather_over
-
-Element = TypeVar("Element")
-_END = object()
 
 
 @tf.autograph.experimental.do_not_convert
 def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
     """This rank's part: every `size()`-th row or element, starting at `rank()`.
 
-    Shard before you shuffle. A `tf.distribute` strategy divides each batch by itself, so its
-    replicas and workers do not count here.
+    Every rank must pass the same data in the same order, or the job stops. So shard before you
+    shuffle. A `tf.distribute` strategy divides each batch by itself, so its replicas and workers
+    do not count here.
 
     Args:
         dataset: What `fit` takes: an array, a pandas object, a dataset of `tf.data` or Grain, a
@@ -43,7 +38,9 @@ def shard(dataset: Nest, *, process_set: Among = None) -> Nest:
         [[0, 2, 4], [1, 3]]
     """
     processes = current.processes(process_set=process_set)
-    return part_of(dataset, processes.rank, processes.size)
+    is_seen = isinstance(processes, ProcessCommunicator) and processes.size > 1
+    log = processes.shard_log if is_seen and tf.executing_eagerly() else None  # type: ignore[attr-defined]
+    return part_of(dataset, processes.rank, processes.size, log)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -81,7 +78,7 @@ def shard_files(
     if not tf.executing_eagerly():
         raise RuntimeError("hvd.shard_files looks at the files. Call it outside the tf.function.")
     seed, processes = whole_number("seed", seed, 0), current.processes(process_set=process_set)
-    return Records(Files(files, read, bool(shuffle), seed % 2**32, processes))
+    return Records(Files(files, read, switch("shuffle", shuffle), seed % 2**32, processes))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -114,35 +111,3 @@ def unshard(tensor: Nest, *, process_set: Among = None) -> Nest:
         return tf.gather(rows, tf.argsort(places))
 
     return join(tensor) if isinstance(tensor, list) else tf.nest.map_structure(join, tensor)
-
-
-def lockstep(iterable: Iterable[Element], *, process_set: Among = None) -> Iterator[Element]:
-    """Ends a loop on every rank as soon as it ends on one, for a small message in each turn.
-
-    Args:
-        iterable: This rank's batches.
-        process_set: The ranks that take part, if not all do.
-
-    Returns:
-        An iterator over them.
-
-    Examples:
-        >>> list(hvd.lockstep(range(2 + hvd.rank())))
-        [0, 1]
-    """
-    if tf.inside_function():
-        raise RuntimeError("hvd.lockstep is a Python loop. Use it outside the tf.function.")
-    workers = current.workers(process_set=process_set)
-    if isinstance(iterable, Records):
-        iterable.agree_on_next_pass()
-    return iter(iterable) if workers.is_alone else _in_step(iter(iterable), workers)
-
-
-def _in_step(iterator: Iterator[Element], workers: Communicator) -> Iterator[Element]:
-    for turn in itertools.count():
-        with times.waiting_for_data(is_typical=turn > 0):
-            element = next(iterator, _END)
-        if any(workers.poll("lockstep", element is _END).values()):
-            return
-        with times.computing(current.seconds_waited, workers.rank == 0):
-            yield cast(Element, element)

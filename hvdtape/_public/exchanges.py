@@ -147,7 +147,7 @@ def grouped_reducescatter(
     with compat.stop_recording():
         parts = scatter(values, codec, name)
     parts = linear(route, on_present(scatter), gather, values, parts)
-    parts = integers.narrow(parts, given, route.size) if parsed is Average else parts
+    parts = integers.narrow(parts, given, route) if parsed is Average else parts
     return [times(part, postscale_factor) for part in parts]
 
 

@@ -7,16 +7,14 @@ from collections.abc import Iterator
 import keras
 
 from hvdtape._base import compat, keras2
-from hvdtape._base.log import logger
-from hvdtape._base.numbers import whole_number
+from hvdtape._base.numbers import switch, whole_number
 from hvdtape._base.types import Keyword
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
-from hvdtape._training.accumulate import keras_steps
 from hvdtape._training.hook import Hook, HookOptions, hook_of, sharding_of
-from hvdtape._training.optimizers import leaves, scales_loss
+from hvdtape._training.optimizers import scales_loss
 
 
 def DistributedOptimizer(
@@ -168,10 +166,6 @@ def hook(optimizer: keras.Optimizer, options: HookOptions, added_scaling: bool =
     if options.shard_optimizer_state:
         _require_steady_ranks(optimizer)
     Hook(optimizer, options, functools.partial(current.route, options.process_set), added_scaling)
-    has_schedule = any(compat.learning_rate_variable(leaf) is None for leaf in leaves(optimizer))
-    is_first = not current.is_initialized() or current.job().topology.rank == 0
-    if has_schedule and keras_steps(optimizer) > 1 and is_first:
-        _warn_of_schedule()
 
 
 def _require_steady_ranks(optimizer: keras.Optimizer) -> None:
@@ -186,15 +180,6 @@ def _require_steady_ranks(optimizer: keras.Optimizer) -> None:
             "the state would be lost with it. Leave it out, or restart from BackupAndRestore, "
             "whose backups fit any number of ranks."
         )
-
-
-@functools.cache
-def _warn_of_schedule() -> None:
-    logger.warning(
-        "With gradient_accumulation_steps, hvdtape advances a learning rate schedule once for each "
-        "update, and stock Keras once for each batch. If you counted the schedule's steps in "
-        "batches, divide them by gradient_accumulation_steps."
-    )
 
 
 def hook_options(
@@ -215,9 +200,9 @@ def hook_options(
     return HookOptions(
         gradient_options(op, compression, sparse_as_dense, bucket_bytes),
         whole_number("backward_passes_per_step", backward_passes_per_step),
-        bool(average_aggregated_gradients),
-        bool(skip_gradients_aggregation),
+        switch("average_aggregated_gradients", average_aggregated_gradients),
+        switch("skip_gradients_aggregation", skip_gradients_aggregation),
         None if current.is_global(process_set) else process_set,
-        bool(scale_local_gradients),
-        bool(shard_optimizer_state),
+        switch("scale_local_gradients", scale_local_gradients),
+        switch("shard_optimizer_state", shard_optimizer_state),
     )

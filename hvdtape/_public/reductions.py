@@ -8,9 +8,11 @@ from typing import TypeAlias
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.numbers import switch
 from hvdtape._base.ops import Adasum, Average, Product, Sum, parse_op
 from hvdtape._base.types import Gradient, Keyword
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
+from hvdtape._communicator.calls import JOIN, Call
 from hvdtape._communicator.communicator import Tensors
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._communicator.wire import reducible
@@ -30,12 +32,12 @@ _HALF_CODECS = {tf.float16: Compression.fp16, tf.bfloat16: Compression.bf16}
 
 
 @tf.autograph.experimental.do_not_convert
-def allreduce(tensor: Reducible, average: bool | None = None, **options: Keyword) -> Gradient:
+def allreduce(tensor: Reducible, op: str | None = None, **options: Keyword) -> Gradient:
     """Reduces a tensor over all ranks. By default, it takes the average.
 
     Args:
         tensor: A tensor or `tf.IndexedSlices`, of the same shape and dtype on every rank.
-        average: The older way to choose between `Average` (True) and `Sum` (False).
+        op: As for `grouped_allreduce`.
         **options: Those of `grouped_allreduce`.
 
     Returns:
@@ -44,16 +46,18 @@ def allreduce(tensor: Reducible, average: bool | None = None, **options: Keyword
     Examples:
         >>> float(hvd.allreduce(hvd.rank() + 1.0))
         1.5
+        >>> float(hvd.allreduce(hvd.rank() + 1.0, hvd.Sum))
+        3.0
     """
-    return grouped_allreduce([tensor], average, **options)[0]
+    return grouped_allreduce([tensor], op, **options)[0]
 
 
 @tf.autograph.experimental.do_not_convert
 def grouped_allreduce(
     tensors: Sequence[Reducible],
-    average: bool | None = None,
-    *,
     op: str | None = None,
+    *,
+    average: bool | None = None,
     compression: CompressionLike = Compression.none,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -65,9 +69,9 @@ def grouped_allreduce(
 
     Args:
         tensors: Tensors or `tf.IndexedSlices`, of the same shapes and dtypes on every rank.
-        average: The older way to choose between `Average` (True) and `Sum` (False).
         op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`. An average of
             integers rounds down.
+        average: The older way to choose between `Average` (True) and `Sum` (False).
         compression: The wire format of floats that are summed or averaged.
         prescale_factor: Multiplies each tensor before the reduction.
         postscale_factor: Multiplies each result.
@@ -85,7 +89,9 @@ def grouped_allreduce(
     check_horovod_keywords("allreduce", horovod_keywords)
     if op is not None and average is not None:
         raise ValueError("`op` and `average` say the same thing. Pass only `op`.")
-    op = parse_op(op) if op is not None else Sum if average is False else Average
+    if op is None:
+        op = Average if average is None or switch("average", average) else Sum
+    op = parse_op(op)
     values = [t if isinstance(t, tf.IndexedSlices) else tf.convert_to_tensor(t) for t in tensors]
     for value in values:
         reducible(value.dtype)
@@ -126,7 +132,7 @@ def grouped_allreduce(
         totals = with_adjoint(
             lambda: reduce_tensors(route, values, options, weight), values, adjoint
         )
-    totals = integers.narrow(totals, scaled, route.size) if op is Average else totals
+    totals = integers.narrow(totals, scaled, route) if op is Average else totals
     return [times(total, postscale_factor) for total in totals]
 
 
@@ -150,10 +156,9 @@ def _product_of_others(route: Route, own: tf.Tensor) -> tf.Tensor:
 
 @tf.autograph.experimental.do_not_convert
 def join(*, process_set: Among = None) -> tf.Tensor:
-    """Waits until every rank has called it, and meanwhile adds zeros to the others' reductions.
+    """Waits until every rank has called it. Meanwhile the others reduce among themselves.
 
-    Averages still divide by all ranks, unless they are given a `weight`. This rank's weights fall
-    behind, so broadcast them afterwards.
+    This rank's weights fall behind, so broadcast them afterwards. `lockstep` needs no broadcast.
 
     Args:
         process_set: The ranks that take part, if not all do.
@@ -163,15 +168,19 @@ def join(*, process_set: Among = None) -> tf.Tensor:
 
     Examples:
         >>> if hvd.rank() == 1:
-        ...     assert hvd.allreduce(6.0) == 3
+        ...     assert hvd.allreduce(6.0) == 6
         >>> int(hvd.join())
         1
     """
+    return join_as(JOIN, process_set)
+
+
+def join_as(call: Call, process_set: Among) -> tf.Tensor:
     processes = current.processes_only("join", process_set)
     if not isinstance(processes, ProcessCommunicator):
         return tf.constant(current.job().topology.rank)
 
     def wait(_: Tensors) -> Tensors:
-        return [tf.constant(processes.join(functools.partial(stand_in, processes)))]
+        return [tf.constant(processes.join(call, functools.partial(stand_in, processes)))]
 
     return processes.with_known_shapes(wait, [], [tf.TensorSpec([], tf.int32)])[0]

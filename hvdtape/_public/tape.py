@@ -5,6 +5,8 @@ import itertools
 
 import tensorflow as tf
 
+from hvdtape._base.numbers import switch
+from hvdtape._base.seeds import own_draws
 from hvdtape._base.types import Gradient, Keyword, Nest, Variable
 from hvdtape._base.variables import VariableSet, is_variable, unwrap
 from hvdtape._codecs import Compression, CompressionLike
@@ -14,7 +16,8 @@ from hvdtape._reduction.given_weights import weighing
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._reduction.reducer import reduce_gradients, scale, without_idle_maxima
 from hvdtape._reduction.route import Route
-from hvdtape._training.marks import Mark, mark
+from hvdtape._training.marks import Mark, Span, expect_reduced, mark
+from hvdtape._training.unhooked import guard_optimizers
 
 
 class DistributedGradientTape(tf.GradientTape):
@@ -74,9 +77,9 @@ class DistributedGradientTape(tf.GradientTape):
                 "`persistent` and `watch_accessed_variables` cannot change a tape that exists. "
                 "Pass them to the tf.GradientTape that you wrap."
             )
-        current.processes()
+        self._rank, self._entered = current.processes().rank, contextlib.ExitStack()
         self.process_set = process_set
-        self.scale_local_gradients = scale_local_gradients
+        self.scale_local_gradients = switch("scale_local_gradients", scale_local_gradients)
         self._wrapped = gradtape
         self._local = VariableSet()
 
@@ -132,9 +135,14 @@ class DistributedGradientTape(tf.GradientTape):
             own, variables = ([items[i] for i in shared] for items in (gradients, flat))
             own = without_idle_maxima(route, own, variables)
             totals = reduce_gradients(route, own, variables, self._options, weighed)
+            span = Span.of(route, self._options.op)
             for index, total in zip(shared, totals, strict=True):
                 gradients[index] = total
-                mark(total, Mark.REDUCED)
+                mark(total, Mark.REDUCED, span)
+            if route.hops:
+                expect_reduced(variables)
+            if route.replicas:
+                guard_optimizers(variables)
         return tf.nest.pack_sequence_as(sources, gradients)
 
     @tf.autograph.experimental.do_not_convert
@@ -156,9 +164,11 @@ class DistributedGradientTape(tf.GradientTape):
 
     def __enter__(self) -> "DistributedGradientTape":
         self._wrapped.__enter__()
+        self._entered.enter_context(own_draws(self._rank))
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._entered.close()
         self._wrapped.__exit__(*exception)
 
     @tf.autograph.experimental.do_not_convert

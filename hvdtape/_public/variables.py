@@ -4,16 +4,21 @@ from collections.abc import Iterable, Sequence
 
 import tensorflow as tf
 
+from hvdtape._base import compat
+from hvdtape._base.layers import is_synchronized, owners_of
 from hvdtape._base.placement import outside_xla
 from hvdtape._base.types import Variable
-from hvdtape._base.variables import is_seed, is_variable, unwrap
+from hvdtape._base.variables import VariableSet, is_seed, is_variable, unwrap
 from hvdtape._collectives.variables import assign_from, require_equal
 from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._engines.strategy import once_per_process
 from hvdtape._job import current
 from hvdtape._public.arguments import Among
+from hvdtape._public.batch_norm import synchronize_layers
 from hvdtape._reduction.options import check_horovod_keywords
-from hvdtape._state.preprocessing import caching_owners, refresh
+from hvdtape._state.preprocessing import caching_layers, refresh
+from hvdtape._state.sync import separate_seeds
 from hvdtape._training.sharded.whole_state import whole_state_of
 
 
@@ -28,8 +33,9 @@ def broadcast_variables(
 ) -> None:
     """Assigns the values of `root_rank` to every rank's variables.
 
-    Keras's random seed states are left out, so that dropout masks stay different. So is a
-    rank's part of a sharded optimizer's state. A `Normalization` layer takes up its new values.
+    Keras's random seed states are made to differ instead, and so are dropout masks. A rank's part
+    of a sharded optimizer's state is left out. A `Normalization` layer takes up its new values,
+    and a batch norm with `synchronized=True` spans these ranks from then on.
 
     Args:
         variables: Keras or TensorFlow variables, in the same order on every rank.
@@ -53,7 +59,11 @@ def broadcast_variables(
     workers = _workers_of(chosen, process_set)
     root = current.place_of_root(root_rank, workers, process_set)
     if not workers.is_alone:
-        once_per_process(lambda: _broadcast(workers, chosen, root))
+        once_per_process(lambda: _broadcast(workers, chosen, root, process_set))
+        if isinstance(workers, ProcessCommunicator) and tf.executing_eagerly():
+            workers.shard_log.is_due = True
+        if (seeds := list(filter(is_seed, variables))) and tf.executing_eagerly():
+            once_per_process(lambda: separate_seeds(workers, seeds))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -84,8 +94,22 @@ def broadcast_(
     return [unwrap(variable).read_value() for variable in listed]
 
 
-def _broadcast(workers: Communicator, variables: list[Variable], root: int) -> None:
-    layers = caching_owners(variables)
+def _broadcast(
+    workers: Communicator, variables: list[Variable], root: int, process_set: Among
+) -> None:
+    # The search is slow, so only a likely name starts it.
+    likely = [v for v in variables if v.name in ("variance", "moving_variance")]
+    owners = owners_of(likely) if likely else []
+    wanted = VariableSet(likely)
+    owners = [
+        layer
+        for layer in owners
+        if len(compat.layers_of(layer)) == 1 and any(w in wanted for w in layer.weights)
+    ]
+    for layer in owners:
+        if getattr(layer, "synchronized", False) and not is_synchronized(layer):
+            synchronize_layers(layer, process_set)
+    layers = caching_layers(owners)
     if tf.executing_eagerly():
         assign_from(workers, variables, root)
         for layer in layers:

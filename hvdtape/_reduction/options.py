@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from hvdtape._base.numbers import whole_number
+from hvdtape._base.numbers import switch, whole_number
 from hvdtape._base.ops import Adasum, Average, ReduceOp, Sum, parse_op
 from hvdtape._codecs import Compression, CompressionLike, parse_compression
 from hvdtape._codecs.codec import Codec
@@ -33,6 +33,8 @@ class Options:
     extra_settings: tuple[tuple[str, str], ...] = ()
     """More that the ranks must agree on."""
     given_name: str | None = None
+    horovod_style: bool = False
+    """Whether they come from Horovod's modules."""
 
     def settings(self) -> tuple[tuple[str, str], ...]:
         return (
@@ -50,7 +52,7 @@ def gradient_options(
     return Options(
         parsed,
         parse_compression(compression),
-        bool(sparse_as_dense) or parsed is Adasum,
+        switch("sparse_as_dense", sparse_as_dense) or parsed is Adasum,
         DEFAULT_BUCKET_BYTES
         if bucket_bytes is None
         else whole_number("bucket_bytes", bucket_bytes),

@@ -1,5 +1,6 @@
 """The reducer. The tape, the hook and `grouped_allreduce` all end up here."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -9,6 +10,7 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.ops import Adasum, Average, Max, Sum
+from hvdtape._base.placement import outside_xla
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import creation_number, is_overwritten, label
 from hvdtape._codecs import Compression
@@ -21,7 +23,7 @@ from hvdtape._communicator.wire import Wire
 from hvdtape._reduction import trial
 from hvdtape._reduction.adasum import reduce_by_adasum
 from hvdtape._reduction.adjoint import with_adjoint
-from hvdtape._reduction.dense import reduce_dense
+from hvdtape._reduction.dense import fitting, reduce_dense
 from hvdtape._reduction.given_weights import Weighing, reciprocal
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.route import Route
@@ -35,7 +37,7 @@ from hvdtape._reduction.slots import (
     kinds_of,
     unflatten,
 )
-from hvdtape._reduction.sparse import densify, reduce_sparse
+from hvdtape._reduction.sparse import densify, merge_repeats, reduce_sparse
 
 
 def reduce_gradients(
@@ -46,15 +48,17 @@ def reduce_gradients(
     weighing: Weighing,
 ) -> list[Gradient]:
     """Returns the gradients reduced over all replicas and ranks."""
-    is_trial = trial.recorded.get() is not None
+    is_trial = trial.current is not None
     if is_trial:
         options = dataclasses.replace(options, codec=Compression.none)
     as_dense = sends_dense(route, options)
     values = [_normalize(gradient, as_dense) for gradient in gradients]
+    if not route.hops:  # Among several members, the reduction does that.
+        values = [merge_repeats(v) if isinstance(v, tf.IndexedSlices) else v for v in values]
     if not values or not (route.hops or weighing.weight_sum is not None):
         return values
     if route.hops and not is_trial:
-        route.hops[-1].watch(variables)
+        route.hops[-1].watch(variables, options.horovod_style)
     slots, labels = tuple(map(Slot.of_variable, variables)), tuple(map(label, variables))
     creation = tuple(map(creation_number, variables))
 
@@ -129,6 +133,7 @@ class Reduction:
     creation: tuple[int, ...] = ()
     kinds: str = ""
     is_weighted: bool = False
+    may_be_joined: bool = False
 
     def call(self) -> Call:
         tensors = tuple(map(str, self.slots))
@@ -196,7 +201,21 @@ class Reduction:
             if kind == SPARSE:
                 most_rows = (self.slots[index].shape or [None])[0]
                 parts[index] = list(reduce(wire, *parts[index], weight=weight, most_rows=most_rows))
+        if options.op is Average and options.codec.can_be_joined and self.may_be_joined:
+            self._leave_out_joined(wire, parts)
         return [tensor for part in parts for tensor in part]
+
+    def _leave_out_joined(self, wire: Wire, parts: list[Tensors]) -> None:
+        factor = functools.cache(wire.join_factor)
+        for part, slot, kind in zip(parts, self.slots, self.kinds, strict=True):
+            if part and part[0].dtype.is_floating and not slot.overwritten:
+                codec, _ = fitting(
+                    Compression.none if slot.exact else self.options.codec, part[0].dtype
+                )
+                is_done = kind == DENSE and wire.applies_join_factor(codec)
+                if not is_done and (found := factor()) is not None:
+                    with outside_xla() if kind == SPARSE else contextlib.nullcontext():
+                        part[0] *= tf.cast(found, part[0].dtype)
 
     def compressible(self) -> list[int]:
         """The places of the dense floats that are summed, and may be compressed."""
@@ -258,9 +277,13 @@ def _reduce(
             op=reduction.options.op or communicator.default_op,
             codec=reduction.options.codec if is_last else Compression.none,
         )
-        hop = dataclasses.replace(reduction, options=options)
+        may_be_joined = isinstance(communicator, ProcessCommunicator)
+        hop = dataclasses.replace(reduction, options=options, may_be_joined=may_be_joined)
         reduce = functools.partial(_reduce_over, communicator, hop, is_last, weight, variables)
-        values, weight = communicator.as_member(reduce, values), None
+        totals, weight = communicator.as_member(reduce, values), None
+        if trial.current:
+            trial.current.see_reduction(values, totals)
+        values = totals
     return values
 
 

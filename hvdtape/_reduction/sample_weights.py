@@ -33,7 +33,7 @@ Factors = Mapping[Purpose, tuple[float, ...]]
 
 
 class SampleWeights:
-    """All are 1, except during a step of `fit` whose batches differ in size.
+    """All are 1, except during a step of `fit` or `lockstep` whose batches differ in size.
 
     The user's own step calls the reductions, maybe from a function that was traced before `fit`.
     So every graph reads these from variables.
@@ -41,6 +41,7 @@ class SampleWeights:
 
     def __init__(self) -> None:
         self._factors: Factors = {}
+        self._steps: dict[object, Factors] = {}
         self._variables: dict[tuple[Purpose, int, str], tf.Variable] = {}
         self._uneven = HostVariable(np.array(False))
         self.gradient_reductions: collections.Counter[ReduceOp | None] = collections.Counter()
@@ -50,11 +51,15 @@ class SampleWeights:
 
     @contextlib.contextmanager
     def during_step(self, factors: Factors) -> Iterator[None]:
+        """Loops may be nested or zipped. The one that has begun its step last counts."""
+        key = object()
+        self._steps[key] = factors
         self.set(factors)
         try:
             yield
         finally:
-            self.set({})
+            del self._steps[key]
+            self.set(next(reversed(self._steps.values()), {}))
 
     def set(self, factors: Factors) -> None:
         factors = {op: found for op, found in factors.items() if set(found) != {1}}

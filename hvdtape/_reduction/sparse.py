@@ -5,6 +5,7 @@ import warnings
 
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.placement import outside_xla
 from hvdtape._codecs.codec import Codec
 from hvdtape._communicator.weights import Weight, weigh
@@ -29,6 +30,20 @@ def reduce_sparse(
         rows = codec.move(wire, weigh(rows, weight and weight.factor), gather)
         rows, indices = _merge_rows(rows, gather(indices).done())
         return tf.cast(rows if divisor == 1 else rows / divisor, values.dtype), indices
+
+
+def merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Optimizers that square a gradient would square each repeat of a row by itself."""
+    if not compat.tracing_for_xla():
+        rows = tf.cast(slices.values, reducible(slices.dtype))
+        rows, indices = _merge_rows(rows, slices.indices)
+        return tf.IndexedSlices(tf.cast(rows, slices.dtype), indices, slices.dense_shape)
+    # XLA needs to know the number of rows, so a repeat stays, with a value of zero.
+    order = tf.argsort(slices.indices, stable=True)
+    indices = tf.gather(slices.indices, order)
+    firsts = tf.searchsorted(indices, indices)
+    rows = tf.math.unsorted_segment_sum(tf.gather(slices.values, order), firsts, tf.size(firsts))
+    return tf.IndexedSlices(rows, indices, slices.dense_shape)
 
 
 def densify(slices: tf.IndexedSlices) -> tf.Tensor:

@@ -12,13 +12,14 @@ from typing import NamedTuple, Protocol
 import keras
 
 from hvdtape._base import compat
+from hvdtape._base.compat import leaves
 from hvdtape._base.ops import Average, Max, ReduceOp
 from hvdtape._base.types import Nest, Variable
 from hvdtape._base.variables import VariableSet, identity, is_overwritten, is_seed
 from hvdtape._codecs.state import RESIDUAL, named_parts
 from hvdtape._training.accumulate import Window
 from hvdtape._training.hook import hook_of, sharding_of
-from hvdtape._training.optimizers import leaves, slots_of
+from hvdtape._training.optimizers import slots_of
 
 
 class Placement(enum.Enum):

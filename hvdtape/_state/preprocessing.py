@@ -7,10 +7,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Variable
-from hvdtape._base.variables import identity
 from hvdtape._communicator.communicator import Communicator
+
+_ROUNDING = 1e-3
 
 
 def caching_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
@@ -18,19 +17,29 @@ def caching_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
     return [layer for layer in layers if hasattr(layer, "finalize_state") and layer.weights]
 
 
-def caching_owners(variables: Sequence[Variable]) -> list[keras.Layer]:
-    """A variable has no link to its layer. The search is slow, so only a likely name starts it."""
-    if not any(not v.trainable and v.name == "variance" for v in variables):
-        return []
-    wanted = set(map(identity, variables))
-    layers = caching_layers(compat.instances_of(keras.Layer))
-    return [layer for layer in layers if identity(layer.weights[0]) in wanted]
-
-
-def is_adapted(layer: keras.Layer) -> bool:
-    """Whether it is a `Normalization` that no longer has the mean with which it starts."""
-    is_normalization = isinstance(layer, keras.layers.Normalization) and layer.weights
-    return bool(is_normalization and layer.weights[0].numpy().any())
+def require_adapted_alike(workers: Communicator, layers: Sequence[keras.Layer], root: int) -> None:
+    """Collective. A `Normalization` that is not adapted at all takes the root's values."""
+    found = [m for m in layers if isinstance(m, keras.layers.Normalization) and m.weights]
+    if not found:
+        return
+    own = [[np.asarray(v, np.float64).ravel().tolist() for v in m.weights[:2]] for m in found]
+    notes = workers.poll("Normalization layers", own)
+    roots = workers.exchange_json("Normalization layers", own if workers.rank == root else None)[
+        root
+    ]
+    for rank, moments in notes.items():
+        for layer, (mean, variance), expected in zip(found, moments, roots, strict=False):
+            spread = _ROUNDING * np.sqrt(expected[1])
+            is_new = not np.any(mean) and np.all(np.equal(variance, 1))
+            is_same = np.allclose(
+                [mean, np.sqrt(variance)], [expected[0], np.sqrt(expected[1])], _ROUNDING, spread
+            )
+            if not (is_new or is_same):
+                raise ValueError(
+                    f"The layer {layer.name!r} was adapted to other data on rank "
+                    f"{workers.members[rank]} than on rank {workers.members[root]}. Call `adapt` "
+                    "on all of the data, before hvd.shard."
+                )
 
 
 def refresh(layer: keras.Layer) -> bool:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._base import compat
 from hvdtape._base.ops import Average, Max
 from hvdtape._base.placement import HOST
+from hvdtape._base.seeds import SEED_STRIDE
 from hvdtape._base.types import Variable
-from hvdtape._base.variables import local_copies
+from hvdtape._base.variables import is_seed, local_copies
 from hvdtape._collectives.exchanges import alltoall
 from hvdtape._collectives.tensors import broadcast_bytes
 from hvdtape._collectives.variables import assign_from, assign_reduced, gather_checksums
@@ -54,14 +56,19 @@ def settle_residuals(workers: Communicator, inventory: Inventory) -> None:
     average(workers, inventory.of(Kind.CODEC), [1] * workers.size)
 
 
-def separate_seeds(workers: Communicator, inventory: Inventory) -> None:
-    """Ranks that were given one seed would draw the same dropout masks."""
-    seeds = list(map(local_copies, inventory.of(Kind.SEED).variables))
-    own = b"".join(copies[0].numpy().tobytes() for copies in seeds)
-    rank = workers.rank
-    if rank not in workers.exchange(Call("seeds"), own).distinct():
-        for copy in (copy for copies in seeds for copy in copies):
-            copy.assign_add(tf.constant([rank * 1_000_003, 0], copy.dtype))
+def separate_seeds(workers: Communicator, states: Sequence[Variable]) -> None:
+    """Ranks that were given one seed would draw the same dropout masks. `states` are those of
+    Keras's generators or of TensorFlow's."""
+    states = [compat.global_seed_state(), *states]
+    places = [0 if is_seed(state) else -1 for state in states]  # The rest counts the draws.
+    own = [int(local_copies(s)[0].numpy()[place]) for s, place in zip(states, places, strict=True)]
+    earlier = [seeds for rank, seeds in workers.poll("seeds", own).items() if rank < workers.rank]
+    for number, (state, place) in enumerate(zip(states, places, strict=True)):
+        if any(seeds[number : number + 1] == own[number : number + 1] for seeds in earlier):
+            shift = np.zeros(state.shape, np.int64)
+            shift[place] = workers.rank * SEED_STRIDE
+            for copy in local_copies(state):
+                copy.assign_add(tf.cast(shift, copy.dtype))
 
 
 def broadcast_snapshot(workers: Communicator, snapshot: Snapshot, root: int) -> Snapshot:

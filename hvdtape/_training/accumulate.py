@@ -5,6 +5,7 @@ and mean what they mean to Keras, so saved files stay stock.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
@@ -12,6 +13,7 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.checks import require
+from hvdtape._base.compat import leaves
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import assign_locally, identity, is_overwritten, label, unwrap
 from hvdtape._communicator.communicator import Communicator
@@ -19,7 +21,7 @@ from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.reducer import scale
 from hvdtape._reduction.sparse import nonzero_rows
 from hvdtape._training.cond import cond
-from hvdtape._training.optimizers import leaves, loss_scale
+from hvdtape._training.optimizers import loss_scale
 
 
 def keras_steps(optimizer: keras.Optimizer) -> int:
@@ -36,7 +38,7 @@ class Window:
         self._divisor = steps if average else 1
         self._leaves = [leaf for leaf in leaves(optimizer) if leaf.built]
         self._in_keras = keras_steps(optimizer) > 1
-        self._updating = 0
+        self._updating, self._plain_update = 0, contextlib.ExitStack()
         self.variables = [v for leaf in self._leaves for v in compat.optimized_variables(leaf)]
         if self._in_keras:
             sums = [unwrap(s) for leaf in self._leaves for s in compat.accumulators(leaf)]
@@ -135,6 +137,7 @@ class Window:
     def end_step(
         self,
         update: Callable[[list[Gradient], tf.Tensor | None], None],
+        otherwise: Callable[[], None],
         sparse: bool,
         workers: Communicator,
     ) -> None:
@@ -152,6 +155,7 @@ class Window:
                 self._expected.clear()
 
         def count() -> None:
+            otherwise()
             for counter in self._counters:
                 counter.assign_add(1)
 
@@ -180,20 +184,37 @@ class Window:
             self._counters[0].assign(0)
             yield
             return
-        for counter in self._counters:
-            counter.assign(counter // self._steps)
-        self._set_keras_steps(+1)
+        if not self._updating:  # A strategy's replicas are in the update at the same time.
+            self._stop_accumulating()
+        self._updating += 1
         try:
+            for counter in self._counters:
+                counter.assign(counter // self._steps)
             yield
         finally:
-            self._set_keras_steps(-1)
+            self._updating -= 1
+            if not self._updating:
+                self._plain_update.close()
         for counter in self._counters:
             counter.assign(counter * self._steps)
 
-    def _set_keras_steps(self, change: int) -> None:
-        self._updating += change  # A strategy's replicas are in the update at the same time.
+    def _stop_accumulating(self) -> None:
         for leaf in self._leaves:
-            leaf.gradient_accumulation_steps = None if self._updating else self._steps
+            if compat.learning_rate_variable(leaf) is None:  # Keras's schedules count batches.
+                rate = functools.partial(tf.identity, leaf.learning_rate)
+                entry = "Optimizer._get_current_learning_rate"
+                self._plain_update.enter_context(compat.replacing(leaf, entry, rate))
+            leaf.gradient_accumulation_steps = None
+            self._plain_update.callback(setattr, leaf, "gradient_accumulation_steps", self._steps)
+
+
+def advance_moving_average(leaf: keras.Optimizer) -> None:
+    """Keras does so after every batch, and not only after an update."""
+    variables = compat.built_variables(leaf)
+    compat.get(leaf, "Optimizer._update_model_variables_moving_average")(variables)
+    if frequency := leaf.ema_overwrite_frequency:
+        overwrite = compat.get(leaf, "Optimizer._overwrite_model_variables_with_average_value")
+        cond((leaf.iterations + 1) % frequency == 0, functools.partial(overwrite, variables))
 
 
 def _zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:

@@ -7,6 +7,7 @@ stay stock, and so do saved files.
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
@@ -14,9 +15,11 @@ import keras
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.compat import leaves
 from hvdtape._base.errors import use_horovod_style
+from hvdtape._base.numbers import switch
 from hvdtape._base.ops import Sum
-from hvdtape._base.types import Gradient, Ranks, Variable
+from hvdtape._base.types import Gradient, Keyword, Ranks, Variable
 from hvdtape._base.variables import VariableSet, assign_locally, identity, is_overwritten
 from hvdtape._communicator.communicator import alone
 from hvdtape._communicator.processes import ProcessCommunicator
@@ -25,10 +28,10 @@ from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import sends_dense, without_idle_maxima
 from hvdtape._reduction.route import Route
-from hvdtape._training.accumulate import Window, keras_steps
+from hvdtape._training.accumulate import Window, advance_moving_average, keras_steps
 from hvdtape._training.loss_scaling import ScaledLosses
-from hvdtape._training.marks import Mark, mark, mark_of
-from hvdtape._training.optimizers import leaves, loss_scale, scale_gradients, scales_loss
+from hvdtape._training.marks import Mark, Span, expect_reduced, mark, mark_of
+from hvdtape._training.optimizers import has_own_apply, loss_scale, scale_gradients, scales_loss
 from hvdtape._training.reduce import Reduce
 from hvdtape._training.sharded.update import Sharding
 from hvdtape._training.update import Stock, Update
@@ -46,12 +49,11 @@ class HookOptions:
     process_set: Ranks | None
     scale_local_gradients: bool
     shard_optimizer_state: bool = False
-    horovod_style: bool = False
 
 
 def hook_of(optimizer: keras.Optimizer) -> "Hook | None":
-    owner = getattr(vars(optimizer).get("apply"), "__self__", None)
-    return owner if isinstance(owner, Hook) else None
+    owner = getattr(vars(optimizer).get("register_local_var"), "__self__", None)
+    return owner if isinstance(owner, Hook) and owner.optimizer is optimizer else None
 
 
 def sharding_of(optimizer: keras.Optimizer) -> Sharding | None:
@@ -83,6 +85,8 @@ class Hook:
             )
         self.optimizer = optimizer
         self.options = options
+        if any(map(has_own_apply, [optimizer, *leaves(optimizer)])):
+            steps = 1  # That method must see each batch's gradients, so Keras accumulates them.
         self._find_route = find_route
         self._average = steps > 1 or options.average_aggregated_gradients
         self._steps = max(steps, options.backward_passes_per_step)
@@ -97,8 +101,9 @@ class Hook:
             self.sharding = Sharding(optimizer, self._reduce.local, find_route)
         self._update = Update(optimizer)
         self._scaled_losses = ScaledLosses(optimizer) if added_scaling else None
-        compat.replace(optimizer, "Optimizer.apply", self.apply)
-        compat.replace(optimizer, "Optimizer.apply_gradients", self.apply_gradients)
+        self._apply = compat.replace(optimizer, "Optimizer.apply", self.apply)
+        entry = "Optimizer.apply_gradients"
+        self._apply_gradients = compat.replace(optimizer, entry, self.apply_gradients)
         optimizer.aggregate_gradients = self.aggregate_gradients
         optimizer.register_local_var = self.register_local_var
 
@@ -109,32 +114,33 @@ class Hook:
         trainable_variables: Sequence[Variable] | None = None,
         *,
         weight: Given = None,
-        **switch: bool | None,
+        **options: Keyword,
     ) -> object:
-        """As Keras's, with the keywords `skip_gradients_aggregation` and `weight`."""
-        stock = functools.partial(type(self.optimizer).apply, self.optimizer)
+        """As the optimizer's own, with the keywords `skip_gradients_aggregation` and `weight`."""
+        skip = self._take_switch(options)
+        stock = functools.partial(self._apply, **options)
         if self._update.is_calling:
             return stock(grads, trainable_variables)
         if trainable_variables is None:
             if not self.optimizer.built:
                 raise ValueError("`apply` needs variables. Pass them, or call `build` first.")
             trainable_variables = compat.optimized_variables(self.optimizer)
-        self._step(list(grads), list(trainable_variables), stock, self._skips(**switch), weight)
+        self._step(list(grads), list(trainable_variables), stock, skip, weight)
         return None
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(
-        self, grads_and_vars: Pairs, *, weight: Given = None, **switch: bool | None
+        self, grads_and_vars: Pairs, *args: Keyword, weight: Given = None, **options: Keyword
     ) -> Variable:
-        """As Keras's, with the keywords `skip_gradients_aggregation` and `weight`."""
-        stock = functools.partial(type(self.optimizer).apply_gradients, self.optimizer)
+        """As the optimizer's own, with the keywords `skip_gradients_aggregation` and `weight`."""
+        skip = self._take_switch(options)
         if self._update.is_calling:
-            return stock(grads_and_vars)
+            return self._apply_gradients(grads_and_vars, *args, **options)
 
         def update(gradients: list[Gradient], variables: list[Variable]) -> None:
-            stock(list(zip(gradients, variables, strict=True)))
+            self._apply_gradients(list(zip(gradients, variables, strict=True)), *args, **options)
 
-        self._step(*_unzip(grads_and_vars), update, self._skips(**switch), weight)
+        self._step(*_unzip(grads_and_vars), update, skip, weight)
         return compat.call_counter(self.optimizer)
 
     @tf.autograph.experimental.do_not_convert
@@ -148,7 +154,9 @@ class Hook:
         )
         for total, flag in zip(totals, pending, strict=True):
             if flag:
-                mark(total, Mark.REDUCED)
+                mark(total, Mark.REDUCED, Span.of(route, reduce.options.op))
+        if route.hops:
+            expect_reduced(itertools.compress(variables, pending))
         return list(zip(totals, variables, strict=True))
 
     def aggregate_with_local(self, pairs: Pairs) -> list[tuple[Gradient, Variable]]:
@@ -197,29 +205,27 @@ class Hook:
                 if window.unreduced.get(identity(variable), True) and not is_overwritten(variable):
                     assign_locally(total, total * (ranks_before / ranks_now))
 
-    def _skips(
-        self,
-        skip_gradients_aggregation: bool | None = None,
-        experimental_aggregate_gradients: bool | None = None,
-        name: object = None,
-    ) -> bool:
-        if experimental_aggregate_gradients is not None:
-            if skip_gradients_aggregation == experimental_aggregate_gradients:
+    def _take_switch(self, options: dict[str, Keyword]) -> bool | None:
+        """Removes hvdtape's keywords. Returns whether to skip, or None if nobody has said so."""
+        options.pop("name", None)
+        skip = options.pop("skip_gradients_aggregation", None)
+        if (aggregate := options.pop("experimental_aggregate_gradients", None)) is not None:
+            if skip == aggregate:
                 raise ValueError(
                     "skip_gradients_aggregation contradicts experimental_aggregate_gradients. "
                     "Pass only the first."
                 )
-            return not experimental_aggregate_gradients
-        if skip_gradients_aggregation is None:
-            return self.options.skip_gradients_aggregation
-        return skip_gradients_aggregation
+            return not switch("experimental_aggregate_gradients", aggregate)
+        if skip is None:
+            return self.options.skip_gradients_aggregation or None
+        return switch("skip_gradients_aggregation", skip)
 
     def _step(
         self,
         gradients: list[Gradient],
         variables: list[Variable],
         stock: Stock,
-        skip: bool,
+        skip: bool | None,
         weight: Given,
     ) -> None:
         if len(gradients) != len(variables):
@@ -229,11 +235,12 @@ class Hook:
             )
         if not variables:
             return
-        if self.options.horovod_style:
+        if horovod_style := self.options.reduction.horovod_style:
             use_horovod_style()
         route, reduce = self._find_route(), self._reduce
         processes = route.workers if isinstance(route.workers, ProcessCommunicator) else None
-        pending = reduce.pending(gradients, variables, skip)  # It learns which are local.
+        gradients = reduce.once(route, gradients, variables, skip)
+        pending = reduce.pending(gradients, variables, bool(skip))  # It learns which are local.
         self._update.prepare(variables)
         from_tape = Mark.REDUCED in map(mark_of, gradients)
         if weight is not None and (skip or from_tape):
@@ -243,8 +250,11 @@ class Hook:
             )
         if processes and from_tape:
             reduce.compare_settings(processes)
-        elif processes and skip and trial.recorded.get() is None:
-            processes.watch_if_reduced_by_hand([v for v in variables if v not in reduce.local])
+        elif processes and skip and trial.current is None:
+            shared = [variable for variable in variables if variable not in reduce.local]
+            processes.watch_if_reduced_by_hand(shared, horovod_style)
+        if processes:
+            processes.drift_check.optimizers.add(self.optimizer)
         weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
         if self.options.scale_local_gradients and not skip:
             gradients = reduce.scale_local(route, gradients, variables)
@@ -252,9 +262,10 @@ class Hook:
             gradients = scale_gradients(gradients, variables, loss_scale(self.optimizer))
         if all(flag or not is_overwritten(v) for flag, v in zip(pending, variables, strict=True)):
             gradients = without_idle_maxima(route, gradients, variables)
-        if (recorded := trial.recorded.get()) is not None:
-            totals = reduce.run(route, gradients, variables, pending, weighed)
-            recorded += zip(totals, variables, strict=True)
+        if trial.current:
+            trial.current.record(
+                reduce.run(route, gradients, variables, pending, weighed), variables
+            )
             return
 
         sharding, codec = self.sharding, None
@@ -287,7 +298,20 @@ class Hook:
             update(*_unzip((g, v) for g, v in pairs if g is not None or identity(v) in given))
 
         sparse = any(pending) and bool(route.hops) and not sends_dense(route, reduce.options)
-        window.end_step(end_window, sparse, route.workers if any(pending) or sharding else alone())
+        callers = route.workers if any(pending) or sharding else alone()
+        window.end_step(end_window, self._end_batch, sparse, callers)
+
+    def _end_batch(self) -> None:
+        """What a step that only accumulates does in stock Keras, or in Horovod."""
+        found = [leaf for leaf in leaves(self.optimizer) if leaf.built]
+        if keras_steps(self.optimizer) == 1:
+            for leaf in found if self.options.reduction.horovod_style else ():
+                compat.call_counter(leaf).assign_add(1)
+        elif averaging := [leaf for leaf in found if leaf.use_ema]:
+            changes = any(leaf.ema_overwrite_frequency for leaf in averaging)
+            with self.sharding.editing(changes) if self.sharding else contextlib.nullcontext():
+                for leaf in averaging:
+                    advance_moving_average(leaf)
 
 
 def _unzip(pairs: Pairs) -> tuple[list[Gradient], list[Variable]]:

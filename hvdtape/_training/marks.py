@@ -1,8 +1,14 @@
 """Marks the gradients that need no more reducing. A mark lives on its tensor, and goes with it."""
 
 import enum
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from hvdtape._base.types import Gradient
+from hvdtape._base.ops import ReduceOp, Sum
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import unwrap
+from hvdtape._reduction.route import Route
 
 
 class Mark(enum.Enum):
@@ -11,10 +17,38 @@ class Mark(enum.Enum):
     """Its variable is trained by each rank alone."""
 
 
-def mark(gradient: Gradient, kind: Mark) -> None:
+class Span(NamedTuple):
+    """Whom a reduction has covered."""
+
+    ranks: frozenset[int]
+    summed: int
+    """How many members' gradients it has added without dividing."""
+
+    @classmethod
+    def of(cls, route: Route, op: ReduceOp | None) -> "Span":
+        summed = math.prod(hop.size for hop in route.hops if (op or hop.default_op) is Sum)
+        return cls(frozenset(() if route.workers.is_alone else route.workers.members), summed)
+
+
+def mark(gradient: Gradient, kind: Mark, span: Span | None = None) -> None:
     if gradient is not None:
-        gradient.hvdtape_mark = kind
+        gradient.hvdtape_mark, gradient.hvdtape_span = kind, span
 
 
 def mark_of(gradient: Gradient) -> Mark | None:
     return getattr(gradient, "hvdtape_mark", None)
+
+
+def span_of(gradient: Gradient) -> Span | None:
+    return getattr(gradient, "hvdtape_span", None)
+
+
+def expect_reduced(variables: Iterable[Variable]) -> None:
+    """A changed copy of a gradient has no mark, so its variable keeps one until the update."""
+    for variable in variables:
+        vars(unwrap(variable))["hvdtape_is_reduced"] = True
+
+
+def take_expected(variable: Variable) -> bool:
+    """Whether a tape has reduced its gradient since the last call."""
+    return bool(vars(unwrap(variable)).pop("hvdtape_is_reduced", False))

@@ -6,16 +6,18 @@ import keras
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.compat import leaves
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import identity, is_overwritten, is_variable
 from hvdtape._reduction.reducer import scale
 
 
-def leaves(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """The optimizers that really update variables."""
-    if scales_loss(optimizer):
-        return leaves(optimizer.inner_optimizer)
-    return list(getattr(optimizer, "optimizers", [optimizer]))
+def has_own_apply(optimizer: keras.Optimizer) -> bool:
+    """Whether the user has overridden or replaced a method that takes the gradients."""
+    methods = (optimizer.apply, optimizer.apply_gradients)
+    modules = (getattr(getattr(m, "func", m), "__module__", None) or "" for m in methods)
+    is_replaced = any(hasattr(m, "__wrapped__") and not hasattr(m, "__self__") for m in methods)
+    return is_replaced or not all(name.startswith(("keras.", "hvdtape.")) for name in modules)
 
 
 def scales_loss(optimizer: keras.Optimizer) -> bool:

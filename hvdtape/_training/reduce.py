@@ -10,7 +10,7 @@ import tensorflow as tf
 from hvdtape._base import compat
 from hvdtape._base.ops import Sum
 from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import VariableSet
+from hvdtape._base.variables import VariableSet, label
 from hvdtape._codecs.codec import Codec
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import Communicator
@@ -18,7 +18,7 @@ from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_gradients, reduce_tensors, scale
 from hvdtape._reduction.route import Route
-from hvdtape._training.marks import Mark, mark_of
+from hvdtape._training.marks import Mark, Span, mark_of, span_of, take_expected
 from hvdtape._training.optimizers import scale_gradients
 
 
@@ -28,6 +28,26 @@ class Reduce:
         self.local = VariableSet()
         """The variables that each rank trains alone."""
         self._compared: weakref.WeakSet[Communicator] = weakref.WeakSet()
+
+    def once(
+        self, route: Route, gradients: list[Gradient], variables: list[Variable], skip: bool | None
+    ) -> list[Gradient]:
+        """Sees to it that each gradient is reduced over all of the route, and only once. `skip` is
+        None if the call does not say whether its gradients are reduced."""
+        span, found = Span.of(route, self.options.op), []
+        for gradient, variable in zip(gradients, variables, strict=True):
+            is_changed = take_expected(variable) and gradient is not None and not mark_of(gradient)
+            if is_changed and skip is None and span.summed > 1 and variable not in self.local:
+                raise ValueError(
+                    f"A distributed tape has reduced the gradient of {label(variable)!r}, and the "
+                    "optimizer would sum a changed copy again. Pass skip_gradients_aggregation=True"
+                    ", or False if this gradient is another one, and still this rank's own."
+                )
+            if not skip and (done := span_of(gradient)) and not span.ranks <= done.ranks:
+                share = 1 / done.summed if span.summed > 1 else 1.0
+                gradient = scale(gradient, tf.constant(share))  # The copy has no mark.
+            found.append(gradient)
+        return found
 
     def pending(
         self, gradients: Sequence[Gradient], variables: Sequence[Variable], skip: bool

@@ -9,11 +9,12 @@ import keras
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.compat import leaves
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import unwrap
 from hvdtape._codecs.state import follow_loss_scale, newest_states
 from hvdtape._engines.strategy import once_per_process
-from hvdtape._training.optimizers import leaves, scales_loss
+from hvdtape._training.optimizers import scales_loss
 
 # Keras halves the scale at every overflow. At zero, the next good step would write NaN.
 _MIN_LOSS_SCALE = 2.0**-14
@@ -31,7 +32,7 @@ class Update:
         self._stock_build = compat.replace(optimizer, "Optimizer.build", self._build)
         for leaf in leaves(optimizer):
             if leaf is not optimizer:
-                compat.replace(leaf, "Optimizer.apply", functools.partial(self._inner, leaf))
+                compat.replace(leaf, "Optimizer.apply", functools.partial(self._inner, leaf.apply))
 
     @property
     def is_calling(self) -> bool:
@@ -83,14 +84,14 @@ class Update:
         _refuse_wrapper(self._optimizer)
         self._stock_build(*args, **kwargs)
 
-    def _inner(self, leaf: keras.Optimizer, *args: object, **kwargs: object) -> object:
+    def _inner(self, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
         if not self._threads:  # Any thread: under a strategy, Keras calls this from new ones.
             raise ValueError(
                 "This optimizer is inside a hooked one, so calling it directly would reduce "
                 "nothing. Use the optimizer that hvd.DistributedOptimizer returned, or "
                 "model.optimizer."
             )
-        return type(leaf).apply(leaf, *args, **kwargs)
+        return stock(*args, **kwargs)
 
 
 def _refuse_wrapper(optimizer: keras.Optimizer) -> None:

@@ -109,6 +109,8 @@ def _split_inside(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
 
         def body(state: dict[int, tf.Tensor]) -> list[dict[int, tf.Tensor]]:
             results = run("body", merged(state))
+            for index in changing:  # A body is read back without the shapes of native ops' results.
+                results[index].set_shape(op.outputs[index].shape)
             return [{i: results[i] for i in changing}]
 
         (final,) = tf.while_loop(

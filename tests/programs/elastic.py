@@ -195,7 +195,7 @@ class State(hvd.elastic.TensorFlowKerasState):
 
 
 if arguments.way.endswith(("fit", "fits")):
-    hvd.distribute(model)
+    hvd.distribute(model, verify=False)  # The check would record steps of its own.
     fit()
 else:
     hvd.DistributedOptimizer(model.optimizer)

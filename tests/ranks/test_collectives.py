@@ -138,7 +138,7 @@ def test_shard_and_lockstep():
     own = list(range(RANK, 2 * SIZE + 1, SIZE))
     assert list(hvd.shard(tf.data.Dataset.range(2 * SIZE + 1)).as_numpy_iterator()) == own
     assert hvd.shard(({"x": np.arange(2 * SIZE + 1)},))[0]["x"].tolist() == own
-    assert list(hvd.lockstep(range(3 + RANK))) == [0, 1, 2]
+    assert list(hvd.lockstep(range(3 + RANK), drop_remainder=True)) == [0, 1, 2]
 
 
 def test_hvd_function_on_a_method_with_a_signature_and_a_new_variable():

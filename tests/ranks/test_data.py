@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import Rows, assert_close, assert_same_weights, compiled, mlp, regression
-from tests.ranks.world import RANK, SIZE, logged, several_ranks, slow
+from tests.ranks.world import RANK, SIZE, several_ranks, slow
 
 OWN_ROWS = slice(RANK, None, SIZE)
 
@@ -123,21 +123,25 @@ def test_a_metric_over_all_ranks(name):
 
 
 @several_ranks
-def test_a_metric_whose_state_cannot_be_combined_is_refused():
-    metric = Custom(lambda state, errors: 0.5 * state + tf.reduce_mean(errors))
-    model = compiled(mlp(), metrics=[metric], run_eagerly=True)
-    with pytest.raises(ValueError, match="'custom' is no sum, maximum or minimum"):
-        hvd.distribute(model).evaluate(*regression(2, RANK), verbose=0)
-    with pytest.raises(ValueError, match="'custom' is no sum, maximum or minimum"):
-        hvd.metric_result(metric)
+@pytest.mark.parametrize(
+    ("join", "doubt"),
+    [
+        (lambda state, errors: 0.5 * state + tf.reduce_mean(errors), "is no"),
+        (
+            lambda s, errors: s + tf.reduce_sum(tf.ensure_shape(errors, [7, 1])),
+            "could not be shown to be a",
+        ),
+    ],
+)
+def test_a_metric_whose_state_cannot_be_combined_is_refused(join, doubt):
+    class Tracking(keras.Model):
+        def test_step(self, data):
+            self.metric.update_state(data[1], self(data[0]))
+            return {"custom": self.metric.result()}
 
-
-@several_ranks
-def test_a_metric_that_cannot_be_tried_out_is_refused_or_reported():
-    metric = Custom(lambda state, errors: state + tf.reduce_sum(tf.ensure_shape(errors, [7, 1])))
-    model = compiled(mlp(), metrics=[metric], run_eagerly=True)
-    with logged() as messages:
+    model = compiled(mlp(kind=Tracking), run_eagerly=True)
+    model.metric = Custom(join)
+    with pytest.raises(ValueError, match=f"'custom' {doubt} sum, maximum or minimum"):
         hvd.distribute(model).evaluate(*regression(7, RANK), verbose=0)
-    assert sum("could not be shown to be a sum" in message for message in messages) == 1
-    with pytest.raises(ValueError, match="could not be shown"):
-        hvd.metric_result(metric)
+    with pytest.raises(ValueError, match=f"'custom' {doubt} sum, maximum or minimum"):
+        hvd.metric_result(model.metric)

@@ -92,6 +92,9 @@ def test_ranks_that_swap_two_steady_steps_change_nothing_and_can_go_on(compressi
         return variables[0], tf.function(lambda: optimizer.apply(local, variables))
 
     (a, step_a), (b, step_b) = make(2), make(3)
+    for _ in range(2):  # The second has the first check for drift.
+        step_a(), step_b()
+    a.assign([1.0] * 2), b.assign([1.0] * 3)
     step_a(), step_b()
     with mismatch(r"tensor 0 of gradients: rank 0 has .*\[2\].*\[3\]"):
         (step_b if LAST else step_a)()
@@ -152,18 +155,6 @@ def test_assert_in_sync_names_the_variables_and_sends_little(mode):
     assert hvd.stats().bytes_sent - before <= 16 * SIZE
     with mismatch(r"differ between ranks: \\?'other\\?'\."):
         mode(lambda: hvd.assert_in_sync([same, other]))()
-
-
-@pytest.mark.parametrize("broadcasts", [False, True])
-def test_the_hook_warns_once_of_a_forgotten_broadcast(any_mode, broadcasts):
-    w, optimizer = weight(OWN, name="forgotten"), hvd.DistributedOptimizer(sgd())
-    step = any_mode(lambda: optimizer.apply([tf.constant(OWN)], [w]))
-    with logged() as messages:
-        for index in range(22):
-            step()
-            if broadcasts and index == 0:
-                hvd.broadcast_variables([w])
-    assert sum("'forgotten'" in message for message in messages) == (RANK == 0 and not broadcasts)
 
 
 def test_one_warning_says_that_every_rank_has_a_nan(monkeypatch):

@@ -55,26 +55,35 @@ def stepper(way, w):
         *(slow(way, lambda step: step) for way in ("hook", "tape", "by hand")),
     ],
 )
-def test_a_rate_that_one_rank_lowers_gets_a_warning_and_then_an_error(way, wrap):
-    optimizer, step = stepper(way, w := weight(name="drifting"))
+def test_a_weight_that_one_rank_changes_stops_the_job_at_the_next_check(way, wrap):
+    _, step = stepper(way, w := weight(name="drifting"))
     step, done = wrap(step), 0
-    with logged() as messages, mismatch(r"After 210 updates .* differ between ranks: .*drifting"):
+    with mismatch(r"After 101 updates .* differ between ranks: .*drifting"):
         for done in range(300):
             if (done, RANK) == (20, 0):
-                optimizer.learning_rate = 0.9
+                w.assign_add(1.0)
             step()
-    assert done == 210
-    assert ["After 110 updates" in message for message in messages] == [True] * (RANK == 0)
-    assert_close(w.numpy(), -MEAN * (210 if RANK else 20 + 190 * 0.9), 1e-5)
+    assert done == 101
+    assert_close(w.numpy(), -MEAN * 101 + (RANK == 0), 1e-5)
 
 
-@pytest.mark.parametrize("way", ["tape", "tape and skip", "by hand"])
-def test_a_forgotten_broadcast_is_reported(way):
+@pytest.mark.parametrize("way", ["hook", "tape", "tape and skip", "by hand"])
+def test_a_forgotten_broadcast_stops_the_second_step(way):
     _, step = stepper(way, weight(OWN, name="forgotten"))
-    with logged() as messages:
-        for _ in range(11):
-            step()
-    assert sum("'forgotten'" in message for message in messages) == (RANK == 0)
+    step()
+    with mismatch("After 1 updates .*'forgotten'"):
+        step()
+
+
+def test_horovods_scripts_may_make_several_updates_before_their_broadcast():
+    import hvdtape.tensorflow as horovod
+
+    w, optimizer = weight(OWN), horovod.DistributedOptimizer(sgd())
+    for index in range(12):
+        optimizer.apply([tf.constant(OWN)], [w])
+        if index == 4:
+            horovod.broadcast_variables([w], 0)
+    assert_close(w.numpy(), 1 - 12 * MEAN)
 
 
 def test_each_head_of_one_trunk_is_checked(any_mode):
@@ -88,10 +97,9 @@ def test_each_head_of_one_trunk_is_checked(any_mode):
             variable.assign_sub(total)
 
     step = any_mode(step)
-    with logged() as messages:
-        for index in range(22):
-            step(index % 2)
-    assert ["'second_head'" in message for message in messages] == [True] * (RANK == 0)
+    step(0), step(1), step(0)
+    with mismatch("differ between ranks: 'second_head'"):
+        step(1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -187,7 +187,8 @@ def test_xla_really_runs_in_fit(first):
 
     x, y = regression(8 * SIZE)
     data = (np.abs(x * 2).astype("int32").astype("float32"), y)
-    model, reference = hvd.distribute(make(RANK, SpotsXla(), jit_compile=True)), make(0)
+    model, reference = make(RANK, SpotsXla(), jit_compile=True), make(0)
+    hvd.distribute(model, verify=False)  # The check runs eagerly.
     fit_both(model, reference, data)
     assert_same_weights(model, reference)
     if first == "dense":
@@ -368,7 +369,7 @@ def test_plain_moving_statistics_are_averaged():
 @pytest.mark.parametrize("seed", [slow(None), 7])
 def test_dropout_masks_differ_between_ranks(seed):
     dropout = keras.layers.Dropout(0.5, seed=RANK if seed is None else seed)
-    hvd.distribute(compiled(mlp(middle=dropout))).fit(*regression(4), **QUIET)
+    hvd.distribute(compiled(mlp(middle=dropout))).fit(*regression(4, RANK), **QUIET)
     mask = dropout(np.ones(100), training=True).numpy().tobytes()
     assert len(set(hvd.allgather_object(mask))) == SIZE
 

@@ -243,14 +243,14 @@ def test_adamw_with_clipping_ema_a_schedule_and_accumulation_equals_one_process(
         optimizer.exclude_from_weight_decay(var_names=["bias"])
         return optimizer
 
-    model, reference, plain = mlp(), mlp(), adamw()
+    model, reference, plain = mlp(), mlp(), adamw(gradient_accumulation_steps=3)
     optimizer = hvd.DistributedOptimizer(adamw(gradient_accumulation_steps=3))
     step = xla_when_slow(trainer(model, optimizer))
     for update in range(3):
         x, y = regression(6 * SIZE, update)
-        trainer(reference, plain)(x, y)
-        for part in np.split(hvd.shard(np.arange(len(x))), 3):
-            step(x[part], y[part])
+        for rows in np.split(np.arange(len(x)), 3):
+            trainer(reference, plain)(x[rows], y[rows])
+            step(*hvd.shard((x[rows], y[rows])))
     assert_same_weights(model, reference)
     optimizer.finalize_variable_values(model.trainable_variables)
     plain.finalize_variable_values(reference.trainable_variables)

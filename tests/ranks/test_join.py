@@ -14,7 +14,7 @@ def active(step):
 
 
 @pytest.mark.contract
-def test_a_rank_that_has_joined_adds_zeros(xla_when_slow):
+def test_a_rank_that_has_joined_is_left_out(xla_when_slow):
     w, table = weight([0.0, 0.0]), tf.Variable(tf.zeros([2, 1]))
 
     @xla_when_slow
@@ -28,7 +28,7 @@ def test_a_rank_that_has_joined_adds_zeros(xla_when_slow):
     found = [step(tf.constant(OWN)) for _ in range(RANK + 1)]
     assert xla_when_slow(hvd.join)() == SIZE - 1
     values = map(active, range(RANK + 1))
-    assert_close(found, [[*[v.sum() / SIZE] * 2, v.min(), v.prod()] for v in values], 1e-3)
+    assert_close(found, [[*[v.mean()] * 2, v.min(), v.prod()] for v in values], 1e-3)
     assert_close(hvd.allreduce(OWN, op=hvd.Max, name="y"), 2 * SIZE - 1)
 
 

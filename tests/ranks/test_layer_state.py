@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import (
-    KERAS,
     assert_close,
     assert_same_weights,
     batches,
@@ -18,7 +17,7 @@ from tests.models import (
     mlp,
     regression,
 )
-from tests.ranks.world import RANK, SIZE, logged, several_ranks, slow
+from tests.ranks.world import RANK, SIZE, several_ranks, slow
 
 QUIET = {"verbose": 0, "shuffle": False}
 layers = keras.layers
@@ -60,15 +59,6 @@ def test_a_broadcast_in_a_graph_cannot_change_a_normalization():
             broadcast()
 
 
-def test_a_normalization_that_each_rank_adapted_ends_up_equal():
-    x, y = regression(8, RANK)
-    model = hvd.distribute(normalizing(x, run_eagerly=True))
-    with logged() as messages:
-        model.fit(x, y, **QUIET)
-    assert len(set(hvd.allgather_object(model(np.ones((1, 4))).numpy().item()))) == 1
-    assert sum("adapted to other data" in message for message in messages) == (RANK > 0)
-
-
 @several_ranks
 @pytest.mark.parametrize("kind", ["Discretization", "IntegerLookup", slow("TextVectorization")])
 def test_other_layers_that_each_rank_adapted_are_refused(kind):
@@ -80,7 +70,7 @@ def test_other_layers_that_each_rank_adapted_are_refused(kind):
         layer.adapt(x)
         model = keras.Sequential([layer, layers.Embedding(12, 1), layers.Flatten()])
         model(x)
-        hvd.distribute(compiled(model, run_eagerly=True)).fit(x, np.ones((8, 1)), **QUIET)
+        hvd.distribute(compiled(model, run_eagerly=True)).fit(x, np.full((8, 1), RANK), **QUIET)
 
     fit(0)
     with pytest.raises(ValueError, match="preprocessing layers differ between ranks: 'adapted'"):
@@ -116,21 +106,3 @@ def test_a_variables_aggregation_is_honoured(options):
         trained.fit(dataset, validation_data=dataset, **QUIET)
     assert_close(model.get_weights(), reference.get_weights(), 1e-5)
     assert_same_weights(model, reference)
-
-
-@several_ranks
-@pytest.mark.skipif(KERAS < (3, 8), reason="every variable has an aggregation")
-def test_one_that_drifts_and_has_none_is_reported_once():
-    class Remembering(layers.Layer):
-        def build(self, _):
-            self.last = self.add_weight((), trainable=False, aggregation="none", name="last")
-            self.fixed = self.add_weight((), trainable=False, aggregation="none", name="fixed")
-
-        def call(self, x):
-            self.last.assign(tf.reduce_sum(x))
-            return x
-
-    model = hvd.distribute(compiled(mlp(middle=Remembering()), run_eagerly=True))
-    with logged() as messages:
-        model.fit(*regression(2, RANK), epochs=2, **QUIET)
-    assert [("/last'" in m, "fixed" in m) for m in messages] == [(True, False)] * (RANK == 0)

@@ -132,12 +132,12 @@ def test_a_mask_costs_a_step_one_more_message_and_a_sum_none():
             model.fit(batches(*data, size=1).take(steps), **QUIET)
             return hvd.stats().collectives - before
 
-        _, two, three = map(count, (1, 2, 3))
+        _, two, three = map(count, (3, 2, 3))  # The first has a check for drift.
         return three - two
 
     summed = compiled(mlp(), loss=MSE(reduction="sum"), run_eagerly=True)
     masked = compiled(language_model(), loss=CrossEntropy(from_logits=True), run_eagerly=True)
-    cases = ((summed, regression(3)), (masked, padded_text([1, 2, 3])))
+    cases = ((summed, regression(3, RANK)), (masked, padded_text([1, 2, 3], RANK)))
     found = [collectives_per_step(hvd.distribute(model), data) for model, data in cases]
     assert found == ([1, 2] if SIZE > 1 else [0, 0])
 

@@ -8,7 +8,6 @@ import tensorflow as tf
 import hvdtape as hvd
 from hvdtape._keras.losses.pooled import form_of
 from hvdtape._keras.losses.row_mixing import Form
-from hvdtape._public import optimizer
 from tests.models import (
     Scalar,
     assert_close,
@@ -19,7 +18,7 @@ from tests.models import (
     regression,
 )
 from tests.ranks.test_losses import assert_like_one_process, both_ways, sgd
-from tests.ranks.world import RANK, SIZE, logged, several_ranks, slow
+from tests.ranks.world import RANK, SIZE, several_ranks, slow
 
 QUIET = {"verbose": 0, "shuffle": False}
 do_not_convert = tf.autograph.experimental.do_not_convert
@@ -70,8 +69,11 @@ FORMS = {
         lambda y, p: tf.reduce_sum(y * p, -1) / tf.reduce_sum(y, -1),
     ],
     Form.MEAN: [
-        lambda y, p: 0.5 * tf.reduce_mean(p**2) + keras.ops.mean(keras.losses.huber(y, p)),
+        lambda y, p: 0.5 * keras.ops.mean(keras.losses.huber(y, p)),
         lambda y, p: tf.reduce_sum(y * p) / tf.cast(tf.shape(y)[0], tf.float32),
+    ],
+    Form.MEAN_OF_TOKENS: [
+        lambda y, p: tf.reduce_sum(y * p) / tf.cast(tf.size(y), tf.float32),
         lambda y, p: tf.reduce_mean(tf.reduce_mean(y * p, axis=0)),
     ],
     Form.SUM: [lambda y, p: -tf.reduce_sum(y * p) / 32],
@@ -98,15 +100,6 @@ def test_only_a_loss_that_needs_it_is_gathered(form):
         return form_of(loss, tf.ones([2, 3]), tf.ones([2, 3]))
 
     assert list(map(found, FORMS[form])) == [form] * len(FORMS[form])
-
-
-@several_ranks
-def test_rows_that_differ_in_shape_pool_on_their_rank_with_a_warning():
-    model = hvd.distribute(compiled(Scalar(), keras.optimizers.SGD(0.5), loss=masked_mean))
-    with logged() as messages:
-        model.fit(np.ones((1, 1 + RANK)), np.full((1, 1 + RANK), 1.0 + RANK), **QUIET)
-    assert_close(model.w.numpy(), (SIZE + 1) / 2)
-    assert any("rows differ in shape" in message for message in messages) == (RANK == 0)
 
 
 class Watching(keras.Model):
@@ -281,19 +274,6 @@ def test_a_moving_average_is_refused_however_slow(decay):
     (metric := Moving()).update_state([1.0 + RANK])
     with pytest.raises(ValueError, match="is no sum, maximum or minimum"):
         hvd.metric_result(metric)
-
-
-def test_a_schedule_under_accumulation_gets_one_warning():
-    def hook(rate, steps):
-        hvd.DistributedOptimizer(keras.optimizers.SGD(rate, gradient_accumulation_steps=steps))
-
-    optimizer._warn_of_schedule.cache_clear()
-    schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
-    with logged() as messages:
-        hook(0.1, 2), hook(schedule, None)
-        assert messages == []
-        hook(schedule, 2), hook(schedule, 2)
-    assert ["once for each update" in message for message in messages] == [True] * (RANK == 0)
 
 
 @several_ranks

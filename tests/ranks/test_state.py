@@ -21,7 +21,7 @@ from hvdtape._reduction.route import Route
 from hvdtape._state.snapshot import SnapshotsInPlace, restore
 from hvdtape._training.hook import Hook
 from tests.models import assert_close, batches, compiled, mlp, regression
-from tests.ranks.world import MEAN, OWN, TOTAL, gradient, several_ranks, sgd, slow, weight
+from tests.ranks.world import MEAN, OWN, RANK, TOTAL, gradient, several_ranks, sgd, slow, weight
 
 pytestmark = several_ranks
 
@@ -134,7 +134,7 @@ def test_a_pass_that_ends_early_leaves_no_iterator_to_the_collector():
     def iterators():
         return sum(issubclass(type(item), tf.data.Iterator) for item in gc.get_objects())
 
-    unknown_length = batches(*regression(2), size=1).filter(lambda *_: True)
+    unknown_length = batches(*regression(2, RANK), size=1).filter(lambda *_: True)
     model = hvd.distribute(compiled(mlp(), run_eagerly=True))
     gc.collect()
     gc.disable()
@@ -154,7 +154,7 @@ def test_fit_does_not_wait_for_an_iterator_that_is_slow_to_end():
     def endless():
         try:
             while True:
-                yield regression(2)
+                yield regression(2, RANK)
         finally:
             waits.append(has_returned.wait(30))
 

@@ -3,14 +3,13 @@
 import contextlib
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
 import hvdtape as hvd
-from tests.models import Scalar, assert_close, compiled, mlp, regression
+from tests.models import assert_close, compiled, mlp, regression
 from tests.ranks.test_losses import drawn
 from tests.ranks.world import RANK, SIZE, logged, many_draws, several_ranks
 
@@ -66,6 +65,7 @@ MIDDLES = {
     "batch norm": layers.BatchNormalization,
     "synchronized": hvd.SyncBatchNormalization,
 }
+JOINING = ("batch norm", "synchronized")
 SETTINGS = st.fixed_dictionaries(
     {
         "middle": st.sampled_from(list(MIDDLES)),
@@ -107,10 +107,10 @@ def test_every_right_step_passes_and_every_wrong_one_is_caught(name, examples):
         before = state_of(hvd.distribute(model, compression=settings["compression"]))
         x, y = regression(5, settings["seed"] + RANK)
         # Where the forward pass joins the ranks, their parts alone show no cause.
-        pattern = "differs from one process's" if settings["middle"] == "synchronized" else cause
+        pattern = "differs from one process's" if settings["middle"] in JOINING else cause
         with pytest.raises(RuntimeError, match=pattern) if cause else contextlib.nullcontext():
             unchecked = hvd.verify(model, x, y * (1 + 4 * RANK), batch_size=2, epochs=3)
-            assert len(unchecked) == (settings["middle"] in ("dropout", "batch norm")), unchecked
+            assert len(unchecked) == (settings["middle"] == "dropout"), unchecked
         assert before.items() <= state_of(model).items()
 
     check()
@@ -161,14 +161,14 @@ def fixed_size(y, prediction):
     return mean_error(tf.reshape(y, [2, 1]), prediction)
 
 
-def printing(y, prediction):
-    tf.numpy_function(lambda: 1 / 0, [], [])
+def writing(y, prediction):
+    tf.io.write_file("/nowhere/at/all", "")
     return mean_error(y, prediction)
 
 
 @pytest.mark.parametrize(
     ("loss", "reason"),
-    [(noise, "which are random"), (fixed_size, "does not run eagerly"), (printing, "PyFunc op")],
+    [(noise, "which are random"), (fixed_size, "does not run eagerly"), (writing, "WriteFile op")],
 )
 def test_it_says_what_it_could_not_check(loss, reason):
     model = hvd.distribute(compiled(mlp(kind=stepping(loss))))
@@ -183,56 +183,32 @@ class HoldsASum(keras.Model):
         return self.criterion(y, y_pred)
 
 
-@pytest.mark.parametrize("verify", [True, False])
-def test_fit_warns_once_and_goes_on(verify):
-    model = compiled(mlp(kind=HoldsASum))
+def test_fit_stops_as_often_as_it_is_called():
+    model = compiled(mlp(kind=HoldsASum), run_eagerly=True)
     model.criterion = MSE(reduction="sum")
-    hvd.distribute(model, verify=verify)
-    with logged() as messages:
-        for _ in range(2):
+    hvd.distribute(model)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="is a sum over samples"):
             model.fit(*regression(4, RANK), **QUIET)
-    assert int(model.optimizer.iterations) == 2
-    assert ["is a sum over samples" in m for m in messages] == [True] * (verify and RANK == 0)
+    assert int(model.optimizer.iterations) == 0
 
 
-def test_fit_goes_on_if_the_trial_fails_on_one_rank():
+def test_all_ranks_stop_if_the_trial_fails_on_one():
     def fails_in_the_trial(y, prediction):
-        assert not (tf.executing_eagerly() and hvd.rank() == 1)
+        assert not (tf.executing_eagerly() and RANK == 1)
         return mean_error(y, prediction)
 
-    data, reference = regression(2 * SIZE), compiled(mlp(), run_eagerly=True)
     model = hvd.distribute(compiled(mlp(kind=stepping(fails_in_the_trial))))
-    model.fit(*hvd.shard(data), **QUIET)
-    reference.fit(*data, **QUIET)
-    assert_close(model.get_weights(), reference.get_weights(), 1e-5)
-
-
-def test_fit_does_not_repeat_an_eager_step_of_the_users():
-    def counted(y, prediction):
-        calls.append(len(y))
-        return mean_error(y, prediction)
-
-    calls, model = [], compiled(mlp(kind=stepping(counted)), run_eagerly=True)
-    hvd.distribute(model).fit(*regression(4, RANK), **QUIET)
-    assert calls == [4]
-
-
-def test_fit_warns_of_a_clip_before_the_reduction():
-    class Clipping(Scalar):
-        def train_step(self, x):
-            self.optimizer.apply(tf.clip_by_global_norm([tf.reduce_mean(x)], 1.0)[0], [self.w])
-            return {}
-
-    with logged() as messages:
-        hvd.distribute(compiled(Clipping())).fit(np.array([2.0 if RANK else -10.0]), **QUIET)
-    assert ["global_clipnorm" in message for message in messages] == [True] * (RANK == 0)
+    with pytest.raises(RuntimeError, match="cannot compare this step"):
+        model.fit(*regression(2, RANK), **QUIET)
+    assert hvd.allreduce(1, hvd.Sum) == SIZE
 
 
 @pytest.mark.parametrize(
     ("options", "runs"),
     [
         ({"metrics": ["mae", keras.metrics.RootMeanSquaredError()]}, False),
-        ({"metrics": [mean_error]}, True),
+        ({"metrics": [mean_error]}, False),
         ({"loss": mean_error}, True),
     ],
 )
@@ -258,17 +234,14 @@ def test_a_custom_loop():
     model, even, uneven = mlp(), regression(4, RANK), regression(2 + (RANK == 0), RANK)
     assert hvd.verify(step := loop_step(model), *uneven) == []
     assert len(set(hvd.allgather_object(step(*even)[0].numpy().tobytes()))) == 1
-    assert hvd.verify(loop_step(model, weighted=False), *even) == [
-        "unequal batches, for which it needs `weight`"
-    ]
-    with pytest.raises(RuntimeError, match="Pass their number as `weight`"):
-        hvd.verify(loop_step(model, weighted=False), *uneven)
+    assert hvd.verify(loop_step(model, weighted=False), *uneven) == []
     with pytest.raises(RuntimeError, match=r"gradient number 0 by .* N times too much"):
         hvd.verify(loop_step(model, weighted=False, op="sum"), *even)
     with pytest.raises(RuntimeError, match=r"Call hvd\.broadcast_variables"):
         hvd.verify(loop_step(mlp(RANK)), *even)
     normalizing = mlp(middle=layers.BatchNormalization())
-    assert "training=False" in hvd.verify(loop_step(normalizing), *even)[0]
+    assert "call hvd.distribute" in hvd.verify(loop_step(normalizing), *even)[0]
+    assert hvd.verify(loop_step(hvd.distribute(normalizing)), *even) == []
     assert not normalizing.non_trainable_weights[0].numpy().any()
 
 

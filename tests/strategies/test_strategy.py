@@ -1,5 +1,6 @@
 """Replica r of the whole job has the local gradient 2r + 1."""
 
+import contextlib
 import json
 import os
 
@@ -372,3 +373,45 @@ def test_the_contract_of_a_backend(strategy, check):
         return dict(zip(members, strategy.experimental_local_results(results), strict=True))
 
     check(run, strategy.num_replicas_in_sync)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("fault", [None, "mean", "clip"])
+def test_a_custom_step_is_checked(strategy, fault):
+    class Custom(Scalar):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                errors = (data[1] - self(data[0])) ** 2
+                divisor = 1 if fault == "mean" else strategy.num_replicas_in_sync
+                loss = tf.reduce_mean(errors) / divisor
+            gradients = tape.gradient(loss, [self.w])
+            gradients = tf.clip_by_global_norm(gradients, 1e6)[0] if fault == "clip" else gradients
+            self.optimizer.apply(gradients, [self.w])
+            return {}
+
+    with strategy.scope():
+        model = hvd.distribute(compiled(Custom(), keras.optimizers.SGD(0.25)))
+    y = np.arange(replicas(strategy), dtype="float32")[RANK::RANKS, None]
+    with (
+        pytest.raises(RuntimeError, match="differs from one") if fault else contextlib.nullcontext()
+    ):
+        model.fit(np.ones_like(y), y, batch_size=len(y), **QUIET)
+    assert_close(model.w.numpy(), 0 if fault else (replicas(strategy) - 1) / 4)
+
+
+@pytest.mark.parametrize("factor", [None, 0.5])
+def test_an_optimizer_with_no_hook_does_not_sum_a_tapes_gradients_again(strategy, factor):
+    with strategy.scope():
+        w, optimizer = keras.Variable(np.float32(0)), keras.optimizers.SGD(1.0)
+
+    def step():
+        with hvd.DistributedGradientTape() as tape:
+            loss = w * own()
+        total = tape.gradient(loss, w)
+        optimizer.apply([total * factor if factor else total], [w])
+
+    with (
+        pytest.raises(ValueError, match="would do so again") if factor else contextlib.nullcontext()
+    ):
+        stepper(strategy, step)()
+    assert_close(w.numpy(), 0 if factor else -default_result(strategy))

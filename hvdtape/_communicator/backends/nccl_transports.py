@@ -156,6 +156,9 @@ class NcclGraphTransport(NcclTransport):
         with tf.control_dependencies(self._agreed):
             super().flush()
 
+    def agreed(self) -> Sequence[tf.Tensor | tf.Operation]:
+        return self._agreed
+
     def received(self) -> list[tf.Tensor]:
         return []  # It seals the call by itself.
 

@@ -152,6 +152,9 @@ class SharedMemoryWire(NativeWire):
 
         return Pending(finish)
 
+    def applies_join_factor(self, codec: Format) -> bool:
+        return bool(codec.encoding)
+
     def scatters_well(self, parts: Sequence[Part]) -> bool:
         return True
 

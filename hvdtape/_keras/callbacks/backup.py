@@ -10,6 +10,7 @@ from types import FrameType
 import keras
 
 from hvdtape._base import fork
+from hvdtape._base.compat import leaves
 from hvdtape._base.log import logger
 from hvdtape._base.types import Nest
 from hvdtape._base.variables import VariableSet
@@ -26,7 +27,6 @@ from hvdtape._state.inventory import OWN, SHARED, Inventory, Kind, Placement
 from hvdtape._state.snapshot import Snapshot, copy_to_host
 from hvdtape._state.sync import gather_snapshots
 from hvdtape._state.weights_file import WeightsFile
-from hvdtape._training.optimizers import leaves
 
 _GO_ON, _TERMINATED, _WRITE_FAILED = range(3)
 

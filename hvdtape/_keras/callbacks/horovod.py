@@ -59,7 +59,7 @@ class BroadcastGlobalVariablesCallback(JoinsRanks):
 
 
 class MetricAverageCallback(JoinsRanks):
-    """Averages each epoch's logs over the ranks. List it before callbacks that read them.
+    """Averages each epoch's logs by the ranks' rows. List it before callbacks that read them.
 
     Args:
         device: Horovod's; it changes nothing.
@@ -76,14 +76,28 @@ class MetricAverageCallback(JoinsRanks):
 
     def __init__(self, device: str = "") -> None:
         super().__init__()
+        self._training_rows: float | None = None
+
+    def on_test_begin(self, logs: Nest = None) -> None:
+        if self._training_rows is None:  # Validation is about to reset the count.
+            self._training_rows = self._rows()
 
     def on_epoch_end(self, epoch: int, logs: Nest = None) -> None:
-        own = to_json(logs)
-        ranks = self._fit.exchange("MetricAverageCallback", own)
+        own, last_rows = to_json(logs), self._rows()
+        rows = [last_rows if self._training_rows is None else self._training_rows, last_rows]
+        ranks, self._training_rows = self._fit.exchange("MetricAverageCallback", [own, rows]), None
         for name in own:
-            values = [found[name] for found in ranks if name in found]
+            pairs = [
+                (found[name], n[name.startswith("val_")]) for found, n in ranks if name in found
+            ]
+            values, weights = zip(*pairs, strict=True)
             if any(value != own[name] for value in values):
-                logs[name] = np.mean(values, axis=0).tolist()
+                logs[name] = np.average(values, 0, weights if all(weights) else None).tolist()
+
+    def _rows(self) -> float:
+        """Keras weighs the loss by rows. A step of the user's may not, which gives 0."""
+        means = (metric for metric in self.model.metrics if hasattr(metric, "count"))
+        return next((float(metric.count.numpy()) for metric in means if metric.name == "loss"), 0.0)
 
 
 class LearningRateScheduleCallback(JoinsRanks):

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import keras
 
 from hvdtape._base import compat
+from hvdtape._base.compat import leaves
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._keras.callbacks.selection import JobCallbacks
 from hvdtape._keras.fit.state import ModelState
-from hvdtape._training.optimizers import leaves
 
 Callbacks = list[keras.callbacks.Callback]
 

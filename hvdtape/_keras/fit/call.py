@@ -23,7 +23,7 @@ class FitCall:
     def __init__(
         self, trainer: Trainer, stock: Callable[..., Nest], arguments: dict[str, Keyword]
     ) -> None:
-        trainer.hook_optimizers()
+        trainer.prepare_parts()
         has_data = arguments.get("validation_data") is not None
         validates = has_data or bool(arguments.get("validation_split"))
         self.epochs = int(arguments.get("epochs", 1))
@@ -43,6 +43,7 @@ class FitCall:
         self.keeper = job.first_with("backup")
         """The rank that keeps the backups."""
         self.state.root = self.keeper or 0
+        self.state.require_adapted_alike()
         self.first_epoch: int = job.notes[self.state.root]["initial_epoch"]
         self.data: Epochs | None = None
         """Set once Keras has looked at it, unless Keras's own step function runs."""
@@ -98,6 +99,7 @@ class FitCall:
             arguments |= joint_split(arguments, self.state)
         data = [arguments.get("x"), arguments.get("validation_data") if all_validate else None]
         self.cleanup.callback(setattr, self, "data", None)
+        self.state.check_pipelines(*data)
         with reading_together(*data), trainer.within(scope):
             history = self._stock(**arguments)
         if self.data:

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
+import traceback
 from collections.abc import Callable
 
 import keras
 
 from hvdtape._base import compat, keras2
+from hvdtape._base.numbers import switch
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._data.records import reading_together
 from hvdtape._job import current
@@ -16,8 +17,9 @@ from hvdtape._keras.callbacks.backup import Backup
 from hvdtape._keras.callbacks.selection import JobCallbacks
 from hvdtape._keras.callbacks.sharded import swap_together
 from hvdtape._keras.fit.call import FitCall, supervisor
+from hvdtape._keras.fit.interception import intercepting
+from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.fit.trainer import Trainer, attach
-from hvdtape._keras.layers.batch_norm import synchronize_layers
 from hvdtape._keras.metrics.logs import parse_method
 from hvdtape._keras.verify.automatic import FirstStepCheck
 from hvdtape._public import optimizer
@@ -29,23 +31,27 @@ _Arguments = dict[str, Keyword]
 
 def distribute(
     model: keras.Model,
+    sync_batch_norm: bool = True,
+    verify: bool = True,
     *,
     distribute_reduction_method: str = "auto",
-    verify: bool = True,
     **hook_options: Keyword,
 ) -> keras.Model:
-    """Makes a compiled model's `fit`, `train_on_batch` and `evaluate` distributed.
+    """Makes a model train on all ranks as it would in one process, in `fit` or in your own loop.
 
-    Every rank then calls them together, each with its own part of the data.
+    Every rank calls it, and then `fit`, `train_on_batch` and `evaluate`, each with its own part of
+    the data. A model that is not compiled gets rank 0's weights at once.
 
     Args:
-        model: A compiled Keras model. If it is compiled again, it stays distributed.
+        model: A Keras model that is compiled or built. It stays distributed if you compile it.
+        sync_batch_norm: Whether batch norm takes the statistics of all ranks' batches. That costs
+            each such layer one message in the forward pass, and one in the backward pass.
+        verify: Whether to check your own step and the division of the data, and to stop if they
+            would not give one process's result.
         distribute_reduction_method: How to combine values that a custom step returns and that
             are no metric's result: "sum", "mean", "first", "concat", or "auto", which sums a
             strategy's replicas and takes the sample-weighted mean across processes. "auto"
             gives way to the model's attribute of the same name.
-        verify: Whether `fit` checks its first step as `verify` does, and warns. It does so only
-            if the step, a loss or a metric is your own.
         **hook_options: Those of `DistributedOptimizer`, for each optimizer that the model holds.
 
     Returns:
@@ -60,12 +66,15 @@ def distribute(
     """
     keras2.refuse(model, "hvd.distribute")
     if not isinstance(model, keras.Model):
-        raise TypeError(f"model={model!r} is no Keras 3 model. Pass a compiled keras.Model.")
-    if not model.compiled:
-        raise ValueError("The model is not compiled. Call model.compile(), then hvd.distribute.")
+        raise TypeError(f"model={model!r} is no Keras 3 model. Pass a keras.Model.")
+    if not (model.compiled or model.built):
+        raise ValueError(
+            "The model is not compiled and not built. Do either, then call hvd.distribute."
+        )
+    switches = switch("sync_batch_norm", sync_batch_norm), switch("verify", verify)
     method = parse_method(distribute_reduction_method)
     options = optimizer.hook_options(**hook_options)
-    hook = model.optimizer is not None and hook_of(model.optimizer)
+    hook = getattr(model, "optimizer", None) is not None and hook_of(model.optimizer)
     if hook and hook_options and hook.options != options:
         raise ValueError(
             "The model's optimizer is already hooked, with other options. Give the options "
@@ -75,28 +84,34 @@ def distribute(
     current.processes(model.distribute_strategy, options.process_set)
     trainer = attach(model)
     trainer.method, trainer.hook_options = method, options
-    trainer.check = (trainer.check or FirstStepCheck(trainer.state)) if verify else None
-    trainer.follow_job().hook_optimizers()
-    synchronize_layers(model, options.process_set)
+    state = trainer.follow_job().state
+    state.syncs_batch_norm, state.verifies = switches
+    trainer.check = trainer.check or FirstStepCheck(state)
+    trainer.prepare_parts()
     for name, replacement in (("fit", _fit), ("evaluate", _evaluate)):
-        compat.replace(model, f"Model.{name}", _by_keyword(trainer, name, replacement))
+        compat.replace(model, f"Model.{name}", intercepting(trainer, name, replacement))
+    config = functools.partial(_compile_config, state)
+    compat.replace(model, "Model.get_compile_config", config)
+    if state.processes:
+        state.processes.shard_log.verify, state.processes.shard_log.is_due = state.verifies, True
+    # An elastic job's newcomer gets here alone, and its state comes with `elastic.run`.
+    if not (state.workers.is_alone or (current.is_initialized() and current.job().membership)):
+        state.separate_seeds()
+        if not model.compiled:
+            state.require_adapted_alike()
+            state.broadcast(training=False)
     return model
 
 
-def _by_keyword(
-    trainer: Trainer, name: str, replacement: Callable[[Trainer, _Stock, _Arguments], Nest]
-) -> _Stock:
-    stock = getattr(type(trainer.model), name).__get__(trainer.model)
-    names = list(inspect.signature(stock).parameters)
-    if "callbacks" not in names:  # A subclass passes *args on.
-        names = list(inspect.signature(getattr(keras.Model, name)).parameters)[1:]
-
-    @functools.wraps(stock)
-    def call(*args: Keyword, **kwargs: Keyword) -> Nest:
-        arguments = dict(**dict(zip(names, args, strict=False)), **kwargs)
-        return replacement(trainer.follow_job(), stock, arguments)
-
-    return call
+def _compile_config(state: ModelState) -> Nest:
+    """Keras's wrappers for scikit-learn ask for it, to make a clone that they then train."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if state.members.hops and any(name.endswith("sklearn_wrapper") for name in callers):
+        raise ValueError(
+            "This wrapper would train a clone of the distributed model, on each rank alone. Give "
+            "it a function that builds, compiles and distributes the model, or warm_start=True."
+        )
+    return type(state.model).get_compile_config(state.model)
 
 
 def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
@@ -124,6 +139,9 @@ def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
             **({"verbose": 0} if trainer.state.rank else {}),
         }
         swap_together(trainer.state, job, arguments["callbacks"], cleanup)
+        if not scope.in_fit:
+            trainer.state.require_adapted_alike()
+            trainer.state.check_pipelines(None, arguments.get("x"))
         trainer.current_pass(training=False).begin(needs_broadcast=not scope.in_fit)
         scope = dataclasses.replace(scope, exact_test_logs=job.any("reads_test_batches"))
     data = arguments.get("x") if together and not validation else None

@@ -1,6 +1,7 @@
 """Has Keras's epochs read from a feed, and end their passes on all ranks together."""
 
 import contextlib
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -8,16 +9,17 @@ from typing import Protocol
 import tensorflow as tf
 
 from hvdtape._base import compat
-from hvdtape._base.log import logger
 from hvdtape._base.types import Json, Nest
 from hvdtape._data.array_source import ArraySource
+from hvdtape._data.batches import sample_count
+from hvdtape._data.check import SameData
 from hvdtape._data.feed import Feed, Reader
 from hvdtape._data.file_source import FileSource
 from hvdtape._data.parts import is_grain, is_part_of_batches
 from hvdtape._data.records import Records
 from hvdtape._data.source import DatasetSource, Place, Ranks, Source
 from hvdtape._engines.strategy import worker_count
-from hvdtape._keras.fit.batches import sample_count
+from hvdtape._keras.fit.batches import Batch
 from hvdtape._keras.fit.state import ModelState
 
 _DATASET, _LENGTH = "EpochIterator._distributed_dataset", "EpochIterator._num_batches"
@@ -66,13 +68,20 @@ class Epochs:
         self._batches = None if source.is_numbered else batches
         number = max(first_epoch, state.passes_done) if source.is_numbered else 0
         self.feed = Feed(source, batches.element_spec, ranks, number, self._sample_count)
-        if size > 1 and state.processes and not state.has_warned_of_same_data:
-            self.feed.on_same_data = self._warn_of_same_data
+        self._log = state.processes.shard_log if state.processes and state.verifies else None
+        self._same_data: SameData | None = None
+        if state.processes and state.verifies:
+            arrays = compat.get(stock.data_adapter, "DataAdapter._inputs")
+            self._same_data = SameData(state.processes, given, arrays)
         compat.replace(stock, _DATASET, self)
         own = [stock.steps_per_epoch, stock.data_adapter.num_batches]
         steps, lengths = zip(*state.exchange("the epoch's length", own), strict=True)
         self.ends_together = bool(steps[0]) and len(set(steps)) == 1
         """Whether a rank whose data has ended waits for the others, from epoch to epoch."""
+        self._reads_to_end, self._is_generator = (
+            not any(steps),
+            inspect.isgenerator(given) and is_part_of_batches(given),
+        )
         self._length = own[1]
         if self.ends_together:
             self._length = None if None in lengths else max(lengths)
@@ -92,9 +101,23 @@ class Epochs:
     def place(self) -> Json:
         return vars(self.feed.place)
 
+    def check(self, batch: Batch | None, is_first: bool) -> None:
+        """Collective, before each step of an epoch."""
+        if self._log and is_first:
+            self._log.compare(is_finite=self._reads_to_end and self._is_generator)
+        if self._same_data:
+            self._same_data.see(batch)
+
     def end_epoch(self) -> None:
         stock, feed = self._stock(), self.feed
         assert stock
+        if self._log:
+            self._log.compare()
+            if self._reads_to_end:  # So no iterator is being read.
+                self._log.begin_loop()
+        same_data, self._same_data = self._same_data, None
+        if same_data:
+            same_data.end_pass()
         reader, kept = feed.reader(), compat.get(stock, _ITERATOR)
         if not (stock.steps_per_epoch and reader and kept is reader):
             feed.end_pass()
@@ -156,14 +179,6 @@ class Epochs:
     def _sample_count(self, batch: Nest) -> int:
         local = self._state.model.distribute_strategy.experimental_local_results
         return sum(map(sample_count, local(batch)))
-
-    def _warn_of_same_data(self) -> None:
-        self._state.has_warned_of_same_data = True
-        if self._state.rank == 0:
-            logger.warning(
-                "All ranks were given the same data, so each sample is trained on once by every "
-                "rank. Give each its own part, with hvd.shard or hvd.shard_files."
-            )
 
 
 def forget_length(stock: EpochIterator) -> None:

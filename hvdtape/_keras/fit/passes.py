@@ -15,10 +15,11 @@ from hvdtape._base.types import Json, Nest
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import alone
 from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._data.batches import row_counts, sample_count
 from hvdtape._engines.strategy import replica_count
 from hvdtape._job import current
 from hvdtape._job.step_times import times
-from hvdtape._keras.fit.batches import Batch, fetch, sample_count
+from hvdtape._keras.fit.batches import Batch, fetch
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.fit.step import Step
 from hvdtape._keras.fit.step_notes import StepNotes, step_note
@@ -47,8 +48,10 @@ class PassOptions:
     """Whether a note may leave before the callbacks between two executions have run."""
     step_limit: int | None
     """After how many steps Keras will end the pass, if it knows."""
-    check: Callable[[Step, str, Nest], None] | None = None
+    check: Callable[[Step, str, Batch], None] | None = None
     """Gets the method and this rank's first batch, once the ranks' state is equal."""
+    before_step: Callable[[Batch | None, bool], None] | None = None
+    """Gets this rank's batch, and whether the step is the epoch's first."""
     on_step: Callable[[np.ndarray], None] | None = None
     """Gets each rank's samples, which are -1 if it had no batch."""
     ends_together: bool = False
@@ -58,8 +61,8 @@ class PassOptions:
 class Pass:
     """`execute` runs for each execution of an epoch, and `finish` at the epoch's end."""
 
-    def __init__(self, state: ModelState, training: bool) -> None:
-        self.step = Step(state, training)
+    def __init__(self, step: Step, state: ModelState) -> None:
+        self.step, training = step, step.training
         self.needs_broadcast = True
         self.executions_to_skip = 0
         self.is_skipping = False
@@ -105,7 +108,7 @@ class Pass:
         is_single = self._spec is None  # From train_on_batch or test_on_batch.
         if is_single:
             options = dataclasses.replace(
-                options, exact_batch_logs=True, looks_ahead=False, on_step=None
+                options, exact_batch_logs=True, looks_ahead=False, before_step=None, on_step=None
             )
         self.is_skipping = self.will_skip
         if self.is_skipping:
@@ -185,6 +188,8 @@ class Pass:
                 break
             batch = batches[index] if index < len(batches) else None
             leader = None if self.needs_broadcast else notes.leader
+            if options.before_step:
+                options.before_step(batch, self._steps_run == 0)
             filled = self._prepare(batch, options)
             if index == 0:
                 for decision, proposals in zip(options.decisions, notes.proposals(), strict=False):
@@ -193,7 +198,10 @@ class Pass:
             if carrier and ahead:
                 carrier.headers.attach(ahead)
             counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
-            self._run_step(filled, counts, np.maximum(notes.samples, 0), notes.rows_match)
+            samples = np.maximum(notes.samples, 0)
+            if self._replicas == 1:  # Only the others' sizes may show which input has the rows.
+                counts = [int(samples[workers.rank])]
+            self._run_step(filled, counts, samples, notes.rows_match)
             if options.on_step:
                 options.on_step(notes.samples)
             # A step that only accumulates makes no call, and so has carried nothing.
@@ -212,7 +220,7 @@ class Pass:
     def _note(self, batches: list[Batch], options: PassOptions, position: int | None) -> bytes:
         """For the first of `batches`. `position` is given if that one begins an execution."""
         return step_note(
-            sum(map(sample_count, batches[0])) if batches else None,
+            np.sum(list(map(row_counts, batches[0])), axis=0) if batches else (-1, -1),
             self.step.row_shapes(batches[0] if batches else None),
             not batches and bool(getattr(self._model, self._stop_flag, False)),
             [] if position is None else [d.propose(position) for d in options.decisions],
@@ -244,7 +252,7 @@ class Pass:
             self.needs_broadcast = False
             self._synchronize()
             if options.check:
-                options.check(self.step, options.method, batch and batch[0])
+                options.check(self.step, options.method, batch or ())
         return filled
 
     def _synchronize(self) -> None:
@@ -270,6 +278,7 @@ class Pass:
             self._model,
             self._state.workers,
             self.step.sources,
+            self.step.whole_metrics,
             *self._last,
             position=self._steps_run,
             method=options.method,

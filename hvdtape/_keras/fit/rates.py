@@ -2,11 +2,11 @@
 
 import keras
 
+from hvdtape._base.compat import leaves
 from hvdtape._base.types import Json
 from hvdtape._base.variables import assign_locally, local_copies
 from hvdtape._keras.fit.state import optimizers_of
 from hvdtape._state.inventory import rate_variables
-from hvdtape._training.optimizers import leaves
 
 
 def scale_momentum(optimizer: keras.Optimizer, factor: float) -> None:

@@ -4,22 +4,30 @@ import contextlib
 from collections.abc import Collection, Iterator, Sequence
 
 import keras
+import tensorflow as tf
 
 from hvdtape._base import compat
-from hvdtape._base.log import logger
-from hvdtape._base.types import Json, Ranks, Variable
+from hvdtape._base.compat import leaves
+from hvdtape._base.layers import is_synchronized, note_as_known
+from hvdtape._base.types import Json, Nest, Ranks, Variable
 from hvdtape._base.variables import VariableSet, identity, is_seed
 from hvdtape._collectives.variables import assign_from
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._data.check import check_pipelines
 from hvdtape._keras.layers.aggregation import has_aggregation, layer_variables
+from hvdtape._public.batch_norm import synchronize_layers
 from hvdtape._reduction.route import Route
 from hvdtape._state import sync
 from hvdtape._state.compare import differences
 from hvdtape._state.inventory import Entry, Inventory, Kind, Placement, take_inventory
-from hvdtape._state.preprocessing import caching_layers, is_adapted, refresh, require_same_state
+from hvdtape._state.preprocessing import (
+    caching_layers,
+    refresh,
+    require_adapted_alike,
+    require_same_state,
+)
 from hvdtape._training.hook import Hook, hook_of
-from hvdtape._training.optimizers import leaves
 from hvdtape._training.sharded.update import Sharding
 
 BuiltFor = Sequence[Sequence[int | None]]
@@ -27,9 +35,10 @@ BuiltFor = Sequence[Sequence[int | None]]
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """The outermost optimizers among the model's attributes, such as the two of a GAN."""
-    found = {id(model.optimizer): model.optimizer} if model.optimizer is not None else {}
-    for value in vars(model).values():
+    """The outermost optimizers that it and its layers hold, such as the two of a GAN."""
+    own = getattr(model, "optimizer", None)
+    found = {id(own): own} if own is not None else {}
+    for value in (value for layer in compat.layers_of(model) for value in vars(layer).values()):
         held = value.values() if isinstance(value, dict) else value
         for item in held if isinstance(value, dict | list | tuple) else [value]:
             if isinstance(item, keras.optimizers.Optimizer):
@@ -51,7 +60,8 @@ class ModelState:
         """Grows when a broadcast changes values that traces hold as constants."""
         self.passes_done = 0
         """Over arrays and files, whose order depends on it."""
-        self.has_warned_of_same_data = self._has_warned_of_drift = False
+        self.verifies = self.syncs_batch_norm = False
+        """As `distribute` was told. Horovod's callbacks ask for neither."""
 
     @property
     def hooks(self) -> list[Hook]:
@@ -106,9 +116,37 @@ class ModelState:
             variable
             for layer in compat.layers_of(self.model)
             if isinstance(layer, keras.layers.BatchNormalization)
-            if layer.built and layer.trainable and not layer.synchronized
+            if layer.built and layer.trainable and not is_synchronized(layer)
             for variable in layer.non_trainable_weights
         ]
+
+    def synchronize_layers(self) -> bool:
+        """Returns whether that has changed any. A layer with local variables is its rank's own."""
+        local = VariableSet(
+            [*self.local, *(v for hook in self.hooks for v in hook.local_variables)]
+        )
+
+        def is_wanted(layer: keras.Layer) -> bool:
+            is_shared = not any(weight in local for weight in layer.weights)
+            return bool(layer.synchronized or (self.syncs_batch_norm and is_shared))
+
+        has_changed = synchronize_layers(self.model, self.process_set, is_wanted)
+        note_as_known(self.model.weights)
+        return has_changed
+
+    def separate_seeds(self) -> None:
+        held = (v for layer in compat.layers_of(self.model) for v in vars(layer).values())
+        generators = [found.state for found in held if isinstance(found, tf.random.Generator)]
+        sync.separate_seeds(self.workers, [*filter(is_seed, self.model.variables), *generators])
+
+    def require_adapted_alike(self) -> None:
+        if self.verifies and not self.workers.is_alone:
+            require_adapted_alike(self.workers, compat.layers_of(self.model), self.root)
+
+    def check_pipelines(self, training_data: Nest, other_data: Nest) -> None:
+        if processes := self.processes:
+            processes.shard_log.verify = self.verifies
+            check_pipelines(processes, training_data, other_data)
 
     def built_for(self) -> BuiltFor:
         places = {identity(variable): index for index, variable in enumerate(self.model.weights)}
@@ -136,22 +174,14 @@ class ModelState:
                 sharding.state.require_loaded_alike()
             inventory = self.inventory()
             sync.settle_windows(workers, inventory, self.root)
-            sync.separate_seeds(workers, inventory)
+            self.separate_seeds()
         else:
             inventory = self.inventory().of(Kind.WEIGHT)
         layers = compat.layers_of(self.model)
-        adapted = list(filter(is_adapted, layers))
         assign_from(workers, sync.shared_variables(inventory), self.root)
-        for layer in filter(refresh, caching_layers(layers)):
+        if any(list(map(refresh, caching_layers(layers)))):
             self.generation += 1
             self.model.predict_function = None
-            if layer in adapted:
-                logger.warning(
-                    "The layer %r was adapted to other data here than on rank %d, whose values "
-                    "now count. Call `adapt` on all of the data, before hvd.shard.",
-                    layer.name,
-                    workers.members[self.root],
-                )
         require_same_state(workers, layers)
 
     def average_moving_statistics(self) -> None:
@@ -175,7 +205,7 @@ class ModelState:
         self._undo_rounding(inventory)
         if self.processes:
             self.processes.finite_check.look_everywhere()
-            self._warn_of_drift(inventory)
+            self._require_equal_layers(inventory)
 
     def _undo_rounding(self, inventory: Inventory) -> None:
         """GPUs that tune their kernels separately may round the same update differently."""
@@ -190,19 +220,14 @@ class ModelState:
             slots = sync.shared_variables(inventory.of(Kind.OPTIMIZER))
             assign_from(self.workers, [*(d.variable for d in found), *slots], self.root)
 
-    def _warn_of_drift(self, inventory: Inventory) -> None:
-        own = [
-            variable for variable in layer_variables(self.model) if not has_aggregation(variable)
-        ]
-        watched = [] if self._has_warned_of_drift else self._replicated(own, inventory)
-        far = [str(d) for d in differences(self.workers, watched) if not d.is_rounding]
-        self._has_warned_of_drift |= bool(far)
-        if far and self.rank == 0:
-            logger.warning(
-                "Each rank has updated these non-trainable variables in its own way: %s. `fit` "
-                "ends with the first rank's values. To combine them, pass aggregation='sum' or "
-                "'mean' to add_weight.",
-                ", ".join(far),
+    def _require_equal_layers(self, inventory: Inventory) -> None:
+        own = [v for v in layer_variables(self.model) if not has_aggregation(v)]
+        watched = self._replicated(own, inventory) if self.verifies else []
+        if far := [str(d) for d in differences(self.workers, watched) if not d.is_rounding]:
+            raise RuntimeError(
+                f"Each rank has updated these non-trainable variables in its own way: "
+                f"{', '.join(far)}. To combine them, pass aggregation='sum' or 'mean' to "
+                "add_weight. One that is meant to differ needs optimizer.register_local_var."
             )
 
     @staticmethod

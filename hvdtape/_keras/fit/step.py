@@ -1,6 +1,7 @@
 """Runs a model's `train_step` or `test_step` on this process's replicas."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,17 +11,19 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.errors import raising_interrupts
-from hvdtape._base.log import logger
 from hvdtape._base.ops import Adasum, Average, Sum
+from hvdtape._base.seeds import own_draws
 from hvdtape._base.types import Nest
 from hvdtape._base.variables import local_copies
+from hvdtape._data.batches import sample_count, zeros_like
 from hvdtape._engines.strategy import distribute_values, replica_count
-from hvdtape._keras.fit.batches import Batch, sample_count, zeros_like
+from hvdtape._keras.fit.batches import Batch
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.layers.aggregation import aggregating
 from hvdtape._keras.layers.idle import without_idle_batches
-from hvdtape._keras.losses.added import find_added_losses
-from hvdtape._keras.losses.joint import JointLoss
+from hvdtape._keras.losses.added import find_added_sums
+from hvdtape._keras.losses.joint import Correction, JointLoss
+from hvdtape._keras.metrics.pooled import PooledMetrics
 from hvdtape._keras.metrics.sources import MetricSources, metric_variables
 from hvdtape._reduction.sample_weights import Factors, Part, Purpose, SampleWeights
 from hvdtape._xla.function import function
@@ -28,11 +31,14 @@ from hvdtape._xla.schedule import holds_uncompiled
 
 
 class Step:
-    def __init__(self, state: ModelState, training: bool) -> None:
+    def __init__(
+        self, state: ModelState, training: bool, prepare_parts: Callable[[], bool]
+    ) -> None:
+        """`prepare_parts` returns whether the model has made new layers or optimizers."""
+        self.training, self._prepare_parts = training, prepare_parts
         self.sources = MetricSources()
         self._state = state
         self._model = model = state.model
-        self._training = training
         self._strategy = model.distribute_strategy
         self._replicas = replica_count(self._strategy)
         self._weights = state.members.sample_weights or SampleWeights()
@@ -40,9 +46,12 @@ class Step:
         self._aggregated: list[keras.Variable] = []
         self.graph: tf.Graph | None = None
         """Its first trace, unless the model runs eagerly."""
-        self.layers_that_add_losses: list[keras.Layer] = []
+        self.is_mean_of_replica = False
+        """Whether the user's loss is one, divided by the number of replicas."""
+        self.knows_added_losses = True
+        """Otherwise it takes them for means."""
+        self._pooled = PooledMetrics(state, self._loss)
         self._spare: Nest = None
-        self._has_warned_of_shapes = False
         self._built = False
         self._holds_collectives = bool(model.run_eagerly)  # Only a trace could tell.
         self._forget_traces()
@@ -51,6 +60,24 @@ class Step:
     def needs_all_ranks(self) -> bool:
         """Whether the ranks must run it together. That is known after `build`."""
         return self._holds_collectives or self._loss.needs_all_ranks
+
+    @property
+    def takes_mean_loss(self) -> bool:
+        """Whether the step has left it to `fit` how to combine the ranks' gradients."""
+        return self._loss.correction is Correction.ALL and self._strategy.num_replicas_in_sync == 1
+
+    @property
+    def has_explicit_op(self) -> bool:
+        return bool(self._loss.ops - {None})
+
+    @property
+    def uses_adasum(self) -> bool:
+        return Adasum in self._loss.ops
+
+    @property
+    def whole_metrics(self) -> set[int]:
+        """The ids of the metrics' variables that hold the state of all ranks' rows."""
+        return self._pooled.variables
 
     def _forget_traces(self) -> None:
         self._generation = self._state.generation
@@ -86,14 +113,14 @@ class Step:
             with contextlib.suppress(Exception):  # It may run only eagerly, or in its own step.
                 self._build_symbolically(batch)
         self._loss.logs_by_default = method == "auto"
+        self._prepare_parts()
         self._aggregated = self._state.aggregated_variables()
         traced = not model.run_eagerly
         outdated = traced and self._trace(batch)
+        outdated |= self._prepare_parts()
         if self._state.members.hops:
-            added = find_added_losses(self._state, batch[0], self._training, traced)
-            self._loss.added_sums = frozenset(key for key, is_sum in added.items() if is_sum)
-            owners = {owner for owner, _ in added}
-            self.layers_that_add_losses = [m for m in compat.layers_of(model) if id(m) in owners]
+            sums = find_added_sums(self._state, batch[0], self.training, traced)
+            self._loss.added_sums, self.knows_added_losses = sums or frozenset(), sums is not None
         aggregated = self._state.aggregated_variables()
         outdated |= bool(self._loss.added_sums) or len(aggregated) != len(self._aggregated)
         self._aggregated = aggregated
@@ -110,7 +137,7 @@ class Step:
         """Returns whether the step turned out to reduce its gradients in another way."""
         correction = self._loss.correction
         self.graph = graph = self._function.get_concrete_function(batch, True).graph  # type: ignore[attr-defined]
-        if not self._training:
+        if not self.training:
             self._holds_collectives = any(map(holds_uncompiled, graph.get_operations()))
         self._loss.learn_correction()
         return self._loss.correction != correction and self._loss.needs_all_ranks
@@ -121,12 +148,13 @@ class Step:
         counts: list[int],
         rank_counts: np.ndarray,
         rows_match: bool = True,
-        eagerly: bool = False,
+        as_trial: Callable[[Callable[[], Nest]], Nest] | None = None,
     ) -> Sequence[Nest]:
         """Returns each replica's logs. One that counts no sample leaves no trace of its data.
 
         `counts` are the samples of this rank's replicas, and `rank_counts` those of all ranks.
-        `rows_match` says whether their rows have the same shapes.
+        `rows_match` says whether their rows have the same shapes. `as_trial` runs the step, in
+        place of its own traces.
         """
         if self._generation != self._state.generation:
             self._forget_traces()
@@ -134,20 +162,20 @@ class Step:
         before = {copy.ref(): copy.read_value() for copy in self._data_dependent(idle)}
 
         def weigh_again() -> None:
-            self._weights.set(self._factors(counts, rank_counts))
+            with tf.init_scope():
+                self._weights.set(self._factors(counts, rank_counts))
 
-        eager = eagerly or self._model.run_eagerly
+        eager = bool(as_trial) or self._model.run_eagerly
         with (
             without_idle_batches(self._state, rank_counts),
             self._weights.during_step(self._factors(counts, rank_counts)),
             raising_interrupts(),
         ):
             if eager:
-                logs = self._on_replicas(batch, weigh_again, rows_match)
+                run = functools.partial(self._on_replicas, batch, weigh_again, rows_match)
+                logs = as_trial(run) if as_trial else run()
             else:
-                logs = self._function(batch, rows_match or not self._loss.pools)
-        if self._loss.pools and not rows_match:
-            self._warn_of_shapes()
+                logs = self._function(batch, rows_match or not self._loss.depends_on_shapes)
         if eager and self._loss.learn_correction():
             raise RuntimeError(
                 "This step reduces its gradients in its own way, which with run_eagerly=True came "
@@ -158,22 +186,16 @@ class Step:
             copy.assign(before.get(copy.ref(), tf.zeros_like(copy)))
         return logs
 
-    def _warn_of_shapes(self) -> None:
-        if not self._has_warned_of_shapes and self._state.rank == 0:
-            logger.warning(
-                "The loss does not split by samples, and the ranks' rows differ in shape, so each "
-                "rank pools over its own. Pad all batches alike, or return a loss for each token "
-                "and let a Keras mask or ignore_class leave out the padding."
-            )
-        self._has_warned_of_shapes = True
-
     def _factors(self, counts: list[int], rank_counts: np.ndarray) -> Factors:
         active = tuple(float(count > 0) for count in counts)
         mean_per_rank = float(rank_counts.mean()) or 1
         of_replica = tuple(count * len(counts) / mean_per_rank for count in counts)
         of_rank = sum(counts) / mean_per_rank
-        # Keras's loss is a mean over the replica. A user's own is taken to be over the rank.
-        if self._loss.is_keras_mean:
+        # Keras's loss is a mean over the replica. A user's own is over the rank, unless a trial has
+        # shown otherwise.
+        if self.is_mean_of_replica:
+            default = of_replica
+        elif self._loss.is_keras_mean:
             divided = compat.loss_divides_by_replicas()
             divisor = 1 if divided else self._strategy.num_replicas_in_sync
             default = tuple(factor / divisor for factor in of_replica)
@@ -192,22 +214,25 @@ class Step:
             # A strategy keeps its replicas' moving statistics equal, so those cannot be undone.
             alone = self._strategy.num_replicas_in_sync == 1
             statistics = self._state.moving_statistics() if alone else []
-            for variable in (*metric_variables(self._model), *statistics):
+            own = [v for v in metric_variables(self._model) if id(v) not in self.whole_metrics]
+            for variable in (*own, *statistics):
                 copies = local_copies(variable)
                 yield from (copies[index % len(copies)] for index in replicas)
 
     @tf.autograph.experimental.do_not_convert
-    def _traced(self, batch: Batch, may_gather: bool) -> Sequence[Nest]:
-        return self._on_replicas(batch, lambda: None, may_gather)
+    def _traced(self, batch: Batch, rows_match: bool) -> Sequence[Nest]:
+        return self._on_replicas(batch, lambda: None, rows_match)
 
     def _on_replicas(
-        self, batch: Batch, on_keras_mean: Callable[[], None], may_gather: bool
+        self, batch: Batch, on_keras_mean: Callable[[], None], rows_match: bool
     ) -> Sequence[Nest]:
         strategy, processes = self._strategy, self._state.processes
         with contextlib.ExitStack() as stack:
             if self._aggregated and processes:
                 stack.enter_context(aggregating(self._aggregated, processes, self._weights))
-            stack.enter_context(self._loss.applied(on_keras_mean, may_gather))
+            stack.enter_context(self._loss.applied(on_keras_mean, rows_match))
+            stack.enter_context(self._pooled.applied())
+            stack.enter_context(own_draws(self._state.rank))
             note = stack.enter_context(self.sources.watching(self._model))
             data = batch[0] if self._replicas == 1 else distribute_values(strategy, batch)
             outputs = strategy.run(self._on_replica, args=(data, note))
@@ -217,6 +242,6 @@ class Step:
         return tuple(local) * (self._replicas // len(local))
 
     def _on_replica(self, data: Nest, note_sources: Callable[[Nest], None]) -> Nest:
-        logs = self._model.train_step(data) if self._training else self._model.test_step(data)
+        logs = self._model.train_step(data) if self.training else self._model.test_step(data)
         note_sources(logs)
         return logs

@@ -7,20 +7,23 @@ import numpy as np
 
 from hvdtape._base.types import Json
 from hvdtape._communicator.notes import Notes
+from hvdtape._data.batches import choose_counts
 
-_HEAD = np.dtype([("samples", np.int64), ("row_shapes", np.uint32), ("stop", np.bool_)])
+_HEAD = np.dtype([("samples", np.int64, 2), ("row_shapes", np.uint32), ("stop", np.bool_)])
 
 
-def step_note(samples: int | None, row_shapes: int, stop: bool, proposals: Sequence[Json]) -> bytes:
-    """`samples` is None if the rank has no batch, and `row_shapes` a digest or 0."""
-    head = np.array((-1 if samples is None else samples, row_shapes, stop), _HEAD)
+def step_note(
+    samples: Sequence[int], row_shapes: int, stop: bool, proposals: Sequence[Json]
+) -> bytes:
+    """`samples` are the batch's `row_counts`, or -1 twice, and `row_shapes` is a digest or 0."""
+    head = np.array((samples, row_shapes, stop), _HEAD)
     return head.tobytes() + json.dumps(proposals).encode()
 
 
 class StepNotes:
     def __init__(self, notes: Notes) -> None:
         heads, self._notes = notes.heads(_HEAD), notes
-        self.samples: np.ndarray = heads["samples"]
+        self.samples: np.ndarray = choose_counts(*heads["samples"].T)
         """Each rank's, or -1 if it has no batch."""
         self.stop = bool(heads["stop"].any())
         has_batch, shapes = self.samples >= 0, heads["row_shapes"]

@@ -13,13 +13,13 @@ from hvdtape._base import compat
 from hvdtape._base.types import Nest
 from hvdtape._engines.strategy import worker_count
 from hvdtape._job import current
+from hvdtape._keras.fit.batches import Batch
 from hvdtape._keras.fit.epochs import EpochIterator, Epochs, forget_length
 from hvdtape._keras.fit.iterators import Iterators
 from hvdtape._keras.fit.passes import JointDecision, Pass, PassOptions
 from hvdtape._keras.fit.rates import Rates
 from hvdtape._keras.fit.state import ModelState, optimizers_of
 from hvdtape._keras.fit.step import Step
-from hvdtape._keras.layers.batch_norm import synchronize_layers
 from hvdtape._keras.metrics.logs import parse_method
 from hvdtape._public.arguments import Among
 from hvdtape._public.optimizer import hook
@@ -53,6 +53,8 @@ class Scope:
     after_steps: Callable[[], None] | None = None
     """Runs after an epoch's last training step."""
     take_data: Callable[[EpochIterator], Epochs] | None = None
+    awaited_call: str | None = None
+    """The method of Keras's that a subclass has yet to call."""
 
 
 def attach(model: keras.Model) -> "Trainer":
@@ -81,8 +83,8 @@ class Trainer:
         self.hook_options: HookOptions | None = None
         """Set by `distribute`. Horovod's callbacks leave the hooking to the script."""
         self.method = "auto"
-        self.check: Callable[[Step, str, Nest], None] | None = None
-        """For the first step of a `fit`."""
+        self.check: Callable[[Step, str, Batch], None] | None = None
+        """For the first training step."""
         self.trains_together = True
         """After an elastic change, Horovod's callbacks must ask again. A newcomer's `fit` that has
         none of them is stock Keras's, so the others' must be too."""
@@ -114,10 +116,13 @@ class Trainer:
         (self._make_train_function if training else self._make_test_function)()
         return self._passes[training]
 
-    def hook_optimizers(self) -> None:
-        for optimizer in optimizers_of(self.model):
-            if self.hook_options and not hook_of(optimizer):
+    def prepare_parts(self) -> bool:
+        """Hooks the optimizers and synchronises the layers. Returns whether any were new."""
+        new = [found for found in optimizers_of(self.model) if not hook_of(found)]
+        if self.hook_options:
+            for optimizer in new:
                 hook(optimizer, self.hook_options)
+        return self.state.synchronize_layers() or bool(new and self.hook_options)
 
     def evaluate(self, *args: object, **kwargs: object) -> Nest:
         with self.within(dataclasses.replace(self.scope, in_evaluate=True)):
@@ -151,6 +156,11 @@ class Trainer:
     def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
         """Under a strategy Keras builds from the mean of the replicas' first batches, which fails
         if their sizes differ. So with several members, the step builds the model."""
+        if (name := self.scope.awaited_call) and iterator is not None and self.state.members.hops:
+            raise ValueError(
+                f"This model's `{name}` reaches Keras's in a way that hvdtape cannot follow. Call "
+                f"super().{name} in it."
+            )
         if not self.state.members.hops:
             self._stock_build(iterator=iterator, data_batch=data_batch)
         if iterator is not None:
@@ -161,7 +171,7 @@ class Trainer:
             self._data[training] = data
 
     def _make_train_function(self, force: bool = False) -> StepFunction:
-        self.hook_optimizers()
+        self.prepare_parts()
         return self._make_function("train", force)
 
     def _make_test_function(self, force: bool = False) -> StepFunction:
@@ -172,9 +182,11 @@ class Trainer:
         model, training, entry = self.model, kind == "train", f"Model.{kind}_function"
         ours = isinstance(compat.get(model, entry), _Dispatch) and training in self._passes
         if force or not ours:
-            synchronize_layers(model, self.state.process_set)
+            self.state.synchronize_layers()
             getattr(type(model), f"make_{kind}_function")(model, force=True)
-            self._passes[training] = Pass(self.state, training)
+            self._passes[training] = Pass(
+                Step(self.state, training, self.prepare_parts), self.state
+            )
             compat.replace(model, entry, _Dispatch(self._run, training, compat.get(model, entry)))
         self.log_method()  # A bad one raises before any step.
         return compat.get(model, entry)
@@ -202,7 +214,8 @@ class Trainer:
             decisions if training else [],
             looks_ahead=scope.looks_ahead and epoch is not None,
             step_limit=epoch.num_batches if epoch else None,
-            check=self.check if training and scope.in_fit else None,
+            check=self.check if training and self.state.verifies else None,
+            before_step=epochs.check if epochs else None,
             on_step=epochs.feed.count if epochs else None,
             ends_together=bool(epochs and epochs.ends_together),
         )
@@ -227,8 +240,11 @@ class Trainer:
             self.state.end_epoch()
             if self.scope.after_steps:
                 self.scope.after_steps()
-        elif validation := self._data[training].epoch():
-            forget_length(validation)
+        else:
+            if validation := self._data[training].epoch():
+                forget_length(validation)
+            if self.state.verifies and self.state.processes:
+                self.state.processes.shard_log.compare()
         return logs
 
 

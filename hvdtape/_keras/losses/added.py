@@ -6,73 +6,81 @@ for a term that is zero on those rows does its graph have to tell.
 
 import contextlib
 import functools
+import itertools
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from hvdtape._base import compat
-from hvdtape._base.log import logger
 from hvdtape._base.types import Nest
+from hvdtape._data.batches import has_rows, sample_count
+from hvdtape._job import current
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.losses.row_mixing import Form, RowTrace
 
 _ROWS, _REPEATS = 2, 4
+_Key = tuple[int, int]
+"""An added loss's layer's id, and its place there."""
 
 
-def find_added_losses(
+def find_added_sums(
     state: ModelState, data: Nest, training: bool, traced: bool
-) -> dict[tuple[int, int], bool]:
-    """Whether each is a sum, by its layer's id and its place there. It changes no variable.
+) -> frozenset[_Key] | None:
+    """Collective. It is None if the model cannot be tried out, and changes no variable.
 
     If the step has been `traced`, the layers show whether there is anything to try.
     """
     model = state.model
-    once: dict[tuple[int, int], float] = {}
-    own: list[list[float]] = [[], []]
+    keys: list[_Key] = []
+    own: list[list[float]] | None = [[], []]
     try:
         if not traced or any(compat.get(m, "Layer._losses") for m in compat.layers_of(model)):
             first, repeated = (_added(model, data, training, times) for times in (1, _REPEATS))
-            once, own = first, [list(first.values()), [repeated[key] for key in first]]
-    except Exception as error:  # A model may take one batch size only, or have no `call`.
-        if traced:
-            logger.warning(
-                "hvdtape could not try out this model's add_loss terms, and takes each for a mean "
-                "over samples. If one is a sum, divide it by the batch size. The cause: %s",
-                error,
-            )
+            keys, own = list(first), [list(first.values()), [repeated[key] for key in first]]
+    except Exception:  # A model may take one batch size only, or have no `call`.
+        own = None
     notes = state.exchange("added losses", own)
-    if any(len(note[0]) != len(once) for note in notes):
-        return {}
+    if any(note is None or len(note[0]) != len(keys) for note in notes):
+        return None
     small, large = np.abs(notes).sum(axis=0)
-    is_sum = large > np.sqrt(_REPEATS) * small
-    unknown = [key for key, size in zip(once, small + large, strict=True) if not size]
-    found = dict(zip(once, is_sum.tolist(), strict=True))
-    return found | (_sums_by_graph(model, data, training, unknown) if unknown else {})
+    sums = frozenset(itertools.compress(keys, large > np.sqrt(_REPEATS) * small))
+    if not (zeros := list(itertools.compress(keys, small + large == 0))):
+        return sums
+    if (forms := _forms(model, data, training, zeros)) is None:
+        return None
+    if state.verifies and (pooled := [key for key in zeros if forms[key] is Form.POOLED]):
+        layer = next(m for m in compat.layers_of(model) if id(m) == pooled[0][0])
+        raise ValueError(
+            f"The layer {layer.name!r} adds a loss that is no mean and no sum over samples, so "
+            "each rank would pool over its own. Compute it from hvd.allgather's rows, and pass "
+            "verify=False to hvd.distribute."
+        )
+    return sums | {key for key in zeros if forms[key] in (Form.SUM, Form.EACH_ROW)}
 
 
-def _sums_by_graph(
-    model: keras.Model, data: Nest, training: bool, keys: list[tuple[int, int]]
-) -> dict[tuple[int, int], bool]:
-    with contextlib.suppress(Exception):  # Then they count as means, and `verify` may notice.
+def _forms(
+    model: keras.Model, data: Nest, training: bool, keys: list[_Key]
+) -> dict[_Key, Form] | None:
+    with contextlib.suppress(Exception):  # It may run only eagerly.
         x = keras.utils.unpack_x_y_sample_weight(data)[0]
         traced = RowTrace(functools.partial(_losses, model, training=training), [x])
-        return {key: traced.form(traced.results[key]) in (Form.SUM, Form.EACH_ROW) for key in keys}
-    return {}
+        return {key: traced.form(traced.results[key]) for key in keys}
+    return None
 
 
-def _added(
-    model: keras.Model, data: Nest, training: bool, times: int
-) -> dict[tuple[int, int], float]:
-    def repeat(part: tf.Tensor | None) -> tf.Tensor | None:
-        return None if part is None else tf.concat([part[:_ROWS]] * times, 0)
+def _added(model: keras.Model, data: Nest, training: bool, times: int) -> dict[_Key, float]:
+    def repeat(part: Nest) -> Nest:
+        return tf.concat([part[:_ROWS]] * times, 0) if has_rows(part, rows) else part
 
+    rows = sample_count(data)
     x = tf.nest.map_structure(repeat, keras.utils.unpack_x_y_sample_weight(data)[0])
     return {key: float(tf.reduce_sum(loss)) for key, loss in _losses(model, x, training).items()}
 
 
-def _losses(model: keras.Model, x: Nest, training: bool) -> dict[tuple[int, int], tf.Tensor]:
-    with keras.StatelessScope(collect_losses=True):
+def _losses(model: keras.Model, x: Nest, training: bool) -> dict[_Key, tf.Tensor]:
+    # Alone, since synchronised batch norm would wait for a rank on which the trial has failed.
+    with keras.StatelessScope(collect_losses=True), current.acting_alone():
         model(x, training=training)
         return {
             (id(layer), place): loss

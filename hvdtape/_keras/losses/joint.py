@@ -60,6 +60,8 @@ class JointLoss:
         self._has_vector = self._is_stock and any(found in _UNREDUCED for found in reductions)
         options = [hook.options for hook in state.hooks]
         ops = {found.reduction.op for found in options if not found.skip_gradients_aggregation}
+        self.ops = ops
+        """By which the step reduces its gradients, as far as that is known."""
         self.correction = Correction.for_ops(ops) if options else Correction.ALL
         self.added_sums: AddedSums = frozenset()
         self.logs_by_default = True
@@ -67,18 +69,18 @@ class JointLoss:
         self.is_keras_mean = self._is_stock
         """Whether the step's gradients come from losses that Keras has scaled for a strategy."""
         self.needs_all_ranks = False
-        self.pools = False
-        """Whether a compiled loss has turned out not to split by samples."""
-        self._may_gather, self._gathers = True, 0
+        self.depends_on_shapes = False
+        """Whether the step differs where the ranks' rows differ in shape."""
+        self.rows_match, self._gathers = True, 0
         self._corrected = Correction.NONE
         self._rows: tf.Tensor | None = None
         self._reductions_before = collections.Counter(weights.gradient_reductions)
         self._on_keras_mean: Callable[[], None] = lambda: None
 
     @contextlib.contextmanager
-    def applied(self, on_keras_mean: Callable[[], None], may_gather: bool) -> Iterator[None]:
-        """Holds for one trace or one eager step. Rows of different shapes cannot be gathered."""
-        self._may_gather, self._gathers = may_gather, self._weights.gathers
+    def applied(self, on_keras_mean: Callable[[], None], rows_match: bool) -> Iterator[None]:
+        """Holds for one trace or one eager step."""
+        self.rows_match, self._gathers = rows_match, self._weights.gathers
         self._reductions_before = collections.Counter(self._weights.gradient_reductions)
         self._on_keras_mean, self._corrected = on_keras_mean, Correction.NONE
         with contextlib.ExitStack() as stack:
@@ -86,14 +88,17 @@ class JointLoss:
                 self._wrap_compiled_loss(stack)
                 self._wrap_attributes(stack)
                 self._wrap_added_losses(stack)
-                stack.enter_context(weighing_trackers(self._model, self._share))
+                stack.enter_context(weighing_trackers(self._model, self.share))
+                if self._is_stock and (tracker := compat.get(self._model, "Model._loss_tracker")):
+                    self._weigh_by_rows(stack, tracker)
             yield
         self._rows = None
 
     def learn_correction(self) -> bool:
         """After a trace or an eager step. Returns whether that corrected more than it should."""
         if self._training:
-            self.correction = Correction.for_ops(self._ops_so_far())
+            self.ops = self._ops_so_far()
+            self.correction = Correction.for_ops(self.ops)
         return self._corrected > self.correction
 
     def _ops_so_far(self) -> set[ReduceOp | None]:
@@ -111,11 +116,12 @@ class JointLoss:
             return
 
         def wrap() -> None:
-            term = functools.partial(_Term, self._compiled_term, stack, compute=self._compute)
+            term = functools.partial(
+                _Term, self._compiled_term, self.tokens, stack, compute=self._compute
+            )
             stack.enter_context(compat.wrapping_losses(compile_loss, term))
             for tracker in getattr(compile_loss, "metrics", ()):
-                update = functools.partial(self._track, tracker.update_state)
-                stack.enter_context(compat.replacing(tracker, "Metric.update_state", update))
+                self._weigh_by_rows(stack, tracker)
 
         @tf.autograph.experimental.do_not_convert
         def build(*args: Nest) -> None:
@@ -134,7 +140,7 @@ class JointLoss:
             if isinstance(value, keras.losses.Loss) and value is not compiled:
                 correct = self._correct if name == "loss" else self._correct_if_masked
                 compute = self._compute if name == "loss" else None
-                attributes[name] = _Term(correct, stack, value, compute)
+                attributes[name] = _Term(correct, self.tokens, stack, value, compute)
                 stack.callback(attributes.__setitem__, name, value)
 
     def _wrap_added_losses(self, stack: contextlib.ExitStack) -> None:
@@ -173,16 +179,13 @@ class JointLoss:
         self._rows = _rows(y_pred)
         masks = [compat.get(batch, "Tensor._keras_mask") for batch in tf.nest.flatten(y_pred)]
         is_weighted = any(found is not None for found in (sample_weight, *masks))
-        if form in (Form.MEAN, Form.SUM) and not is_weighted:
+        if form in (Form.MEAN, Form.MEAN_OF_TOKENS, Form.SUM) and not is_weighted:
             value = loss(y_true, y_pred) / self._keras_divisor  # Keras divides no scalar.
-            is_sum = form is Form.SUM
-            return self._scale(value, self._inverse_part(), Correction.ALL) if is_sum else value
-        self.pools = self.needs_all_ranks = True
-        if not self._may_gather:
-            return None
-        with self._keeping_added_losses():
-            arguments = gathered(self._process_set, y_true, y_pred, sample_weight)
-        self._gathers = self._weights.gathers
+            if form is Form.SUM:
+                return self._scale(value, self._inverse_part(), Correction.ALL)
+            tokens = self.tokens(y_pred) if form is Form.MEAN_OF_TOKENS else None
+            return self._correct_if_masked(loss, value, tokens, y_pred)
+        arguments = self.gather([y_true, y_pred, sample_weight], loss)
         self._corrected = max(self._corrected, Correction.MASKED_MEANS)
         # Keras divides a mean over values by a strategy's replicas, and nothing else.
         is_mean = loss.reduction not in ("sum", *_UNREDUCED) and (
@@ -220,12 +223,25 @@ class JointLoss:
         if count is None or not (self._is_stock or self.correction):
             return value
         self._see_keras_mean()
-        self.needs_all_ranks = True
-        route = current.route(self._process_set)
-        with self._keeping_added_losses():
-            (mean,) = reduce_tensors(route, [count], Options(Average), route.weight(Sum))
-        factor = tf.math.divide_no_nan(count, mean * self._weights.factor(Part.OF_REPLICA))
+        factor = tf.math.divide_no_nan(self.share(count), self.share())
         return self._scale(value, factor, Correction.MASKED_MEANS)
+
+    def gather(self, arguments: list[Nest], probe: Callable[..., Nest]) -> list[Nest]:
+        """The labels, outputs and sample weights of the combined batch."""
+        self.depends_on_shapes = self.needs_all_ranks = True
+        gathers = self._weights.gathers
+        with self._keeping_added_losses():
+            found = gathered(self._process_set, arguments, None if self.rows_match else probe)
+        self._gathers += self._weights.gathers - gathers
+        return found
+
+    def tokens(self, values: Nest) -> tf.Tensor | None:
+        """How many there are, if the ranks' rows differ in length."""
+        first = tf.nest.flatten(values)[0]
+        if not isinstance(first, tf.Tensor) or (first.shape.rank or 0) < 2:
+            return None
+        self.depends_on_shapes = self.needs_all_ranks = True
+        return None if self.rows_match else tf.cast(tf.size(first), tf.float32)
 
     @contextlib.contextmanager
     def _keeping_added_losses(self) -> Iterator[None]:
@@ -236,9 +252,15 @@ class JointLoss:
         for found, own in added:
             found[:] = own
 
-    def _share(self) -> tf.Tensor:
+    def share(self, count: tf.Tensor | None = None) -> tf.Tensor:
+        """The calling replica's part of the combined batch: of its rows, or of all `count`s."""
         self.needs_all_ranks = True
-        return self._weights.factor(Part.OF_REPLICA) / self._members
+        if count is None:
+            return self._weights.factor(Part.OF_REPLICA) / self._members
+        route = current.route(self._process_set)
+        with self._keeping_added_losses():
+            (mean,) = reduce_tensors(route, [count], Options(Average), route.weight(Sum))
+        return tf.math.divide_no_nan(count, mean * self._members)
 
     def _inverse_part(self) -> tf.Tensor:
         """The samples of the combined batch, over this replica's."""
@@ -266,10 +288,16 @@ class JointLoss:
 
         return choose
 
-    @tf.autograph.experimental.do_not_convert
-    def _track(self, update: Callable[..., None], values: tf.Tensor, sample_weight: Nest) -> None:
-        """Keras weighs an output's loss by the batch size only if the trace knows that."""
-        update(values, sample_weight=tf.cast(self._rows, tf.float32))
+    def _weigh_by_rows(self, stack: contextlib.ExitStack, tracker: keras.Metric) -> None:
+        """Keras goes by the first input, which may be no batch, or by a size that a trace lacks."""
+        stock = tracker.update_state
+
+        @tf.autograph.experimental.do_not_convert
+        def update(values: tf.Tensor, sample_weight: Nest = None) -> None:
+            rows = sample_weight if self._rows is None else tf.cast(self._rows, tf.float32)
+            stock(values, sample_weight=rows)
+
+        stack.enter_context(compat.replacing(tracker, "Metric.update_state", update))
 
 
 class _Term:
@@ -278,12 +306,14 @@ class _Term:
     def __init__(
         self,
         correct: Callable[..., tf.Tensor],
+        tokens: Callable[[Nest], tf.Tensor | None],
         stack: contextlib.ExitStack,
         loss: keras.Loss,
         compute: Callable[..., tf.Tensor | None] | None = None,
     ) -> None:
         """If `compute` returns a value, that needs no correction."""
         self._loss, self._correct, self._compute = loss, correct, compute
+        self._tokens = tokens
         self._unreduced: tf.Tensor | None = None
         call = loss.call
 
@@ -315,7 +345,7 @@ class _Term:
         by_weight = self._loss.reduction == "mean_with_sample_weight"
         weights = compat.masked_weights(sample_weight if by_weight else None, mask)
         if weights is None:
-            return None
+            return self._tokens(self._unreduced)
         return tf.stop_gradient(tf.reduce_sum(tf.cast(weights, tf.float32)))
 
 

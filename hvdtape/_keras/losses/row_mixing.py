@@ -24,6 +24,7 @@ _GUARDS = ("Assert", "All", "Any", "If", "StatelessIf")
 class Form(enum.Enum):
     EACH_ROW = "a value for each row, from that row alone"
     MEAN = "a mean of such values"
+    MEAN_OF_TOKENS = "a mean over the rows and the values within them"
     SUM = "a sum of such values"
     ALL_ROWS = "several values, each from more than one row"
     POOLED = "any other scalar"
@@ -69,7 +70,8 @@ class RowTrace:
         if form is Form.EACH_ROW or value.shape.rank == 0:
             is_mixed = form is Form.POOLED or any(map(self._mixes_rows, used - explained))
             if not is_mixed:
-                return form
+                is_of_tokens = form is Form.MEAN and any(map(self._averages_tokens, explained))
+                return Form.MEAN_OF_TOKENS if is_of_tokens else form
         return Form.POOLED if value.shape.rank == 0 else Form.ALL_ROWS
 
     def _form(self, value: tf.Tensor, explained: set[tf.Operation]) -> Form:
@@ -96,6 +98,12 @@ class RowTrace:
             return degree - is_counted
         return degree if op.type in _FORWARDS or (op.type == "Mul" and not is_counted) else None
 
+    def _averages_tokens(self, op: tf.Operation) -> bool:
+        if op.type == "Mean":
+            return _has_rows(op.inputs[0]) and op.inputs[0].shape.rank > 1
+        divisors = _ancestors(op.inputs[1].op) if op.type in _DIVIDES else set()
+        return any(_counts_tokens(found) for found in divisors & self._counts)
+
     def _mixes_rows(self, op: tf.Operation) -> bool:
         if op.type in _GUARDS and not any(tensor.dtype.is_floating for tensor in op.outputs):
             return False
@@ -119,6 +127,11 @@ def _is_count(op: tf.Operation) -> bool:
     with np.errstate(all="ignore"):
         turns = np.abs([values, 1 / values]) / _ROWS
         return bool(((np.abs(turns - turns.round()) < 1e-5) & (turns > 0.5) & (turns < 1e5)).any())
+
+
+def _counts_tokens(count: tf.Operation) -> bool:
+    is_scalar = count.type == "Const" and count.outputs[0].shape.rank == 0
+    return count.type == "Size" or (is_scalar and tf.get_static_value(count.outputs[0]) > _ROWS)
 
 
 def _ancestors(op: tf.Operation) -> set[tf.Operation]:

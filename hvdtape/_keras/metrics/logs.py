@@ -14,7 +14,7 @@ from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.notes import of_arrays
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._keras.metrics.sources import MetricSources, metric_logs, metric_variables
-from hvdtape._keras.metrics.states import describe, replicas_of, total_states
+from hvdtape._keras.metrics.states import describe, hold_totals, replicas_of, total_states
 from hvdtape._keras.metrics.values import merge
 
 METHODS = ("auto", "sum", "mean", "first", "concat")
@@ -37,6 +37,7 @@ def combine(
     model: keras.Model,
     workers: Communicator,
     sources: MetricSources,
+    whole: set[int],
     logs: Sequence[Nest],
     counts: Sequence[int],
     *,
@@ -47,6 +48,7 @@ def combine(
     """The job's logs, from one message.
 
     Args:
+        whole: The ids of the variables that have seen all ranks' rows.
         logs: What each local replica's last step returned.
         counts: The number of samples in those steps.
         position: That step's number. Plain values come from the ranks that got furthest.
@@ -76,13 +78,10 @@ def combine(
     note = of_arrays(own)
     stacks = workers.exchange(call, note).stacks()
     copies = {id(v): replicas_of(stacks, 1 + index) for index, v in enumerate(variables)}
-    totals = total_states(model.metrics, copies, may_guess=True)
+    copies = {key: found[:1] if key in whole else found for key, found in copies.items()}
+    totals = total_states(model.metrics, copies)
     if keep_state and isinstance(workers, ProcessCommunicator):
-        for variable in variables:
-            first, *others = local_copies(variable)
-            first.assign(totals[id(variable)])
-            for other in others:
-                other.assign(tf.zeros_like(other))
+        hold_totals(model.metrics, totals)
 
     width, by_process = len(values) // len(logs), isinstance(workers, ProcessCommunicator)
     places = itertools.count(1 + len(states))

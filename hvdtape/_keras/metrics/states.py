@@ -1,20 +1,24 @@
 """Combines the ranks' states of a metric into the state that one process would have."""
 
+import contextlib
 import enum
+import functools
 import inspect
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.log import logger
+from hvdtape._base import compat
+from hvdtape._base.variables import local_copies
 from hvdtape._communicator.calls import without_numbers
 from hvdtape._communicator.notes import Stack
 
 _ROWS = 4
+_HELD, _KEPT_AS_IS = "hvdtape_job_total", ("mean", "only_first_replica")
 
 
 class Rule(enum.Enum):
@@ -27,12 +31,18 @@ class Rule(enum.Enum):
     UNKNOWN = enum.auto()
 
 
+_COMBINE: dict[Rule, Callable[..., np.ndarray]] = {
+    Rule.SUM: np.sum,
+    Rule.MAX: np.max,
+    Rule.MIN: np.min,
+}
+_START = {Rule.MAX: -1024.0, Rule.MIN: 1024.0}
 _rules: weakref.WeakKeyDictionary[keras.Metric, dict[int, Rule]] = weakref.WeakKeyDictionary()
 
 
 def describe(metrics: Sequence[keras.Metric]) -> str:
     """The same on ranks that have the same metrics."""
-    return ", ".join(without_numbers(metric.name) for metric in _with_parts(metrics))
+    return ", ".join(without_numbers(metric.name) for metric in with_parts(metrics))
 
 
 def replicas_of(stacks: Sequence[Stack], place: int) -> np.ndarray:
@@ -42,15 +52,48 @@ def replicas_of(stacks: Sequence[Stack], place: int) -> np.ndarray:
 
 
 def total_states(
-    metrics: Sequence[keras.Metric], copies: dict[int, np.ndarray], may_guess: bool
+    metrics: Sequence[keras.Metric], copies: dict[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
     """`copies` holds each replica's value of each variable, under the variable's id."""
     # A metric comes before its parts, which know their own variables better.
-    owners = {id(v): (m, v) for m in _with_parts(metrics) for v in m.variables if id(v) in copies}
-    return {key: _total(*owners[key], found, may_guess) for key, found in copies.items()}
+    owners = {id(v): (m, v) for m in with_parts(metrics) for v in m.variables if id(v) in copies}
+    return {key: _total(*owners[key], found) for key, found in copies.items()}
 
 
-def _with_parts(metrics: Sequence[keras.Metric]) -> list[keras.Metric]:
+def hold_totals(metrics: Sequence[keras.Metric], totals: dict[int, np.ndarray]) -> None:
+    """Gives each rank's metrics the job's state. Until they are reset, that counts only once."""
+    for metric in with_parts(metrics):
+        if _HELD not in vars(metric):
+            reset = functools.partial(_reset, metric, metric.reset_state)
+            compat.replace(metric, "Metric.reset_state", reset)
+            vars(metric)[_HELD] = True
+        for variable in metric.variables:
+            first, *others = local_copies(variable)
+            first.assign(totals[id(variable)])
+            vars(variable)[_HELD] = totals[id(variable)]
+            for other in others:
+                other.assign(tf.zeros_like(other))
+
+
+def own_state(metric: keras.Metric, is_first_rank: bool) -> list[np.ndarray]:
+    """For each variable, a row for each replica. A sum that all ranks hold is left to the first."""
+    owners, found = {id(v): m for m in with_parts([metric]) for v in m.variables}, []
+    for variable in metric.variables:
+        found.append(copies := np.stack([copy.numpy() for copy in local_copies(variable)]))
+        if not is_first_rank and (held := vars(variable).get(_HELD)) is not None:
+            is_sum = _rules_of(owners[id(variable)]).get(id(variable), Rule.SUM) is Rule.SUM
+            copies[0] -= held * (is_sum and variable.aggregation not in _KEPT_AS_IS)
+    return found
+
+
+@tf.autograph.experimental.do_not_convert
+def _reset(metric: keras.Metric, stock: Callable[[], None]) -> None:
+    for variable in metric.variables:
+        vars(variable).pop(_HELD, None)
+    stock()
+
+
+def with_parts(metrics: Sequence[keras.Metric]) -> list[keras.Metric]:
     found: dict[int, keras.Metric] = {}
 
     def visit(items: object) -> None:
@@ -65,32 +108,54 @@ def _with_parts(metrics: Sequence[keras.Metric]) -> list[keras.Metric]:
     return list(found.values())
 
 
-def _total(
-    metric: keras.Metric, variable: keras.Variable, copies: np.ndarray, may_guess: bool
-) -> np.ndarray:
+def _total(metric: keras.Metric, variable: keras.Variable, copies: np.ndarray) -> np.ndarray:
     if len(copies) == 1 or variable.aggregation == "only_first_replica":
         return np.asarray(copies[0])
     if variable.aggregation == "mean":
         return np.asarray(copies.mean(axis=0), copies.dtype)
-    is_new = metric not in _rules
-    if is_new:
-        _rules[metric] = _find_rules(metric)
-    rule = _rules[metric].get(id(variable), Rule.SUM)
+    rule = _rules_of(metric).get(id(variable), Rule.SUM)
     if rule is Rule.OTHER and (copies == copies[0]).all():
         return np.asarray(copies[0])
     if rule in (Rule.OTHER, Rule.UNKNOWN):
         doubt = "is no" if rule is Rule.OTHER else "could not be shown to be a"
-        problem = (
+        raise ValueError(
             f"The state {variable.name!r} of the metric {metric.name!r} {doubt} sum, maximum or "
-            "minimum over batches. Build the metric from keras.metrics.Sum and Mean, or compute "
-            "it from hvd.predict."
+            "minimum over batches. Pass the metric to compile(), build it from keras.metrics.Sum "
+            "and Mean, or compute it from hvd.predict."
         )
-        if rule is Rule.OTHER or not may_guess:
-            raise ValueError(problem)
-        if is_new:
-            logger.warning("%s Until then, the ranks' states are added.", problem)
-    combine = {Rule.MAX: np.max, Rule.MIN: np.min}.get(rule, np.sum)
-    return np.asarray(combine(copies, axis=0), copies.dtype)
+    return np.asarray(_COMBINE[rule](copies, axis=0), copies.dtype)
+
+
+def splits_by_rows(metric: keras.Metric) -> bool:
+    """Whether the states after two parts of a batch combine into that after the whole."""
+    owners = {id(v): m for m in with_parts([metric]) for v in m.variables}
+    rules = [_rules_of(owners[id(v)]).get(id(v), Rule.SUM) for v in metric.variables]
+    if not rules or not set(rules) <= set(_COMBINE):
+        return False
+    starts = [_START.get(rule, 0.0) for rule in rules]
+
+    def update(arguments: list[tf.Tensor], rows: slice) -> list[np.ndarray]:
+        state = [
+            tf.cast(tf.fill(v.shape, s), v.dtype)
+            for v, s in zip(metric.variables, starts, strict=True)
+        ]
+        found = metric.stateless_update_state(state, *(tensor[rows] for tensor in arguments))
+        return [np.asarray(value, np.float64) for value in found]
+
+    for arguments in _trial_arguments(metric):
+        with contextlib.suppress(Exception):  # It takes other shapes.
+            runs = [update(arguments, rows) for rows in (slice(None), slice(1), slice(1, None))]
+            return all(
+                np.allclose(whole, _COMBINE[rule](parts, axis=0), rtol=1e-3)
+                for rule, whole, *parts in zip(rules, *runs, strict=True)
+            )
+    return False
+
+
+def _rules_of(metric: keras.Metric) -> dict[int, Rule]:
+    if metric not in _rules:
+        _rules[metric] = _find_rules(metric)
+    return _rules[metric]
 
 
 def _find_rules(metric: keras.Metric) -> dict[int, Rule]:

@@ -1,40 +1,59 @@
-"""The check that `fit` makes by itself, of a model that has parts of the user's own."""
+"""The check before a distributed model's first training step, if it has parts of the user's own."""
 
 import contextlib
+import weakref
 
 import keras
 import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.log import logger
-from hvdtape._base.types import Nest
-from hvdtape._communicator.calls import MismatchError
-from hvdtape._engines.horovod import lost_connection
-from hvdtape._keras.fit.state import ModelState
+from hvdtape._job import current
+from hvdtape._keras.fit.batches import Batch
+from hvdtape._keras.fit.state import ModelState, optimizers_of
 from hvdtape._keras.fit.step import Step
 from hvdtape._keras.losses.pooled import is_from_keras
 from hvdtape._keras.verify.experiment import (
+    NoReference,
     Unverifiable,
     Verdict,
-    lasting_effect,
     require_none,
     run_experiment,
 )
 from hvdtape._keras.verify.outcomes import listed
 from hvdtape._keras.verify.rows import agree_on_parts
 from hvdtape._keras.verify.subjects import ModelStep
+from hvdtape._keras.verify.undo import lasting_effect
+from hvdtape._training.optimizers import has_own_apply
 
-_METHODS = ("train_step", "compute_loss", "compute_metrics")
+_METHODS = ("train_step", "compute_loss")
+_OFF = "If you are sure that the step is right, pass verify=False to hvd.distribute."
 
 
-def verify_step(state: ModelState, step: Step, method: str, batch: Nest) -> Verdict:
+def verify_step(state: ModelState, subject: ModelStep, step: Step, batch: Batch) -> Verdict:
     """Collective. The step has been built, and the ranks' weights are equal."""
-    assert state.processes
-    require_none(state.processes, step.graph and lasting_effect(step.graph))
-    if (parts := agree_on_parts(state.processes, state.process_set, batch)) is None:
-        raise Unverifiable("no rank has any rows")
-    subject = ModelStep(state, step, method)
-    verdict = run_experiment(state.processes, subject, parts)
+    workers = state.workers
+    require_none(workers, subject.obstacle() or (step.graph and lasting_effect(step.graph)))
+    if (parts := agree_on_parts(workers, batch)) is None:
+        raise NoReference("no rank has any rows")
+    try:
+        verdict = run_experiment(workers, subject, parts.evenly() if subject.scales[1:] else parts)
+        if verdict.difference and state.members.replicas:
+            # A step may divide by all replicas' rows, or by its own and the number of replicas.
+            step.is_mean_of_replica = True
+            other = run_experiment(workers, subject, parts)
+            step.is_mean_of_replica = not other.difference
+            verdict = other if step.is_mean_of_replica else verdict
+    except NoReference:
+        raise
+    except Unverifiable as reason:  # It may take one batch size only.
+        wholes = agree_on_parts(workers, batch, rows=None)
+        assert wholes
+        try:
+            verdict = run_experiment(workers, subject, wholes, regroups=True)
+        except Unverifiable:
+            raise reason from None
+        verdict.unchecked.append(f"the scale of the gradients, because {reason}")
     if subject.per_rank:
         names = listed([repr(layer.name) for layer in subject.per_rank])
         verdict.unchecked.append(f"what {names} do in training, which is each rank's own")
@@ -44,46 +63,57 @@ def verify_step(state: ModelState, step: Step, method: str, batch: Nest) -> Verd
 class FirstStepCheck:
     def __init__(self, state: ModelState) -> None:
         self._state = state
-        self._checked_optimizer: keras.Optimizer | None = None
+        self._passed: weakref.WeakSet[Step] = weakref.WeakSet()
+        self._has_passed = False
 
-    def __call__(self, step: Step, method: str, batch: Nest) -> None:
-        """Collective, before a pass's first step. It warns, once for each compiled model."""
-        state, model = self._state, self._state.model
-        if not state.processes or state.members.replicas or not _is_due(model, step):
+    def __call__(self, step: Step, method: str, batch: Batch) -> None:
+        """Collective. It raises on all ranks, until a compiled model has passed."""
+        state = self._state
+        if step in self._passed or not (state.members.hops and _is_due(state.model, step)):
             return
-        is_new = model.optimizer is not self._checked_optimizer
-        self._checked_optimizer = model.optimizer
-        if not all(state.exchange("whether to verify", is_new)):  # An elastic job has newcomers.
-            return
+        # After an elastic change the step is new, but what it computes is not.
+        is_elastic = current.is_initialized() and current.job().membership
+        if not (is_elastic and any(state.exchange("whether to verify", self._has_passed))):
+            with contextlib.suppress(NoReference):
+                self._check(step, method, batch)
+        self._passed.add(step)
+        self._has_passed = True
+
+    def _check(self, step: Step, method: str, batch: Batch) -> None:
+        subject = ModelStep(self._state, step, method, is_asked_for=False)
         try:
-            difference, unchecked = verify_step(state, step, method, batch)
-        except Exception as error:  # A check must not end a job that would have run.
-            if isinstance(error, tf.errors.OpError) and lost_connection(error):
-                raise
-            difference, unchecked = None, [f"the step, because {error}"]
-        _meet_again(state)
-        if state.rank == 0 and difference:
-            logger.warning(
-                "%s To skip this check, pass verify=False to hvd.distribute.", difference
-            )
-        if state.rank == 0 and unchecked:
-            logger.info("hvd.verify could not check %s.", "; ".join(unchecked))
-
-
-def _meet_again(state: ModelState) -> None:
-    """A rank whose trial has failed breaks off the others' calls, until all are here."""
-    for _ in range(2):
-        with contextlib.suppress(MismatchError):
-            state.exchange("the end of verify", None)
-            return
-    state.exchange("the end of verify", None)
+            difference, unchecked = verify_step(self._state, subject, step, batch)
+        except NoReference:
+            raise
+        except Unverifiable as reason:
+            difference = f"hvdtape cannot compare this step with one process's, because {reason}."
+        if difference:
+            raise RuntimeError(f"{difference} {_OFF}")
+        if unchecked:
+            logger.debug("The check of the first step has left out %s.", "; ".join(unchecked))
 
 
 def _is_due(model: keras.Model, step: Step) -> bool:
     methods = ((getattr(model, name), getattr(keras.Model, name)) for name in _METHODS)
     if any(getattr(own, "__func__", None) is not stock for own, stock in methods):
-        return not model.run_eagerly  # Only a trace shows what such a step changes.
-    compiled = [vars(model).get("loss"), compat.compiled_metrics(model), model.metrics]
-    parts = [part for part in tf.nest.flatten(compiled) if not isinstance(part, str | None)]
-    layers = step.layers_that_add_losses
-    return not all(map(is_from_keras, [*parts, *layers]))
+        return True
+    losses = [
+        part
+        for part in tf.nest.flatten(vars(model).get("loss"))
+        if not isinstance(part, str | None)
+    ]
+    return (
+        not (step.knows_added_losses and all(map(is_from_keras, losses)))
+        or any(map(_is_users, compat.layers_of(model)))
+        or any(map(has_own_apply, optimizers_of(model)))
+    )
+
+
+def _is_users(layer: keras.Layer) -> bool:
+    """Whether it runs code that may mix the rows of a batch."""
+    ops = [op for op in compat.operations_of(layer) if not isinstance(op, keras.Layer)]
+    functions = (vars(layer).get(name) for name in ("activation", "activity_regularizer"))
+    parts = [layer, *(found for found in functions if found is not None)]
+    axes = tf.nest.flatten(vars(layer).get("axis", ()))
+    is_stock = all(getattr(part, "__module__", "").startswith("keras.") for part in parts)
+    return bool(ops) or not is_stock or 0 in axes or isinstance(layer, keras.layers.Lambda)

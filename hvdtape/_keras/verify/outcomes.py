@@ -17,6 +17,16 @@ class Value(NamedTuple):
 Outcome = Mapping[str, Value]
 """By a description, such as "the gradient of 'dense/bias'". What is missing counts as zero."""
 GRADIENT = "the gradient "
+SUMMED = (
+    "The loss is a sum over samples, but the ranks' gradients are averaged, which gives 1/N of it "
+    "on N ranks. Pass the loss to compile(), or pass op=hvd.Sum. If you divide the sum by a rank's "
+    "batch size, pass op=hvd.Average."
+)
+NOT_SEPARABLE = (
+    "The step does not split by samples: it clips, normalizes or pools over its rank's batch "
+    "before the reduction. Clip with the optimizer's global_clipnorm or after a distributed tape, "
+    "and pool over hvd.allgather's rows."
+)
 
 
 def distances(found: Outcome, expected: Outcome, tolerance: float) -> dict[str, float]:
@@ -34,6 +44,13 @@ def distances(found: Outcome, expected: Outcome, tolerance: float) -> dict[str, 
         if not distance <= tolerance * size + noise:
             far[name] = distance / size if size else np.inf
     return far
+
+
+def with_gradients_times(outcome: Outcome, factor: float) -> Outcome:
+    scaled = {
+        n: v._replace(array=v.array * factor) for n, v in outcome.items() if n.startswith(GRADIENT)
+    }
+    return outcome if factor == 1 else {**outcome, **scaled}
 
 
 def not_finite(outcome: Outcome) -> list[str]:
@@ -57,7 +74,7 @@ def likely_cause(
     if not name.startswith(GRADIENT):
         return (
             "Each rank changes it from its own rows. Pass aggregation='sum' or 'mean' to "
-            "add_weight, or update it from reduced values."
+            "add_weight, or update it from reduced values, as a hooked optimizer does."
         )
     ours, theirs, *halves = (_array(run.get(name)) for run in (found, expected, *parts))
     if halves and (cause := _cause_by_parts(ours, theirs, halves, counts)):
@@ -66,7 +83,8 @@ def likely_cause(
     if _is_close(ours, factor * theirs):
         return (
             f"It is {factor:.3g} times the right one. Scale no loss or gradient by hvd.size(), "
-            "and pass skip_gradients_aggregation=True for gradients that are reduced already."
+            "and pass skip_gradients_aggregation=True for gradients that are reduced already. "
+            "Under a strategy, take the mean with tf.nn.compute_average_loss."
         )
     return "Look for what the step does with hvd.size(), hvd.rank() or a collective."
 
@@ -77,16 +95,9 @@ def _cause_by_parts(
     first, second = parts
     mean = (counts[0] * first + counts[1] * second) / sum(counts)
     if _is_close(theirs, first + second):
-        return (
-            "The loss is a sum over samples, but the ranks' gradients are averaged, which gives "
-            "1/N of it on N ranks. Pass the loss to compile(), or pass op=hvd.Sum."
-        )
+        return SUMMED
     if not _is_close(theirs, mean):
-        return (
-            "The step does not split by samples: it clips, normalizes or pools over its rank's "
-            "batch before the reduction. Clip with the optimizer's global_clipnorm or after a "
-            "distributed tape, and pool over hvd.allgather's rows."
-        )
+        return NOT_SEPARABLE
     if _is_close(ours, first + second):
         return "The ranks' means are added, which gives N times too much. Leave out op=hvd.Sum."
     if _is_close(ours, (first + second) / 2):

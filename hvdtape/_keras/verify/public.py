@@ -11,8 +11,8 @@ from hvdtape._base.log import logger
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._base.variables import is_seed, label
 from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._engines.strategy import replica_count
 from hvdtape._job import current
-from hvdtape._keras.fit.batches import sample_count
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._keras.fit.step import Step
 from hvdtape._keras.fit.trainer import attach, process_set_of
@@ -20,7 +20,7 @@ from hvdtape._keras.verify.automatic import verify_step
 from hvdtape._keras.verify.experiment import Unverifiable, Verdict, require_none, run_experiment
 from hvdtape._keras.verify.outcomes import listed
 from hvdtape._keras.verify.rows import agree_on_parts, first_batch
-from hvdtape._keras.verify.subjects import OwnStep
+from hvdtape._keras.verify.subjects import ModelStep, OwnStep
 from hvdtape._public.arguments import Among
 from hvdtape._state.compare import differences
 from hvdtape._state.inventory import Kind
@@ -77,12 +77,12 @@ def verify(
         raise TypeError(f"model={model!r} is no Keras model and no function. Pass one of these.")
     batch, processes = first_batch(x, y, sample_weight, class_weight), route.workers
     try:
-        if route.replicas or not isinstance(processes, ProcessCommunicator):
-            raise Unverifiable("it needs two or more ranks of a launcher, and no strategy")
-        if isinstance(model, keras.Layer):
+        if isinstance(model, keras.Layer) and route.hops:
             difference, unchecked = _verify_model(model, batch)
+        elif isinstance(processes, ProcessCommunicator) and not route.replicas:
+            difference, unchecked = _verify_function(processes, model, batch)
         else:
-            difference, unchecked = _verify_function(processes, process_set, model, batch)
+            raise Unverifiable("it needs two or more ranks, or a model under a strategy")
     except Unverifiable as reason:
         difference, unchecked = None, [f"the step, because {reason}"]
     if difference:
@@ -95,13 +95,13 @@ def verify(
 def _verify_model(model: keras.Model, batch: Nest) -> Verdict:
     trainer = attach(model)
     trainer.current_pass(training=True)  # It hooks optimizers and layers that are new.
-    state, step = trainer.state, Step(trainer.state, training=True)  # Not `fit`'s, with its traces.
-    assert state.processes
-    if (parts := agree_on_parts(state.processes, state.process_set, batch)) is None:
+    state, method = trainer.state, trainer.log_method()
+    step = Step(state, True, trainer.prepare_parts)  # Not `fit`'s, with its traces.
+    if (parts := agree_on_parts(state.workers, [batch])) is None:
         raise Unverifiable("no rank has any rows")
-    step.build((parts.first,), trainer.log_method())
+    step.build((parts.first,) * replica_count(model.distribute_strategy), method)
     with _equal_for_now(state):
-        return verify_step(state, step, trainer.log_method(), batch)
+        return verify_step(state, ModelStep(state, step, method, is_asked_for=True), step, (batch,))
 
 
 @contextlib.contextmanager
@@ -118,9 +118,9 @@ def _equal_for_now(state: ModelState) -> Iterator[None]:
 
 
 def _verify_function(
-    processes: ProcessCommunicator, process_set: Among, function: Callable[..., Nest], batch: Nest
+    processes: ProcessCommunicator, function: Callable[..., Nest], batch: Nest
 ) -> Verdict:
-    if (parts := agree_on_parts(processes, process_set, batch)) is None:
+    if (parts := agree_on_parts(processes, [batch])) is None:
         raise Unverifiable("no rank has any rows")
     try:
         subject = OwnStep(processes, function, parts.first)
@@ -137,10 +137,4 @@ def _verify_function(
                 "hvd.broadcast_variables before the first step, and before hvd.verify.",
                 [],
             )
-        rows = processes.exchange_json("verify", None if batch is None else sample_count(batch))
-        even = (
-            run_experiment(processes, subject, parts.evenly()) if len(set(rows)) == 1 else verdict
-        )
-        if not even.difference:
-            return Verdict(None, [*even.unchecked, "unequal batches, for which it needs `weight`"])
     return verdict

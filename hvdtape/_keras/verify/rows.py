@@ -1,7 +1,8 @@
 """Takes a few rows of the ranks' data, without moving its place."""
 
+import itertools
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -9,13 +10,13 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._base.types import Nest
-from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._keras.fit.batches import sample_count
-from hvdtape._public.arguments import Among
-from hvdtape._public.objects import allgather_object
+from hvdtape._collectives.nests import gather_nests
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._data.batches import has_rows, sample_count
+from hvdtape._data.parts import rows_of
 
 ROWS = (2, 3)
-"""For the first two ranks. The others take part as ranks whose data has ended."""
+"""For the first two ranks or replicas. The others take part as if their data had ended."""
 _SHUFFLES = ("ShuffleDatasetV3", "RandomDatasetV2")
 
 
@@ -29,33 +30,62 @@ class Parts(NamedTuple):
 
     @property
     def whole(self) -> Nest:
-        return tf.nest.map_structure(_joined, self.first, self.second)
+        counts = self.counts
+
+        def join(first: Nest, second: Nest) -> Nest:
+            if not (has_rows(first, counts[0]) and has_rows(second, counts[1])):
+                return first
+            if isinstance(first, tf.SparseTensor):
+                return tf.sparse.concat(0, [first, second])
+            return tf.concat([first, second], 0)
+
+        return tf.nest.map_structure(join, self.first, self.second)
+
+    @property
+    def backwards(self) -> Nest:
+        return take(self.whole, range(sum(self.counts))[::-1])
 
     def evenly(self) -> "Parts":
-        return Parts(self.first, take(self.second, list(range(self.counts[0]))))
+        return Parts(self.first, take(self.second, range(self.counts[0])))
+
+    def regrouped(self) -> "Parts":
+        """As many rows each, with every other one from the other part."""
+        order = [*range(0, sum(self.counts), 2), *range(1, sum(self.counts), 2)]
+        return Parts(
+            take(self.whole, order[: self.counts[0]]), take(self.whole, order[self.counts[0] :])
+        )
 
 
-def take(batch: Nest, rows: list[int]) -> Nest:
-    """Goes round, if the batch is too short."""
-    places = np.mod(rows, sample_count(batch))
-    return tf.nest.map_structure(lambda t: tf.gather(t, places) if _has_rows(t) else t, batch)
+def take(batch: Nest, rows: Sequence[int]) -> Nest:
+    """Goes round, if the batch is too short. An input that is no batch stays whole."""
+    places = np.mod(rows, count := sample_count(batch))
+
+    def gather(part: Nest) -> Nest:
+        if isinstance(part, tf.SparseTensor):
+            return tf.sparse.concat(0, [rows_of(part, slice(p, p + 1)) for p in places.tolist()])
+        return tf.gather(part, places)
+
+    return tf.nest.map_structure(lambda t: gather(t) if has_rows(t, count) else t, batch)
 
 
-def agree_on_parts(processes: ProcessCommunicator, process_set: Among, own: Nest) -> Parts | None:
-    """Collective. `own` is a batch, or None. The result is None if no rank has a row."""
-    counts = processes.exchange_json("verify", 0 if own is None else sample_count(own))
-    givers = [rank for rank, count in enumerate(counts) if count][: len(ROWS)]
-    offer = take(own, list(range(sum(ROWS)))) if processes.rank in givers else None
-    offers = [
-        found for found in allgather_object(offer, process_set=process_set) if found is not None
-    ]
-    if not offers:
+def agree_on_parts(
+    workers: Communicator, batches: Sequence[Nest], rows: Sequence[int] | None = ROWS
+) -> Parts | None:
+    """Collective. `batches` are those of this rank's replicas. It is None if none has a row.
+
+    With no `rows`, the parts are whole batches.
+    """
+    own = [batch for batch in batches if batch is not None and sample_count(batch)][: len(ROWS)]
+    counts = workers.exchange_json("verify", list(map(sample_count, own)))
+    givers = [rank for rank, found in enumerate(counts) if found][: len(ROWS)]
+    if not givers:
         return None
+    first, second = rows or [counts[givers[0]][0]] * 2
+    offer = [take(batch, range(first + second)) for batch in own if workers.rank in givers]
+    offers = list(itertools.chain(*gather_nests(workers, "verify", offer)))[: len(ROWS)]
     shapes = [[getattr(part, "shape", None) for part in tf.nest.flatten(found)] for found in offers]
-    second = offers[-1] if shapes[0] == shapes[-1] else offers[0]  # Ranks may pad differently.
-    return Parts(
-        take(offers[0], list(range(ROWS[0]))), take(second, list(range(ROWS[0], sum(ROWS))))
-    )
+    other = offers[-1] if shapes[0] == shapes[-1] else offers[0]  # Ranks may pad differently.
+    return Parts(take(offers[0], range(first)), take(other, range(first, first + second)))
 
 
 def first_batch(
@@ -99,11 +129,3 @@ def _with_own_seeds(dataset: tf.data.Dataset) -> tf.data.Dataset:
         node.ClearField("attr")
     copy = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
     return tf.data.experimental.from_variant(copy, dataset.element_spec)
-
-
-def _has_rows(part: Nest) -> bool:
-    return len(getattr(part, "shape", ())) > 0
-
-
-def _joined(first: Nest, second: Nest) -> Nest:
-    return tf.concat([first, second], 0) if _has_rows(first) else first

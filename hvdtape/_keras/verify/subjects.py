@@ -10,16 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._base import compat
-from hvdtape._base.ops import Adasum, Average, Sum
+from hvdtape._base.layers import is_synchronized
+from hvdtape._base.ops import Average, Sum
 from hvdtape._base.types import Keyword, Nest, Variable
-from hvdtape._base.variables import creation_number, is_seed, unwrap
+from hvdtape._base.variables import VariableSet, creation_number, is_seed, is_variable, local_copies
 from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._engines.strategy import replica_count
 from hvdtape._job import current
 from hvdtape._keras.fit.state import ModelState, optimizers_of
 from hvdtape._keras.fit.step import Step
 from hvdtape._keras.metrics import logs as log_tools
-from hvdtape._keras.verify.experiment import lasting_effect, without_traces
+from hvdtape._keras.verify.experiment import NoReference, Unverifiable
 from hvdtape._keras.verify.outcomes import GRADIENT
+from hvdtape._keras.verify.rows import Parts
+from hvdtape._keras.verify.undo import lasting_effect, without_traces
 from hvdtape._reduction import trial
 from hvdtape._state.compare import differing
 from hvdtape._state.inventory import Kind, Placement
@@ -32,45 +36,67 @@ _LOSS_SCALE = 128.0  # A few rows have larger gradients than a batch, and would 
 
 
 class ModelStep:
-    def __init__(self, state: ModelState, step: Step, method: str) -> None:
-        """The step has been built."""
+    def __init__(self, state: ModelState, step: Step, method: str, is_asked_for: bool) -> None:
+        """The step has been built. Unless the user has asked for this check, it leaves out the
+        logs, which may be of one rank on purpose, and takes an explicit op at its word."""
         self._state, self._model, self._step, self._method = state, state.model, step, method
+        self._compares_logs = is_asked_for and method == "auto"
         self._layers, inventory = compat.layers_of(state.model), state.inventory()
         held = tf.train.TrackableView(state.model).descendants()
         plain = [found for found in held if isinstance(found, tf.Variable)]
-        self.variables = [
-            *inventory.variables,
-            *plain,
-            *(step.graph.variables if step.graph else ()),
-        ]
-        self.state = inventory.of(Kind.WEIGHT).variables
+        used = step.graph.variables if step.graph else _small_variables()
+        self.holders: list[object] = [*self._layers, *state.model.metrics]
+        self.weights = state.model.trainable_weights
+        recurrent = (m.states or () for m in self._layers if isinstance(m, keras.layers.RNN))
+        of_batch = VariableSet(filter(is_variable, tf.nest.flatten(list(recurrent))))
+        self.variables = [*inventory.variables, *of_batch, *plain, *used]
+        self.state = [v for v in inventory.of(Kind.WEIGHT).variables if v not in of_batch]
         self.is_half_precision = any(layer.compute_dtype in _HALF for layer in self._layers)
+        self.trusts_added_losses = step.knows_added_losses
+        self._is_asked_for = is_asked_for
         self.per_rank = [layer for layer in self._layers if _is_per_rank(layer)]
         """Layers that run as in inference."""
 
-    def obstacle(self) -> str | None:
+    @property
+    def takes_mean_loss(self) -> bool:
+        return self._step.takes_mean_loss
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        is_free = self._step.has_explicit_op and not self._is_asked_for
+        return (1, 1 / 2, 2) if is_free else (1,)
+
+    def obstacle(self) -> Unverifiable | None:
         if self._state.inventory().placed(Placement.SHARDED).entries:
-            return _LOCAL
-        if any(hook.options.reduction.op is Adasum for hook in self._state.hooks):
-            return "Adasum is not meant to give one process's gradients"
+            return NoReference(_LOCAL)
+        if self._step.uses_adasum:
+            return NoReference("Adasum is not meant to give one process's gradients")
         return None
 
     def alone(self, batch: Nest) -> dict[str, Nest]:
-        with self._prepared():
+        with self._prepared(), without_traces(), contextlib.ExitStack() as stack:
+            if self._state.members.replicas:
+                stack.enter_context(compat.as_one_replica(self._model.distribute_strategy))
             return self._logs(self._model.train_step(batch))
 
-    def together(self, batch: Nest, counts: list[int]) -> dict[str, Nest]:
-        own, step = [counts[self._state.rank]], self._step
+    def together(self, parts: Parts) -> dict[str, Nest]:
+        state, step = self._state, self._step
+        replicas = replica_count(self._model.distribute_strategy)
+        counts = np.zeros((state.workers.size, replicas), int)
+        counts.flat[: len(parts)] = parts.counts
+        batch = tuple(parts[state.rank * replicas + index == 1] for index in range(replicas))
+        own, run = counts[state.rank].tolist(), _in_a_graph if state.members.replicas else _eagerly
         with self._prepared():
-            logs = step.run((batch,), own, np.array(counts), eagerly=True)
-            combine = functools.partial(log_tools.combine, self._model, self._state.workers)
+            logs = step.run(batch, own, counts.sum(axis=1), as_trial=run)
+            if not self._compares_logs:
+                return {}
+            combine = functools.partial(log_tools.combine, self._model, state.workers, step.sources)
             return self._logs(
-                combine(step.sources, logs, own, position=1, method=self._method, keep_state=False)
+                combine(step.whole_metrics, logs, own, position=1, method="auto", keep_state=False)
             )
 
     def _logs(self, logs: Nest) -> dict[str, Nest]:
-        """A user who says how plain values are combined wants what that gives."""
-        if not isinstance(logs, dict) or self._method != "auto":
+        if not (isinstance(logs, dict) and self._compares_logs):
             return {}
         return {f"the log {name!r}": value for name, value in logs.items()}
 
@@ -82,17 +108,49 @@ class ModelStep:
                 stack.enter_context(compat.replacing(layer, "Layer.call", call))
             for optimizer in optimizers_of(self._model):
                 if scales_loss(optimizer) and optimizer.built:
-                    scale = unwrap(compat.scale_variable(optimizer))
-                    stack.callback(scale.assign, scale.read_value())
-                    scale.assign(tf.minimum(scale, _LOSS_SCALE))
+                    for scale in local_copies(compat.scale_variable(optimizer)):
+                        stack.callback(scale.assign, scale.read_value())
+                        scale.assign(tf.minimum(scale, _LOSS_SCALE))
             self._model.reset_metrics()
             stack.callback(self._model.reset_metrics)  # An eager step may have made new ones.
             yield
 
 
+def _eagerly(run: Callable[[], Nest]) -> Nest:
+    with without_traces():
+        return run()
+
+
+def _in_a_graph(run: Callable[[], Nest]) -> Nest:
+    """A strategy's collectives need one. It is thrown away afterwards."""
+    recorded = trial.current
+    assert recorded
+
+    @compat.leave_unconverted
+    def with_gradients() -> Nest:
+        return run(), [gradient for gradient, _ in recorded.applied]
+
+    with without_traces():
+        traced = tf.function(with_gradients).get_concrete_function()
+    results, gradients = traced()
+    for place, ((symbolic, variable), found) in enumerate(
+        zip(recorded.applied, gradients, strict=True)
+    ):
+        trial.set_origin(found, trial.origin_of(symbolic))
+        recorded.applied[place] = found, variable
+    return results
+
+
+def _small_variables() -> list[tf.Variable]:
+    """Any counter that an eager step may keep outside its model."""
+    found = compat.instances_of(tf.Variable, frozen_too=False)
+    plain = (v for v in found if type(v).__name__ == "ResourceVariable" and compat.is_eager(v))
+    return [v for v in plain if v.shape.rank == 0]
+
+
 def _is_per_rank(layer: keras.Layer) -> bool:
     if isinstance(layer, keras.layers.BatchNormalization):
-        return layer.trainable and not layer.synchronized
+        return layer.trainable and not is_synchronized(layer)
     is_stock = type(layer).__module__.startswith("keras.") and not isinstance(layer, keras.Model)
     takes_mode = is_stock and "training" in inspect.signature(layer.call).parameters
     return takes_mode and any(map(is_seed, layer.variables))
@@ -116,25 +174,29 @@ class OwnStep:
             graph = tf.function(lambda: self._call(batch) and None).get_concrete_function().graph
         self.effect = lasting_effect(graph)
         self.variables = sorted(graph.variables, key=creation_number)
+        self.weights = [variable for variable in self.variables if variable.trainable]
+        self.holders: list[object] = []
+        self.takes_mean_loss, self.trusts_added_losses, self.scales = False, True, (1.0,)
         dtypes = {tensor.dtype.name for op in graph.get_operations() for tensor in op.outputs}
         self.is_half_precision = not dtypes.isdisjoint(_HALF)
         self._statistics = [v for v in self.variables if "moving_mean" in v.name]
         self._has_own_statistics = False
 
-    def obstacle(self) -> str | None:
+    def obstacle(self) -> Unverifiable | None:
         if self._has_own_statistics:
-            return "plain batch norm goes by each rank's rows; call the model with training=False"
-        return _LOCAL if self._has_local else None
+            return Unverifiable("plain batch norm goes by each rank's rows; call hvd.distribute")
+        return NoReference(_LOCAL) if self._has_local else None
 
     def alone(self, batch: Nest) -> dict[str, Nest]:
-        gradients = self._call(batch)
+        gradients = _eagerly(functools.partial(self._call, batch))
         self._has_local |= Mark.LOCAL in map(mark_of, gradients)
         return {f"{GRADIENT}number {place}": found for place, found in enumerate(gradients)}
 
-    def together(self, batch: Nest, counts: list[int]) -> dict[str, Nest]:
-        """The ranks with rows stand for the whole job."""
-        active = float(counts[self._processes.rank] > 0)
-        share = active * len(counts) / sum(map(bool, counts))
+    def together(self, parts: Parts) -> dict[str, Nest]:
+        """The ranks with rows stand for the whole job. They count as `lockstep` would have them."""
+        rank, size = self._processes.rank, self._processes.size
+        batch, active = parts[rank == 1], float(rank < len(parts))
+        share = active * size * parts.counts[rank == 1] / sum(parts.counts)
         weights = current.route_over(self._processes).sample_weights
         assert weights
         with weights.during_step({Sum: (active,), Average: (share,), None: (share,)}):

@@ -56,6 +56,10 @@ void hvdtape_count(int64_t ledger, int64_t calls, int64_t reductions, int64_t by
 
 void hvdtape_dismiss_refusals(int64_t ledger) { find<Ledger>(ledger)->dismiss_refusals(); }
 
+void hvdtape_set_join_factor(int64_t ledger, float factor) {
+  find<Ledger>(ledger)->join_factor = factor;
+}
+
 void hvdtape_read_totals(int64_t ledger, Ledger::Totals* totals) {
   *totals = find<Ledger>(ledger)->totals();
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -45,6 +46,9 @@ class Ledger {
   struct Span {
     std::int64_t name, began, waiting, ended;
   };
+
+  // Turns an average over all ranks into one over those that have not joined.
+  std::atomic<float> join_factor = 1;
 
   // Returns a ticket, which is never zero.
   std::int64_t begin_wait(std::int64_t name, bool begins_call);

@@ -151,8 +151,10 @@ void reduce_on_host(Frame& frame) {
   for (size_t index = 1; index < frame.result_count(); ++index) {
     operands.push_back(frame.in_place(index + 2, index));
   }
+  auto factor = read<float>(frame, 2);
+  if (reduction.divisor > 1) factor *= find<Ledger>(reduction.ledger)->join_factor;
   as_part_of_wait(reduction.ledger, [&] {
-    allreduce(*find<Group>(reduction.group), reduction.arithmetic(read<float>(frame, 2)), operands);
+    allreduce(*find<Group>(reduction.group), reduction.arithmetic(factor), operands);
   });
 }
 

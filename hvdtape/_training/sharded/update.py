@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.compat import leaves
 from hvdtape._base.ops import Adasum, Sum
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import VariableSet, identity, is_overwritten, label, unwrap
@@ -18,7 +19,7 @@ from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors, scale
 from hvdtape._reduction.route import Route
 from hvdtape._training.accumulate import keras_steps
-from hvdtape._training.optimizers import leaves, loss_scale, scales_loss
+from hvdtape._training.optimizers import has_own_apply, loss_scale, scales_loss
 from hvdtape._training.sharded.abilities import require_separable
 from hvdtape._training.sharded.scattering import Scattering
 from hvdtape._training.sharded.shards import Shards
@@ -45,6 +46,11 @@ class Sharding:
             )
         for leaf in leaves(optimizer):
             require_separable(leaf)
+        if any(map(has_own_apply, [optimizer, *leaves(optimizer)])):
+            raise ValueError(
+                "shard_optimizer_state cannot call your own `apply` or `apply_gradients`, since no "
+                "rank has whole gradients. Leave one of the two out."
+            )
         self._inner = optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
         for found in {optimizer, self._inner}.difference(leaves(optimizer)):
             self.state.guard(found)
@@ -115,13 +121,14 @@ class Sharding:
             found.shards.share(self._processes(), finish)
 
     @contextlib.contextmanager
-    def editing(self) -> Iterator[None]:
-        """Collective. What Keras does to the parts meanwhile, it does to the weights."""
+    def editing(self, changes: bool = True) -> Iterator[None]:
+        """What Keras does to the parts meanwhile, it does to the weights. That is collective, if it
+        `changes` them."""
         with contextlib.ExitStack() as stack:
             for shards in self._shards.values():
                 stack.enter_context(shards.updating({}))
             yield
-        for shards in self._shards.values():
+        for shards in self._shards.values() if changes else ():
             shards.share(self._processes(), lambda _, values: values)
 
     def _processes(self) -> Communicator:

@@ -8,15 +8,17 @@ import keras
 import tensorflow as tf
 
 from hvdtape._base import compat
+from hvdtape._base.layers import MOMENTS, is_synchronized
 from hvdtape._base.ops import Sum
 from hvdtape._base.types import Keyword
+from hvdtape._job import current
 from hvdtape._public.arguments import Among
 from hvdtape._public.reductions import allreduce
 
 _Stock: TypeAlias = keras.layers.BatchNormalization
 
 
-def standing_for(stock: type, synchronize: Callable[[keras.Layer, Among], None]) -> type:
+def standing_for(stock: type, synchronize: Callable[[keras.Layer, Among], object]) -> type:
     """A metaclass. Its class makes layers of `stock` itself, so that saved models open without
     hvdtape. That class's subclasses are ordinary."""
 
@@ -31,26 +33,37 @@ def standing_for(stock: type, synchronize: Callable[[keras.Layer, Among], None])
 
         def __instancecheck__(cls, value: object) -> bool:
             if cls.__base__ is stock and type(value) is stock:
-                return _is_synchronized(value)
+                return is_synchronized(value)
             return bool(super().__instancecheck__(value))
 
     return StandsForStock
 
 
-def synchronize_layers(model: keras.Layer, process_set: Among = None) -> None:
-    """A layer that has a process set keeps it, unless another is given."""
+def synchronize_layers(
+    model: keras.Layer,
+    process_set: Among = None,
+    is_wanted: Callable[[keras.Layer], bool] = lambda layer: layer.synchronized,
+) -> bool:
+    """Returns whether that has changed any. A layer keeps its process set, unless given another."""
+    has_changed = False
     for layer in compat.layers_of(model):
-        wants_it = isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized
-        if wants_it and (process_set or not _is_synchronized(layer)):
-            moments = functools.partial(_moments, layer, process_set)
-            compat.replace(layer, "BatchNormalization._moments", moments)
+        if not isinstance(layer, keras.layers.BatchNormalization):
+            continue
+        was_synchronized = is_synchronized(layer)
+        if is_wanted(layer) and (process_set or not was_synchronized):
+            compat.replace(layer, MOMENTS, functools.partial(_moments, layer, process_set))
+        elif was_synchronized and not is_wanted(layer):
+            delattr(layer, MOMENTS.partition(".")[2])
+        has_changed |= is_synchronized(layer) != was_synchronized
+    return has_changed
 
 
 class SyncBatchNormalization(_Stock, metaclass=standing_for(_Stock, synchronize_layers)):  # type: ignore[metaclass]
     """Batch normalization whose statistics are those of all ranks' batches together.
 
     Unless you subclass it, what you get is `keras.layers.BatchNormalization` itself, with
-    `synchronized=True`. `distribute` and `load_model` give every such layer this behaviour.
+    `synchronized=True`. `distribute` gives every batch norm this behaviour, and `load_model` and
+    `broadcast_variables` every one with that setting.
 
     Args:
         *args: Those of Keras's layer.
@@ -77,14 +90,13 @@ def split_options(arguments: dict[str, Keyword]) -> tuple[Among, dict[str, Keywo
     return options.pop("process_set", None), options
 
 
-def _is_synchronized(layer: keras.Layer) -> bool:
-    return isinstance(compat.get(layer, "BatchNormalization._moments"), functools.partial)
-
-
 @tf.autograph.experimental.do_not_convert
 def _moments(
     layer: keras.Layer, process_set: Among, inputs: tf.Tensor, mask: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
+    has_others = current.is_initialized() or tf.distribute.has_strategy()
+    if compat.is_saving() or not (has_others and current.route(process_set).hops):
+        return compat.get(type(layer), MOMENTS)(layer, inputs, mask)
     rank = inputs.shape.rank
     axes = [axis for axis in range(rank) if axis != layer.axis % rank]
     return joint_moments(inputs, axes, mask, process_set)
@@ -94,15 +106,19 @@ def joint_moments(
     inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None, process_set: Among
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The mean and the variance over these axes and all ranks, as vectors."""
-    valid = tf.ones_like(inputs, tf.bool)
-    if mask is not None:
-        valid &= tf.cast(mask, tf.bool)[..., None]
+    valid = None if mask is None else tf.cast(mask, tf.bool)[..., None]
 
     def total(values: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(tf.where(valid, values, tf.zeros_like(values)), axes, keepdims=True)
+        kept = values if valid is None else tf.where(valid, values, tf.zeros_like(values))
+        return tf.reduce_sum(kept, axes, keepdims=True)
 
-    count = total(tf.ones_like(inputs))
-    mean = tf.math.divide_no_nan(total(inputs), count)
+    sum_of_inputs = total(inputs)
+    if valid is None:
+        each = tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), list(axes)))
+        count = tf.fill(tf.shape(sum_of_inputs), tf.cast(each, inputs.dtype))
+    else:
+        count = total(tf.ones_like(inputs))
+    mean = tf.math.divide_no_nan(sum_of_inputs, count)
     spread = total(tf.square(inputs - tf.stop_gradient(mean)))
     # One message. In float64, a variance survives the subtraction of a large squared mean.
     n, mean, spread = (tf.cast(tf.reshape(t, [-1]), tf.float64) for t in (count, mean, spread))

@@ -1,0 +1,82 @@
+"""Counts a batch's rows, and makes up a batch for a rank that has none."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.types import Nest
+
+
+def row_counts(batch: Nest) -> tuple[int, int]:
+    """The likelier number of rows, and the other. Read from shapes, so nothing waits for a device.
+
+    An input need not have a row for each sample, as a grid does not. Labels settle that.
+    """
+    has_labels = isinstance(batch, tuple) and len(batch) in (2, 3) and batch[1] is not None
+    sizes = [
+        size
+        for size in map(_length, tf.nest.flatten(batch[1] if has_labels else batch))
+        if size is not None
+    ]
+    first = sizes[0] if sizes else 1
+    if has_labels or 0 in sizes:
+        return (first, first) if has_labels else (0, 0)
+    return first, next((size for size in sizes if size != first), first)
+
+
+def sample_count(batch: Nest) -> int:
+    return row_counts(batch)[0]
+
+
+def choose_counts(likelier: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """From each rank's `row_counts`, which are -1 if it has no batch. A size that is the same on
+    all ranks, while another is not, belongs to no batch."""
+    if (likelier == others).all():
+        return likelier
+    present = likelier >= 0
+    is_same = [len(np.unique(counts[present])) <= 1 for counts in (likelier, others)]
+    return others if is_same == [True, False] else likelier
+
+
+def has_rows(part: Nest, rows: int) -> bool:
+    return _length(part) == rows
+
+
+def without_rows(batch: Nest) -> Nest:
+    """An empty one like it. What is no array stays as it is."""
+    rows = sample_count(batch)
+
+    def cut(part: Nest) -> Nest:
+        if not has_rows(part, rows) or isinstance(part, tf.distribute.DistributedValues):
+            return part
+        if isinstance(part, tf.SparseTensor):
+            return tf.sparse.slice(part, [0] * part.shape.rank, [0, *part.shape[1:]])
+        return part[:0]
+
+    return tf.nest.map_structure(cut, batch)
+
+
+def zeros_like(structure: Nest) -> Nest:
+    """A batch of zeros, from an iterator's `element_spec` or from an empty batch."""
+
+    def zeros(part: Nest) -> Nest:
+        part = compat.spec_of_one_replica(part)
+        if not hasattr(part, "shape"):
+            return None
+        if isinstance(part, tf.RaggedTensorSpec | tf.SparseTensorSpec):
+            raise ValueError(
+                "A rank has no batch at all, and none can be made up for ragged or sparse "
+                "inputs. Give every rank at least one sample."
+            )
+        return tf.zeros([size or 1 for size in part.shape], part.dtype)
+
+    return tf.nest.map_structure(zeros, structure)
+
+
+def _length(part: Nest) -> int | None:
+    if isinstance(part, tf.distribute.DistributedValues):
+        return sum(_length(value) or 0 for value in part.values)
+    shape: Sequence[int] = getattr(part, "shape", ())
+    return int(shape[0]) if len(shape) else None

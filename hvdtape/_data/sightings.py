@@ -1,0 +1,81 @@
+"""Notes what a rank sees before `hvd.shard`, of data that is no `tf.data.Dataset`."""
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base.types import Nest
+from hvdtape._communicator.shard_log import Entry, ShardLog
+from hvdtape._data.batches import sample_count
+from hvdtape._data.digests import digest_of_head, digest_of_value, sample_of
+
+FIRST_ITEMS = 16
+_ITEMS_BETWEEN_LOOKS = 64
+
+
+def note_rows(log: ShardLog, rows: Nest, take: Callable[[Nest, slice], Nest]) -> None:
+    """`rows` is an array or a list."""
+    if threading.current_thread() is not threading.main_thread():
+        return  # A loader reads ahead, further on one rank than on another.
+    count, *row = getattr(rows, "shape", None) or [len(rows)]
+    sample = take(rows, sample_of(count, math.prod(size or 1 for size in row)))
+    log.add_array(f"an array with rows of shape {row}", hash((count, digest_of_value(sample))))
+    if isinstance(rows, list | np.ndarray | tf.Tensor) or hasattr(rows, "iloc"):
+        first, second = (take(rows, slice(start, 4, 2)) for start in (0, 1))
+        if digest_of_value(first) == digest_of_value(second):
+            log.twins.append(digest_of_head(first))
+
+
+def entry_of(items: Sequence[Nest], again: Sequence[Nest] = (), **facts: bool) -> Entry:
+    """Items are rows or batches. What differs when the first are read `again` is left out."""
+    columns = list(zip(*map(tf.nest.flatten, items), strict=False))
+    digests = [list(map(digest_of_value, column)) for column in columns]
+    random = {
+        place
+        for number, item in enumerate(again)
+        for place, (value, first) in enumerate(zip(tf.nest.flatten(item), digests, strict=False))
+        if digest_of_value(value) != first[number]
+    }
+    varying = [
+        p for p, found in enumerate(digests) if len(set(found)) > 1 or _varies(columns[p][0])
+    ]
+    totals = [0 if place in random else hash(tuple(found)) for place, found in enumerate(digests)]
+    return Entry(totals, [place for place in varying if place not in random], **facts)
+
+
+def noted(log: ShardLog, items: Iterable[Nest]) -> Iterator[Nest]:
+    """The same items, of a generator."""
+    stream = log.name_stream("a generator")
+
+    def passing() -> Iterator[Nest]:
+        count = 0
+        for count, item in enumerate(items, 1):
+            if count <= FIRST_ITEMS or count % _ITEMS_BETWEEN_LOOKS == 0:
+                log.add(stream, str(count), entry_of([item], may_be_endless=True))
+            yield item
+        log.add(stream, "end", Entry([], [], is_last=True))
+        log.add(f"the length of {stream}", "", Entry([count]))
+
+    return passing()
+
+
+def first_rows(batches: Iterable[Nest]) -> list[Nest]:
+    """As few batches as make it unlikely that two orders begin alike."""
+    found, rows = [], 0
+    for batch in itertools.islice(batches, FIRST_ITEMS):
+        found.append(batch)
+        if (rows := rows + sample_count(batch)) >= FIRST_ITEMS:
+            break
+    return found
+
+
+def _varies(value: object) -> bool:
+    shape: Sequence[int] = getattr(value, "shape", ())
+    if not len(shape) or shape[0] < 2 or not hasattr(value, "__array__"):
+        return True
+    rows = np.asarray(value)
+    return bool((rows != rows[:1]).any())

@@ -1,0 +1,186 @@
+"""Keeps the ranks' loops in step, however their batches differ."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.layers import is_synchronized
+from hvdtape._base.numbers import switch
+from hvdtape._base.ops import Adasum, Average, Sum
+from hvdtape._base.seeds import own_draws
+from hvdtape._base.types import Nest
+from hvdtape._base.variables import assign_locally, unwrap
+from hvdtape._collectives.nests import gather_nests
+from hvdtape._communicator.calls import Call
+from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._data.batches import choose_counts, row_counts, without_rows
+from hvdtape._data.check import SameData, check_pipelines
+from hvdtape._data.records import Records
+from hvdtape._job import current
+from hvdtape._job.step_times import times
+from hvdtape._public.arguments import Among
+from hvdtape._reduction.sample_weights import Factors
+
+Element = TypeVar("Element")
+_END = object()
+_TURN, _COUNTS = Call("lockstep"), np.dtype([("likelier", np.int64), ("other", np.int64)])
+
+
+def lockstep(
+    iterable: Iterable[Element], *, drop_remainder: bool = False, process_set: Among = None
+) -> Iterator[Element]:
+    """Runs a loop equally often on all ranks, so that every row is used once and counts alike.
+
+    In each turn, the ranks tell each other their batches' rows. Averages in the loop's body are
+    weighted by those. A rank whose data has ended gets an empty batch, which counts for nothing.
+
+    Args:
+        iterable: This rank's batches.
+        drop_remainder: Whether to end the loop as soon as one rank's data has ended.
+        process_set: The ranks that take part, if not all do.
+
+    Returns:
+        An iterator over the batches.
+
+    Examples:
+        >>> batches = [np.ones(3), np.ones(2)] if hvd.rank() == 0 else [np.ones(1)]
+        >>> hvd.allgather_object([len(batch) for batch in hvd.lockstep(batches)])
+        [[3, 2], [1, 0]]
+        >>> list(hvd.lockstep(range(2 + hvd.rank()), drop_remainder=True))
+        [0, 1]
+    """
+    if tf.inside_function():
+        raise RuntimeError("hvd.lockstep is a Python loop. Use it outside the tf.function.")
+    drops, workers = switch("drop_remainder", drop_remainder), current.workers(None, process_set)
+    if isinstance(iterable, Records):
+        iterable.agree_on_next_pass()
+    if workers.is_alone:
+        return iter(iterable)
+    if not isinstance(workers, ProcessCommunicator):
+        return _among_workers(iter(iterable), workers, drops)
+    check_pipelines(workers, None, iterable)
+    return _among_ranks(iterable, iter(iterable), workers, drops)
+
+
+def _among_ranks(
+    data: Nest, iterator: Iterator[Nest], ranks: ProcessCommunicator, drops: bool
+) -> Iterator[Nest]:
+    log, updates = ranks.shard_log, ranks.drift_check.updates()
+    same_data, spare = SameData(ranks, data) if log.verify else None, _END
+    has_fixed_rows = _has_fixed_rows(getattr(data, "element_spec", None))
+    for turn in itertools.count():
+        batch = _next(iterator, turn)
+        own = (-1, -1) if batch is _END else row_counts(batch)
+        heads = ranks.exchange(_TURN, np.array(own, _COUNTS).tobytes()).heads(_COUNTS)
+        counts = choose_counts(heads["likelier"], heads["other"])
+        has_ended = counts < 0
+        is_over = bool(has_ended.all() or (drops and has_ended.any()))
+        if is_over or turn == 0:
+            log.compare()
+        if same_data and turn == 1:  # Only the first turn shows whether this loop trains.
+            same_data = same_data if ranks.drift_check.updates() > updates else None
+        if same_data and turn:
+            if turn == 1:
+                same_data.see(None if spare is _END else spare)
+            same_data.end_pass() if is_over else same_data.see(None if batch is _END else batch)
+        if is_over:
+            return
+        spare = spare if batch is _END else batch
+        if turn == 0 and has_ended.any():
+            spare = _borrow(ranks, spare, int(has_ended.argmin()), has_fixed_rows)
+        with _weighted(ranks, np.maximum(counts, 0)), own_draws(ranks.rank), _timed(ranks):
+            if batch is _END:
+                with _leaving_no_trace():
+                    yield spare if has_fixed_rows else without_rows(spare)
+            else:
+                yield batch
+
+
+def _among_workers(iterator: Iterator[Nest], workers: Communicator, drops: bool) -> Iterator[Nest]:
+    """A strategy's datasets give each worker equally many batches."""
+    for turn in itertools.count():
+        batch = _next(iterator, turn)
+        has_ended = set(workers.poll(_TURN.name, batch is _END).values())
+        if len(has_ended) > 1 and not drops:
+            raise ValueError(
+                "The data of some workers has ended before that of others. Iterate over "
+                "strategy.experimental_distribute_dataset, or pass drop_remainder=True."
+            )
+        if True in has_ended:
+            return
+        with _timed(workers):
+            yield batch
+
+
+def _next(iterator: Iterator[Nest], turn: int) -> Nest:
+    with times.waiting_for_data(is_typical=turn > 0):
+        return next(iterator, _END)
+
+
+def _timed(workers: Communicator) -> contextlib.AbstractContextManager[None]:
+    return times.computing(current.seconds_waited, workers.rank == 0)
+
+
+def _has_fixed_rows(element_spec: Nest) -> bool:
+    """A step may then take no other number of rows, so an idle rank repeats its last batch."""
+    shapes = [getattr(spec, "shape", None) for spec in tf.nest.flatten(element_spec)]
+    found = [shape for shape in shapes if shape is not None and shape.rank is not None]
+    return bool(found) and all(shape.rank == 0 or shape[0] is not None for shape in found)
+
+
+def _borrow(ranks: ProcessCommunicator, own: Nest, giver: int, has_fixed_rows: bool) -> Nest:
+    """For a rank that has no batch at all."""
+    offer = None if ranks.rank != giver else own if has_fixed_rows else without_rows(own)
+    offers = gather_nests(ranks, "a batch to stand in", offer)
+    return offers[giver] if own is _END else own
+
+
+@contextlib.contextmanager
+def _weighted(ranks: ProcessCommunicator, counts: np.ndarray) -> Iterator[None]:
+    """In reductions among these ranks, and in any process set within them."""
+    with contextlib.ExitStack() as stack:
+        if counts.min() != counts.max():
+            rows = dict(zip(ranks.members, counts.tolist(), strict=True))
+            for group in {ranks, *filter(None, current.job().sets.values())}:
+                if rows.keys() >= set(group.members):
+                    mean = np.mean([rows[member] for member in group.members]) or 1
+                    share, active = (counts[ranks.rank] / mean,), (float(counts[ranks.rank] > 0),)
+                    factors: Factors = {Average: share, None: share, Sum: active, Adasum: active}
+                    weights = current.route_over(group).sample_weights
+                    assert weights
+                    stack.enter_context(weights.during_step(factors))
+        yield
+
+
+@contextlib.contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """The mean of an empty batch is NaN, which metrics and moving statistics would keep."""
+    owners = compat.instances_of((keras.Metric, keras.layers.BatchNormalization), frozen_too=False)
+    kept = [
+        [(variable, unwrap(variable).read_value()) for variable in _own_state(owner)]
+        for owner in owners
+    ]
+    yield
+    for state in kept:
+        if any(variable.numpy().any() for variable, _ in state):  # Unless the loop has reset it.
+            for variable, value in state:
+                assign_locally(variable, value)
+
+
+def _own_state(owner: keras.Metric | keras.Layer) -> list[keras.Variable]:
+    if isinstance(owner, keras.Metric):
+        found = owner.variables
+    else:
+        found = (
+            []
+            if not compat.is_constructed(owner) or is_synchronized(owner)
+            else owner.non_trainable_weights
+        )
+    return [v for v in found if not isinstance(unwrap(v), tf.distribute.DistributedValues)]

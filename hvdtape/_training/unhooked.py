@@ -1,0 +1,45 @@
+"""Keeps an optimizer that has no hook from summing a tape's gradients over replicas again."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import keras
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.types import Gradient, Variable
+from hvdtape._base.variables import label, unwrap
+from hvdtape._training.marks import Mark, mark_of, take_expected
+
+_Pairs = list[tuple[Gradient, Variable]]
+_SUM = "Optimizer._all_reduce_sum_gradients"
+
+
+def guard_optimizers(variables: Sequence[Variable]) -> None:
+    """In a replica. The tape does not know its optimizer, so this covers all of the strategy."""
+    known = vars(unwrap(variables[0]))
+    if known.get("hvdtape_is_guarded") and tf.executing_eagerly():
+        return
+    known["hvdtape_is_guarded"] = True
+    for optimizer in compat.instances_of(keras.optimizers.Optimizer, frozen_too=False):
+        is_stock = hasattr(stock := compat.get(optimizer, _SUM), "__self__")
+        if is_stock and compat.optimizer_strategy(optimizer) is tf.distribute.get_strategy():
+            compat.replace(optimizer, _SUM, functools.partial(_sum_once, stock))
+
+
+@tf.autograph.experimental.do_not_convert
+def _sum_once(
+    stock: Callable[[_Pairs], _Pairs], given: Iterable[tuple[Gradient, Variable]]
+) -> _Pairs:
+    pairs = list(given)
+    is_reduced = [mark_of(gradient) is Mark.REDUCED for gradient, _ in pairs]
+    for (_, variable), flag in zip(pairs, is_reduced, strict=True):
+        if take_expected(variable) and not flag:
+            raise ValueError(
+                f"A distributed tape has summed the gradient of {label(variable)!r} over the "
+                "replicas, and Keras would do so again. Hook the optimizer with "
+                "hvd.DistributedOptimizer(optimizer, skip_gradients_aggregation=True)."
+            )
+    own = [pair for pair, flag in zip(pairs, is_reduced, strict=True) if not flag]
+    sums = iter(stock(own) if own else ())
+    return [pair if flag else next(sums) for pair, flag in zip(pairs, is_reduced, strict=True)]
