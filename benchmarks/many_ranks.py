@@ -54,7 +54,7 @@ def median_ms(work: Callable[[], object]) -> float:
 
 def steps(size: int, model: keras.Model) -> dict[str, float]:
     ranks = ProcessCommunicator(Echo(size), timeout=600)
-    note, call = step_note(32, 7, False, [None, 0]), Call("gradients")
+    note, call = step_note((32, 32), 7, False, [None, 0]), Call("gradients")
     returned = [{"loss": tf.constant(1.0), "mae": tf.constant(1.0), "plain": tf.constant(2.0)}]
 
     def notes() -> None:
@@ -64,12 +64,14 @@ def steps(size: int, model: keras.Model) -> dict[str, float]:
 
     def combine() -> None:
         options = {"position": 1, "method": "auto", "keep_state": False}
-        logs.combine(model, ranks, MetricSources(), returned, [32], **options)
+        logs.combine(model, ranks, MetricSources(), {}, returned, [32], **options)
 
     return {
         "a step's header and notes, ms": median_ms(notes),
         "a batch's logs, ms": median_ms(combine),
-        "a turn of lockstep, ms": median_ms(lambda: ranks.poll("lockstep", False)),
+        "a turn of lockstep, ms": median_ms(
+            lambda: ranks.exchange(call, bytes(16)).heads(np.dtype(np.int64))
+        ),
     }
 
 

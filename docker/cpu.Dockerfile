@@ -20,6 +20,7 @@ RUN apt-get update \
 COPY --from=build /opt/venv /opt/venv
 COPY docker/sshd_config docker/ssh_config /etc/ssh/
 COPY docker/with-ssh.sh /usr/local/bin/
+COPY docker/strict-ssh.sh /usr/local/bin/ssh
 COPY examples /home/hvdtape/examples
 ENV PATH=/opt/venv/bin:$PATH
 USER 10001

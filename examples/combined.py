@@ -22,8 +22,7 @@ cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 adam = keras.optimizers.Adam(2e-3, global_clipnorm=1.0, gradient_accumulation_steps=2)
 optimizer = hvd.DistributedOptimizer(keras.optimizers.LossScaleOptimizer(adam), compression="fp16")
-optimizer.build(model.trainable_variables)
-hvd.broadcast_variables(model.variables + optimizer.variables, root_rank=0)
+hvd.distribute(model)
 
 
 @hvd.function(jit_compile=True)

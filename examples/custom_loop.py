@@ -20,8 +20,7 @@ arguments = parser.parse_args()
 hvd.init()
 keras.utils.set_random_seed(arguments.seed)
 (images, labels), (test_images, test_labels) = task.load(arguments.data, arguments.data_dir)
-model = task.classifier(images.shape[1])
-hvd.broadcast_variables(model.variables, root_rank=0)
+model = hvd.distribute(task.classifier(images.shape[1]))
 
 steps = len(images) // arguments.batch
 rate = keras.optimizers.schedules.CosineDecay(2e-3, steps * arguments.epochs)

@@ -57,8 +57,7 @@ hvd.distribute(model).fit(data, verbose=0, shuffle=False)
 report("after fit", model)
 
 # In a custom loop, `weight` says how many this rank's mean is over.
-model, optimizer = make_model(), keras.optimizers.SGD(0.3)
-hvd.broadcast_variables(model.variables)
+model, optimizer = hvd.distribute(make_model()), keras.optimizers.SGD(0.3)
 
 
 def gradients_of(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:

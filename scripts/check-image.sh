@@ -35,9 +35,15 @@ mkdir -m 755 "$folder/keys"
 ssh-keygen -q -N "" -f "$folder/keys/id_rsa"
 cp "$folder/keys/id_rsa.pub" "$folder/keys/authorized_keys"
 chmod 644 "$folder"/keys/*
+with_keys() {
+    unshare --net --pid --fork --mount-proc sh -c 'ip link set lo up && exec "$@"' sh \
+        buildah --storage-driver vfs --root "$folder/store" --runroot "$folder/run" \
+        run --volume "$folder/keys:/run/secrets/ssh:ro" --env LD_LIBRARY_PATH=/opt/lib --env NCCL_DEBUG=WARN \
+        "$container" -- with-ssh.sh "$@"
+}
 # shellcheck disable=SC2016
-unshare --net --pid --fork --mount-proc sh -c 'ip link set lo up && exec "$@"' sh \
-    buildah --storage-driver vfs --root "$folder/store" --runroot "$folder/run" \
-    run --volume "$folder/keys:/run/secrets/ssh:ro" --env LD_LIBRARY_PATH=/opt/lib --env NCCL_DEBUG=WARN \
-    "$container" -- with-ssh.sh ssh 127.0.0.1 'hvdtape --help && [ "$LD_LIBRARY_PATH $NCCL_DEBUG" = "/opt/lib WARN" ]'
+with_keys ssh 127.0.0.1 'hvdtape --help && [ "$LD_LIBRARY_PATH $NCCL_DEBUG" = "/opt/lib WARN" ]'
+# A host with another key is refused, also with the option that horovodrun passes.
+with_keys sh -c 'ssh-keygen -q -N "" -f /tmp/other && /usr/sbin/sshd -p 2223 -f /dev/null -h /tmp/other -o PidFile=none &&
+    ssh -o StrictHostKeyChecking=no -p 2223 127.0.0.1 true 2>&1 | grep "Host key verification failed"'
 echo "The image works."

@@ -10,7 +10,16 @@ from tests.gpu.libraries import needs_own_nccl
 from tests.jobs import SUITE_DEADLINE
 
 # Without -s, pytest would swallow what the watchdog says of a hang.
-PYTEST = ["-m", "pytest", "-xsq", "--color=no", "-p", "no:cacheprovider", "-W", "ignore"]
+PYTEST = [
+    "-m",
+    "pytest",
+    "-xsq",
+    "--color=no",
+    "-p",
+    "no:cacheprovider",
+    "-W",
+    "ignore",
+]
 EVERYTHING = "not many_draws"
 NO_SHARING = {"HVDTAPE_SHARED_MEMORY": "0"}
 slow = pytest.mark.slow

@@ -5,11 +5,11 @@ import contextlib
 import http.client
 import pickle
 import re
-import sys
 from http import HTTPStatus
 
 import pytest
 
+import hvdtape as hvd
 from tests import jobs
 
 TELL = 'echo "store $HOROVOD_GLOO_RENDEZVOUS_PORT $HOROVOD_STORE_SECRET end"; exec sleep 300'
@@ -69,11 +69,8 @@ def test_horovods_own_run_still_reaches_its_store(way):
     assert "[7, 7]" in jobs.succeed(None, 1, "-c", program)
 
 
-@pytest.mark.slow
-def test_a_store_with_no_secret_gets_a_warning():
-    """An older build gives its workers none."""
-    program = (
-        "import os, hvdtape._engines.rendezvous as r; del os.environ[r.SECRET]; r.warn_if_open()"
-    )
-    job = jobs.Job([*jobs.launcher("horovod-gloo", 1), sys.executable, "-c", program])
-    assert "Run `hvdtape install-horovod` again" in job.finish().output
+def test_a_store_with_no_secret_stops_the_job(monkeypatch):
+    """A Horovod that `install-horovod` did not build gives its workers none."""
+    monkeypatch.setenv("HOROVOD_GLOO_RENDEZVOUS_ADDR", "127.0.0.1")
+    with pytest.raises(RuntimeError, match=r"open to all.*hvdtape install-horovod --force"):
+        hvd.init()

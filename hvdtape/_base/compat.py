@@ -60,6 +60,7 @@ TABLE = {
     "tensorflow.python.framework.op_callbacks.add_op_callback": Use.IMPORTED,
     "tensorflow.python.framework.op_callbacks.remove_op_callback": Use.IMPORTED,
     "tensorflow.python.eager.record.should_record_backprop": Use.IMPORTED,
+    "tensorflow.python.ops.gradients_util.PossibleTapeGradientTypes": Use.IMPORTED,
     "tensorflow.python.eager.record.stop_recording": Use.IMPORTED,
     "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs": (
         Use.IMPORTED
@@ -302,6 +303,20 @@ def a_tape_is_recording() -> bool:
 def a_tape_watches(tensors: Sequence[tf.Tensor]) -> bool:
     """Whether an op on one of these would now be recorded."""
     return bool(_load("tensorflow.python.eager.record.should_record_backprop")(list(tensors)))
+
+
+def may_be_differentiated_twice(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether two tapes watch them, or a persistent one."""
+    find = _load("tensorflow.python.ops.gradients_util.PossibleTapeGradientTypes")
+    return bool(find(list(tensors)) > 1)
+
+
+def tracing_backward_ahead() -> bool:
+    """TensorFlow traces the backward pass of a `tf.function` when a tape first records its call."""
+    graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
+    while graph and not getattr(graph, "name", "").startswith("__backward_"):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None and backward_pass() is None
 
 
 def backward_pass() -> tuple[list[tf.Tensor], bool] | None:

@@ -175,7 +175,7 @@ class DriftCheck:
             due = trained.steps >= trained.due_after
         done = self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
         with on_host(), tf.control_dependencies([done]):
-            trained.steps.read_value()  # The next count waits for this, so Python reads no later one.
+            trained.steps.read_value()  # The next count waits, so Python reads no later one.
         return done
 
     def _compare(self, trained: _Trained, variables: Sequence[Variable]) -> None:

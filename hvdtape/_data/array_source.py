@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdtape._base import compat
 from hvdtape._base.placement import HOST
 from hvdtape._base.types import Json, Nest
-from hvdtape._data import strided
+from hvdtape._data import lineage, strided
 from hvdtape._data.digests import digests_of
 from hvdtape._data.source import Batches, Distribute, Place, Ranks, Source
 
@@ -44,6 +44,7 @@ class ArraySource(Source):
             starts = tf.data.Dataset.range(done * batch_size, len(rows), batch_size)
             options = tf.data.Options()
             options.experimental_optimization.apply_default_optimizations = False
+            options.experimental_distribute.auto_shard_policy = lineage.BY_ELEMENT
             dataset = starts.map(batch, tf.data.AUTOTUNE).prefetch(2).with_options(options)
         return iter(self._distribute(dataset))
 
@@ -65,6 +66,18 @@ class ArraySource(Source):
 
     def _mark(self, row: int) -> Json:
         return self._digests(np.array([row])) if row >= 0 else None
+
+
+class WholeArraySource(ArraySource):
+    """For the workers of a strategy, which must all have one order."""
+
+    def __init__(
+        self, arrays: Nest, batch_size: int, shuffle: bool, distribute: Distribute
+    ) -> None:
+        super().__init__(arrays, batch_size, shuffle, Ranks(0, 1, lambda _, own: [own]), distribute)
+
+    def rest(self, place: Place) -> Place | None:
+        return None
 
 
 def _order(number: int, layout: Json, rank: int, turn: int) -> np.ndarray:

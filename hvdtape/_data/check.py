@@ -9,6 +9,7 @@ import tensorflow as tf
 from hvdtape._base.placement import HOST
 from hvdtape._base.types import Nest
 from hvdtape._communicator.calls import digest_of
+from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._data import lineage
 from hvdtape._data.digests import digest_of_head, plain_tensors, row_digests, sample_of
@@ -38,6 +39,17 @@ def check_pipelines(ranks: ProcessCommunicator, training_data: Nest, other_data:
         raise ValueError(
             "A dataset from hvd.shard_files is zipped with other data, which is not cut at the "
             "same records. Pass one set of files, and open each one's partner inside `read`."
+        )
+
+
+def require_one_order(workers: Communicator, *data: Nest) -> None:
+    """Collective. Each worker of a strategy reads all the data, and keeps a part of each batch."""
+    datasets = (found for found in data if isinstance(found, tf.data.Dataset))
+    own = [seeds for found in datasets for seeds in lineage.seeds_that_workers_share(found)]
+    if any(found != own for found in workers.exchange_json("the shuffles", own)) or [0, 0] in own:
+        raise ValueError(
+            "The strategy's workers would each shuffle the data in another way, and so repeat some "
+            f"rows and miss others. Give each shuffle a seed, the same on all workers. {_OFF}"
         )
 
 

@@ -17,6 +17,8 @@ Dataset: TypeAlias = tf.data.Dataset
 _BATCHES = ("Batch", "PaddedBatch", "ParallelBatch")
 _KEEP_ROWS = (*_BATCHES, "Shuffle", "Prefetch", "Cache", "Options", "Zip")
 _KEEP_ORDER = (*_BATCHES, "Map", "ParallelMap", "Prefetch", "Cache", "Options", "Zip")
+_READERS = "TFRecord|TextLine|FixedLengthRecord"
+BY_ELEMENT = tf.data.experimental.AutoShardPolicy.DATA
 MOST_BUFFERED = 1 << 20
 """Places in shuffles' buffers. Even an empty one takes 150 bytes of a state, and time to save."""
 
@@ -39,6 +41,17 @@ def keeps_order_of_whole(dataset: Dataset, size: int) -> bool:
         return False
     before = nodes(shards[0], "Shuffle") if shards else []
     return len(before) == len(nodes(dataset, "Shuffle")) and all(map(any, map(_seeds, before)))
+
+
+def seeds_that_workers_share(dataset: Dataset) -> list[list[int]]:
+    """Those of its shuffles, if a strategy would divide one pass between workers by element."""
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    has_files = _calls(dataset, _READERS) or any(
+        re.match(_READERS, _kind(n)) for n in nodes(dataset)
+    )
+    is_by_element = policy is BY_ELEMENT or (policy is type(policy).AUTO and not has_files)
+    shuffles = nodes(dataset, "Shuffle") if is_by_element and not is_endless(dataset) else []
+    return list(map(_seeds, shuffles))
 
 
 def inner_shuffles(dataset: Dataset) -> list[Dataset]:
@@ -99,6 +112,15 @@ def tensors_in_memory(dataset: Dataset) -> list[tf.Tensor] | None:
     return [
         t for node in nodes(dataset, "TensorSlice") for t in compat.get(node, "Dataset._tensors")
     ]
+
+
+def tensors_in_order(dataset: Dataset) -> list[tf.Tensor] | None:
+    """As `tensors_in_memory`, if it gives their rows in their own order."""
+    tensors = tensors_in_memory(dataset) or []
+    is_plain = all(tensor.dtype != tf.variant for tensor in tensors)
+    return (
+        tensors if is_plain and not (nodes(dataset, "Shuffle") or nodes(dataset, "Cache")) else None
+    )
 
 
 def stage_that_reorders(dataset: Dataset) -> str | None:

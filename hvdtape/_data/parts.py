@@ -164,7 +164,11 @@ def _elements(
     if size == 1:
         return dataset
     if log and not lineage.is_endless(dataset):
-        return CheckedShard(dataset, rank, size, log)
+        # Looking at the elements as they pass takes time, which rows in a fixed order can spare.
+        if not (tensors := lineage.tensors_in_order(dataset)):
+            return CheckedShard(dataset, rank, size, log)
+        for tensor in tensors:
+            note_rows(log, tensor, rows_of)
     return dataset.shard(size, rank)
 
 

@@ -36,6 +36,11 @@ def is_default(strategy: tf.distribute.Strategy) -> bool:
     return type(strategy).__name__.startswith("_Default")
 
 
+def replica_number() -> int:
+    context = replica_context()
+    return int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
+
+
 def worker_count(strategy: tf.distribute.Strategy) -> int:
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return 1

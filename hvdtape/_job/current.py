@@ -263,7 +263,9 @@ def members(strategy: tf.distribute.Strategy, process_set: Ranks | None = None) 
 
 def route_over(workers: Communicator, replicas: Communicator | None = None) -> Route:
     """With the sample weights that `fit` sets for these members."""
-    if (first := (replicas or workers) if workers.is_alone else workers).is_alone:
+    # A strategy's replicas span its workers, so a step inside them knows only the replicas.
+    first = workers if isinstance(workers, ProcessCommunicator) else replicas or workers
+    if first.is_alone:
         return Route(workers)
     if first not in _sample_weights:
         _sample_weights[first] = SampleWeights()

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from hvdtape._base import compat
 from hvdtape._base.checks import require
-from hvdtape._base.ops import ReduceOp, Sum
+from hvdtape._base.ops import ReduceOp
 from hvdtape._base.types import Gradient
 from hvdtape._communicator.weights import weigh
+from hvdtape._reduction import crossings
 from hvdtape._reduction.adjoint import with_adjoint
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import reduce_tensors
@@ -55,16 +55,9 @@ def across(
     inputs: Sequence[Gradient],
     may_drop: bool = True,
 ) -> list[Gradient]:
-    """Each rank's loss counts by its weight, which the gradient gets again later.
-
-    A gradient that a tape records is no step's, but a part of a loss, such as a penalty. It is
-    that of the plain sum of the ranks' targets. So is a gradient of inputs, as for a saliency map,
-    unless its target is a loss.
-    """
-    is_inner = compat.a_tape_watches(
-        [t for t in (*inputs, *cotangents) if isinstance(t, tf.Tensor)]
-    )
-    weight = route.weight(Sum if is_inner or _is_of_rows() else None)
+    """Each rank's loss counts by its weight, which the gradient gets again later."""
+    tensors = [t for t in (*inputs, *cotangents) if isinstance(t, tf.Tensor)]
+    weight = crossings.weight_of(route, tensors)
     if weight is None:
         return move(list(cotangents))
     moved = move([c if c is None else weigh(c, weight.factor) for c in cotangents])
@@ -72,13 +65,6 @@ def across(
         require(tf.greater(weight.factor, 0) | tf.reduce_all(tensor == 0), _LOST)
     undo = tf.math.reciprocal_no_nan(weight.factor)
     return [tensor if tensor is None else weigh(tensor, undo) for tensor in moved]
-
-
-def _is_of_rows() -> bool:
-    """Whether the tape's sources are no variables, and its targets are rows or their sum."""
-    targets, has_variables = compat.backward_pass() or ([], True)
-    is_sum = (t.shape.rank or (not tf.executing_eagerly() and t.op.type == "Sum") for t in targets)
-    return not has_variables and all(is_sum)
 
 
 def on_present(move: Callable[[list[tf.Tensor]], Sequence[Gradient]]) -> Map:

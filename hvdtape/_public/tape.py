@@ -12,9 +12,10 @@ from hvdtape._base.variables import VariableSet, is_variable, unwrap
 from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
-from hvdtape._reduction.given_weights import weighing
+from hvdtape._reduction import crossings
+from hvdtape._reduction.given_weights import Weighing, weighing, without_zero
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
-from hvdtape._reduction.reducer import reduce_gradients, scale, without_idle_maxima
+from hvdtape._reduction.reducer import local_factor, reduce_gradients, scale, without_idle_maxima
 from hvdtape._reduction.route import Route
 from hvdtape._training.marks import Mark, Span, expect_reduced, mark
 from hvdtape._training.unhooked import guard_optimizers
@@ -122,20 +123,25 @@ class DistributedGradientTape(tf.GradientTape):
         local = [source in self._local for source in flat]
         shared = [i for i, source in enumerate(flat) if is_variable(source) and not local[i]]
         # Before the backward pass, in which `fit` weighs each loss according to the op.
-        weighed = weighing(route, self._options.op, weight) if shared else None
-        gradients = self._wrapped.gradient(
-            target, [unwrap(source) for source in flat], output_gradients, unconnected_gradients
-        )
+        op, trains = self._options.op, any(map(is_variable, flat))
+        weighed = weighing(route, op, weight) if trains else Weighing(None)
+        backward = crossings.BackwardPass(op, weighed.given)
+        with crossings.during(backward, weighed.weight) if trains else contextlib.nullcontext():
+            gradients = self._wrapped.gradient(
+                target, list(map(unwrap, flat)), output_gradients, unconnected_gradients
+            )
+        if backward.has_crossed:
+            weighed = without_zero(route, weighed)
         scales = self.scale_local_gradients and any(local)
-        factor = route.local_factor(self._options.op) if scales else None
+        factor = local_factor(route, op, weighed.given) if scales else None
         for index in itertools.compress(range(len(flat)), local):
             gradients[index] = scale(gradients[index], factor)
             mark(gradients[index], Mark.LOCAL)
-        if weighed:
+        if shared:
             own, variables = ([items[i] for i in shared] for items in (gradients, flat))
             own = without_idle_maxima(route, own, variables)
             totals = reduce_gradients(route, own, variables, self._options, weighed)
-            span = Span.of(route, self._options.op)
+            span = Span.of(route, op)
             for index, total in zip(shared, totals, strict=True):
                 gradients[index] = total
                 mark(total, Mark.REDUCED, span)

@@ -12,9 +12,13 @@ from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.weights import Weight
 from hvdtape._reduction.route import Route
 
+ZERO_WEIGHT = (
+    "Where gradients pass through a collective, as in batch norm, a rank's rows act on the other "
+    "ranks' losses, so its `weight` cannot be 0. Leave out batches that count for nothing."
+)
 _REFUSAL = (
-    "A rank passed a `weight` that is negative or not finite. Pass its number of samples or "
-    "tokens, and 0 if it has none."
+    "A rank passed a `weight` that is negative or not finite, or 0 where that is not allowed. Pass "
+    f"its number of samples or tokens. {ZERO_WEIGHT}"
 )
 
 
@@ -23,6 +27,10 @@ class Weighing(NamedTuple):
     """Multiplies this member's gradients, and its weight sum."""
     weight_sum: tf.Tensor | None = None
     """How much the gradients count before that, and how many weights were refused."""
+
+    @property
+    def given(self) -> Weight | None:
+        return None if self.weight_sum is None else self.weight
 
 
 def weighing(
@@ -41,6 +49,16 @@ def weighing(
     if active := route.gradient_weight(Sum):
         factor *= active.factor
     return Weighing(Weight(factor), tf.stack([1.0, tf.where(valid, 0.0, 1.0)]))
+
+
+def without_zero(route: Route, weighed: Weighing) -> Weighing:
+    """Refuses a given weight of zero, unless this member's data has ended."""
+    if weighed.weight is None or weighed.weight_sum is None:
+        return weighed
+    active = route.weight(Sum)
+    is_zero = tf.cast(weighed.weight.factor == 0, tf.float32) * (active.factor if active else 1.0)
+    factor, weight_sum = weighed.weight.factor + is_zero, weighed.weight_sum
+    return Weighing(Weight(factor), weight_sum + tf.stack([0.0, is_zero]))
 
 
 def reciprocal(weight_sum: tf.Tensor, workers: Communicator) -> tf.Tensor:

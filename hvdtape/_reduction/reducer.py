@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from hvdtape._base import compat
-from hvdtape._base.ops import Adasum, Average, Max, Sum
+from hvdtape._base.ops import Adasum, Average, Max, ReduceOp, Sum
 from hvdtape._base.placement import outside_xla
 from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import creation_number, is_overwritten, label
@@ -94,6 +94,17 @@ def reduce_tensors(
         return list(values)
     reduction = Reduction("allreduce", tuple(map(Slot.of_value, values)), options)
     return _reduce(route, reduction, list(values), weight)
+
+
+def local_factor(route: Route, op: ReduceOp | None, given: Weight | None) -> tf.Tensor | None:
+    """What makes a local variable's gradient this rank's term in an average over the ranks."""
+    if route.workers.is_alone:
+        return None
+    if given:
+        (total,) = reduce_tensors(route, [given.factor], Options(Sum))
+        return tf.math.divide_no_nan(given.factor, total)
+    weight = route.weight(op)
+    return (weight.factor if weight else tf.constant(1.0)) / route.workers.size
 
 
 def without_idle_maxima(

@@ -9,7 +9,7 @@ from hvdtape._base.ops import ReduceOp, Sum
 from hvdtape._base.placement import HOST, on_host, outside_xla
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.weights import Weight
-from hvdtape._reduction.sample_weights import SampleWeights
+from hvdtape._reduction.sample_weights import Purpose, SampleWeights
 
 
 class Route(NamedTuple):
@@ -31,7 +31,7 @@ class Route(NamedTuple):
     def size(self) -> int:
         return math.prod(hop.size for hop in self.hops)
 
-    def weight(self, op: ReduceOp | None) -> Weight | None:
+    def weight(self, op: Purpose) -> Weight | None:
         """How much the caller's batch counts, when `op` reduces values made from it."""
         return self.sample_weights.read(op) if self.sample_weights else None
 
@@ -46,13 +46,6 @@ class Route(NamedTuple):
             end = tf.cast(active.factor, tf.int64) * (tf.int64.max // 2)
         with outside_xla():
             return tensor[:end]
-
-    def local_factor(self, op: ReduceOp | None) -> tf.Tensor | None:
-        """What makes a local variable's gradient this rank's term in an average over the ranks."""
-        if self.workers.is_alone:
-            return None
-        weight = self.weight(op)
-        return (weight.factor if weight else tf.constant(1.0)) / self.workers.size
 
     def gradient_weight(self, op: ReduceOp | None) -> Weight | None:
         """As `weight`. It also tells `fit` how the step reduces its gradients."""

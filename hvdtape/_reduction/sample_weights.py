@@ -13,7 +13,7 @@ from hvdtape._base.ops import ReduceOp
 from hvdtape._base.placement import current_device, on_host, outside_xla_if_split, refuse_v1_graph
 from hvdtape._communicator.host import HostVariable
 from hvdtape._communicator.weights import Weight
-from hvdtape._engines.strategy import replica_context
+from hvdtape._engines.strategy import replica_number
 
 
 class Part(enum.Enum):
@@ -23,6 +23,8 @@ class Part(enum.Enum):
     """The replica's samples, over the mean of all replicas'."""
     OF_RANK = enum.auto()
     """The same for a rank."""
+    OF_LOSS = enum.auto()
+    """The factor of the op by which the hook will reduce a plain tape's gradients."""
     IS_FIRST_RANK = enum.auto()
     """1 on the first rank that has samples, and otherwise 0."""
 
@@ -43,6 +45,7 @@ class SampleWeights:
         self._factors: Factors = {}
         self._steps: dict[object, Factors] = {}
         self._variables: dict[tuple[Purpose, int, str], tf.Variable] = {}
+        self._loss_op: ReduceOp | None = None
         self._uneven = HostVariable(np.array(False))
         self.gradient_reductions: collections.Counter[ReduceOp | None] = collections.Counter()
         """How often gradients have been reduced by each op. Those with a weight count as sums."""
@@ -66,9 +69,16 @@ class SampleWeights:
         if factors != self._factors:
             self._factors = factors
             self._uneven.write(np.array(not all(isinstance(op, Part) for op in factors)))
-            for (op, replica, _), variable in self._variables.items():
-                with tf.device(variable.device):
-                    variable.assign(self._factor(op, replica), read_value=False)
+            self._write_variables()
+
+    def weigh_loss_for(self, op: ReduceOp | None) -> bool:
+        """Returns False if that is too late, since the step has already used another factor."""
+        before, self._loss_op = self._loss_op, op
+        if self._factors.get(op) == self._factors.get(before):
+            return True
+        with tf.init_scope():
+            self._write_variables()
+        return not tf.executing_eagerly()
 
     def factor(self, part: Part) -> tf.Tensor:
         weight = self.read(part)
@@ -76,10 +86,10 @@ class SampleWeights:
 
     def read(self, op: Purpose, device: str | None = None) -> Weight | None:
         """The weight of the calling replica's values, when `op` reduces them."""
-        context = replica_context()
-        replica = int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
+        replica = replica_number()
         if tf.executing_eagerly():
-            return Weight(tf.constant(self._factor(op, replica))) if op in self._factors else None
+            is_set = self._resolve(op) in self._factors
+            return Weight(tf.constant(self._factor(op, replica))) if is_set else None
         refuse_v1_graph()
         device = device or current_device()
         if (key := (op, replica, device)) not in self._variables:
@@ -87,8 +97,16 @@ class SampleWeights:
         with outside_xla_if_split():  # XLA could not read it if the step ran on another device.
             return Weight(self._variables[key].read_value(), self._is_uneven)
 
+    def _write_variables(self) -> None:
+        for (op, replica, _), variable in self._variables.items():
+            with tf.device(variable.device):
+                variable.assign(self._factor(op, replica), read_value=False)
+
+    def _resolve(self, op: Purpose) -> Purpose:
+        return self._loss_op if op is Part.OF_LOSS else op
+
     def _factor(self, op: Purpose, replica: int) -> float:
-        factors = self._factors.get(op, (1.0,))
+        factors = self._factors.get(self._resolve(op), (1.0,))
         return float(factors[replica % len(factors)])
 
     def _is_uneven(self) -> tf.Tensor:

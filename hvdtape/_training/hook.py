@@ -24,6 +24,7 @@ from hvdtape._base.variables import VariableSet, assign_locally, identity, is_ov
 from hvdtape._communicator.communicator import alone
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._reduction import trial
+from hvdtape._reduction.crossings import Crossings
 from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import sends_dense, without_idle_maxima
@@ -99,7 +100,7 @@ class Hook:
         self.sharding = None
         if options.shard_optimizer_state and not find_route().workers.is_alone:
             self.sharding = Sharding(optimizer, self._reduce.local, find_route)
-        self._update = Update(optimizer)
+        self._update, self._crossings = Update(optimizer), Crossings()
         self._scaled_losses = ScaledLosses(optimizer) if added_scaling else None
         self._apply = compat.replace(optimizer, "Optimizer.apply", self.apply)
         entry = "Optimizer.apply_gradients"
@@ -149,6 +150,7 @@ class Hook:
         gradients, variables = _unzip(grads_and_vars)
         route, reduce = self._find_route(), self._reduce
         pending = reduce.pending(gradients, variables, skip=False)
+        self._claim_crossings(route, any(pending), has_weight=False)
         totals = reduce.run(
             route, gradients, variables, pending, weighing(route, reduce.options.op, None)
         )
@@ -220,6 +222,18 @@ class Hook:
             return self.options.skip_gradients_aggregation or None
         return switch("skip_gradients_aggregation", skip)
 
+    def _claim_crossings(self, route: Route, reduces: bool, has_weight: bool) -> None:
+        """A plain tape had to assume how this hook weights the ranks."""
+        if not (self._crossings.take() and reduces and route.sample_weights):
+            return
+        if has_weight or not route.sample_weights.weigh_loss_for(self._reduce.options.op):
+            option = "weight" if has_weight else "op"
+            raise ValueError(
+                "These gradients have passed through a collective, such as batch norm's, so the "
+                f"optimizer's `{option}` comes too late. Use a DistributedGradientTape, and pass "
+                f"`{option}` to that."
+            )
+
     def _step(
         self,
         gradients: list[Gradient],
@@ -255,9 +269,10 @@ class Hook:
             processes.watch_if_reduced_by_hand(shared, horovod_style)
         if processes:
             processes.drift_check.optimizers.add(self.optimizer)
+        self._claim_crossings(route, any(pending), weight is not None)
         weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
         if self.options.scale_local_gradients and not skip:
-            gradients = reduce.scale_local(route, gradients, variables)
+            gradients = reduce.scale_local(route, gradients, variables, weighed.given)
         if self._scaled_losses and not self._scaled_losses.claim(variables):
             gradients = scale_gradients(gradients, variables, loss_scale(self.optimizer))
         if all(flag or not is_overwritten(v) for flag, v in zip(pending, variables, strict=True)):

@@ -14,9 +14,10 @@ from hvdtape._base.variables import VariableSet, label
 from hvdtape._codecs.codec import Codec
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import Communicator
+from hvdtape._communicator.weights import Weight
 from hvdtape._reduction.given_weights import Weighing
 from hvdtape._reduction.options import Options
-from hvdtape._reduction.reducer import reduce_gradients, reduce_tensors, scale
+from hvdtape._reduction.reducer import local_factor, reduce_gradients, reduce_tensors, scale
 from hvdtape._reduction.route import Route
 from hvdtape._training.marks import Mark, Span, mark_of, span_of, take_expected
 from hvdtape._training.optimizers import scale_gradients
@@ -95,12 +96,16 @@ class Reduce:
         return [found.get(index, gradient) for index, gradient in enumerate(gradients)]
 
     def scale_local(
-        self, route: Route, gradients: list[Gradient], variables: list[Variable]
+        self,
+        route: Route,
+        gradients: list[Gradient],
+        variables: list[Variable],
+        given: Weight | None = None,
     ) -> list[Gradient]:
         """A distributed tape has had its own say on those that it marked."""
         if not self.local:
             return gradients
-        factor = route.local_factor(self.options.op)
+        factor = local_factor(route, self.options.op, given)
         return [
             scale(g, factor) if v in self.local and mark_of(g) is None else g
             for g, v in zip(gradients, variables, strict=True)

@@ -113,7 +113,8 @@ def test_a_window_is_one_reduction_and_one_update(kind, scaling):
     model = mlp(LossScale(optimizer) if scaling == "outside" else optimizer, RANK)
     before = hvdtape.stats().reductions
     fit(model, data, 2 * SIZE)
-    assert hvdtape.stats().reductions - before == int(optimizer.iterations) == 4
+    assert hvdtape.stats().reductions - before == 4
+    assert int(optimizer.iterations) == 8  # As in Horovod, it counts batches.
     fit_alone(reference, data, 4 * SIZE)
     assert_close(model.get_weights(), reference.get_weights(), 1e-5)
 

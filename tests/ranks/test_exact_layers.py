@@ -7,8 +7,17 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.models import Scalar, assert_close, compiled
-from tests.ranks.one_weight import QUIET, column, mean_error, prepared, rows, silence, two_ranks
-from tests.ranks.world import RANK, as_one_program, programs_and_the_rest, slow
+from tests.ranks.one_weight import (
+    QUIET,
+    column,
+    mean_error,
+    prepared,
+    rows,
+    silence,
+    summed_error,
+    two_ranks,
+)
+from tests.ranks.world import RANK, as_one_program, programs_and_the_rest, sgd, slow
 
 pytestmark = two_ranks
 layers = keras.layers
@@ -46,6 +55,93 @@ def test_plain_batch_norm_in_fit(sync, expected):
     assert_close(weight_of(model), expected, 1e-3)
     assert not model.layers[0].get_config().get("synchronized")
     hvd.assert_in_sync(model.weights)
+
+
+def around_batch_norm():
+    """Gradients reach the first layer through the other rank's loss too."""
+    keras.utils.set_random_seed(0)
+    found = [layers.Dense(2), layers.BatchNormalization(), layers.Dense(1, "tanh")]
+    return keras.Sequential([keras.Input((2,)), *found])
+
+
+ALL_X = np.random.default_rng(0).normal(size=(5, 2)).astype("float32")
+ALL_Y, OWN_ROWS = ALL_X[:, :1] ** 2, [slice(3), slice(3, 5)][RANK % 2]
+
+
+def one_process_gradients(row_weights):
+    model = around_batch_norm()
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(column(row_weights) * (ALL_Y - model(ALL_X, training=True)) ** 2)
+    return np.concatenate([np.ravel(g) for g in tape.gradient(loss, model.trainable_weights)])
+
+
+@pytest.mark.parametrize("traces", ["step", "model"])
+def test_a_given_weight_counts_through_batch_norm(any_mode, traces):
+    model = hvd.distribute(around_batch_norm())
+    forward = tf.function(model) if traces == "model" else model
+
+    @any_mode
+    def gradients(tokens):
+        with hvd.DistributedGradientTape() as tape:
+            loss = mean_error(ALL_Y[OWN_ROWS], forward(ALL_X[OWN_ROWS], training=True))
+        found = tape.gradient(loss, model.trainable_weights, weight=tokens)
+        return tf.concat([tf.reshape(g, [-1]) for g in found], 0)
+
+    expected = one_process_gradients([0.1 / 3] * 3 + [0.9 / 2] * 2)
+    assert_close(gradients(tf.constant([1.0, 9.0][RANK])), expected, 1e-4)
+
+
+def test_uneven_rows_count_through_batch_norm_in_a_traced_model():
+    model = hvd.distribute(around_batch_norm())
+    optimizer, variables = hvd.DistributedOptimizer(sgd()), model.trainable_weights
+    for x, y in hvd.lockstep([(ALL_X[OWN_ROWS], ALL_Y[OWN_ROWS])]):
+        with tf.GradientTape() as tape:
+            loss = mean_error(y, tf.function(model)(x, training=True))
+        pairs = zip(tape.gradient(loss, variables), variables, strict=True)
+        found = [np.ravel(gradient) for gradient, _ in optimizer.aggregate_gradients(pairs)]
+    assert_close(np.concatenate(found), one_process_gradients([0.2] * 5), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("way", "count", "message"), [("tape", 0, "cannot be 0"), ("hook", 2, "comes too late")]
+)
+def test_a_weight_that_cannot_count_through_batch_norm_is_refused(way, count, message):
+    model, optimizer = hvd.distribute(around_batch_norm()), hvd.DistributedOptimizer(sgd())
+    variables, count = model.trainable_weights, count if RANK else 1
+    with hvd.DistributedGradientTape() if way == "tape" else tf.GradientTape() as tape:
+        loss = mean_error(ALL_Y[OWN_ROWS], model(ALL_X[OWN_ROWS], training=True))
+
+    def finish():
+        if way == "tape":
+            tape.gradient(loss, variables, weight=count)
+        else:
+            optimizer.apply(tape.gradient(loss, variables), variables, weight=count)
+
+    with pytest.raises(ValueError, match=message):
+        finish()
+
+
+@pytest.mark.parametrize("way", ["tape", "hook", "fit"])
+def test_a_sum_over_uneven_rows_counts_through_batch_norm(way):
+    model, summing = around_batch_norm(), hvd.DistributedOptimizer(sgd(), op=hvd.Sum)
+    variables = model.trainable_weights
+    before = np.concatenate([np.ravel(v) for v in variables])
+
+    @tf.function
+    def step(x, y):
+        with hvd.DistributedGradientTape(op=hvd.Sum) if way == "tape" else tf.GradientTape() as t:
+            loss = summed_error(y, model(x, training=True))
+        summing.apply(t.gradient(loss, variables), variables)
+
+    if way == "fit":
+        model.compile(summing, keras.losses.MeanSquaredError(reduction="sum"))
+        hvd.distribute(model).fit(ALL_X[OWN_ROWS], ALL_Y[OWN_ROWS], **QUIET)
+    else:
+        hvd.distribute(model)
+        for x, y in hvd.lockstep([(ALL_X[OWN_ROWS], ALL_Y[OWN_ROWS])]):
+            step(x, y)
+    moved = before - np.concatenate([np.ravel(v) for v in variables])
+    assert_close(moved, one_process_gradients([1] * 5), 1e-4)
 
 
 def test_batch_norm_that_the_first_step_makes():

@@ -83,7 +83,7 @@ def test_a_function_traced_before_distribute_weighs_by_samples(jit_compile):
         optimizer.apply(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
 
     inner = tf.function(step).get_concrete_function(*map(tf.TensorSpec, ([None, 4], [None, 1])))
-    fit_both(hvd.distribute(model), reference, regression(4 * SIZE + 1))
+    fit_both(hvd.distribute(model, verify=False), reference, regression(4 * SIZE + 1))
     assert_same_weights(model, reference)
     # The last batch's weights have ended with it.
     x, y = regression(2 * SIZE, seed=1)

@@ -77,6 +77,22 @@ def test_a_window_is_weighted_as_one_batch(mode, sums):
     assert_close(w.numpy(), -2 * mean * (1 + sums))
 
 
+@pytest.mark.parametrize("way", ["tape", "hook"])
+def test_a_local_variable_counts_by_its_ranks_weight(way):
+    shared, own = weight(), weight()
+    optimizer = hvd.DistributedOptimizer(sgd(), scale_local_gradients=True)
+    with tf.GradientTape() as tape:
+        loss = shared + own
+    if way == "tape":
+        tape = hvd.DistributedGradientTape(tape, scale_local_gradients=True)
+        tape.register_local_source(own)
+        optimizer.apply(tape.gradient(loss, [shared, own], weight=WEIGHTS[RANK]), [shared, own])
+    else:
+        optimizer.register_local_var(own)
+        optimizer.apply(tape.gradient(loss, [shared, own]), [shared, own], weight=WEIGHTS[RANK])
+    assert_close([shared.numpy(), own.numpy()], [-1, -WEIGHTS[RANK] / WEIGHTS.sum()])
+
+
 @several_ranks
 def test_a_weight_on_one_rank_alone_is_a_mismatch():
     with mismatch("weight=given"):

@@ -81,12 +81,13 @@ def test_buckets_that_take_turns_with_batch_norm_give_one_process(compression, t
         normalized, (hvd.SyncBatchNormalization, keras.layers.BatchNormalization)
     )
     step, data = training_step(model, compression=compression), regression(4 * SIZE)
-    step(*hvd.shard(data))
+    for _ in range(2):  # The second compares the ranks' weights.
+        step(*hvd.shard(data))
     ledger = communicator().ledger
     begun = ledger.read().calls_begun
     step(*hvd.shard(data))
     assert ledger.read().calls_begun == begun + 1
-    for _ in range(2):
+    for _ in range(3):
         reference.train_on_batch(*data)
     assert programs_and_the_rest(step, *hvd.shard(data)) == (1, [])
     assert_same_weights(model, reference, tolerance)

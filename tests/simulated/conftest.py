@@ -6,6 +6,10 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import hvdtape as hvd
+from hvdtape._communicator import drift
+
+# Kernels compute nothing here, so weights are garbage and must not be compared.
+drift._FIRST = 1000
 
 # By default the allocator rounds a buffer up by as much as 128 MB, which would blur every peak.
 config = tf.compat.v1.ConfigProto()

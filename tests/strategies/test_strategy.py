@@ -201,6 +201,27 @@ def test_fit_and_evaluate_equal_one_process(strategy, kind, options, samples):
         assert_close(found, expected)
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("kind", ["arrays", "seeded", "unseeded"])
+def test_shuffled_data_gives_every_row_once_or_stops(strategy, kind):
+    """In one batch, and with labels of which no other choice has the same sum."""
+    tf.random.set_seed(None)
+    y = 2 ** np.arange(8, dtype="float32")[RANK::RANKS, None]
+    x = np.ones_like(y)
+    with strategy.scope():
+        model = hvd.distribute(compiled(Scalar(), keras.optimizers.SGD(0.5)))
+    data = {"x": x, "y": y}
+    if kind != "arrays":
+        seed = 1 if kind == "seeded" else None
+        data = {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(8, seed).batch(8)}
+    if kind == "unseeded" and "TF_CONFIG" in os.environ:
+        with pytest.raises(ValueError, match="Give each shuffle a seed"):
+            model.fit(**data, verbose=0)
+    else:
+        model.fit(**data, epochs=2, verbose=0)
+        assert_everywhere(model.w, 255 / 8)
+
+
 @pytest.mark.parametrize(
     "reduction",
     [

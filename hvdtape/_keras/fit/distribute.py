@@ -71,6 +71,11 @@ def distribute(
         raise ValueError(
             "The model is not compiled and not built. Do either, then call hvd.distribute."
         )
+    if hook_options and not model.compiled:
+        raise ValueError(
+            f"The model is not compiled, so it has no optimizer for {', '.join(hook_options)}. "
+            "Compile it first, or pass these to your loop's tape or hvd.DistributedOptimizer."
+        )
     switches = switch("sync_batch_norm", sync_batch_norm), switch("verify", verify)
     method = parse_method(distribute_reduction_method)
     options = optimizer.hook_options(**hook_options)

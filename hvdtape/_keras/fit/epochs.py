@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.types import Json, Nest
-from hvdtape._data.array_source import ArraySource
+from hvdtape._data.array_source import ArraySource, WholeArraySource
 from hvdtape._data.batches import sample_count
 from hvdtape._data.check import SameData
 from hvdtape._data.feed import Feed, Reader
@@ -196,9 +196,12 @@ def _source(
 ) -> Source:
     data, arrays = (compat.get(adapter, f"DataAdapter.{name}") for name in ("_dataset", "_inputs"))
     distribute: Callable[[Nest], Nest] = strategy.experimental_distribute_dataset
-    if worker_count(strategy) > 1:  # The strategy divides the data.
-        return Source(batches)
-    if arrays is not None and (shuffle := compat.get(adapter, "DataAdapter._shuffle")) != "batch":
+    shuffle = arrays is not None and compat.get(adapter, "DataAdapter._shuffle")
+    if worker_count(strategy) > 1:  # Each worker reads all the data, and keeps a part of a batch.
+        if arrays is None or not shuffle:
+            return Source(batches)
+        return WholeArraySource(arrays, adapter.batch_size, shuffle != "batch", distribute)
+    if arrays is not None and shuffle != "batch":
         return ArraySource(arrays, adapter.batch_size, bool(shuffle), ranks, distribute)
     if isinstance(data, Records) and (data.files.rank, data.files.size) == ranks[:2]:
         return FileSource(data, distribute)

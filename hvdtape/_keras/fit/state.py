@@ -14,7 +14,7 @@ from hvdtape._base.variables import VariableSet, identity, is_seed
 from hvdtape._collectives.variables import assign_from
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._data.check import check_pipelines
+from hvdtape._data.check import check_pipelines, require_one_order
 from hvdtape._keras.layers.aggregation import has_aggregation, layer_variables
 from hvdtape._public.batch_norm import synchronize_layers
 from hvdtape._reduction.route import Route
@@ -147,6 +147,8 @@ class ModelState:
         if processes := self.processes:
             processes.shard_log.verify = self.verifies
             check_pipelines(processes, training_data, other_data)
+        elif self.verifies and not self.workers.is_alone:
+            require_one_order(self.workers, training_data, other_data)
 
     def built_for(self) -> BuiltFor:
         places = {identity(variable): index for index, variable in enumerate(self.model.weights)}

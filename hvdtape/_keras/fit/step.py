@@ -165,6 +165,8 @@ class Step:
             with tf.init_scope():
                 self._weights.set(self._factors(counts, rank_counts))
 
+        if len(self._loss.ops) == 1:
+            self._weights.weigh_loss_for(*self._loss.ops)
         eager = bool(as_trial) or self._model.run_eagerly
         with (
             without_idle_batches(self._state, rank_counts),

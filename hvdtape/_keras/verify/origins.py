@@ -5,9 +5,8 @@ only, hides whether the loss is a sum over rows or their mean.
 """
 
 import contextlib
-import sys
+import inspect
 from collections.abc import Iterator, Sequence
-from types import FrameType
 
 import numpy as np
 import tensorflow as tf
@@ -96,7 +95,7 @@ class Origins:
 
 def _is_our_own_op() -> bool:
     """`fit` rescales a compiled loss that is a sum."""
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     modules = []
     while frame := frame and frame.f_back:
         modules.append(frame.f_globals.get("__name__", ""))

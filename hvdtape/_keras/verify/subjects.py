@@ -74,9 +74,10 @@ class ModelStep:
         return None
 
     def alone(self, batch: Nest) -> dict[str, Nest]:
-        with self._prepared(), without_traces(), contextlib.ExitStack() as stack:
-            if self._state.members.replicas:
+        with without_traces(), contextlib.ExitStack() as stack:
+            if self._state.members.replicas:  # First, since even resetting a metric reads it.
                 stack.enter_context(compat.as_one_replica(self._model.distribute_strategy))
+            stack.enter_context(self._prepared())
             return self._logs(self._model.train_step(batch))
 
     def together(self, parts: Parts) -> dict[str, Nest]:
