@@ -25,6 +25,7 @@ import hvdtape as hvd
 from hvdtape._cli.bench_step import steady_codecs
 from hvdtape._engines.launcher import GLOO, find_launcher
 from hvdtape._engines.mpi import yield_when_idle
+from hvdtape._training.optimizers import own_variables
 
 TOLERANCE = {"none": 1e-5, "fp16": 2e-3, "int8": 3e-2}
 WRAPPERS = {"XLA": hvd.function(jit_compile=True), "no XLA": tf.function}
@@ -284,7 +285,9 @@ def sharded_state() -> Samples:
         variables = [keras.Variable("zeros", shape) for shape in shapes]
         optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(), shard_optimizer_state=True)
         optimizer.build(variables)
-        own, whole = (sum(np.prod(v.shape) for v in vs) for vs in (optimizer.variables, variables))
+        own, whole = (
+            sum(np.prod(v.shape) for v in vs) for vs in (own_variables(optimizer), variables)
+        )
         found[f"{name}, %"] = [max(hvd.allgather_object(100 * own * hvd.size() / (2 * whole)))]
     return found
 

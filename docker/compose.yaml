@@ -12,7 +12,7 @@ x-node: &node
 services:
   worker1: &worker
     <<: *node
-    command: [sleep, infinity]
+    command: [worker.sh]
   worker2: *worker
   launcher:
     <<: *node

@@ -19,7 +19,7 @@ RUN apt-get update \
     && useradd --create-home --uid 10001 --password '*' hvdtape
 COPY --from=build /opt/venv /opt/venv
 COPY docker/sshd_config docker/ssh_config /etc/ssh/
-COPY docker/with-ssh.sh /usr/local/bin/
+COPY docker/with-ssh.sh docker/worker.sh /usr/local/bin/
 COPY docker/strict-ssh.sh /usr/local/bin/ssh
 COPY examples /home/hvdtape/examples
 ENV PATH=/opt/venv/bin:$PATH

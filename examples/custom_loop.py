@@ -1,6 +1,7 @@
 """A custom loop with fp16 on the wire: horovodrun -np 2 python examples/custom_loop.py"""
 
 import argparse
+import tempfile
 
 import keras
 import numpy as np
@@ -15,6 +16,7 @@ parser.add_argument("--epochs", type=int, default=20)
 parser.add_argument("--batch", type=int, default=64, help="samples per step, over all ranks")
 parser.add_argument("--compression", default="fp16")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--backup-dir", help="a job that is started again resumes from there")
 arguments = parser.parse_args()
 
 hvd.init()
@@ -26,22 +28,27 @@ steps = len(images) // arguments.batch
 rate = keras.optimizers.schedules.CosineDecay(2e-3, steps * arguments.epochs)
 optimizer = hvd.DistributedOptimizer(keras.optimizers.Adam(rate))
 cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+mean_loss = keras.metrics.Mean()
 
 
 @tf.function
-def train_step(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+def train_step(x: tf.Tensor, y: tf.Tensor) -> None:
     with hvd.DistributedGradientTape(compression=arguments.compression) as tape:
         loss = cross_entropy(y, model(x, training=True))
     gradients = tape.gradient(loss, model.trainable_variables)
     optimizer.apply(gradients, model.trainable_variables, skip_gradients_aggregation=True)
-    return loss
+    mean_loss.update_state(loss)
 
 
-random = np.random.default_rng(arguments.seed)  # Every rank draws the same order.
-for epoch in range(arguments.epochs):
-    order = random.permutation(len(images))[: steps * arguments.batch]
-    parts = map(hvd.shard, np.split(order, steps))
-    loss = hvd.allreduce(tf.reduce_mean([train_step(images[p], labels[p]) for p in parts]))
+scratch = tempfile.TemporaryDirectory()
+backup = hvd.Backup(arguments.backup_dir or scratch.name, model, optimizer, mean_loss, every=100)
+for epoch in backup.epochs(arguments.epochs):
+    order = np.random.default_rng([arguments.seed, epoch]).permutation(len(images))  # On all ranks.
+    rows = hvd.shard(tf.data.Dataset.from_tensor_slices(order[: steps * arguments.batch]))
+    mean_loss.reset_state()
+    for batch in backup.batches(rows.batch(arguments.batch // hvd.size())):
+        train_step(images[batch], labels[batch])
+    loss = hvd.metric_result(mean_loss)
     if hvd.rank() == 0:
         print(f"epoch {epoch + 1}/{arguments.epochs}: loss {loss:.4f}", flush=True)
 

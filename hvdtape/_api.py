@@ -12,6 +12,7 @@ from hvdtape._job.process_sets import (
     global_process_set,
     remove_process_set,
 )
+from hvdtape._keras.backups.loop import Backup
 from hvdtape._keras.fit.distribute import distribute
 from hvdtape._keras.loading import load_model
 from hvdtape._keras.results import metric_result, predict
@@ -66,6 +67,7 @@ from hvdtape._xla.function import function
 __all__ = [
     "Adasum",
     "Average",
+    "Backup",
     "Compression",
     "DistributedGradientTape",
     "DistributedOptimizer",

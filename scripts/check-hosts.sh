@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on up to four "hosts", started from a fifth: network namespaces, each with its own address
-# and host name. It tries horovodrun with MPI and with Gloo, 16 ranks, the MPIJob's command, and an
-# elastic job that loses a link. Run it as root, with 12 GB of memory.
+# and host name. It tries horovodrun with MPI and with Gloo, 16 ranks, the MPIJob's commands with an
+# eviction, and an elastic job that loses a link. Run it as root, with 12 GB of memory.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 require ip ssh ssh-keygen unshare /usr/sbin/sshd
@@ -21,11 +21,12 @@ echo "\${OMPI_COMM_WORLD_RANK:-\$HOROVOD_RANK} \$(hostname)" >>/run/ranks
 exec "$(command -v python)" "\$@"
 END
 chmod +x /run/bin/python
-yaml='import yaml
+yaml='import sys, yaml
 job = yaml.safe_load(open("docker/mpijob.yaml"))["spec"]["mpiReplicaSpecs"]
-print(*job["Launcher"]["template"]["spec"]["containers"][0]["args"], sep="\n")'
-mapfile -t mpijob < <(python -c "$yaml")
-export PATH=/run/bin:$PATH
+print(*job[sys.argv[1]]["template"]["spec"]["containers"][0]["args"], sep="\n")'
+mapfile -t mpijob < <(python -c "$yaml" Launcher | sed 's|^/backups|/run/backups|')
+mapfile -t worker < <(python -c "$yaml" Worker)
+export PATH=/run/bin:$root/docker:$PATH
 set_path=PATH=$PATH # Set after the login shell's own files, which may put another Python first.
 
 # on HOST COMMAND...: each host has its own name and shared memory.
@@ -33,6 +34,9 @@ on() {
     # shellcheck disable=SC2016
     ip netns exec "$1" unshare --uts sh -c 'hostname "$0" && mount -t tmpfs none /dev/shm && exec "$@"' "$@"
 }
+sshd=(/usr/sbin/sshd -f /dev/null -h /run/keys/host -o PidFile=none -o StrictModes=no
+    -o AuthorizedKeysFile=/run/keys/user.pub -o AuthenticationMethods=publickey
+    -o "ForceCommand=env ${set_path@Q} sh -c \"\$SSH_ORIGINAL_COMMAND\"")
 ip link add switch up type bridge
 for host in a:1 b:2 c:3 d:4 launcher:5; do
     name=${host%:*}
@@ -41,10 +45,7 @@ for host in a:1 b:2 c:3 d:4 launcher:5; do
     ip -n "$name" address add "10.77.0.${host#*:}/24" dev eth0
     ip -n "$name" link set eth0 up
     ip -n "$name" link set lo up
-    on "$name" /usr/sbin/sshd -f /dev/null -p 2222 -h /run/keys/host -o PidFile=none \
-        -o StrictModes=no -o AuthorizedKeysFile=/run/keys/user.pub \
-        -o AuthenticationMethods=publickey \
-        -o "ForceCommand=env ${set_path@Q} sh -c \"\$SSH_ORIGINAL_COMMAND\""
+    on "$name" "${sshd[@]}" -p 2222
 done
 
 # expect_hosts HOSTS COMMAND...: runs it on the launcher. HOSTS names each rank's host.
@@ -73,6 +74,21 @@ mkdir -p /etc/mpi
 printf 'worker-%d.job.default.svc slots=1\n' 0 1 >/etc/mpi/hostfile
 OMPI_MCA_orte_default_hostfile=/etc/mpi/hostfile OMPI_MCA_orte_keep_fqdn_hostnames=true \
     expect_hosts "a b" "${mpijob[@]}" --epochs 2
+
+echo "The MPIJob's second worker is evicted"
+sed -i '1i Host worker-1.*\n  Port 2223\nHost *' /etc/ssh/ssh_config
+# As in a pod, the worker's command is the first process, and the only one that gets the signal.
+on b unshare --pid --fork --mount-proc sh -c "${sshd[*]@Q} -p 2223 && exec ${worker[*]@Q}" &
+on launcher timeout 300 "${mpijob[@]}" --epochs 100000 &>/run/evicted.log &
+launcher=$!
+timeout 200 sh -c 'until grep --quiet "Epoch 3/" /run/evicted.log; do sleep 0.1; done'
+for pid in $(ip netns pids b); do
+    ! grep --quiet --perl-regexp '^NSpid:.*\d\t1$' "/proc/$pid/status" || kill -TERM "$pid"
+done
+wait "$launcher" && exit 1
+grep "Rank 1 got SIGTERM.*holds a backup" /run/evicted.log
+ls /run/backups/job/*.json
+sed -i 1,3d /etc/ssh/ssh_config
 
 echo "An elastic job, whose rank 0 is cut off"
 printf '#!/bin/sh\necho a:1\necho b:1\n' >/run/bin/discover

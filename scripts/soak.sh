@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
-# Kills a job at 30 random moments, restarts it each time, and compares with an unbroken run.
+# Kills a custom loop, and then a `fit`, at 30 random moments, restarts it each time, and compares
+# with an unbroken run.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
 
 set_up
-python -m tests.soak "$@"
+for way in loop fit; do
+    python -m tests.soak --way "$way" "$@"
+done

@@ -1,8 +1,18 @@
 """What may happen to a backup's file. `other` is the same file of another backup."""
 
+import json
 import shutil
 
-FILES = ["latest.weights.h5", "hvdtape_state.npz", "training_metadata.json"]
+FILES = ["weights.h5", "state.npz", "json"]
+
+
+def newest(folder, ending="json"):
+    """That file of the newest backup, or None."""
+    return max(folder.glob(f"backup-*.{ending}"), default=None)
+
+
+def record_of(folder):
+    return json.loads(newest(folder).read_text())
 
 
 def zero_a_block(path, other):

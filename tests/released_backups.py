@@ -4,6 +4,7 @@
 | format_1 | `train` | step 3 | 298f44e |
 | format_2 | `train_on_two_ranks` | step 3 of epoch 2 | 832756d |
 | format_3 | The same | The same | The first commit with that format |
+| format_4 | The same | The same | The first commit with that format |
 | stock | `train_in_stock_keras` | epoch 2, with `double_checkpoint` | Keras 3.16 |
 """
 

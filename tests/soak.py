@@ -15,9 +15,17 @@ from tests import jobs
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--kills", type=int, default=30)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--way", choices=["fit", "loop"], required=True)
 arguments = parser.parse_args()
 choices = random.Random(arguments.seed)
-program = ["-m", "tests.programs.resumable", "--epochs", 5 * arguments.kills + 20]
+program = [
+    "-m",
+    "tests.programs.resumable",
+    "--way",
+    arguments.way,
+    "--epochs",
+    20 * arguments.kills,
+]
 
 with tempfile.TemporaryDirectory() as broken, tempfile.TemporaryDirectory() as unbroken:
     mid_write = 0
@@ -35,7 +43,7 @@ with tempfile.TemporaryDirectory() as broken, tempfile.TemporaryDirectory() as u
         choices.choice(ranks).send_signal(fault)
         result = job.finish(30)
         assert result.status != 0, result.output
-        mid_write += any(Path(broken, "backup0").glob("writ*"))
+        mid_write += any(Path(broken, "backup0").glob("*.unfinished"))
         print(f"{number + 1}: {fault.name} on {engine}, resumed at epoch {first}", flush=True)
     for folder in (broken, unbroken):
         jobs.succeed("mpi4py", 2, *program, folder)

@@ -43,6 +43,7 @@ CASES = {
     "string cannot be reduced": lambda: hvd.allreduce("text"),
     "holds a float": lambda: hvd.broadcast_variables([1.0]),
     "cannot be sharded": lambda: hvd.shard(iter([])),
+    "is a Functional. Pass its `.variables`": lambda: hvd.broadcast_variables(mlp()),
     "not compiled": lambda: hvd.distribute(mlp(), compression="fp16"),
     "distribute_reduction_method='max'.*'concat'": lambda: hvd.distribute(
         compiled(mlp()), distribute_reduction_method="max"

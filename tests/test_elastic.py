@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import itertools
-import json
 import random
 import re
 import signal
@@ -14,6 +13,7 @@ import pytest
 
 from tests import jobs
 from tests import records as files
+from tests.damage import record_of
 from tests.elastic import BATCH, HOSTS, SAMPLES, Cluster
 from tests.gpu import libraries
 from tests.gpu.libraries import needs_own_nccl
@@ -140,7 +140,7 @@ def test_shuffled_files_are_seen_once_although_a_worker_is_killed(tmp_path):
 def test_the_job_survives_a_rank_0_that_is_killed_while_it_publishes_a_backup(tmp_path):
     with Cluster(tmp_path, [A, B], "fit", "--rank-0-dies-publishing") as cluster:
         cluster.wait_for_steps(1, count=2 * SAMPLES // BATCH + 1)
-        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        metadata = record_of(tmp_path / "backup")
         assert "left: it got SIGKILL" in cluster.finish()
     assert metadata["ranks"] == 1
     assert_replayed(cluster, most_undone=1)
@@ -194,7 +194,8 @@ def test_a_killed_and_a_stopped_rank_end_the_wait_in_shared_memory(tmp_path, way
 
 def files_of_callbacks(folder):
     return {
-        path: path.stat().st_mtime_ns for path in (folder / "log.csv", *folder.glob("backup/*"))
+        path: path.stat().st_mtime_ns
+        for path in (folder / "log.csv", *folder.glob("backup/backup-*"))
     }
 
 
@@ -212,7 +213,7 @@ def test_a_stopped_rank_is_left_behind_and_the_job_waits_below_its_minimum(tmp_p
         assert files_of_callbacks(tmp_path) == written
         # A graph that is under way runs on until Python can handle the signal.
         assert len(cluster.records()) - records <= 1
-        backup = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        backup = record_of(tmp_path / "backup")
         began = time.time()
         cluster.set_hosts(HOSTS)
         resumed = cluster.wait_for_steps(2, since=began)[0]

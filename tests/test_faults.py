@@ -5,12 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests import jobs
+from tests.damage import newest
 from tests.gpu import libraries
 from tests.gpu.libraries import needs_own_nccl
 from tests.models import assert_close, assert_same_weights, compiled, mlp, regression
@@ -215,21 +217,23 @@ def test_a_sigterm_and_a_kill_while_writing_lose_no_training(engine, tmp_path, u
     result = jobs.run(engine, 2, *RESUMABLE, tmp_path, "--fault", "kill while writing")
     assert result.status != 0
     assert "rank 1 begins epoch 0" not in result.output
-    assert (tmp_path / "backup0" / "writing").exists()
+    assert newest(tmp_path / "backup0", "unfinished")
     output = jobs.succeed(engine, 2, *RESUMABLE, tmp_path)
     assert re.findall(r"rank 1 begins epoch (\d)", output) == ["2", "3"]
     assert_close(np.load(tmp_path / "weights.npy"), unbroken)
 
 
 @pytest.mark.slow
-def test_a_sigterm_to_horovodrun_has_the_ranks_back_up_and_exit(tmp_path):
-    job = jobs.start("horovodrun", 2, *RESUMABLE, tmp_path, "--epochs", 10**6)
+@pytest.mark.parametrize("way", ["fit", "loader", "loop"])
+def test_a_sigterm_to_horovodrun_has_the_ranks_back_up_and_exit(tmp_path, way):
+    job = jobs.start("horovodrun", 2, *RESUMABLE, tmp_path, "--epochs", 10**6, "--way", way)
     job.wait_for("begins epoch 1")
+    time.sleep(0.5)  # A loader starts new workers for each epoch.
     job.process.terminate()
     result = job.finish(60)
     assert result.status == 128 + signal.SIGTERM
     assert "got SIGTERM. All ranks have stopped" in result.output
-    assert (tmp_path / "backup0" / "training_metadata.json").exists()
+    assert newest(tmp_path / "backup0")
 
 
 @pytest.mark.slow

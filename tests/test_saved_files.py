@@ -12,7 +12,7 @@ from tests.models import assert_same_weights, compiled, mlp, regression
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 OPEN_WITHOUT_HVDTAPE = """
-import sys
+import glob, sys
 sys.modules["hvdtape"] = sys.modules["horovod"] = None
 import keras, numpy as np, tensorflow as tf
 folder = sys.argv[1]
@@ -22,7 +22,7 @@ variables = model.weights + model.optimizer.variables
 for load in (
     lambda: None,
     lambda: model.load_weights(f"{folder}/model.weights.h5"),
-    lambda: model.load_weights(f"{folder}/backup/latest.weights.h5"),
+    lambda: model.load_weights(*glob.glob(f"{folder}/backup/*.weights.h5")),
     lambda: tf.train.Checkpoint(model=model).read(f"{folder}/checkpoint"),
 ):
     load()
@@ -62,13 +62,33 @@ def train(epochs, *callbacks, distribute=hvd.distribute):
     return model
 
 
-@pytest.mark.parametrize("stock_first", [True, False])
-def test_backups_pass_between_stock_keras_and_hvdtape(tmp_path, stock_first):
-    first, second = [lambda model: model, hvd.distribute][:: 1 if stock_first else -1]
-    train(1, backup(tmp_path), distribute=first)
-    resumed = train(2, backup(tmp_path), distribute=second)
+def test_hvdtape_goes_on_from_a_backup_that_this_keras_writes(tmp_path):
+    train(1, backup(tmp_path), distribute=lambda model: model)
+    resumed = train(2, backup(tmp_path))
     assert resumed.history.epoch == [1]
     assert_same_weights(resumed, train(2))
+
+
+def test_a_backup_on_storage_that_cannot_rename():
+    train(1, backup("ram://fit/backup"))
+    resumed = train(2, keras.callbacks.BackupAndRestore("ram://fit/backup"))
+    assert resumed.history.epoch == [1]
+    assert_same_weights(resumed, train(2))
+    assert not tf.io.gfile.exists("ram://fit/backup")
+
+
+@pytest.mark.parametrize("scales_loss", [False, True])
+def test_a_state_tree_has_the_paths_of_stock_keras(scales_loss):
+    def trained(distribute, epochs):
+        keras.backend.clear_session(free_memory=False)
+        optimizer = keras.optimizers.SGD(0.1, 0.9)
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if scales_loss else optimizer
+        model = distribute(compiled(mlp(), optimizer))
+        model.fit(*regression(4), epochs=epochs, **QUIET)
+        return model
+
+    ours, stock = trained(hvd.distribute, 2), trained(lambda model: model, 1)
+    assert [v.path for v in ours.optimizer.variables] == [v.path for v in stock.optimizer.variables]
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])

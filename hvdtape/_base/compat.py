@@ -109,9 +109,10 @@ TABLE = {
     "StrategyExtended._cross_device_ops": Use.READ,
     "Tensor._keras_mask": Use.OPTIONAL,
     "TypeSpec._value_specs": Use.OPTIONAL,
+    "Tensor._id": Use.READ,
     "Variable._handle": Use.READ,
     "Variable._restore_from_tensors": Use.READ,
-    "Variable._serialize_to_tensors": Use.READ,
+    "Variable._serialize_to_tensors": Use.REPLACED,
     "Variable._unique_id": Use.READ,
     "Variable._value": Use.REPLACED,
     "Variable.assign": Use.REPLACED,
@@ -119,6 +120,8 @@ TABLE = {
     "Callback.on_train_batch_begin": Use.REPLACED,
     "Callback.on_train_batch_end": Use.REPLACED,
     "Callback.set_model": Use.REPLACED,
+    "ModelCheckpoint._save_model": Use.REPLACED,
+    "OrbaxCheckpoint._save_checkpoint": Use.REPLACED,
     "CompileLoss._flat_losses": Use.OPTIONAL,
     "CompileLoss.build": Use.REPLACED,
     "CompileLoss.flat_losses": Use.READ,
@@ -154,6 +157,7 @@ TABLE = {
     "Model.evaluate": Use.REPLACED,
     "Model.fit": Use.REPLACED,
     "Model.get_compile_config": Use.REPLACED,
+    "Model.get_state_tree": Use.OPTIONAL,
     "Model.make_test_function": Use.REPLACED,
     "Model.make_train_function": Use.REPLACED,
     "Model.predict_function": Use.REPLACED,
@@ -189,10 +193,8 @@ TABLE = {
     "Optimizer.assign": Use.REPLACED,
     "Optimizer.build": Use.REPLACED,
     "Optimizer.finalize_variable_values": Use.REPLACED,
-    "Optimizer.load_own_variables": Use.REPLACED,
     "Optimizer.save_own_variables": Use.REPLACED,
     "Optimizer.scale_loss": Use.REPLACED,
-    "Optimizer.set_weights": Use.REPLACED,
     "SwapEMAWeights._finalize_ema_values": Use.REPLACED,
     "SwapEMAWeights._swap_variables": Use.REPLACED,
     "LossScaleOptimizer.dynamic_scale": Use.READ,
@@ -550,6 +552,11 @@ def owned_iterator_class() -> type:
     return _load("tensorflow.python.data.ops.iterator_ops.OwnedIterator")
 
 
+def time_of(dataset: tf.data.Dataset) -> int:
+    """Grows from each dataset that the process makes to the next."""
+    return int(get(tf.data.experimental.to_variant(dataset), "Tensor._id"))
+
+
 def encode_specs(specs: object) -> bytes:
     """A nest of `TypeSpec`s, as a SavedModel holds it."""
     encode = _load("tensorflow.python.saved_model.nested_structure_coder.encode_structure")
@@ -698,14 +705,10 @@ def unbuild(optimizer: keras.Optimizer) -> None:
     optimizer.built = False
 
 
-@contextlib.contextmanager
-def showing_variables_of(optimizer: keras.Optimizer, other: keras.Optimizer) -> Iterator[None]:
-    name = _name("Optimizer._variables")
-    own, vars(optimizer)[name] = vars(optimizer)[name], other.variables
-    try:
-        yield
-    finally:
-        vars(optimizer)[name] = own
+def show_variables_of(optimizer: keras.Optimizer, other: keras.Optimizer) -> None:
+    """It goes on updating its own, which are then under `hvdtape_parts`."""
+    vars(optimizer)["hvdtape_parts"] = tuple(optimizer.variables)
+    vars(optimizer)[_name("Optimizer._variables")] = other.variables
 
 
 def checkpoint_as(optimizer: keras.Optimizer, other: keras.Optimizer) -> None:
@@ -849,11 +852,16 @@ def holder_of_seed() -> tuple[object, str]:
     return _load("tensorflow.python.eager.context.context")(), "Context._seed"
 
 
+def eager_generator() -> random.Random | None:
+    """Once there is a global seed, each eager random op takes its own from this."""
+    return get(_load("tensorflow.python.eager.context.context")(), "Context._rng")
+
+
 @contextlib.contextmanager
 def keeping_global_seeds() -> Iterator[None]:
     """Those from which Keras's and TensorFlow's eager random ops draw, if they are given none."""
     state = global_seed_state()
-    generator = get(_load("tensorflow.python.eager.context.context")(), "Context._rng")
+    generator = eager_generator()
     with contextlib.ExitStack() as stack:
         stack.callback(state.assign, state.numpy())
         if generator:

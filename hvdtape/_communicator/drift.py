@@ -91,9 +91,15 @@ class DriftCheck:
         self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
         self._reduced_by_hand: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
-    def updates(self) -> int:
-        with tf.device(HOST):
-            return sum(int(trained.steps.numpy()) for trained in list(self._trained.values()))
+    def noticing_updates(self) -> Callable[[], bool]:
+        """The result tells whether any variables have been updated since."""
+
+        def counts() -> dict[_Trained, int]:
+            with tf.device(HOST):
+                return {found: int(found.steps.numpy()) for found in list(self._trained.values())}
+
+        before = counts()
+        return lambda: any(steps > before.get(found, 0) for found, steps in counts().items())
 
     @property
     def has_seen_training(self) -> bool:

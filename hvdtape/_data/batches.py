@@ -40,20 +40,28 @@ def choose_counts(likelier: np.ndarray, others: np.ndarray) -> np.ndarray:
     return others if is_same == [True, False] else likelier
 
 
+def has_fixed_rows(element_spec: Nest) -> bool:
+    """A step may then take no other number of rows."""
+    shapes = [getattr(spec, "shape", None) for spec in tf.nest.flatten(element_spec)]
+    found = [shape for shape in shapes if shape is not None and shape.rank is not None]
+    return bool(found) and all(shape.rank == 0 or shape[0] is not None for shape in found)
+
+
 def has_rows(part: Nest, rows: int) -> bool:
     return _length(part) == rows
 
 
-def without_rows(batch: Nest) -> Nest:
-    """An empty one like it. What is no array stays as it is."""
+def without_rows(batch: Nest, count: int | None = None) -> Nest:
+    """Without its first `count` rows, or with none at all. What is no array stays as it is."""
     rows = sample_count(batch)
+    start = rows if count is None else min(count, rows)
 
     def cut(part: Nest) -> Nest:
         if not has_rows(part, rows) or isinstance(part, tf.distribute.DistributedValues):
             return part
         if isinstance(part, tf.SparseTensor):
-            return tf.sparse.slice(part, [0] * part.shape.rank, [0, *part.shape[1:]])
-        return part[:0]
+            return tf.sparse.slice(part, [start, *[0] * (part.shape.rank - 1)], part.shape)
+        return part[start:]
 
     return tf.nest.map_structure(cut, batch)
 

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.placement import HOST
 from hvdtape._base.types import Nest
 from hvdtape._communicator.calls import digest_of
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._data import lineage
-from hvdtape._data.digests import digest_of_head, plain_tensors, row_digests, sample_of
+from hvdtape._data.digests import as_tensors, digest_of_head, row_digests, sample_of
 from hvdtape._data.parts import is_grain, is_part_of_batches, row_count, rows_of
 from hvdtape._data.records import Records
 
@@ -67,7 +66,7 @@ class SameData:
             is_endless, arrays = lineage.is_endless(data), lineage.tensors_in_memory(data)
         self._samples = [] if self._is_sharded else list(_samples(arrays))
         self._sums_rows = not (self._is_sharded or is_endless or self._samples)
-        self._heads: list[tf.Tensor] | None = None
+        self._heads: list[int] | None = None
         self._sums: list[_Rows] = []
 
     def see(self, batch: Nest) -> None:
@@ -76,7 +75,7 @@ class SameData:
             pairs = self._samples or [
                 (t, t[:2]) for t in _as_tensors(batch) if not self._is_sharded
             ]
-            self._heads = [head for _, head in pairs]
+            self._heads = [digest_of_head(head) for _, head in pairs]
             self._compare(self._summed([rows for rows, _ in pairs], []))
         if self._sums_rows:
             self._sums = self._summed(_as_tensors(batch), self._sums)
@@ -93,7 +92,7 @@ class SameData:
     def _compare(self, sums: list["_Rows"]) -> None:
         twins = self._ranks.shard_log.twins
         pairs = zip(sums, self._heads or (), strict=False)
-        is_telling = any(s.varies and digest_of_head(head) not in twins for s, head in pairs)
+        is_telling = any(s.varies and head not in twins for s, head in pairs)
         own = digest_of([rows.total for rows in sums]) if is_telling else None
         if len(notes := self._ranks.poll("the ranks' own data", own)) == 1 and notes[0]:
             raise RuntimeError(
@@ -152,13 +151,4 @@ def _samples(arrays: Nest) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
 
 
 def _as_tensors(batch: Nest) -> list[tf.Tensor]:
-    def convert(part: Nest) -> Nest:
-        is_array = hasattr(part, "__array__") and not tf.is_tensor(part)
-        if is_array and (array := np.asarray(part)).dtype.kind in "biufSU":
-            return tf.constant(array)
-        return part.values if isinstance(part, tf.distribute.DistributedValues) else part
-
-    with tf.device(HOST):
-        return [
-            t for t in plain_tensors(list(map(convert, tf.nest.flatten(batch)))) if t.shape.rank
-        ]
+    return [tensor for tensor in as_tensors(batch) if tensor.shape.rank]

@@ -23,7 +23,20 @@ def digests_of(batch: Nest) -> list[int | None]:
         is_single = not tensor.shape.rank or tensor.shape[0] == 1
         return is_single or bool(tf.reduce_any(tensor != tensor[:1]))
 
-    return [digest(tensor) if varies(tensor) else None for tensor in plain_tensors(batch)]
+    return [digest(tensor) if varies(tensor) else None for tensor in as_tensors(batch)]
+
+
+def as_tensors(batch: Nest) -> list[tf.Tensor]:
+    """Its plain tensors, with those of NumPy and of a strategy's replicas."""
+
+    def convert(part: Nest) -> Nest:
+        is_array = hasattr(part, "__array__") and not tf.is_tensor(part)
+        if is_array and (array := np.asarray(part)).dtype.kind in "biufSU":
+            return tf.constant(array)
+        return part.values if isinstance(part, tf.distribute.DistributedValues) else part
+
+    with tf.device(HOST):
+        return plain_tensors(list(map(convert, tf.nest.flatten(batch))))
 
 
 def plain_tensors(batch: Nest) -> list[tf.Tensor]:

@@ -2,17 +2,20 @@
 
 import collections
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.log import logger
+from hvdtape._base import compat
 from hvdtape._base.types import Nest
+from hvdtape._data.batches import has_fixed_rows, without_rows
 from hvdtape._data.digests import digests_of
 from hvdtape._data.iterator_state import to_bytes
 from hvdtape._data.source import Batches, Place, Ranks, Source, skip
+from hvdtape._state.packing import copy_of
 
 _MOST_STATE = 256 << 20
 """Bytes of all ranks' iterators in one backup. A shuffle's buffer is a part of them."""
@@ -37,6 +40,12 @@ class Reader:
         self._feed.reader = weakref.ref(self)
         self.given.append(self.waiting.popleft() if self.waiting else next(self.opened()))
         return self.given[-1]
+
+    def unrecorded(self) -> Batches:
+        """The same batches, for a caller that only passes over them."""
+        for batch in self:
+            self.given.pop()
+            yield batch
 
     def opened(self) -> Batches:
         if self.batches is None:
@@ -75,7 +84,10 @@ class Feed:
     @property
     def place(self) -> Place:
         return dataclasses.replace(
-            self._start, batches=self._batches.tolist(), samples=self._samples
+            self._start,
+            batches=self._batches.tolist(),
+            samples=self._samples,
+            rows_done=self._rows_done,
         )
 
     @property
@@ -91,7 +103,7 @@ class Feed:
             self._compare_first(batch)
         self._batches += samples >= 0
         self._samples += int(samples[samples > 0].sum()) - self._repeated
-        self._repeated = 0
+        self._repeated = self._rows_done = 0
 
     def end_pass(self) -> None:
         self._begin(Place(self._start.number + 1))
@@ -109,15 +121,23 @@ class Feed:
         if state is None or size * self._ranks.size > _MOST_STATE:
             self._tries_to_save = False  # Finding that out can be slow.
             return None
-        unused = tf.nest.flatten([*reader.given, *reader.waiting], expand_composites=True)
-        parts = [(part.dtype.name, to_bytes(part)) for part in unused if part is not None]
+        unused = [*reader.given, *reader.waiting]
+        if self.element_spec is None:
+            try:
+                return {"iterator": state, "unused": copy_of(unused)}
+            except TypeError:
+                return None
+        tensors = tf.nest.flatten(unused, expand_composites=True)
+        parts = [(part.dtype.name, to_bytes(part)) for part in tensors if part is not None]
         return {"iterator": state, "unused": parts}
 
-    def resume(self, place: Place, state: Nest, multiple: int) -> tuple[Reader, int | None] | None:
+    def resume(
+        self, place: Place, state: Nest, multiple: int, repeat_samples: Callable[[str], None]
+    ) -> tuple[Reader, int | None] | None:
         """Collective. Returns a reader at that place, unless it is the start of a pass.
 
         With it comes a number if the ranks now count their batches in another way: those that
-        they pass over, which is a `multiple`.
+        they pass over, which is a `multiple`. `repeat_samples` is told if some must come again.
         """
         source, (rank, size, exchange) = self.source, self._ranks
         if not any(place.batches) and place.rest is None:
@@ -140,52 +160,73 @@ class Feed:
         if self._has_rest and place.layouts and (rest := source.rest(place)):
             self._begin(Place(rest.number, rest.rest))
             return self._reader(source.open(self._start)), None
-        return self._read_up_to(place, is_same, multiple)
+        return self._read_up_to(place, is_same, multiple, repeat_samples)
 
-    def _read_up_to(self, place: Place, is_same: bool, multiple: int) -> tuple[Reader, int | None]:
+    def _read_up_to(
+        self, place: Place, is_same: bool, multiple: int, repeat_samples: Callable[[str], None]
+    ) -> tuple[Reader, int | None]:
         self._begin(Place(place.number, place.rest if is_same else None))
         batches = self.source.open(self._start)
         first = next(batches, None)
         self._compare_first(first)
         sizes, digests = zip(*self._start.first_batches, strict=True)
         old_sizes, old_digests = zip(*place.first_batches or self._start.first_batches, strict=True)
-        kept_order = self._keeps_order and place.keeps_order_of_whole
-        start, passed_over = self._start, None
+        reader, passed_over = self._reader(batches, [] if first is None else [first]), None
         if is_same and sizes == old_sizes:
-            self._begin(dataclasses.replace(place, first_batches=start.first_batches))
+            self._begin(dataclasses.replace(place, first_batches=self._start.first_batches))
             if not all(map(_may_be_same, digests, old_digests)):
-                self._warn(
-                    "The data's order is not what it was, so up to %d samples that were trained on "
-                    "come again, and as many are missed. Give each shuffle a seed.",
-                    place.samples,
+                repeat_samples(
+                    f"The data's order is not what it was, so up to {place.samples} samples that "
+                    "were trained on come again, and as many are missed. Give each shuffle a seed."
                 )
+            skip(reader.unrecorded(), int(self._batches[self._ranks.rank]))
         else:
-            passed_over = place.samples // max(sum(sizes), 1) if kept_order else 0
-            passed_over -= passed_over % multiple
-            # Ranks that make no step must not hand on the place as they rounded it.
-            samples = place.samples if kept_order else 0
-            counts = [passed_over] * len(sizes)
-            self._begin(dataclasses.replace(start, batches=counts, samples=samples))
-            self._repeated = samples - passed_over * sum(sizes)
-            self._report_change(place, sum(old_sizes), sum(sizes), bool(kept_order))
-        done = int(self._batches[self._ranks.rank])
-        waiting = [] if done or first is None else [first]
-        return self._reader(skip(batches, max(done - 1, 0)), waiting), passed_over
-
-    def _report_change(self, place: Place, old_batch: int, batch: int, goes_on: bool) -> None:
-        change = (
-            f"The data was read by {len(place.batches)} ranks in combined batches of {old_batch}, "
-            f"and now by {self._ranks.size} in batches of {batch}."
-        )
-        if not goes_on:
-            self._warn(
-                "%s So its pass starts again, and repeats %d samples. Arrays, Grain and "
-                "hvd.shard_files can go on without that.",
-                change,
-                place.samples,
+            change = self.source.misfit(place) or (
+                f"The data was read by {len(place.batches)} ranks in combined batches of "
+                f"{sum(old_sizes)}, and now by {self._ranks.size} in batches of {sum(sizes)}."
             )
-        elif self._repeated:
-            self._warn("%s It goes on, and repeats %d samples.", change, self._repeated)
+            if self._keeps_order and place.keeps_order_of_whole:
+                fault = self._pass_over(reader.unrecorded(), place.samples, sizes, multiple)
+            else:
+                fault = (
+                    f"So its pass starts again, and repeats {place.samples} samples. Arrays, "
+                    "Grain and hvd.shard_files can go on with other ranks and batch sizes."
+                )
+            if fault:
+                repeat_samples(f"{change} {fault}")
+            passed_over = int(self._batches[0])
+        if self._rows_done and (batch := next(reader.unrecorded(), None)) is not None:
+            reader.waiting.append(without_rows(batch, self._own_rows_done(sizes)))
+        return reader, passed_over
+
+    def _pass_over(
+        self, batches: Batches, samples: int, sizes: Sequence[int], multiple: int
+    ) -> str | None:
+        """The first samples of the whole data are done. Says so if it cannot find their end."""
+        count = samples // max(sum(sizes), 1)
+        count -= count % multiple
+        left, own = samples - count * sum(sizes), sizes[self._ranks.rank]
+        is_even = set(map(self._count_samples, itertools.islice(batches, count))) <= {own}
+        can_cut = left < sum(sizes) and not has_fixed_rows(self.element_spec)
+        can_cut &= not any(map(_is_distributed, tf.nest.flatten(self.element_spec)))
+        is_even, can_cut = map(
+            all, zip(*self._ranks.exchange("the place", [is_even, can_cut]), strict=True)
+        )
+        # Ranks that make no step must not hand on the place as they rounded it.
+        counts, rows_done = [count] * len(sizes), left * can_cut
+        self._begin(
+            dataclasses.replace(self._start, batches=counts, samples=samples, rows_done=rows_done)
+        )
+        self._repeated = left - rows_done
+        if not is_even:
+            return "Its batches differ in size, so some samples come again or are missed."
+        return f"It goes on, and repeats {left} samples." if self._repeated else None
+
+    def _own_rows_done(self, sizes: Sequence[int]) -> int:
+        rank, size, _ = self._ranks
+        if self.source.is_sharded_by_batch:
+            return max(self._rows_done - sum(sizes[:rank]), 0)
+        return len(range(rank, self._rows_done, size))
 
     def _begin(self, place: Place) -> None:
         self._start = dataclasses.replace(
@@ -195,7 +236,7 @@ class Feed:
             keeps_order_of_whole=self._keeps_order,
         )
         self._batches = np.array(place.batches or [0] * self._ranks.size, np.int64)
-        self._samples, self._repeated = place.samples, 0
+        self._samples, self._rows_done, self._repeated = place.samples, place.rows_done, 0
 
     def _reader(self, batches: Batches, waiting: Sequence[Nest] = ()) -> Reader:
         reader = Reader(lambda: batches, self)
@@ -205,6 +246,8 @@ class Feed:
         return reader
 
     def _unpack(self, parts: Sequence[tuple[str, np.ndarray]]) -> list[Nest]:
+        if self.element_spec is None:
+            return list(parts)
         tensors = (tf.io.parse_tensor(data.tobytes(), dtype) for dtype, data in parts)
         specs = tf.nest.flatten(self.element_spec, expand_composites=True)
         width = sum(spec is not None for spec in specs)
@@ -222,9 +265,9 @@ class Feed:
         firsts = self._ranks.exchange("the first batch", [size, digests_of(batch)])
         self._start = dataclasses.replace(self._start, first_batches=tuple(firsts))
 
-    def _warn(self, message: str, *values: object) -> None:
-        if self._ranks.rank == 0:
-            logger.warning(message, *values)
+
+def _is_distributed(spec: object) -> bool:
+    return compat.spec_of_one_replica(spec) is not spec
 
 
 def _may_be_same(digests: Sequence[int | None], others: Sequence[int | None]) -> bool:

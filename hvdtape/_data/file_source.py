@@ -47,6 +47,14 @@ class FileSource(Source):
     def fits(self, state: Nest) -> bool:
         return bool(state[0] == self._form)
 
+    def misfit(self, place: Place) -> str | None:
+        if all(old and old.get("files") == self._files.digest for old in place.layouts or ()):
+            return None
+        return (
+            "hvd.shard_files has other files than the backup had, or another seed: they were "
+            "moved, renamed or changed."
+        )
+
     def rest(self, place: Place) -> Place | None:
         """Each rank follows some of the earlier ones, and counts the files that they opened."""
         files, before = self._files, place.layouts or ()
@@ -132,8 +140,11 @@ class _EarlierRank:
 
     def _spans(self) -> Iterator[tuple[int, int]]:
         self._hands.append(runs := self.hand(len(self._hands)))
+        done = 0
         while runs:
-            file, start, stop = runs.pop(0)
+            if runs[0].file not in self._files.counts:  # At most twice as many as are needed.
+                self._files.count_all(run.file for run in runs[: done + 1])
+            (file, start, stop), done = runs.pop(0), done + 1
             stop = max(start, min(stop, self._files.count(file)))
             self._opened.append(Run(file, start, stop))
             self._records += stop - start

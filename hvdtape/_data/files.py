@@ -17,8 +17,8 @@ from hvdtape._communicator.communicator import Communicator
 from hvdtape._data.deal import END, Run, hand
 from hvdtape._data.digests import digest_of_value
 from hvdtape._data.lineage import has_op
+from hvdtape._data.patterns import AT_A_TIME, Paths, find_files
 
-Paths = str | os.PathLike[str] | Iterable[str | bytes | os.PathLike[str]]
 _QUICK_TO_COUNT = 256 << 20
 """Bytes for each rank."""
 _FIRST_RECORDS = 8
@@ -64,20 +64,52 @@ class Files:
         return own if self.is_ordered else [Run(r.file, 0, END) for r in own if r.start == 0]
 
     def count(self, file: int) -> int:
-        if file not in self.counts:
-            try:
-                with tf.device(HOST):
-                    records = self._read(tf.constant(self.paths[file]))
-                    self.counts[file] = int(records.reduce(np.int64(0), _one_more))
-            except tf.errors.OpError as error:
+        self.count_all([file])
+        return self.counts[file]
+
+    def count_all(self, files: Iterable[int]) -> None:
+        """Reads many at a time, since a bucket takes long to answer each request."""
+        if not (unknown := [file for file in dict.fromkeys(files) if file not in self.counts]):
+            return
+        try:
+            with tf.device(HOST):
+                counts = self._count([self.paths[file] for file in unknown])
+            self.counts.update(zip(unknown, counts.tolist(), strict=True))
+        except tf.errors.OpError as error:
+            if half := len(unknown) // 2:  # TensorFlow's error names no file.
+                self.count_all(unknown[:half])
+                self.count_all(unknown[half:])
+            elif isinstance(error, tf.errors.NotFoundError):
+                raise FileNotFoundError(
+                    f"{self.paths[unknown[0]]} was moved or deleted while the job ran. Put it back."
+                ) from None
+            else:
                 raise tf.errors.DataLossError(
                     None,
                     None,
-                    f"{self.paths[file]} cannot be read. Replace it or leave it out. If it is "
-                    "compressed or no TFRecord file, pass a `read` that fits. TensorFlow says: "
+                    f"{self.paths[unknown[0]]} cannot be read. Replace it or leave it out. If it "
+                    "is compressed or no TFRecord file, pass a `read` that fits. TensorFlow says: "
                     f"{error.message}",
                 ) from None
-        return self.counts[file]
+
+    def _count(self, paths: Sequence[str]) -> np.ndarray:
+        """In one pipeline, because starting another takes longer than reading a small file."""
+
+        @tf.autograph.experimental.do_not_convert
+        def with_place(place: tf.Tensor, path: tf.Tensor) -> tf.data.Dataset:
+            return tf.data.Dataset.zip(
+                tf.data.Dataset.from_tensors(place).repeat(), self._read(path)
+            )
+
+        files = tf.data.Dataset.from_tensor_slices((np.arange(len(paths)), list(paths)))
+        records = files.interleave(with_place, AT_A_TIME, 64, AT_A_TIME, deterministic=False)
+        options, counts = tf.data.Options(), np.zeros(len(paths), np.int64)
+        options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = (
+            False
+        )
+        for places in records.map(_first).batch(1 << 16).with_options(options):
+            counts += np.bincount(places, minlength=len(paths))
+        return counts
 
     def read(self, runs_of: Callable[[int], Sequence[Run]], number: tf.Tensor) -> tf.data.Dataset:
         """The records of `runs_of(number)`. A file is opened once for its adjacent runs."""
@@ -150,7 +182,7 @@ class Files:
         own: list[tuple[str, int]] = []
 
         def look() -> int:
-            own.extend(_find(files))
+            own.extend(find_files(files))
             return digest_of([own, self._shuffle, self.seed])
 
         if len(set(self.together(look))) > 1:
@@ -190,7 +222,12 @@ class Files:
         counts_all = 3 * max(sizes) > share and share <= _QUICK_TO_COUNT
         chosen = by_size if counts_all else [by_size[halfway]]
         own = chosen[self.rank :: self.size]
-        for counted in self.together(lambda: [(file, self.count(file)) for file in own]):
+
+        def count_own() -> Json:
+            self.count_all(own)
+            return [(file, self.counts[file]) for file in own]
+
+        for counted in self.together(count_own):
             self.counts.update(counted)
         typical = self.counts[by_size[halfway]]
         density = typical / sizes[by_size[halfway]]
@@ -212,24 +249,6 @@ def as_function(
         return tf.function(call).get_concrete_function(spec)
 
 
-def _find(files: Paths) -> list[tuple[str, int]]:
-    """Each file and its bytes, as often as it is listed."""
-    found: list[tuple[str, int]] = []
-    given = [files] if isinstance(files, str | bytes | os.PathLike) else list(files)
-    if not given:
-        raise FileNotFoundError("hvd.shard_files got no file. Pass a pattern or some paths.")
-    for pattern in map(os.fsdecode, given):
-        paths = [pattern] if tf.io.gfile.exists(pattern) else []
-        with contextlib.suppress(tf.errors.NotFoundError):
-            paths = paths or sorted(tf.io.gfile.glob(pattern))
-        if not (paths := [path for path in paths if not tf.io.gfile.isdir(path)]):
-            raise FileNotFoundError(
-                f"no file matches {pattern!r}. Check the path, and that every host has the files."
-            )
-        found += [(path, int(tf.io.gfile.stat(path).length)) for path in paths]
-    return found
-
-
 def _same_on_all(notes: list[Json]) -> list[tuple[str, int]]:
     """The first rank's files, if the others have them too, in whatever order."""
     listed, *options = notes[0]
@@ -248,8 +267,8 @@ def _same_on_all(notes: list[Json]) -> list[tuple[str, int]]:
 
 
 @tf.autograph.experimental.do_not_convert
-def _one_more(count: tf.Tensor, _: object) -> tf.Tensor:
-    return count + 1
+def _first(place: tf.Tensor, _: object) -> tf.Tensor:
+    return place
 
 
 @tf.autograph.experimental.do_not_convert

@@ -83,6 +83,7 @@ class GrainSource(Source):
         self._chain = chain = _chain(dataset)
         kinds = list(map(_kind, chain))
         shard = next((i for i, kind in enumerate(kinds) if kind in _SHARDS), None)
+        self.is_sharded_by_batch = is_sharded_by_batch(dataset)
         self._stream = 0
         """The place in the chain of the last dataset that has this rank's samples by index."""
         if shard is not None:
@@ -181,6 +182,8 @@ class _Tensors:
         return self
 
     def __next__(self) -> Nest:
+        if self._spec is None:
+            return next(self.iterator)
         parts = zip(tf.nest.flatten(next(self.iterator)), tf.nest.flatten(self._spec), strict=True)
         with tf.device(HOST):
             tensors = [tf.convert_to_tensor(part, spec.dtype) for part, spec in parts]

@@ -39,8 +39,11 @@ def keeps_order_of_whole(dataset: Dataset, size: int) -> bool:
     shards = nodes(dataset, "Shard")
     if len(shards) > 1 or (not shards and size > 1):
         return False
-    before = nodes(shards[0], "Shuffle") if shards else []
-    return len(before) == len(nodes(dataset, "Shuffle")) and all(map(any, map(_seeds, before)))
+    before = nodes(shards[0]) if shards else nodes(dataset)
+    later = (node for node in nodes(dataset) if all(node is not found for found in before))
+    keeps_rows = all(_kind(node) in (*_KEEP_ORDER, "Repeat", "TensorSlice") for node in later)
+    shuffles = nodes(dataset, "Shuffle")  # Of batches, the order would change with their size.
+    return keeps_rows and all(any(seeds(found)) and not nodes(found, "Batch") for found in shuffles)
 
 
 def seeds_that_workers_share(dataset: Dataset) -> list[list[int]]:
@@ -51,7 +54,7 @@ def seeds_that_workers_share(dataset: Dataset) -> list[list[int]]:
     )
     is_by_element = policy is BY_ELEMENT or (policy is type(policy).AUTO and not has_files)
     shuffles = nodes(dataset, "Shuffle") if is_by_element and not is_endless(dataset) else []
-    return list(map(_seeds, shuffles))
+    return list(map(seeds, shuffles))
 
 
 def inner_shuffles(dataset: Dataset) -> list[Dataset]:
@@ -76,10 +79,13 @@ def counted_shuffles(dataset: Dataset) -> list[Dataset]:
 
 
 def has_useful_state(dataset: Dataset) -> bool:
-    """A cache's state is all that it holds. A mixture, once loaded, never ends if a part had."""
+    """A mixture, once loaded, never ends if a part had. A cache's state is all that it holds, which
+    is worth keeping only if no seed could bring the order back."""
     parts = (part for found in nodes(dataset, "DirectedInterleave") for part in inputs(found))
     buffers = (int(compat.get(node, "Dataset._buffer_size")) for node in nodes(dataset, "Shuffle"))
-    is_small = not nodes(dataset, "Cache") and sum(buffers) <= MOST_BUFFERED
+    caches = [compat.get(cache, "Dataset._filename").numpy() for cache in nodes(dataset, "Cache")]
+    is_seeded = all(map(any, map(seeds, nodes(dataset, "Shuffle"))))
+    is_small = not (any(caches) or (caches and is_seeded)) and sum(buffers) <= MOST_BUFFERED
     return is_small and all(map(is_endless, parts))
 
 
@@ -162,7 +168,7 @@ def _reshuffles(shuffle: Dataset) -> bool:
     return compat.get(shuffle, "Dataset._reshuffle_each_iteration") is not False
 
 
-def _seeds(shuffle: Dataset) -> list[int]:
+def seeds(shuffle: Dataset) -> list[int]:
     """The global one, and its own. Both are 0 if it has none."""
     return [int(compat.get(shuffle, f"Dataset.{name}")) for name in ("_seed", "_seed2")]
 

@@ -163,7 +163,7 @@ def _elements(
         )
     if size == 1:
         return dataset
-    if log and not lineage.is_endless(dataset):
+    if log and log.verify is not False and not lineage.is_endless(dataset):
         # Looking at the elements as they pass takes time, which rows in a fixed order can spare.
         if not (tensors := lineage.tensors_in_order(dataset)):
             return CheckedShard(dataset, rank, size, log)

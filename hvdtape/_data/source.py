@@ -39,9 +39,11 @@ class Place:
     first_batches: Sequence[Json] = ()
     """The size and the digests of each rank's first."""
     layouts: Sequence[Json] | None = None
-    """Each rank's source's. An older backup has none."""
+    """Each rank's source's."""
     common: Json = None
     keeps_order_of_whole: bool = False
+    rows_done: int = 0
+    """Of the next combined batch, if other ranks or other batches have ended within that."""
 
 
 class Source:
@@ -53,6 +55,7 @@ class Source:
     """The same for what all ranks have alike."""
     keeps_order_of_whole = False
     """Whether any number of ranks reads the samples of all in the same order."""
+    is_sharded_by_batch = False
     is_numbered = False
     """Whether a pass depends on its number alone, and not on the iterators made before."""
     seeks = False
@@ -72,6 +75,9 @@ class Source:
         """Collective. A place that has only what the ranks of `place` have not trained on."""
         return None
 
+    def misfit(self, place: Place) -> str | None:
+        """Says so, if the place is in other data."""
+
     def save(self, batches: Batches) -> Nest:
         """Returns the iterator's state, or None if it has none that can be kept."""
 
@@ -88,6 +94,9 @@ class Source:
     def load_seeds(self, counts: Sequence[np.ndarray]) -> None:
         pass
 
+    def fill_caches(self) -> None:
+        """Before any iterator is made, so that they hold the order of the first pass."""
+
     def catch_up(self, passes: int) -> None:
         """Does to the seeds what reading so many iterators would, beyond making them."""
 
@@ -99,6 +108,7 @@ class DatasetSource(Source):
         super().__init__(batches)
         self._dataset = dataset
         self.keeps_order_of_whole = lineage.keeps_order_of_whole(dataset, size)
+        self.is_sharded_by_batch = lineage.is_sharded_by_batch(dataset)
         self._has_state = is_saved and lineage.has_useful_state(dataset)
         self._draws = list(map(Draws, lineage.counted_shuffles(dataset) * self._has_state))
         self._counts: list[np.ndarray] = []
@@ -136,6 +146,9 @@ class DatasetSource(Source):
         for draws, count in zip(self._draws, counts, strict=True):
             draws.set(count)
 
+    def fill_caches(self) -> None:
+        fill_caches(self._dataset)
+
     def catch_up(self, passes: int) -> None:
         for shuffle in lineage.inner_shuffles(self._dataset) * passes:
             iter(shuffle)
@@ -146,6 +159,12 @@ class DatasetSource(Source):
 
     def _read_counts(self) -> list[np.ndarray]:
         return [draws.read() for draws in self._draws]
+
+
+def fill_caches(dataset: tf.data.Dataset) -> None:
+    for cache in lineage.nodes(dataset, "Cache"):
+        if lineage.nodes(cache, "Shuffle") and not lineage.may_be_endless(cache):
+            cache.reduce(0, lambda count, _: count)
 
 
 def skip(batches: Batches, count: int) -> Batches:

@@ -1,14 +1,13 @@
 """Lets each call of `fit` inside `elastic.run` record its progress, and go on from a record."""
 
 import dataclasses
-from collections.abc import Callable
 
 import keras
 
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._elastic.changes import HostsUpdatedInterrupt
 from hvdtape._elastic.journal import ElasticProgress, Journal, Record
-from hvdtape._keras.callbacks.backup import Backup
+from hvdtape._keras.backups.callback import BackupCallback
 from hvdtape._keras.fit.call import FitCall
 from hvdtape._keras.fit.resumption import Resumption, continue_logs, layout_of
 from hvdtape._keras.metrics.logs import to_json
@@ -17,16 +16,13 @@ from hvdtape._state.snapshot import Snapshot, SnapshotsInPlace, copy_to_host, on
 from hvdtape._state.sync import broadcast_snapshot, distinct_snapshots
 
 
-def supervise(
-    journal: Journal, require_place: Callable[[], None], call: FitCall
-) -> keras.callbacks.History:
+def supervise(journal: Journal, call: FitCall) -> keras.callbacks.History:
     """A rank that gets SIGTERM leaves alone, so the backup does not handle that."""
     elastic = ElasticFit(journal, call) if journal.is_kept else None
     if elastic and elastic.progress.is_finished:
         return elastic.skip()
-    # After a change of workers, what they hold is newer than any backup.
-    is_outdated = elastic.resumes if elastic else journal.has_restarted
-    backup = None if call.keeper is None else Backup(call, not is_outdated, require_place)
+    follows_change = elastic.resumes if elastic else journal.has_restarted
+    backup = None if call.keeper is None else BackupCallback(call, follows_change)
     if elastic:
         elastic.backup = backup
     history = call.run([found for found in (backup, elastic) if found])
@@ -38,7 +34,7 @@ class ElasticFit(keras.callbacks.Callback):
 
     def __init__(self, journal: Journal, call: FitCall) -> None:
         super().__init__()
-        self.backup: Backup | None = None
+        self.backup: BackupCallback | None = None
         self._journal, self._call, self._state = journal, call, call.state
         self._number, journal.fits_begun = journal.fits_begun, journal.fits_begun + 1
         self.resumes = self._number < len(journal.plan)

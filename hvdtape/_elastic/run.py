@@ -110,7 +110,7 @@ class _Run:
             stack.enter_context(fork.handling(signal.SIGTERM, self._changes.on_sigterm))
             # A worker that was stopped must not get as far as writing a file.
             check = self._membership.require_place
-            follow = functools.partial(supervise, self._journal, check)
+            follow = functools.partial(supervise, self._journal)
             stack.callback(supervisor.reset, supervisor.set(follow))
             stack.enter_context(fork.handling(signal.SIGCONT, lambda *_: check()))
             while True:

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,7 @@ from hvdtape._base.placement import HOST
 from hvdtape._base.traces import Traces, trace
 from hvdtape._engines import rendezvous
 from hvdtape._engines.launcher import is_elastic
-from hvdtape._engines.mpi import yield_when_idle
+from hvdtape._engines.mpi import load_mpi, yield_when_idle
 from hvdtape._engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
 from hvdtape._engines.roll_calls import MpiRollCall, RendezvousRollCall
 
@@ -104,6 +105,8 @@ def start_horovod(
     defaults |= tuning(stays_idle, bool(uses_nccl))
     if has_subsets:  # Added later, so that the ranks can first compare them.
         defaults["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
+    if horovod.mpi_built() and rendezvous.ADDRESS not in os.environ:
+        _start_mpi()
     with _environment_defaults(defaults):
         horovod.init(comm)
     roll_call: RollCall | None = None
@@ -112,6 +115,16 @@ def start_horovod(
     elif rendezvous.ADDRESS in os.environ:
         roll_call = RendezvousRollCall(horovod.rank(), horovod.size())
     return HorovodEngine(horovod, range(horovod.size()), 0, roll_call)
+
+
+def _start_mpi() -> None:
+    """If Horovod starts MPI, its `shutdown` ends MPI, which no process can start twice."""
+    if os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0") == "0":
+        load_mpi()
+    elif (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_finalized():
+        raise RuntimeError(
+            "With --mpi-threads-disable, hvd.shutdown ends MPI for good. Call hvd.init only once."
+        )
 
 
 class HorovodEngine:

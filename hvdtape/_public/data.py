@@ -7,8 +7,9 @@ import tensorflow as tf
 from hvdtape._base.numbers import switch, whole_number
 from hvdtape._base.types import Nest
 from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._data.files import Files, Paths
+from hvdtape._data.files import Files
 from hvdtape._data.parts import part_of
+from hvdtape._data.patterns import Paths
 from hvdtape._data.records import Records
 from hvdtape._job import current
 from hvdtape._public.arguments import Among
@@ -57,7 +58,7 @@ def shard_files(
     Every rank calls it, with the same files. Each reads little more than its share of them.
 
     Args:
-        files: A pattern or path as `tf.io.gfile` takes it, or several.
+        files: A pattern or path as `tf.io.gfile` takes it, or several, also as a tensor.
         read: Makes a dataset of one file's records, always in the same order, from a tensor with
             its path.
         shuffle: Whether each pass deals the files anew. For the records, call `shuffle` after it.
@@ -104,7 +105,7 @@ def unshard(tensor: Nest, *, process_set: Among = None) -> Nest:
             raise ValueError("hvd.unshard needs rows, but got a scalar. Use hvd.allgather.")
         if processes.is_alone:
             return own
-        (rows,), counts = allgather_over(current.route_over(processes), processes, [own])
+        (rows,), counts = allgather_over(current.route_over(processes), [own])
         # Rank r's k-th row was number k * size + r.
         turns = tf.ragged.range(counts[:, 0])
         places = turns.values * processes.size + turns.value_rowids()

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import keras
@@ -20,7 +20,13 @@ from hvdtape._collectives.nests import gather_nests
 from hvdtape._communicator.calls import Call
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._data.batches import choose_counts, row_counts, without_rows
+from hvdtape._data.batches import (
+    choose_counts,
+    has_fixed_rows,
+    row_counts,
+    sample_count,
+    without_rows,
+)
 from hvdtape._data.check import SameData, check_pipelines
 from hvdtape._data.records import Records
 from hvdtape._job import current
@@ -30,7 +36,10 @@ from hvdtape._reduction.sample_weights import Factors
 
 Element = TypeVar("Element")
 _END = object()
-_TURN, _COUNTS = Call("lockstep"), np.dtype([("likelier", np.int64), ("other", np.int64)])
+_TURN = Call("lockstep")
+_COUNTS = np.dtype([("likelier", np.int64), ("other", np.int64), ("proposal", np.int64)])
+Decide = Callable[[dict[int, int], np.ndarray], None]
+"""Gets the proposals by rank, unless they are 0, and each rank's rows, or -1 if it has no batch."""
 
 
 def lockstep(
@@ -63,56 +72,84 @@ def lockstep(
         iterable.agree_on_next_pass()
     if workers.is_alone:
         return iter(iterable)
+    return in_turns(iterable, lambda: iter(iterable), workers, drops=drops)
+
+
+def in_turns(
+    data: Nest,
+    open_data: Callable[[], Iterator[Nest]],
+    workers: Communicator,
+    propose: Callable[[], int] = int,
+    decide: Decide = lambda proposals, rows: None,
+    drops: bool = False,
+) -> Iterator[Nest]:
+    """What each rank `propose`s travels with its rows, and all then `decide` before the turn."""
     if not isinstance(workers, ProcessCommunicator):
-        return _among_workers(iter(iterable), workers, drops)
-    check_pipelines(workers, None, iterable)
-    return _among_ranks(iterable, iter(iterable), workers, drops)
+        return _among_workers(open_data(), workers, propose, decide, drops)
+    check_pipelines(workers, None, data)
+    return _among_ranks(data, open_data(), workers, propose, decide, drops)
 
 
 def _among_ranks(
-    data: Nest, iterator: Iterator[Nest], ranks: ProcessCommunicator, drops: bool
+    data: Nest,
+    iterator: Iterator[Nest],
+    ranks: ProcessCommunicator,
+    propose: Callable[[], int],
+    decide: Decide,
+    drops: bool,
 ) -> Iterator[Nest]:
-    log, updates = ranks.shard_log, ranks.drift_check.updates()
+    log, has_trained = ranks.shard_log, ranks.drift_check.noticing_updates()
     same_data, spare = SameData(ranks, data) if log.verify else None, _END
-    has_fixed_rows = _has_fixed_rows(getattr(data, "element_spec", None))
+    is_fixed = has_fixed_rows(getattr(data, "element_spec", None))  # An idle rank repeats a batch.
     for turn in itertools.count():
         batch = _next(iterator, turn)
         own = (-1, -1) if batch is _END else row_counts(batch)
-        heads = ranks.exchange(_TURN, np.array(own, _COUNTS).tobytes()).heads(_COUNTS)
+        heads = ranks.exchange(_TURN, np.array((*own, propose()), _COUNTS).tobytes()).heads(_COUNTS)
         counts = choose_counts(heads["likelier"], heads["other"])
         has_ended = counts < 0
         is_over = bool(has_ended.all() or (drops and has_ended.any()))
         if is_over or turn == 0:
             log.compare()
         if same_data and turn == 1:  # Only the first turn shows whether this loop trains.
-            same_data = same_data if ranks.drift_check.updates() > updates else None
+            same_data = same_data if has_trained() else None
         if same_data and turn:
             if turn == 1:
                 same_data.see(None if spare is _END else spare)
             same_data.end_pass() if is_over else same_data.see(None if batch is _END else batch)
+        proposing = np.flatnonzero(heads["proposal"]).tolist()
+        decide({rank: int(heads["proposal"][rank]) for rank in proposing}, counts)
         if is_over:
             return
         spare = spare if batch is _END else batch
         if turn == 0 and has_ended.any():
-            spare = _borrow(ranks, spare, int(has_ended.argmin()), has_fixed_rows)
+            spare = _borrow(ranks, spare, int(has_ended.argmin()), is_fixed)
         with _weighted(ranks, np.maximum(counts, 0)), own_draws(ranks.rank), _timed(ranks):
             if batch is _END:
                 with _leaving_no_trace():
-                    yield spare if has_fixed_rows else without_rows(spare)
+                    yield spare if is_fixed else without_rows(spare)
             else:
                 yield batch
 
 
-def _among_workers(iterator: Iterator[Nest], workers: Communicator, drops: bool) -> Iterator[Nest]:
+def _among_workers(
+    iterator: Iterator[Nest],
+    workers: Communicator,
+    propose: Callable[[], int],
+    decide: Decide,
+    drops: bool,
+) -> Iterator[Nest]:
     """A strategy's datasets give each worker equally many batches."""
     for turn in itertools.count():
         batch = _next(iterator, turn)
-        has_ended = set(workers.poll(_TURN.name, batch is _END).values())
+        own = [-1 if batch is _END else sample_count(batch), propose()]
+        rows, proposals = zip(*workers.exchange_json(_TURN.name, own), strict=True)
+        has_ended = {count < 0 for count in rows}
         if len(has_ended) > 1 and not drops:
             raise ValueError(
                 "The data of some workers has ended before that of others. Iterate over "
                 "strategy.experimental_distribute_dataset, or pass drop_remainder=True."
             )
+        decide(dict(enumerate(proposals)), np.array(rows))
         if True in has_ended:
             return
         with _timed(workers):
@@ -128,16 +165,9 @@ def _timed(workers: Communicator) -> contextlib.AbstractContextManager[None]:
     return times.computing(current.seconds_waited, workers.rank == 0)
 
 
-def _has_fixed_rows(element_spec: Nest) -> bool:
-    """A step may then take no other number of rows, so an idle rank repeats its last batch."""
-    shapes = [getattr(spec, "shape", None) for spec in tf.nest.flatten(element_spec)]
-    found = [shape for shape in shapes if shape is not None and shape.rank is not None]
-    return bool(found) and all(shape.rank == 0 or shape[0] is not None for shape in found)
-
-
-def _borrow(ranks: ProcessCommunicator, own: Nest, giver: int, has_fixed_rows: bool) -> Nest:
+def _borrow(ranks: ProcessCommunicator, own: Nest, giver: int, is_fixed: bool) -> Nest:
     """For a rank that has no batch at all."""
-    offer = None if ranks.rank != giver else own if has_fixed_rows else without_rows(own)
+    offer = None if ranks.rank != giver else own if is_fixed else without_rows(own)
     offers = gather_nests(ranks, "a batch to stand in", offer)
     return offers[giver] if own is _END else own
 

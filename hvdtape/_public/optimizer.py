@@ -13,6 +13,8 @@ from hvdtape._codecs import Compression, CompressionLike
 from hvdtape._job import current
 from hvdtape._public.arguments import Among, Layers, weights_of
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
+from hvdtape._state.inventory import take_inventory
+from hvdtape._state.sync import settle_windows
 from hvdtape._training.hook import Hook, HookOptions, hook_of, sharding_of
 from hvdtape._training.optimizers import scales_loss
 
@@ -117,10 +119,10 @@ def PartialDistributedOptimizer(
 
 @contextlib.contextmanager
 def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
-    """A context that all ranks enter, and in which any one can save a sharded optimizer's state.
+    """A context that all ranks enter, and in which any one can read or save the optimizer's state.
 
-    The state is gathered one tensor at a time, into a temporary file on each rank. Meanwhile
-    `optimizer.variables` are those of stock Keras. For any other optimizer it does nothing.
+    Sharded state is gathered one tensor at a time, into a temporary file on each rank. In the
+    middle of an accumulation window, each rank gets the mean of all ranks' sums.
 
     Args:
         optimizer: What `DistributedOptimizer` has returned, or a distributed model's optimizer.
@@ -140,6 +142,9 @@ def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
     keras2.refuse(optimizer, "hvd.gathered_state")
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass model.optimizer.")
+    if (found := hook_of(optimizer)) and found.window:
+        workers = current.workers(compat.optimizer_strategy(optimizer), found.options.process_set)
+        settle_windows(workers, take_inventory([], [optimizer]), root=0)
     sharding = sharding_of(optimizer)
     with sharding.state.gathered() if sharding else contextlib.nullcontext():
         yield

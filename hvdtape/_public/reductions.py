@@ -139,9 +139,7 @@ def grouped_allreduce(
 def _product_of_others(route: Route, own: tf.Tensor) -> tf.Tensor:
     """Zeros are counted apart, because they could not be divided out again."""
     if route.hops and compat.a_tape_watches([own]):  # Only this form has a gradient of its own.
-        rows = own[None]
-        for communicator in route.hops:
-            (rows,), _ = allgather_over(route, communicator, [rows])
+        (rows,), _ = allgather_over(route, [own[None]])
         place = sum(
             hop.engine.rank * math.prod(h.size for h in route.hops[:i])
             for i, hop in enumerate(route.hops)

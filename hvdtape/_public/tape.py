@@ -17,7 +17,7 @@ from hvdtape._reduction.given_weights import Weighing, weighing, without_zero
 from hvdtape._reduction.options import check_horovod_keywords, gradient_options
 from hvdtape._reduction.reducer import local_factor, reduce_gradients, scale, without_idle_maxima
 from hvdtape._reduction.route import Route
-from hvdtape._training.marks import Mark, Span, expect_reduced, mark
+from hvdtape._training.marks import Mark, Span, expect_reduced, mark, note_trained_locally
 from hvdtape._training.unhooked import guard_optimizers
 
 
@@ -134,6 +134,9 @@ class DistributedGradientTape(tf.GradientTape):
             weighed = without_zero(route, weighed)
         scales = self.scale_local_gradients and any(local)
         factor = local_factor(route, op, weighed.given) if scales else None
+        for source, is_local in zip(flat, local, strict=True):
+            if is_variable(source):
+                note_trained_locally(source, is_local)
         for index in itertools.compress(range(len(flat)), local):
             gradients[index] = scale(gradients[index], factor)
             mark(gradients[index], Mark.LOCAL)

@@ -9,7 +9,7 @@ from hvdtape._base.types import Gradient, Keyword
 from hvdtape._base.variables import is_variable
 from hvdtape._collectives import tensors as moves
 from hvdtape._communicator.calls import Call
-from hvdtape._communicator.communicator import Communicator, Tensors
+from hvdtape._communicator.communicator import Tensors
 from hvdtape._communicator.weights import weigh
 from hvdtape._job import current
 from hvdtape._public import cotangents
@@ -66,27 +66,34 @@ def grouped_allgather(
     route = current.route(process_set)
     pairs = zip(tensors, values, strict=True)
     values = [value if is_variable(given) else route.counted_rows(value) for given, value in pairs]
-    for communicator in route.hops if values else ():
-        values, _ = allgather_over(route, communicator, values, name)
-    return values
+    return allgather_over(route, values, name)[0] if values and route.hops else values
 
 
 def allgather_over(
-    route: Route, communicator: Communicator, tensors: Tensors, name: str | None = None
+    route: Route, tensors: Tensors, name: str | None = None
 ) -> tuple[Tensors, tf.Tensor]:
-    """Also returns how many rows each member had, with a column for each tensor."""
-    gathered, counts = moves.allgather(communicator, tensors, name)
+    """Also returns how many rows each member of the last hop had, with a column for each tensor."""
+
+    def gather(own: Tensors, name: str | None = None) -> tuple[Tensors, list[tf.Tensor]]:
+        tables = []
+        for hop in route.hops:
+            own, counts = moves.allgather(hop, own, name)
+            tables.append(counts)
+        return own, tables
+
+    gathered, tables = gather(tensors, name)
 
     def own_rows(wholes: list[Gradient]) -> list[Gradient]:
-        totals = cotangents.reducing(Route(workers=communicator), Sum)(wholes)
-        starts = tf.cumsum(counts, exclusive=True)[communicator.engine.rank]
+        totals = cotangents.reducing(route, Sum)(wholes)
+        pairs = zip(tables, route.hops, strict=True)
+        starts = tf.add_n([tf.cumsum(n, exclusive=True)[hop.engine.rank] for n, hop in pairs])
         return [
             total if total is None else _rows_like(own, total, starts[index])
             for index, (own, total) in enumerate(zip(tensors, totals, strict=True))
         ]
 
-    gather = cotangents.on_present(lambda own: moves.allgather(communicator, own)[0])
-    return cotangents.linear(route, gather, own_rows, tensors, gathered), counts
+    again = cotangents.on_present(lambda own: gather(own)[0])
+    return cotangents.linear(route, again, own_rows, tensors, gathered), tables[-1]
 
 
 def _rows_like(like: tf.Tensor, whole: tf.Tensor, start: tf.Tensor) -> tf.Tensor:
@@ -122,22 +129,19 @@ def broadcast(
     check_horovod_keywords("broadcast", horovod_keywords)
     tensor, route = tf.convert_to_tensor(tensor), current.route(process_set)
     root = current.place_of_root(root_rank, (route.hops or [route.workers])[-1], process_set)
-    for hop in route.hops:
-        tensor = _broadcast(route, hop, tensor, root if hop is route.hops[-1] else 0, name)
-    return tensor
+    roots = [(hop, root if hop is route.hops[-1] else 0) for hop in route.hops]
 
-
-def _broadcast(
-    route: Route, communicator: Communicator, tensor: tf.Tensor, root: int, name: str | None
-) -> tf.Tensor:
     def send(own: list[Gradient]) -> list[Gradient]:
-        return [moves.broadcast(communicator, own[0], root, name)]
+        for hop, place in roots:
+            own = [moves.broadcast(hop, own[0], place, name)]
+        return own
 
     def sum_on_root(own: list[Gradient]) -> list[Gradient]:
-        (total,) = cotangents.reducing(Route(workers=communicator), Sum)(own)
-        return [weigh(total, tf.cast(tf.equal(communicator.engine.rank, root), tf.float32))]
+        (total,) = cotangents.reducing(route, Sum)(own)
+        is_root = tf.reduce_all([tf.equal(hop.engine.rank, place) for hop, place in roots])
+        return [weigh(total, tf.cast(is_root, tf.float32))]
 
-    return cotangents.linear(route, send, sum_on_root, [tensor])[0]
+    return cotangents.linear(route, send, sum_on_root, [tensor])[0] if roots else tensor
 
 
 @tf.autograph.experimental.do_not_convert

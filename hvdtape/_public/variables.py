@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import keras
 import tensorflow as tf
 
 from hvdtape._base import compat
@@ -33,8 +34,8 @@ def broadcast_variables(
 ) -> None:
     """Assigns the values of `root_rank` to every rank's variables.
 
-    Keras's random seed states are made to differ instead, and so are dropout masks. A rank's part
-    of a sharded optimizer's state is left out. A `Normalization` layer takes up its new values,
+    Keras's random seed states are made to differ instead, and so are dropout masks. Optimizer
+    state that is sharded is left out. A `Normalization` layer takes up its new values,
     and a batch norm with `synchronized=True` spans these ranks from then on.
 
     Args:
@@ -89,7 +90,7 @@ def broadcast_(
         >>> int(hvd.broadcast_([tf.Variable(hvd.rank())], root_rank=1)[0])
         1
     """
-    listed = list(variables)
+    listed = _listed(variables)
     broadcast_variables(listed, root_rank, process_set=process_set)
     return [unwrap(variable).read_value() for variable in listed]
 
@@ -147,6 +148,8 @@ def assert_in_sync(variables: Iterable[Variable], *, process_set: Among = None) 
 
 
 def _listed(variables: Iterable[Variable]) -> list[Variable]:
+    if isinstance(variables, keras.Layer | keras.Optimizer):
+        raise TypeError(f"`variables` is a {type(variables).__name__}. Pass its `.variables`.")
     found = [variables] if is_variable(variables) else tf.nest.flatten(list(variables))
     for variable in found:
         if not is_variable(variable):
@@ -158,7 +161,7 @@ def _listed(variables: Iterable[Variable]) -> list[Variable]:
 
 
 def _shared(variables: Sequence[Variable]) -> list[Variable]:
-    return [v for v in variables if not (is_seed(v) or whole_state_of(v))]
+    return [v for v in variables if not (whole_state_of(v) or is_seed(v))]
 
 
 def _workers_of(variables: Sequence[Variable], process_set: Among) -> Communicator:

@@ -19,7 +19,7 @@ from hvdtape._base.variables import VariableSet, identity, is_overwritten, is_se
 from hvdtape._codecs.state import RESIDUAL, named_parts
 from hvdtape._training.accumulate import Window
 from hvdtape._training.hook import hook_of, sharding_of
-from hvdtape._training.optimizers import slots_of
+from hvdtape._training.optimizers import own_variables, slots_of
 
 
 class Placement(enum.Enum):
@@ -110,6 +110,7 @@ def take_inventory(
     local: Iterable[Variable] = (),
     averaged: Iterable[Variable] = (),
     metrics: Sequence[keras.Metric] = (),
+    others: Sequence[Entry] = (),
     callbacks: Sequence[Entry] = (),
 ) -> Inventory:
     """`local` adds to the variables that the optimizers know to be so."""
@@ -139,9 +140,9 @@ def take_inventory(
         for inner, part in [*enumerate(leaves(optimizer)), ("outer", optimizer)]:
             sharding, start = sharding_of(optimizer), f"optimizer.{number}.{inner}"
             whole = sharding.state.stock_places(part) if sharding else None
-            for place, variable in whole or enumerate(part.variables):
+            for place, variable in whole or enumerate(own_variables(part)):
                 add(f"{start}.{place}", variable, Placement.REPLICATED)
-            for place, variable in enumerate(part.variables if whole else ()):
+            for place, variable in enumerate(own_variables(part) if whole else ()):
                 add(f"{start}.part{place}", variable, Placement.SPLIT)
     for place, seed in enumerate(filter(is_seed, variables)):
         add(f"seed.{place}", seed, Placement.PER_RANK)
@@ -155,7 +156,7 @@ def take_inventory(
             add(f"metric.{number}.{place}", variable, Placement.PER_RANK)
     if sharded:  # A callback may keep a copy of the weights.
         callbacks = [entry._replace(placement=Placement.PER_RANK) for entry in callbacks]
-    return Inventory([*entries.values(), *callbacks], variables, windows)
+    return Inventory([*entries.values(), *others, *callbacks], variables, windows)
 
 
 def rate_variables(optimizers: Iterable[keras.Optimizer]) -> list[keras.Variable]:

@@ -49,6 +49,7 @@ def settle_windows(workers: Communicator, inventory: Inventory, root: int) -> No
         if has_sums[root]:
             sums = inventory.where(lambda entry, start=start: entry.key.startswith(start))  # type: ignore[misc]
             average(workers, sums, has_sums)
+            window.note_settled()
 
 
 def settle_residuals(workers: Communicator, inventory: Inventory) -> None:

@@ -52,6 +52,7 @@ class Window:
         self._has_weights: bool | None = None
         self.unreduced: dict[int, bool] = {}
         """For each variable that has had a gradient, whether its sum is still this rank's own."""
+        self._settled_at: int | None = None
         self._sparse: set[int] = set()
         self._expected: set[int] = set()
         """Variables with a gradient in this eager window, or in any graph."""
@@ -71,6 +72,20 @@ class Window:
 
     def is_empty(self) -> bool:
         return int(self._counters[0].numpy()) % self._steps == 0
+
+    def note_settled(self) -> None:
+        """Every rank now holds the mean of all ranks' sums."""
+        self._settled_at = int(self._counters[0].numpy())
+
+    def require_settled(self) -> None:
+        """A file holds only Keras's sums."""
+        is_own = self._in_keras and any(self.unreduced.values()) and not self.is_empty()
+        if is_own and self._settled_at != int(self._counters[0].numpy()):
+            raise RuntimeError(
+                "The optimizer is in the middle of an accumulation window, so a file would lack "
+                "the other ranks' gradients. Have all ranks enter `with "
+                "hvd.gathered_state(optimizer):`, and let one save inside it."
+            )
 
     def restart(self) -> None:
         """Counts as empty from now on, for sums that a broadcast is about to replace."""

@@ -29,6 +29,7 @@ from hvdtape._reduction.given_weights import Weighing, weighing
 from hvdtape._reduction.options import Options
 from hvdtape._reduction.reducer import sends_dense, without_idle_maxima
 from hvdtape._reduction.route import Route
+from hvdtape._training import saving
 from hvdtape._training.accumulate import Window, advance_moving_average, keras_steps
 from hvdtape._training.loss_scaling import ScaledLosses
 from hvdtape._training.marks import Mark, Span, expect_reduced, mark, mark_of
@@ -96,6 +97,7 @@ class Hook:
         settings = (("accumulation steps", window), ("loss scaling", str(scales_loss(optimizer))))
         settings += (("shard_optimizer_state", "True"),) * options.shard_optimizer_state
         self._window: Window | None = None
+        self._guards_saves = False
         self._reduce = Reduce(dataclasses.replace(options.reduction, extra_settings=settings))
         self.sharding = None
         if options.shard_optimizer_state and not find_route().workers.is_alone:
@@ -222,6 +224,21 @@ class Hook:
             return self.options.skip_gradients_aggregation or None
         return switch("skip_gradients_aggregation", skip)
 
+    def require_whole(self) -> None:
+        """Raises unless this rank has all that a file should hold of the optimizer."""
+        if self.sharding:
+            self.sharding.state.require_whole()
+        if self._window and self._guards_saves:
+            self._window.require_settled()
+
+    def _guard_saves(self) -> None:
+        window = self.window if keras_steps(self.optimizer) > 1 else None
+        if (window or self.sharding) and not self._guards_saves:
+            self._guards_saves = True
+            saving.guard_models(self.optimizer, self.require_whole)
+            for leaf in (leaf for leaf in leaves(self.optimizer) if leaf.built and window):
+                saving.guard_sums(leaf, self.require_whole)
+
     def _claim_crossings(self, route: Route, reduces: bool, has_weight: bool) -> None:
         """A plain tape had to assume how this hook weights the ranks."""
         if not (self._crossings.take() and reduces and route.sample_weights):
@@ -269,6 +286,7 @@ class Hook:
             processes.watch_if_reduced_by_hand(shared, horovod_style)
         if processes:
             processes.drift_check.optimizers.add(self.optimizer)
+            self._guard_saves()
         self._claim_crossings(route, any(pending), weight is not None)
         weighed = weighing(route, reduce.options.op, weight) if any(pending) else Weighing(None)
         if self.options.scale_local_gradients and not skip:

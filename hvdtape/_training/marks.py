@@ -43,6 +43,15 @@ def span_of(gradient: Gradient) -> Span | None:
     return getattr(gradient, "hvdtape_span", None)
 
 
+def note_trained_locally(variable: Variable, is_local: bool) -> None:
+    vars(unwrap(variable))["hvdtape_is_local"] = is_local
+
+
+def is_trained_locally(variable: Variable) -> bool:
+    """Whether the last tape that gave its gradient left that on this rank."""
+    return bool(vars(unwrap(variable)).get("hvdtape_is_local"))
+
+
 def expect_reduced(variables: Iterable[Variable]) -> None:
     """A changed copy of a gradient has no mark, so its variable keeps one until the update."""
     for variable in variables:

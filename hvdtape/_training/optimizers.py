@@ -20,6 +20,13 @@ def has_own_apply(optimizer: keras.Optimizer) -> bool:
     return is_replaced or not all(name.startswith(("keras.", "hvdtape.")) for name in modules)
 
 
+def build(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> None:
+    """As its first `apply` would. A state tree finds the variables by the paths that this gives."""
+    with keras.name_scope(optimizer.name, caller=optimizer):
+        optimizer.build(list(variables))
+    optimizer.built = True
+
+
 def scales_loss(optimizer: keras.Optimizer) -> bool:
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
 
@@ -38,11 +45,20 @@ def scale_gradients(
     return [g if is_overwritten(v) else scale(g, factor) for g, v in pairs]
 
 
+def own_variables(owner: keras.Optimizer | keras.Layer) -> list[Variable]:
+    """With sharded state these are this rank's parts, whereas `variables` stand for the whole."""
+    inner = leaves(owner) if isinstance(owner, keras.Optimizer) else []
+    sharded = [leaf for leaf in inner if "hvdtape_parts" in vars(leaf)]
+    wholes = {id(variable) for leaf in sharded for variable in leaf.variables}
+    plain = [variable for variable in owner.variables if id(variable) not in wholes]
+    return [*plain, *(part for leaf in sharded for part in vars(leaf)["hvdtape_parts"])]
+
+
 def slots_of(optimizer: keras.Optimizer, variables: Iterable[Variable]) -> list[Variable]:
     """The state that an optimizer keeps for these variables, such as their momentum."""
     wanted = set(map(identity, variables))
     owners = [(leaf, owners_of(leaf)) for leaf in leaves(optimizer) if wanted]
-    return [v for leaf, found in owners for v in leaf.variables if found.get(id(v)) in wanted]
+    return [v for leaf, found in owners for v in own_variables(leaf) if found.get(id(v)) in wanted]
 
 
 def owners_of(leaf: keras.Optimizer) -> dict[int, int]:

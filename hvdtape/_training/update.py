@@ -14,7 +14,7 @@ from hvdtape._base.types import Gradient, Variable
 from hvdtape._base.variables import unwrap
 from hvdtape._codecs.state import follow_loss_scale, newest_states
 from hvdtape._engines.strategy import once_per_process
-from hvdtape._training.optimizers import scales_loss
+from hvdtape._training.optimizers import build, scales_loss
 
 # Keras halves the scale at every overflow. At zero, the next good step would write NaN.
 _MIN_LOSS_SCALE = 2.0**-14
@@ -45,9 +45,8 @@ class Update:
             _refuse_wrapper(optimizer)
             self._checked = True
         if not optimizer.built:
-            with tf.init_scope(), keras.name_scope(optimizer.name):
-                optimizer.build(variables)
-            optimizer.built = True
+            with tf.init_scope():
+                build(optimizer, variables)
         for leaf in leaves(optimizer):
             compat.disable_replica_sum(leaf)
 

@@ -2,8 +2,8 @@
 
 XLA orders ops by their data alone, and uses a variable's memory for anything once it has read the
 value. So a program that failed in a collective would leave garbage in variables. To prevent that,
-the last call gets as inputs the old values of all that the step writes. A step that fails there
-or earlier then changes nothing.
+the last call gets as inputs the old values of all that the step writes, and the results that are
+computed from those. XLA may still copy a value and reuse its memory, as it does for counters.
 """
 
 import itertools
@@ -66,6 +66,7 @@ class OneProgram(NamedTuple):
             for writer in writers:
                 nodes[writer.name].input.append(f"^{read.name}")
         holder = self._holder()
+        old_values |= self._early_results(definition, holder)
         for index, op in enumerate(self.native):
             more: dict[str, Value] = dict(old_values) if op is holder else {}
             if index:  # Each takes the token of the one before, whatever its process set.
@@ -75,6 +76,21 @@ class OneProgram(NamedTuple):
                 more[nodes[following.name].input[_FIRST_TENSOR]] = following.inputs[_FIRST_TENSOR]
             _make_custom_call(nodes[op.name], op, more)
         return definition
+
+    def _early_results(self, definition: "FunctionDef", holder: tf.Operation) -> dict[str, Value]:
+        """Such as the loss. Unless that precedes the update, XLA copies the weights for it."""
+        later = {holder}
+        for op in self.whole.graph.get_operations():
+            if not later.isdisjoint([*(tensor.op for tensor in op.inputs), *op.control_inputs]):
+                later.add(op)
+        nodes = {node.name: node for node in definition.node_def}
+        sources = {output.op.name: output.op.inputs[0] for output in self.whole.graph.outputs}
+        return {
+            nodes[name].input[0]: tensor
+            for name, tensor in sources.items()
+            if tensor.op not in later and tensor.shape.is_fully_defined()
+            if tensor.dtype in ELEMENT_TYPES
+        }
 
     def _holder(self) -> tf.Operation:
         """The last call's first reduction, so that updates can free gradients during the others.

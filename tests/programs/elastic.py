@@ -15,7 +15,7 @@ import hvdtape as hvd
 from hvdtape._communicator import gpus, locality
 from hvdtape._engines.horovod import HorovodEngine
 from hvdtape._job import current
-from hvdtape._state.backup_files import BackupFiles
+from hvdtape._keras.backups.files import BackupFiles
 from tests.elastic import BATCH, build, data, flat
 from tests.gpu import stand_in
 from tests.records import parse
@@ -87,14 +87,12 @@ average_of_ranks = tf.function(lambda: hvd.allreduce(hvd.rank() + 1.0))
 matrix, codec = tf.Variable(tf.zeros([16, 16])), hvd.Compression.powersgd(1, start_step=2)
 
 
-def die_publishing(files):
-    name = "latest.weights.h5"
-    Path(files.folder, "written", name).replace(Path(files.folder, name))
+def die_publishing(*_, **__):
     signal.raise_signal(signal.SIGKILL)
 
 
 if is_first and arguments.rank_0_dies_publishing:
-    BackupFiles._publish = die_publishing
+    BackupFiles._remove_all = die_publishing
 
 
 def as_when_nccl_is_aborted(total):

@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from mpi4py import MPI  # noqa: F401  If Horovod started MPI, it would end it for good.
 
 import hvdtape as hvd
 from tests.models import Scalar, assert_close, compiled

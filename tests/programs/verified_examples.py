@@ -14,7 +14,7 @@ EXAMPLES = [  # Each with that line's start, and the arguments for `verify`.
     ("elastic_fit", "@hvd.elastic.run", "model, *hvd.shard(task.load()[0])"),
     ("language_model", "hvd.distribute(model).fit(", "hvd.distribute(model), data"),
     ("language_model", "hvd.verify(", "gradients_of, data"),
-    ("custom_loop", "for epoch in", "train_step, *hvd.shard((images, labels))"),
+    ("custom_loop", "scratch = ", "train_step, *hvd.shard((images, labels))"),
     ("sharded_embeddings", "losses = [", "train_step, batches[0], worth[batches[0, :, 0]]"),
     ("combined", "for epoch in", "train_step, dataset"),
 ]

@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._job import current
 
 hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)), process_sets="dynamic")
 assert hvd.size() == int(os.environ["TEST_RANKS"])
@@ -23,6 +24,13 @@ tf.config.set_logical_device_configuration(
 tf.config.experimental.enable_tensor_float_32_execution(False)  # The tests compare to 1e-6.
 gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
 gc.set_threshold(50_000)  # A trace makes many objects, and frees few.
+
+
+@pytest.fixture(autouse=True)
+def checks_as_at_the_start():
+    """`verify=False` holds until the next `distribute`, which may be another test's."""
+    if ranks := current.job().communicator:
+        ranks.shard_log.verify = None
 
 
 @pytest.fixture(params=["eager", "graph"])

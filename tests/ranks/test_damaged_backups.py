@@ -10,8 +10,9 @@ from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
 import hvdtape as hvd
-from hvdtape._state.backup_files import BackupFiles
-from tests.damage import DAMAGES, FILES, contents
+from hvdtape._keras.backups.files import BackupFiles
+from hvdtape._keras.backups.storage import Folder
+from tests.damage import DAMAGES, FILES, contents, newest
 from tests.models import KERAS, assert_close, compiled, dense, mlp, regression
 from tests.ranks.moments import At, Counting, Crash, InValidation, crash, terminate
 from tests.ranks.world import RANK, logged, many_draws, slow, updates_of
@@ -102,16 +103,17 @@ def test_any_run_ends_as_the_unbroken_one_or_is_refused_with_the_files_name(exam
             expected, expected_logs = train(job, other)
             with pytest.raises((Crash, SystemExit)):
                 train(job, folder, fault)
-            has_backup = hvd.broadcast_object((folder / name).exists())
+            has_backup = hvd.broadcast_object(newest(folder) is not None)
+            has_another = hvd.broadcast_object(len(list(folder.glob("*.json"))) > 1)
+            named = hvd.broadcast_object(has_backup and RANK == 0 and newest(folder).stem)
             if has_backup and damage and RANK == 0:
-                DAMAGES[damage](folder / name, other / name)
+                DAMAGES[damage](newest(folder, name), newest(other, name))
             before = contents(folder)
-            has_another = hvd.broadcast_object((folder / f"{name}.bkp").exists())
             try:
                 found, logs = train(job, folder, seed=5 * has_backup)
             except OSError as error:
                 assert (bool(damage), has_another) == (True, False), error
-                assert name in str(error)
+                assert named in str(error)
                 assert contents(folder) == before
             else:
                 assert_close(found, expected, 1e-3)
@@ -129,9 +131,10 @@ def fit(*callbacks, epochs=2, seed=0):
 def test_with_no_weights_every_rank_raises_and_nothing_is_touched(tmp_path):
     log = tmp_path / "log.csv"
     fit(backup_in(tmp_path, delete_checkpoint=False), stock.CSVLogger(log))
-    (tmp_path / "latest.weights.h5").unlink(missing_ok=True)
+    if RANK == 0:
+        newest(tmp_path, "weights.h5").unlink()
     before = contents(tmp_path)
-    with pytest.raises(OSError, match=r"latest\.weights\.h5 is missing.*Put back a good copy"):
+    with pytest.raises(OSError, match=r"weights\.h5 is missing.*Put back a good copy"):
         fit(backup_in(tmp_path), stock.CSVLogger(log), epochs=3)
     assert contents(tmp_path) == before
 
@@ -139,12 +142,12 @@ def test_with_no_weights_every_rank_raises_and_nothing_is_touched(tmp_path):
 def test_a_double_checkpoint_falls_back_with_a_warning(tmp_path):
     fit(backup_in(tmp_path, double=True, delete_checkpoint=False))
     if RANK == 0:
-        DAMAGES["zeroed"](tmp_path / "latest.weights.h5", None)
+        DAMAGES["zeroed"](newest(tmp_path, "weights.h5"), None)
     with logged() as messages:
         resumed = fit(backup_in(tmp_path, double=True), epochs=3, seed=5)
     assert resumed.history.epoch == [1, 2]
     assert_close(resumed.get_weights(), fit(epochs=3).get_weights())
-    assert ["latest.weights.h5 does not match" in m for m in messages] == [True] * (RANK == 0)
+    assert ["weights.h5 does not match" in m for m in messages] == [True] * (RANK == 0)
 
 
 def test_a_backup_of_another_model_is_refused_on_every_rank(tmp_path):
@@ -162,13 +165,13 @@ def test_a_folder_that_cannot_be_written_is_reported_before_the_first_step(tmp_p
 
 @pytest.mark.parametrize("epochs", [1, 50])
 def test_a_full_disk_ends_the_job_on_every_rank(tmp_path, monkeypatch, epochs):
-    make_empty = BackupFiles._make_empty
+    def on_a_full_disk(folder, name, mode):
+        return (
+            Path("/dev/full").open("wb") if name.endswith(".h5") else stock_open(folder, name, mode)
+        )
 
-    def on_a_full_disk(files, name):
-        make_empty(files, name)
-        (tmp_path / name / "latest.weights.h5").symlink_to("/dev/full")
-
-    monkeypatch.setattr(BackupFiles, "_make_empty", on_a_full_disk)
+    stock_open = Folder._open
+    monkeypatch.setattr(Folder, "_open", on_a_full_disk)
     with pytest.raises(OSError, match="The disk is full"):
         fit(backup_in(tmp_path), At(crash, 2), epochs=epochs)
 

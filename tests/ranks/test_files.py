@@ -190,3 +190,16 @@ def test_each_rank_writes_its_own_profile(shared_folder):
     folders = [f"rank{RANK}"] if RANK else ["train", "plugins"]
     assert any(list(shared_folder.glob(f"{name}/**/*.xplane.pb")) for name in folders)
     hvd.barrier()
+
+
+def test_paths_may_be_a_tensor_or_lie_in_a_folder_with_brackets(shared_folder):
+    folder = shared_folder / "run[1]"
+    folder.mkdir(exist_ok=True)
+    hvd.broadcast_object(RANK or records.write(folder, [3, 4]))
+    paths = tf.constant(sorted(map(str, folder.iterdir())))
+    for given in (paths, list(paths), f"{folder}/*"):
+        assert hvd.allreduce(len(list(hvd.shard_files(given))), hvd.Sum) == 7
+    for given, cause in ((folder, "That is a folder"), (f"{shared_folder}/a[1]*", "the bracket")):
+        with pytest.raises(FileNotFoundError, match=cause):
+            hvd.shard_files(given)
+    hvd.barrier()

@@ -274,7 +274,7 @@ def test_logging_adds_no_collective_to_a_step():
 
     def collectives(run, steps):
         before = hvd.stats().collectives
-        run(batches(*regression(steps), size=1), verbose=0)
+        run(batches(*regression(steps, RANK), size=1), verbose=0)
         return hvd.stats().collectives - before
 
     for run, per_step in ((model.fit, 1), (model.evaluate, 0)):  # The gradients carry the counts.

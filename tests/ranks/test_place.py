@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._data import feed
+from hvdtape._data import feed, lineage
 from tests import records
 from tests.models import KERAS, Rows, Scalar, compiled
 from tests.ranks.moments import Crash
@@ -308,16 +308,39 @@ def test_every_sample_is_counted_over_files_shuffles_stops_and_ranks(job, seed, 
 
 
 @several_ranks
-def test_other_data_in_its_order_repeats_less_than_a_combined_batch(job):
+@pytest.mark.parametrize("source", ["by rows", slow("by batches")])
+def test_other_data_in_its_order_goes_on_within_a_batch(job, source):
     def make(tools):
-        return tools.range().batch(tools.batch)
+        whole = Dataset.range(SAMPLES).shuffle(9, seed=1)
+        if source == "by rows":
+            return tools.shard(whole).batch(tools.batch)
+        return tools.shard(whole.batch(tools.batch))
 
     with logged() as messages:
-        first, second = flat(job(make, 3, 1, 3, epochs=1)), flat(job(make, epochs=1))
-    assert first == list(range(9))
-    assert sorted(second) == list(range(9 - 9 % (2 * SIZE), SAMPLES))
-    said = any(f"repeats {9 % (2 * SIZE)} samples" in message for message in messages)
-    assert said == (RANK == 0)
+        legs = [(3, 1, 3), (0, SIZE, 2), (2, SIZE, 2), (1, SIZE, 5), (10**6, 1, 7)]
+        seen = flat(step for leg in legs for step in job(make, *leg, epochs=1))
+    assert sorted(seen) == list(range(SAMPLES))
+    assert not messages
+
+
+def test_a_resume_that_would_repeat_samples_is_refused_by_default(job):
+    def make(tools):
+        return tools.range().batch(tools.batch).shuffle(9, seed=1)
+
+    job(make, 2, batch=3, epochs=1)
+    model = hvd.distribute(compiled(Scalar()))
+    data = make(Tools(hvd.shard, None, None, 5)).map(lambda x: (tf.cast(x, tf.float32),) * 2)
+    with pytest.raises(ValueError, match=f"cannot be resumed exactly.*repeats {6 * SIZE} samples"):
+        model.fit(data, callbacks=[keras.callbacks.BackupAndRestore(str(job.folder))], verbose=0)
+    assert list(job.folder.glob("*.json"))
+
+
+@several_ranks
+def test_without_the_checks_an_iterator_has_the_form_of_a_plain_shard():
+    """Backups of format 3 hold such iterators."""
+    hvd.distribute(compiled(Scalar()), verify=False)
+    whole = Dataset.range(SAMPLES)
+    assert lineage.form(hvd.shard(whole)) == lineage.form(whole.shard(SIZE, RANK))
 
 
 def test_a_changed_batch_size_is_noticed_although_the_length_is_unknown(job):
@@ -326,9 +349,9 @@ def test_a_changed_batch_size_is_noticed_although_the_length_is_unknown(job):
 
     job(make, 2, batch=3, epochs=1)
     with logged() as messages:
-        assert sorted(flat(job(make, batch=6, epochs=1))) == list(range(SAMPLES))
+        assert len(set(flat(job(make, batch=6, epochs=1)))) == SAMPLES - 6 * (SIZE == 1)
     said = any(f"starts again, and repeats {6 * SIZE} samples" in message for message in messages)
-    assert said == (RANK == 0)
+    assert said == (RANK == 0 and SIZE > 1)
 
 
 @several_ranks

@@ -1,5 +1,6 @@
 """A run that is stopped and resumed from its backup ends as the unbroken run does."""
 
+import contextlib
 import gc
 import json
 import shutil
@@ -10,8 +11,8 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._state.backup_format import sealed
 from tests import jobs, released_backups
+from tests.damage import record_of
 from tests.models import (
     KERAS,
     assert_close,
@@ -23,7 +24,7 @@ from tests.models import (
     with_step,
 )
 from tests.ranks.moments import At, Counting, Crash, InValidation, Signalling, crash, terminate
-from tests.ranks.world import RANK, SIZE, logged, slow, updates_of
+from tests.ranks.world import RANK, SIZE, slow, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock = keras.callbacks
@@ -78,7 +79,7 @@ def test_resuming_ends_with_the_weights_of_an_unbroken_run(
         train(backup(), fault)
     gc.collect()  # The error's frames hold a tf.data iterator, which is slow to free once old.
     if error is SystemExit and RANK == 0:
-        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        metadata = record_of(tmp_path / "backup")
         assert (metadata["epoch"], metadata["batch"]) == ((1, 2) if fault.moment[1] else (3, 0))
     assert_same_weights(train(backup(), seed=5), train())
     assert not (tmp_path / "backup").exists()
@@ -106,24 +107,17 @@ def test_a_shuffled_epoch_resumes_in_its_order(tmp_path, kind):
     assert_same_weights(resumed, train(backup) if (SIZE, kind) == (1, "arrays") else train())
 
 
-def test_an_older_backup_on_another_number_of_ranks_starts_its_epoch_again(tmp_path):
-    def train(*callbacks):
-        model = hvd.distribute(compiled(mlp(), run_eagerly=True))
-        model.fit(*regression(6, RANK), callbacks=[backup, *callbacks], **QUIET)
-        return model
-
-    backup = stock.BackupAndRestore(str(tmp_path), save_freq=1)
-    with pytest.raises(Crash):
-        train(At(crash, 0, 2))
-    gc.collect()
-    if RANK == 0:
-        file = tmp_path / "training_metadata.json"
-        metadata = json.loads(file.read_text())
-        assert (metadata["batch"], metadata["ranks"]) == (2, SIZE)
-        file.write_text(json.dumps(sealed(metadata | {"ranks": SIZE + 1, "data": None})))
-    with logged() as messages:
-        assert updates_of(train().optimizer) == 2 + 3
-    assert any("epoch 1 starts again" in message for message in messages) == (RANK == 0)
+@pytest.mark.parametrize("verify", [True, False])
+def test_an_older_backup_with_another_number_of_steps_is_refused_or_starts_again(tmp_path, verify):
+    model = hvd.distribute(compiled(mlp(), run_eagerly=True), verify=verify)
+    model.save_weights(tmp_path / "latest.weights.h5")
+    np.savez(tmp_path / "hvdtape_state.npz")
+    record = {"hvdtape_format": 2, "epoch": 0, "batch": 2, "ranks": SIZE, "steps": 7}
+    (tmp_path / "training_metadata.json").write_text(json.dumps(record))
+    refusal = pytest.raises(ValueError, match="epoch 1 starts again")
+    with refusal if verify else contextlib.nullcontext():
+        model.fit(*regression(6, RANK), callbacks=[stock.BackupAndRestore(str(tmp_path))], **QUIET)
+    assert updates_of(model.optimizer) == (0 if verify else 3)
 
 
 def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):
@@ -138,7 +132,7 @@ def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):
         train(terminate, backup)
     gc.collect()
     if RANK == 0:
-        metadata = json.loads((tmp_path / "backup" / "training_metadata.json").read_text())
+        metadata = record_of(tmp_path / "backup")
         assert metadata["batch"] == 2 + (SIZE > 1)
     assert_same_weights(train(id, backup), train(id))
 
@@ -222,6 +216,7 @@ def test_what_keras_weights_file_loses_is_kept(tmp_path, layer):
     def train(callbacks, seed):
         keras.utils.set_random_seed(seed)
         model = eager(mlp(seed, middle=layer()), keras.optimizers.SGD(0.1, 0.9))
+        hvd.distribute(model, verify=layer is not Remembering)
         model.fit(*regression(4, RANK), epochs=2, callbacks=callbacks, **QUIET)
         return model
 
@@ -322,7 +317,7 @@ def test_local_variables_that_only_a_tape_names_resume_with_their_window(tmp_pat
 
 
 @pytest.mark.skipif(SIZE != 2, reason="two ranks wrote these")
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_stored_backup_of_two_ranks_resumes(tmp_path, version):
     shutil.copytree(jobs.ROOT / "tests" / "backups" / f"format_{version}", tmp_path / "backup")
     backup = stock.BackupAndRestore(str(tmp_path / "backup"))

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._training.optimizers import own_variables
 from hvdtape._training.sharded import plan
 from tests.models import (
     assert_close,
@@ -174,7 +175,7 @@ def test_a_step_sends_the_bytes_of_an_allreduce_and_a_rank_holds_its_share():
     optimizer.apply([tf.ones_like(variable) for variable in variables], variables)
     ring = 2 * (SIZE - 1) / SIZE * 4 * 93_007
     assert hvd.stats().bytes_sent - before == pytest.approx(ring, rel=0.1)
-    assert sum(np.prod(v.shape) for v in optimizer.variables) <= 1.1 * 2 * 93_007 / SIZE
+    assert sum(np.prod(v.shape) for v in own_variables(optimizer)) <= 1.1 * 2 * 93_007 / SIZE
 
 
 @pytest.mark.many_ranks
@@ -285,10 +286,10 @@ def test_under_xla_the_step_is_one_program_and_a_mismatch_changes_nothing():
     gradients = local_gradients(RANK, 0)
     step(gradients)
     assert programs_and_the_rest(step, gradients) == (1, [])
-    before = [variable.numpy().copy() for variable in (*variables, *optimizer.variables)]
+    before = [variable.numpy().copy() for variable in (*variables, *own_variables(optimizer))]
     with mismatch("Ranks disagree"):
         hvd.barrier() if LAST else step(gradients)
-    assert_close([*variables, *optimizer.variables], before, 0)
+    assert_close([*variables, *own_variables(optimizer)], before, 0)
 
 
 @several_ranks

@@ -272,6 +272,37 @@ def test_a_gather_for_which_no_replica_has_a_row(strategy):
     assert strategy.experimental_local_results(gather())[0].shape == (0, 2)
 
 
+@pytest.mark.parametrize("collective", [hvd.allgather, hvd.broadcast])
+def test_gradients_come_back_from_every_replica(strategy, collective):
+    def step():
+        with tf.GradientTape() as tape:
+            tape.watch(rows := tf.ones([1]))
+            target = collective(rows) * own()
+        return tape.gradient(target, rows)
+
+    first = strategy.experimental_local_results(stepper(strategy, step)())[0]
+    has_sent = collective is hvd.allgather or RANK == WORKER == 0
+    assert_close(first, [has_sent * replicas(strategy) ** 2])
+
+
+@pytest.mark.slow
+def test_a_loop_resumes(strategy, tmp_path):
+    def train(folder, stop=None):
+        w, optimizer = setup(strategy, keras_options={"momentum": 0.5}, backward_passes_per_step=2)
+        step = stepper(strategy, lambda x: optimizer.apply([tf.reduce_sum(x) * own()], [w]))
+        data = tf.data.Dataset.range(8 * RANK, 8 * RANK + 24, output_type=tf.float32).batch(8)
+        backup = hvd.Backup(tmp_path / folder, w, optimizer, every=1)
+        for epoch in backup.epochs(2):
+            for x in backup.batches(strategy.experimental_distribute_dataset(data)):
+                1 / (epoch != stop)
+                step(x)
+        return w.numpy()
+
+    with pytest.raises(ZeroDivisionError):
+        train("broken", stop=1)
+    assert_close(train("broken"), train("unbroken"))
+
+
 def test_a_given_weight_and_a_metrics_result(strategy):
     w, optimizer = setup(strategy)
     with strategy.scope():
@@ -329,7 +360,9 @@ def test_one_process_writes_and_all_resume(strategy, tmp_path):
     def train(epochs, *callbacks):
         with strategy.scope():
             model = hvd.distribute(compiled(mlp(), keras.optimizers.SGD(0.1, 0.9)))
-        model.fit(batches(*regression(16), size=8), epochs=epochs, callbacks=callbacks, **QUIET)
+        model.fit(
+            batches(*regression(16, RANK), size=8), epochs=epochs, callbacks=callbacks, **QUIET
+        )
         return model
 
     def backup():
@@ -346,7 +379,7 @@ def test_an_epoch_resumes_with_its_window_and_each_replicas_metrics(strategy, tm
         with strategy.scope():
             model = compiled(mlp(), keras.optimizers.SGD(0.1, 0.9), metrics=["mae"])
             hvd.distribute(model, backward_passes_per_step=2)
-        history = model.fit(batches(*regression(48), size=8), callbacks=callbacks, **QUIET)
+        history = model.fit(batches(*regression(48, RANK), size=8), callbacks=callbacks, **QUIET)
         return history.history, model.get_weights()
 
     backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"), save_freq=3)

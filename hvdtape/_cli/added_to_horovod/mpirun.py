@@ -11,6 +11,8 @@ from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_FOR_CTRL_C = 5
+_ONLY_TO_RANKS = {f"{p}_MCA_odls_base_signal_direct_children_only": "1" for p in ("OMPI", "PRTE")}
+"""Or a signal would go to each rank's process group, and end its data loader's workers."""
 
 
 def run(command: str, environment: Mapping[str, str], passes_sigterm_on: bool) -> NoReturn:
@@ -21,7 +23,7 @@ def run(command: str, environment: Mapping[str, str], passes_sigterm_on: bool) -
     prctl, arguments = ctypes.CDLL(None).prctl, command.removeprefix("mpirun")
     mpirun = subprocess.Popen(
         ["/bin/sh", "-c", f"exec mpirun -x HOROVOD_SIGUSR2_IS_SIGTERM=1 {arguments}"],
-        env=environment,
+        env={**_ONLY_TO_RANKS, **environment},
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # If this process is killed.
     )
 

@@ -10,7 +10,9 @@ from hvdtape._base.types import Json, Nest
 from hvdtape._keras.callbacks.profile import RankProfile
 from hvdtape._keras.fit.state import ModelState
 
-_WRITERS = ("ModelCheckpoint", "CSVLogger", "TensorBoard", "ProgbarLogger", "RemoteMonitor")
+Callbacks = list[keras.callbacks.Callback]
+_CHECKPOINTS = [n for n in ("ModelCheckpoint", "OrbaxCheckpoint") if hasattr(keras.callbacks, n)]
+_WRITERS = (*_CHECKPOINTS, "CSVLogger", "TensorBoard", "ProgbarLogger", "RemoteMonitor")
 _BATCH_HOOKS = ("on_batch_{}", "on_train_batch_{}")
 
 
@@ -46,6 +48,7 @@ class JobCallbacks:
                 "types": [type(callback).__name__ for callback in self._given],
                 "changers": [type(c).__name__ for c in self._given if _may_change_variables(c)],
                 "writers": [_writer_kind(callback) for callback in self._given],
+                "paths": [_path(c) for c in self._given if checkpoint_kind(c)],
                 "backup": backup and BackupSettings.of(backup),
                 "reads_train_batches": any(_reads_batches(c, *_BATCH_HOOKS) for c in self._given),
                 "reads_test_batches": any(
@@ -68,9 +71,21 @@ class JobCallbacks:
     def first_with(self, fact: str) -> int | None:
         return next((rank for rank, note in enumerate(self.notes) if note[fact]), None)
 
-    def callbacks(self) -> list[keras.callbacks.Callback]:
+    def is_first_with(self, writer: str) -> bool:
+        return not any(writer in note["writers"] for note in self.notes[: self._rank])
+
+    @property
+    def has_own_paths(self) -> bool:
+        """Whether every rank has as many checkpoint callbacks, and no two share a path."""
+        paths = [path for note in self.notes for path in set(note["paths"])]
+        return len({len(note["paths"]) for note in self.notes}) == 1 and len(set(paths)) == len(
+            paths
+        )
+
+    def callbacks(self) -> Callbacks:
         """Those given here, less each writer that an earlier rank has too."""
-        taken = {kind for note in self.notes[: self._rank] for kind in note["writers"] if kind}
+        droppable = set(_WRITERS).difference(_CHECKPOINTS if self.has_own_paths else ())
+        taken = {kind for kind in droppable if not self.is_first_with(kind)}
         own = [
             callback
             for callback in self._given
@@ -79,6 +94,14 @@ class JobCallbacks:
         ]
         boards = [c for c in self._given if _writer_kind(c) == "TensorBoard" and c not in own]
         return own + [found for c in boards if (found := RankProfile(c, self._rank)).first]
+
+
+def checkpoint_kind(callback: keras.callbacks.Callback) -> str | None:
+    return kind if (kind := _writer_kind(callback)) in _CHECKPOINTS else None
+
+
+def _path(checkpoint: keras.callbacks.Callback) -> str:
+    return str(getattr(checkpoint, "filepath", None) or checkpoint.directory)
 
 
 def _writer_kind(callback: keras.callbacks.Callback) -> str | None:
@@ -100,7 +123,7 @@ def _overrides(callback: keras.callbacks.Callback, hook: str) -> bool:
 def _reads_batches(callback: keras.callbacks.Callback, *hooks: str) -> bool:
     """Whether it needs the whole job's logs after each batch, which costs a message."""
     kind = type(callback)
-    if kind is keras.callbacks.ModelCheckpoint:
+    if checkpoint_kind(callback) == kind.__name__:
         return callback.save_freq != "epoch" and hooks == _BATCH_HOOKS
     if kind is keras.callbacks.TensorBoard:
         return callback.update_freq != "epoch"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import keras
 
 from hvdtape._base import compat
-from hvdtape._base.types import Nest
+from hvdtape._base.types import Keyword, Nest
 from hvdtape._keras.fit.state import ModelState
 from hvdtape._state.inventory import Entry, Placement, Stateful
 from hvdtape._state.packing import copy_of
@@ -31,12 +31,16 @@ def callback_entries(state: ModelState, callbacks: Callbacks) -> list[Entry]:
     stock = state.exchange("the callbacks that keep state", list(holders))
     everywhere = set(holders).intersection(*stock)
     for callback in callbacks:
-        if any(hasattr(callback, method) for method in _METHODS):
-            add(type(callback).__name__, _UsersOwn(callback))
+        if keeps_state(callback):
+            add(type(callback).__name__, UsersState(callback))
     return [
         Entry(key, Placement.REPLICATED if key in everywhere else Placement.PER_RANK, holder)
         for key, holder in holders.items()
     ]
+
+
+def keeps_state(holder: object) -> bool:
+    return any(hasattr(holder, method) for method in _METHODS)
 
 
 class _Attributes:
@@ -52,14 +56,14 @@ class _Attributes:
         self._attributes.update(state)
 
 
-class _UsersOwn:
-    def __init__(self, callback: keras.callbacks.Callback) -> None:
-        self._callback, self._name = callback, type(callback).__name__
-        if not all(hasattr(callback, method) for method in _METHODS):
+class UsersState:
+    def __init__(self, holder: Keyword) -> None:
+        self._holder, self._name = holder, type(holder).__name__
+        if not all(hasattr(holder, method) for method in _METHODS):
             raise TypeError(f"{self._name} has only one of {' and '.join(_METHODS)}. Give it both.")
 
     def get_training_state(self) -> Nest:
-        state = self._callback.get_training_state()
+        state = self._holder.get_training_state()
         try:
             return copy_of(state)
         except TypeError as error:
@@ -69,4 +73,4 @@ class _UsersOwn:
             ) from None
 
     def set_training_state(self, state: Nest) -> None:
-        self._callback.set_training_state(copy_of(state))
+        self._holder.set_training_state(copy_of(state))

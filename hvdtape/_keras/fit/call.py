@@ -10,13 +10,15 @@ import keras
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._data.records import reading_together
 from hvdtape._keras.callbacks.agreement import Agreement
+from hvdtape._keras.callbacks.checkpoints import Checkpoints, choose_writers, require_own_paths
 from hvdtape._keras.callbacks.selection import JobCallbacks
-from hvdtape._keras.callbacks.sharded import Checkpoints, swap_together
 from hvdtape._keras.callbacks.states import callback_entries
+from hvdtape._keras.callbacks.swap import swap_together
 from hvdtape._keras.fit.epochs import EpochIterator, Epochs
 from hvdtape._keras.fit.split import joint_split
 from hvdtape._keras.fit.trainer import Scope, Trainer
 from hvdtape._state.inventory import Entry, Inventory
+from hvdtape._training.accumulate import keras_steps
 
 
 class FitCall:
@@ -63,12 +65,15 @@ class FitCall:
         agreement = Agreement(self.state, is_one_sided and job.any("changers"), all_validate)
         callbacks, checkpoints = self.callbacks, None
         swap_together(self.state, job, callbacks, self.cleanup)
-        if self.state.shardings and any("ModelCheckpoint" in n["writers"] for n in job.notes):
+        accumulates = any(keras_steps(hook.optimizer) > 1 for hook in self.state.hooks)
+        if job.any("paths") and (self.state.shardings or (accumulates and self.state.processes)):
             checkpoints = Checkpoints(self.state, job)
             callbacks = checkpoints.surround(callbacks, self.cleanup)
+        choose_writers(self.state, job, self.callbacks, self.cleanup)
         after_batches = [checkpoints] if checkpoints and job.any("reads_train_batches") else []
 
         def after_steps() -> None:
+            require_own_paths(self.state, job)
             for found in after_batches:
                 found.meet()
             agreement.after_steps()

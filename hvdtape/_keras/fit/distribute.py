@@ -13,9 +13,9 @@ from hvdtape._base.numbers import switch
 from hvdtape._base.types import Keyword, Nest
 from hvdtape._data.records import reading_together
 from hvdtape._job import current
-from hvdtape._keras.callbacks.backup import Backup
+from hvdtape._keras.backups.callback import BackupCallback
 from hvdtape._keras.callbacks.selection import JobCallbacks
-from hvdtape._keras.callbacks.sharded import swap_together
+from hvdtape._keras.callbacks.swap import swap_together
 from hvdtape._keras.fit.call import FitCall, supervisor
 from hvdtape._keras.fit.interception import intercepting
 from hvdtape._keras.fit.state import ModelState
@@ -126,8 +126,8 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
             return supervise(call)
         if call.keeper is None:
             return call.run([])
-        backup = Backup(call)
-        backup.handle_sigterm()
+        backup = BackupCallback(call)
+        call.cleanup.enter_context(backup.keeper.handling_sigterm())
         return call.run([backup])
 
 

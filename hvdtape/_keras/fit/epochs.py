@@ -13,11 +13,10 @@ from hvdtape._base.types import Json, Nest
 from hvdtape._data.array_source import ArraySource, WholeArraySource
 from hvdtape._data.batches import sample_count
 from hvdtape._data.check import SameData
+from hvdtape._data.choice import source_of
 from hvdtape._data.feed import Feed, Reader
-from hvdtape._data.file_source import FileSource
-from hvdtape._data.parts import is_grain, is_part_of_batches
-from hvdtape._data.records import Records
-from hvdtape._data.source import DatasetSource, Place, Ranks, Source
+from hvdtape._data.parts import is_part_of_batches
+from hvdtape._data.source import Place, Ranks, Source
 from hvdtape._engines.strategy import worker_count
 from hvdtape._keras.fit.batches import Batch
 from hvdtape._keras.fit.state import ModelState
@@ -136,10 +135,9 @@ class Epochs:
         """Collective. Returns how many of the epoch's steps count as done."""
         stock, feed = self._stock(), self.feed
         assert stock
-        size, together = len(feed.place.batches), self._state.model.steps_per_execution
-        place = Place(**stored) if stored else Place(batches=[batch] * size)
+        place, together = Place(**stored or {}), self._state.model.steps_per_execution
         self._catch_up(stock, epoch - self._first_epoch, place.number)
-        if (found := feed.resume(place, state, together)) is None:
+        if (found := feed.resume(place, state, together, self._state.repeat_samples)) is None:
             return batch
         reader, passed_over = found
         self._set_length()
@@ -156,6 +154,8 @@ class Epochs:
         """Makes the iterators that Keras would have made, which brings seeds up to date."""
         if self._batches is None:
             return
+        if passes or epochs:
+            self.feed.source.fill_caches()
         if stock.steps_per_epoch:
             for _ in range(passes):
                 iter(self._batches)
@@ -203,16 +203,6 @@ def _source(
         return WholeArraySource(arrays, adapter.batch_size, shuffle != "batch", distribute)
     if arrays is not None and shuffle != "batch":
         return ArraySource(arrays, adapter.batch_size, bool(shuffle), ranks, distribute)
-    if isinstance(data, Records) and (data.files.rank, data.files.size) == ranks[:2]:
-        return FileSource(data, distribute)
-    if isinstance(data, tf.data.Dataset):
-        return DatasetSource(batches, data, ranks.size, is_saved)
-    specs = tf.nest.flatten(batches.element_spec)
-    if is_grain(data) and all(isinstance(spec, tf.TensorSpec) for spec in specs):
-        from hvdtape._data.grain_source import GrainSource
-
-        return GrainSource(data, batches.element_spec, ranks)
-    source = Source(batches)
-    is_part = is_part_of_batches(given) or ranks.size == 1
-    source.keeps_order_of_whole = is_part and not getattr(adapter, "shuffle", False)
+    source = source_of(given if data is None else data, batches, ranks, distribute, is_saved)
+    source.keeps_order_of_whole &= not getattr(adapter, "shuffle", False)
     return source

@@ -17,7 +17,7 @@ from hvdtape._base.types import Json, Keyword
 from hvdtape._keras.fit.call import FitCall
 from hvdtape._keras.fit.state import BuiltFor, ModelState
 from hvdtape._state.inventory import Entry, Inventory, Kind, Placement
-from hvdtape._state.snapshot import Snapshot, copy_to_host, only, restore
+from hvdtape._state.snapshot import Snapshot, copy_to_host, only
 
 _BUILT = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.WINDOW)
 ITERATOR = "data.iterator"
@@ -36,7 +36,7 @@ class Progress:
     is_stopped: bool = False
     logs: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     data: Json = None
-    """The fields of its `Place`. An older backup has none."""
+    """The fields of its `Place`."""
     ranks: int = 0
     built_for: BuiltFor = ()
     build_config: Json = None
@@ -68,8 +68,7 @@ class Resumption:
     def __init__(
         self, call: FitCall, progress: Progress, load: Callable[[Inventory], Snapshot]
     ) -> None:
-        """`load` is collective. It sets the root's variables, and returns the values that this
-        rank must set by itself: its own, and those of codecs and callbacks."""
+        """`load` is as for `ModelState.restore`."""
         self._call, self._state, self._progress, self._load = call, call.state, progress, load
         self._restored: set[tuple[str, Placement]] = set()
 
@@ -98,24 +97,13 @@ class Resumption:
             self._mute(callback, "Callback.on_train_batch_end", lambda: current.is_skipping)
 
     def restore(self, newer: Snapshot | None = None, broadcasts: bool = True) -> Snapshot:
-        state, newer = self._state, newer or {}
+        def load(inventory: Inventory) -> Snapshot:
+            own = self._load(inventory)
+            return own if self._progress.batch else only(own, *set(Kind) - {Kind.METRIC})
+
         self._make_variables()
-        inventory = self._call.inventory()
-        own = self._load(inventory)
-        own = own if self._progress.batch else only(own, *set(Kind) - {Kind.METRIC})
-        state.samples_since_averaging = 0
-        for hook in state.hooks:
-            if state.rank == state.root:
-                size = state.workers.size
-                hook.carry_window(self._progress.ranks or size, size)
-            elif hook.window:
-                hook.window.restart()  # The root's sums are all ranks' mean.
-        if newer:
-            restore(inventory, newer)
-        if broadcasts:
-            state.broadcast(training=True)
-        restore(inventory, {key: newer.get(key, value) for key, value in own.items()})
-        return own
+        inventory, ranks = self._call.inventory(), self._progress.ranks
+        return self._state.restore(inventory, load, ranks, newer, broadcasts)
 
     def _restore_before_step(self) -> None:
         """By now the step has made all its variables, and has named the local ones."""

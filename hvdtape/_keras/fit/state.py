@@ -1,7 +1,7 @@
 """What a model holds on each rank during `fit`, and when that is brought into agreement."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import keras
 import tensorflow as tf
@@ -9,12 +9,14 @@ import tensorflow as tf
 from hvdtape._base import compat
 from hvdtape._base.compat import leaves
 from hvdtape._base.layers import is_synchronized, note_as_known
+from hvdtape._base.log import logger
 from hvdtape._base.types import Json, Nest, Ranks, Variable
 from hvdtape._base.variables import VariableSet, identity, is_seed
 from hvdtape._collectives.variables import assign_from
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._communicator.processes import ProcessCommunicator
 from hvdtape._data.check import check_pipelines, require_one_order
+from hvdtape._job import current
 from hvdtape._keras.layers.aggregation import has_aggregation, layer_variables
 from hvdtape._public.batch_norm import synchronize_layers
 from hvdtape._reduction.route import Route
@@ -27,7 +29,9 @@ from hvdtape._state.preprocessing import (
     require_adapted_alike,
     require_same_state,
 )
+from hvdtape._state.snapshot import Snapshot, restore
 from hvdtape._training.hook import Hook, hook_of
+from hvdtape._training.optimizers import build
 from hvdtape._training.sharded.update import Sharding
 
 BuiltFor = Sequence[Sequence[int | None]]
@@ -68,12 +72,17 @@ class ModelState:
         return [hook for hook in map(hook_of, optimizers_of(self.model)) if hook]
 
     @property
+    def local_variables(self) -> VariableSet:
+        return VariableSet([*self.local, *(v for hook in self.hooks for v in hook.local_variables)])
+
+    @property
     def shardings(self) -> list[Sharding]:
         return [hook.sharding for hook in self.hooks if hook.sharding]
 
     @contextlib.contextmanager
     def gathered(self, receivers: Collection[int]) -> Iterator[None]:
-        """Collective. These ranks can then save the state of optimizers that is sharded."""
+        """Collective. These ranks can then save the optimizers' state, which is the whole job's."""
+        sync.settle_windows(self.workers, self.inventory(), self.root)
         with contextlib.ExitStack() as stack:
             for sharding in self.shardings:
                 stack.enter_context(sharding.state.gathered(receivers))
@@ -102,6 +111,7 @@ class ModelState:
             local=self.local,
             averaged=self.moving_statistics(),
             metrics=model.metrics,
+            others=[Entry("seed.global", Placement.PER_RANK, compat.global_seed_state())],
             callbacks=callbacks,
         )
 
@@ -122,9 +132,7 @@ class ModelState:
 
     def synchronize_layers(self) -> bool:
         """Returns whether that has changed any. A layer with local variables is its rank's own."""
-        local = VariableSet(
-            [*self.local, *(v for hook in self.hooks for v in hook.local_variables)]
-        )
+        local = self.local_variables
 
         def is_wanted(layer: keras.Layer) -> bool:
             is_shared = not any(weight in local for weight in layer.weights)
@@ -164,7 +172,7 @@ class ModelState:
             for optimizer, indices in zip(optimizers_of(self.model), built_for, strict=False):
                 known = [index for index in indices if index is not None and index < len(weights)]
                 if indices and known == indices and not optimizer.built:
-                    optimizer.build([weights[index] for index in known])
+                    build(optimizer, [weights[index] for index in known])
 
     def broadcast(self, training: bool) -> None:
         if (workers := self.workers).is_alone:
@@ -185,6 +193,41 @@ class ModelState:
             self.generation += 1
             self.model.predict_function = None
         require_same_state(workers, layers)
+
+    def restore(
+        self,
+        inventory: Inventory,
+        load: Callable[[Inventory], Snapshot],
+        ranks_before: int,
+        newer: Snapshot | None = None,
+        broadcasts: bool = True,
+    ) -> Snapshot:
+        """Collective. `load` sets the root's variables, and returns what this rank must set by
+        itself: its own values, and those of codecs and callbacks. `newer` values win over both."""
+        own, newer = load(inventory), newer or {}
+        self.samples_since_averaging = 0
+        for hook in self.hooks:
+            if self.rank == self.root:
+                hook.carry_window(ranks_before or self.workers.size, self.workers.size)
+            elif hook.window:
+                hook.window.restart()  # The root's sums are all ranks' mean.
+        if newer:
+            restore(inventory, newer)
+        if broadcasts:
+            self.broadcast(training=True)
+        restore(inventory, {key: newer.get(key, value) for key, value in own.items()})
+        return own
+
+    def repeat_samples(self, reason: str) -> None:
+        """Raises, unless the user has accepted that. An elastic job cannot choose its ranks."""
+        if self.verifies and not (current.is_initialized() and current.job().membership):
+            raise ValueError(
+                f"The backup cannot be resumed exactly, and nothing was changed. {reason} Resume "
+                "with the same data, ranks and batch size until that pass has ended, or accept "
+                "this with hvd.distribute(model, verify=False)."
+            )
+        if self.rank == 0:
+            logger.warning("%s", reason)
 
     def average_moving_statistics(self) -> None:
         if not self.workers.is_alone and self.moving_statistics():

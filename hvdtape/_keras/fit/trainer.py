@@ -69,6 +69,12 @@ def process_set_of(model: keras.Model) -> Among:
     return options.process_set if options else None
 
 
+def is_unchecked(model: keras.Model) -> bool:
+    """Whether `distribute` was given verify=False."""
+    trainer = _trainer_of(model)
+    return bool(trainer and trainer.hook_options and not trainer.state.verifies)
+
+
 def _trainer_of(model: keras.Model) -> "Trainer | None":
     owner = getattr(vars(model).get("make_train_function"), "__self__", None)
     return owner if isinstance(owner, Trainer) else None
@@ -144,8 +150,8 @@ class Trainer:
     def _saving(self, stock: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(stock)
         def save(*args: object, **kwargs: object) -> object:
-            for sharding in self.state.shardings:  # Before Keras empties the file.
-                sharding.state.require_whole()
+            for found in self.state.hooks:  # Before Keras empties the file.
+                found.require_whole()
             # A file includes the metrics' variables, and reading those would wait for every worker.
             has_workers = worker_count(self.model.distribute_strategy) > 1
             with compat.reading_local_copies() if has_workers else contextlib.nullcontext():

@@ -27,6 +27,7 @@ from hvdtape._keras.verify.undo import lasting_effect
 from hvdtape._training.optimizers import has_own_apply
 
 _METHODS = ("train_step", "compute_loss")
+_ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Negative")
 _OFF = "If you are sure that the step is right, pass verify=False to hvd.distribute."
 
 
@@ -112,6 +113,7 @@ def _is_due(model: keras.Model, step: Step) -> bool:
 def _is_users(layer: keras.Layer) -> bool:
     """Whether it runs code that may mix the rows of a batch."""
     ops = [op for op in compat.operations_of(layer) if not isinstance(op, keras.Layer)]
+    ops = [op for op in ops if type(op).__name__ not in _ARITHMETIC]
     functions = (vars(layer).get(name) for name in ("activation", "activity_regularizer"))
     parts = [layer, *(found for found in functions if found is not None)]
     axes = tf.nest.flatten(vars(layer).get("axis", ()))

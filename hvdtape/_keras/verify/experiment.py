@@ -23,6 +23,9 @@ from hvdtape._reduction.trial import Origin, origin_of
 
 _ATTEMPTS, _NUDGE_BETWEEN_ATTEMPTS = 4, 1e-2
 """A difference must show at several weights, since at one it may be a flipped ReLU, or chance."""
+_MOST_VALUES = 65521
+"""A larger tensor is folded into so many sums, so that the check holds no copies of a large model.
+It is a prime, which no row's length divides."""
 
 
 class Unverifiable(Exception):
@@ -261,4 +264,10 @@ def _as_array(value: Nest) -> np.ndarray | None:
     array = np.asarray(tf.convert_to_tensor(value) if is_sparse else value)
     if array.dtype.kind in "OSU":
         return None
-    return array.astype(np.float64 if array.dtype.itemsize > 4 else np.float32)
+    dtype = np.float64 if array.dtype.itemsize > 4 else np.float32
+    if array.size <= _MOST_VALUES:
+        return array.astype(dtype)
+    values, whole = array.reshape(-1), array.size - array.size % _MOST_VALUES
+    folded = values[:whole].reshape(-1, _MOST_VALUES).sum(axis=0, dtype=dtype)
+    folded[: array.size - whole] += values[whole:].astype(dtype)
+    return folded

@@ -61,7 +61,9 @@ class Origins:
         else:
             origin = self._origin(kind, tf.nest.flatten(inputs))
         for result in results if origin else ():
-            set_origin(result, origin)
+            # A list of as many scalar losses as there are rows must not pass for rows.
+            if origin is not Origin.ROWS or result.shape.rank != 0:
+                set_origin(result, origin)
 
     def _origin(self, kind: str, inputs: list[Nest]) -> Origin:
         if kind in _READS_SHAPE or not (

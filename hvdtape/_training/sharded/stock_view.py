@@ -13,11 +13,13 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.placement import HOST
+from hvdtape._base.temporary import writing_temporary_file
 from hvdtape._base.types import Keyword, Variable
 
 ONLY_A_PART = (
     "This rank holds only a part of the optimizer's state, because of shard_optimizer_state=True. "
-    "Have all ranks enter `with hvd.gathered_state(optimizer):`, and let one save inside it."
+    "To read or save it, have all ranks enter `with hvd.gathered_state(optimizer):`. To reset a "
+    "variable, assign it keras.ops.zeros(variable.shape) on every rank."
 )
 
 
@@ -25,13 +27,15 @@ class Spill:
     """Arrays in a temporary file, so that they take no memory."""
 
     def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
     def add(self, array: np.ndarray) -> "Spilled":
         offset = self.file.seek(0, os.SEEK_END)
-        self.file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        self.file.flush()
+        left = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        with writing_temporary_file():
+            while left:
+                left = left[self.file.write(left) :]
         return Spilled(self, offset, array.shape, array.dtype)
 
 
@@ -58,12 +62,18 @@ class ViewVariable(compat.keras_variable_class()):  # type: ignore[misc]
     """Otherwise, what gives the ranks' parts new values."""
     spilled: Spilled | None = None
     whole_shape: tf.TensorShape
+    stock_path: str
 
     @classmethod
-    def make_of(cls, variable: Variable, shape: Sequence[int]) -> None:
+    def make_of(cls, variable: Variable, shape: Sequence[int], path: str) -> None:
         """In place, because the optimizer holds it in lists of its own."""
         compat.replace(variable, "Variable._value", None)
-        variable.__class__, variable.whole_shape = cls, tf.TensorShape(shape)
+        variable.__class__ = cls
+        variable.whole_shape, variable.stock_path = tf.TensorShape(shape), path
+
+    @property
+    def path(self) -> str:
+        return self.stock_path if self.kept is None else str(self.kept.path)
 
     @property
     def shape(self) -> tf.TensorShape:
@@ -113,7 +123,9 @@ def stock_view(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> ker
         **_: object,
     ) -> Variable:
         variable = type(view).add_variable(view, (), dtype=dtype, name=name)
-        ViewVariable.make_of(variable, shape)
+        with keras.name_scope(optimizer.name, caller=optimizer):
+            path = keras.Variable(0, name=variable.name).path
+        ViewVariable.make_of(variable, shape, path)
         return variable
 
     with contextlib.ExitStack() as stack:
@@ -122,5 +134,5 @@ def stock_view(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> ker
         view.build(list(variables))
     view.built = True
     for variable in view.variables:
-        ViewVariable.make_of(variable, variable.shape)
+        ViewVariable.make_of(variable, variable.shape, variable.path)
     return view

@@ -52,8 +52,6 @@ class Sharding:
                 "rank has whole gradients. Leave one of the two out."
             )
         self._inner = optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
-        for found in {optimizer, self._inner}.difference(leaves(optimizer)):
-            self.state.guard(found)
         for leaf in leaves(optimizer):
             self._take_over(leaf)
 
@@ -199,11 +197,11 @@ class Sharding:
         compat.replace(leaf, "Optimizer.build", build)
         compat.replace(leaf, "Optimizer.finalize_variable_values", finalize_parts)
         compat.replace(leaf, "Optimizer._trackable_children", refuse_checkpoint)
-        self.state.guard(leaf)
         if leaf.built:
             weights, whole = compat.built_variables(leaf), leaf.variables
             compat.unbuild(leaf)
-            build(weights)
+            with keras.name_scope(leaf.name, caller=leaf):
+                build(weights)
             for view in self._shards[id(leaf)].view.variables:
                 view.assign(whole.pop(0).numpy())
 

@@ -10,14 +10,12 @@ import tensorflow as tf
 
 from hvdtape._base import compat
 from hvdtape._base.placement import HOST
-from hvdtape._base.types import Keyword, Variable
-from hvdtape._base.variables import identity
+from hvdtape._base.temporary import TemporaryFolderFull
+from hvdtape._base.types import Variable
 from hvdtape._collectives.tensors import allgather, broadcast
 from hvdtape._communicator.communicator import Communicator
 from hvdtape._training.sharded.shards import Shards
 from hvdtape._training.sharded.stock_view import ONLY_A_PART, Spill, ViewVariable
-
-_FILE_METHODS = ("save_own_variables", "load_own_variables", "set_weights")
 
 
 class WholeState:
@@ -29,20 +27,13 @@ class WholeState:
         self._loaded_step = 0
         self.is_gathered = False
 
-    def guard(self, optimizer: keras.Optimizer) -> None:
-        """An optimizer's file holds the variables of those inside it too."""
-        for name in _FILE_METHODS:
-            stock = getattr(optimizer, name)
-            compat.replace(optimizer, f"Optimizer.{name}", self._in_view(stock))
-
     def add(self, shards: Shards) -> None:
+        """From now on, the optimizer's `variables` are those of its view."""
         self._all.append(shards)
         for whole in shards.split:
             whole.take = functools.partial(self._take, shards, whole)
-        kept = {identity(v) for v in shards.view.variables if v.kept is not None}
-        for state in shards.leaf.variables:
-            if identity(state) not in kept:
-                state.hvdtape_whole_state = self
+            whole.hvdtape_whole_state = self
+        compat.show_variables_of(shards.leaf, shards.view)
 
     def require_whole(self) -> None:
         if not self.is_gathered and any(shards.split for shards in self._all):
@@ -61,19 +52,26 @@ class WholeState:
     def gathered(self, receivers: Collection[int] | None = None) -> Iterator[None]:
         """Collective. On the receivers, which are all by default, it goes to a temporary file."""
         processes = self._processes()
-        spill = Spill() if receivers is None or processes.rank in receivers else None
         if processes.exchange_json("gathered_state", self.is_gathered)[0]:
             yield
             return
+        is_receiver, failure = receivers is None or processes.rank in receivers, None
+        spill = Spill() if is_receiver else None
         try:
             for shards, whole in self._split():
                 with tf.device(HOST):
                     (vector,), _ = allgather(processes, [tf.identity(shards.own_values(whole))])
-                if spill:
-                    whole.spilled = spill.add(np.asarray(vector).reshape(whole.shape))
-            self.is_gathered = spill is not None
-            with self.as_in_stock() if spill else contextlib.nullcontext():
-                yield
+                try:
+                    if spill:
+                        whole.spilled = spill.add(np.asarray(vector).reshape(whole.shape))
+                except TemporaryFolderFull as error:  # The others must not be left waiting.
+                    spill, failure = None, f"On rank {processes.rank}: {error}"
+            if failure := next(
+                filter(None, processes.exchange_json("gathered_state", failure)), None
+            ):
+                raise TemporaryFolderFull(failure)
+            self.is_gathered = is_receiver
+            yield
         finally:
             self.is_gathered = False
             for _, whole in self._split():
@@ -99,14 +97,6 @@ class WholeState:
             for _, whole in self._split():
                 whole.spilled = None
 
-    @contextlib.contextmanager
-    def as_in_stock(self) -> Iterator[None]:
-        """The optimizers' `variables` are now those of their views."""
-        with contextlib.ExitStack() as stack:
-            for shards in self._all:
-                stack.enter_context(compat.showing_variables_of(shards.leaf, shards.view))
-            yield
-
     def stock_places(self, leaf: keras.Optimizer) -> Sequence[tuple[int, Variable]] | None:
         """The variables that this rank has whole, with their places in stock Keras's list."""
         for shards in (shards for shards in self._all if shards.leaf is leaf):
@@ -125,15 +115,7 @@ class WholeState:
         whole.spilled = whole.spilled and whole.spilled.spill.add(values)
         self._loaded_step = int(compat.call_counter(shards.leaf))
 
-    def _in_view(self, stock: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(stock)
-        def method(*args: Keyword, **kwargs: Keyword) -> object:
-            with self.as_in_stock():
-                return stock(*args, **kwargs)
-
-        return method
-
 
 def whole_state_of(variable: Variable) -> WholeState | None:
-    """Unless it is None, the variable is one rank's part of that."""
+    """Unless it is None, each rank has only a part of the variable."""
     return getattr(variable, "hvdtape_whole_state", None)

@@ -1,0 +1,1 @@
+"""Backups, for `fit` and for custom loops."""

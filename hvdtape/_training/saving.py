@@ -1,0 +1,47 @@
+"""Refuses a save for which this rank lacks a part of the optimizer's state."""
+
+import functools
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from hvdtape._base import compat
+from hvdtape._base.types import Keyword
+
+_METHODS = ("Model.save", "Model.save_weights", "Model.get_state_tree")
+
+
+def guard_models(optimizer: keras.Optimizer, require_whole: Callable[[], None]) -> None:
+    """Keras empties a file before it asks the optimizer, which would then refuse too late."""
+
+    def holds(model: keras.Model) -> bool:
+        return any(held is optimizer for held in vars(model).values())
+
+    def check(model: keras.Model) -> None:
+        if holds(model):  # It may have been compiled anew.
+            require_whole()
+
+    for model in filter(holds, compat.instances_of(keras.Model, frozen_too=False)):
+        for entry in _METHODS:
+            if stock := compat.get(model, entry):
+                compat.replace(model, entry, _after(functools.partial(check, model), stock))
+
+
+def guard_sums(leaf: keras.Optimizer, require_whole: Callable[[], None]) -> None:
+    """For Keras's files, and for `tf.train.Checkpoint`, which asks each variable."""
+    entry, first = "Optimizer.save_own_variables", compat.accumulators(leaf)[0]
+    compat.replace(leaf, entry, _after(require_whole, compat.get(leaf, entry)))
+    read = _after(require_whole, first.value.read_value)
+    tensors = functools.partial(compat.checkpoint_entry, read, first.dtype)
+    compat.replace(first, "Variable._serialize_to_tensors", tensors)
+
+
+def _after(check: Callable[[], None], stock: Callable[..., Keyword]) -> Callable[..., Keyword]:
+    @functools.wraps(stock)
+    def checked(*args: Keyword, **kwargs: Keyword) -> Keyword:
+        if tf.executing_eagerly():
+            check()
+        return stock(*args, **kwargs)
+
+    return checked
