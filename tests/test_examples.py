@@ -17,7 +17,9 @@ def figure(output, name):
     return float(re.search(rf"{name}: ([\d.]+)", output)[1])
 
 
-@pytest.mark.parametrize("over_nccl", [False, pytest.param(True, marks=needs_own_nccl)])
+@pytest.mark.parametrize(
+    "over_nccl", [False, pytest.param(True, marks=[needs_own_nccl, pytest.mark.slow])]
+)
 def test_custom_loop(over_nccl):
     if over_nccl:
         program = ("-m", "tests.gpu.stand_in", "examples/custom_loop.py")

@@ -122,7 +122,7 @@ def test_a_fault_within_nccl_ends_the_job_and_reaches_no_backup(engine, fault, m
     assert_ended(result, 30, message)
     saved, reference = compiled(mlp()), compiled(mlp())
     saved.optimizer.build(saved.trainable_variables)
-    saved.load_weights(tmp_path / "latest.weights.h5")
+    saved.load_weights(newest(tmp_path).with_suffix(".weights.h5"))
     steps = int(saved.optimizer.iterations)
     for rows in np.arange(4 * steps).reshape(steps, 4):
         reference.train_on_batch(*(part[rows] for part in regression(32)))

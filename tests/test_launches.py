@@ -81,7 +81,9 @@ def test_the_shape_of_a_step_on_the_simulator(engine, hosts, markers):
     run_suite(engine, 2, "tests/simulated", markers, **variables)
 
 
-@pytest.mark.parametrize(("engine", "hosts"), [("horovod-gloo", "aba"), ("mpi4py", "aab")])
+@pytest.mark.parametrize(
+    ("engine", "hosts"), [("horovod-gloo", "aba"), pytest.param("mpi4py", "aab", marks=slow)]
+)
 def test_three_ranks_on_two_hosts(engine, hosts):
     files = [f"tests/ranks/test_{name}.py" for name in ("backend", "exchanges", "native")]
     run_suite(engine, 3, " ".join(files), "contract and not slow", TEST_HOSTS=hosts)

@@ -40,6 +40,7 @@ def test_a_stop_that_no_callback_announced_comes_one_step_later():
 
 
 @pytest.mark.parametrize("everywhere", [slow(True), False])
+@pytest.mark.slow
 def test_plateaus_lead_to_the_one_process_decision(everywhere):
     def callbacks():
         return [

@@ -12,7 +12,7 @@ import hvdtape as hvd
 from tests.models import Rows, assert_close
 from tests.ranks.one_weight import QUIET, column, prepared, silence, two_ranks
 from tests.ranks.test_exact_loops import stepper
-from tests.ranks.world import RANK, mismatch
+from tests.ranks.world import RANK, mismatch, slow
 
 pytestmark = two_ranks
 Dataset = tf.data.Dataset
@@ -67,7 +67,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("way", ["fit", "lockstep", "loop"])
+@pytest.mark.parametrize("way", [slow("fit"), "lockstep", slow("loop")])
 @pytest.mark.parametrize("source", SOURCES)
 def test_data_that_differs_before_the_shard(way, source, shared_folder):
     if (
@@ -214,7 +214,7 @@ def everyones(records):
 
 
 @pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("twice", [slow(False), True])
 def test_shard_files_gives_what_one_process_reads(files, reader, twice):
     paths, read = files + files[1:2] * twice, READERS[reader]
     expected = sorted(record.numpy() for path in paths for record in read(path))

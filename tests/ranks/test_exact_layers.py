@@ -76,11 +76,11 @@ def one_process_gradients(row_weights):
 
 
 @pytest.mark.parametrize("traces", ["step", "model"])
-def test_a_given_weight_counts_through_batch_norm(any_mode, traces):
+def test_a_given_weight_counts_through_batch_norm(xla_when_slow, traces):
     model = hvd.distribute(around_batch_norm())
     forward = tf.function(model) if traces == "model" else model
 
-    @any_mode
+    @xla_when_slow
     def gradients(tokens):
         with hvd.DistributedGradientTape() as tape:
             loss = mean_error(ALL_Y[OWN_ROWS], forward(ALL_X[OWN_ROWS], training=True))

@@ -153,7 +153,7 @@ def test_a_layer_that_mixes_rows_stops(mixer):
         model.fit(*regression(4, RANK), **QUIET)
 
 
-@pytest.mark.parametrize("middle", [Centering, lambda: layers.Lambda(tf.tanh)])
+@pytest.mark.parametrize("middle", [Centering, slow(lambda: layers.Lambda(tf.tanh))])
 def test_a_model_that_takes_one_batch_size_is_checked_too(middle):
     recurrent = layers.SimpleRNN(1, stateful=True)
     parts = [keras.Input((4, 1), batch_size=2), middle(), recurrent]
@@ -205,7 +205,7 @@ def over_real_tokens(y, prediction):
 
 
 @pytest.mark.parametrize("loss", [over_real_tokens, mean_error, "mse"])
-@pytest.mark.parametrize("options", [{"run_eagerly": True}, {}, slow({"jit_compile": True})])
+@pytest.mark.parametrize("options", [{"run_eagerly": True}, slow({}), slow({"jit_compile": True})])
 def test_a_loss_over_tokens_when_each_rank_pads_to_its_own_length(loss, options):
     y = np.array([[[5]], [[1, 1, 1]]][RANK], "float32")
     y = y[..., None] if loss == "mse" else y

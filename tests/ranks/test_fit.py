@@ -48,7 +48,7 @@ def by_hand(model, gradients):
         slow(keras.Model, {}, -1, id="default, short batch"),
         pytest.param(keras.Model, {}, 1, id="default, idle ranks", marks=pytest.mark.contract),
         pytest.param(keras.Model, {"steps_per_execution": 3}, 1, id="three steps"),
-        pytest.param(keras.Model, {"run_eagerly": True}, 1, id="eager"),
+        slow(keras.Model, {"run_eagerly": True}, 1, id="eager"),
         slow(keras.Model, {"jit_compile": True, "steps_per_execution": 2}, 1, id="xla"),
         slow(with_step(), {}, -1, id="tape"),
         pytest.param(
@@ -316,6 +316,7 @@ def test_a_model_that_is_built_by_its_first_batch(options):
     assert_same_weights(model, reference)
 
 
+@pytest.mark.slow
 def test_a_model_compiled_again_still_reduces():
     model, reference = hvd.distribute(compiled(mlp(RANK))), compiled(mlp())
     for _ in range(2):
@@ -343,6 +344,7 @@ def test_a_skipped_reduction_stops_the_first_epoch():
 
 
 @pytest.mark.parametrize("jit_compile", [False, slow(True)])
+@pytest.mark.slow
 def test_synchronised_batch_norm_trains_like_one_process(jit_compile):
     model = compiled(mlp(RANK, middle=hvd.SyncBatchNormalization()), jit_compile=jit_compile)
     reference = compiled(mlp(middle=keras.layers.BatchNormalization()))

@@ -71,10 +71,10 @@ def train(folder, after_step, kind="plain", every=None, seed=0):
 @pytest.mark.parametrize(
     ("kind", "action", "steps", "every"),
     [
-        ("plain", crash, 7, None),
+        slow("plain", crash, 7, None),
         ("window", terminate, 5, None),
         ("sharded", crash, 8, 3),
-        ("PowerSGD", terminate, 4, 100),
+        slow("PowerSGD", terminate, 4, 100),
     ],
 )
 def test_a_restart_ends_as_the_unbroken_run(tmp_path, kind, action, steps, every):
@@ -144,7 +144,7 @@ def job(shared_folder):
 
 
 @pytest.mark.parametrize("is_made_anew", [False, slow(True)])
-@pytest.mark.parametrize("source", ["files", "shuffled", *map(slow, ["grain", "cached", "list"])])
+@pytest.mark.parametrize("source", ["shuffled", *map(slow, ["files", "grain", "cached", "list"])])
 def test_the_batches_are_those_of_an_unbroken_run(job, source, is_made_anew):
     def run(*args, **kwargs):
         return job(SOURCES[source], *args, is_made_anew=is_made_anew, **kwargs)
@@ -243,6 +243,16 @@ def test_a_variable_that_a_tape_leaves_local_is_each_ranks_own(tmp_path):
         if SIZE > 1 and first.included():
             with pytest.raises(ValueError, match="holds the local variables of the ranks"):
                 run(3, first)
+
+
+def test_an_optimizer_with_other_variables_is_refused(tmp_path):
+    def backup(**options):
+        (optimizer := keras.optimizers.Adam(**options)).build([variable := keras.Variable(0.0)])
+        return hvd.Backup(tmp_path, variable, optimizer)
+
+    list(backup().epochs(1))
+    with pytest.raises(ValueError, match="4 variables for an optimizer that now has 5"):
+        backup(amsgrad=True)
 
 
 def test_stock_keras_loads_the_weights_file(tmp_path):

@@ -127,7 +127,7 @@ OTHERS = {
     "endless dataset": lambda t: t.range().shuffle(5, seed=1).repeat().batch(t.batch),
 }
 SOURCES = NUMBERED | ENDLESS | OTHERS
-QUICK = ("arrays", "files, shuffled", "grain, shuffled", "two shuffles", "endless dataset")
+QUICK = ("arrays", "grain, shuffled", "endless dataset")
 
 
 def flat(steps):
@@ -138,7 +138,7 @@ def cases(names, quick=QUICK):
     return [name if name in quick else slow(name) for name in names]
 
 
-@pytest.mark.parametrize("source", cases(SOURCES, (*QUICK, "shuffled files")))
+@pytest.mark.parametrize("source", cases(SOURCES))
 def test_on_the_same_ranks_the_steps_are_those_of_an_unbroken_run(job, source):
     options = {"batch": 5, "epochs": 3} | ({"steps_per_epoch": 4} if "endless" in source else {})
     unbroken = job(SOURCES[source], backup=SIZE == 1, **options)
@@ -332,7 +332,7 @@ def test_a_resume_that_would_repeat_samples_is_refused_by_default(job):
     data = make(Tools(hvd.shard, None, None, 5)).map(lambda x: (tf.cast(x, tf.float32),) * 2)
     with pytest.raises(ValueError, match=f"cannot be resumed exactly.*repeats {6 * SIZE} samples"):
         model.fit(data, callbacks=[keras.callbacks.BackupAndRestore(str(job.folder))], verbose=0)
-    assert list(job.folder.glob("*.json"))
+    assert RANK or list(job.folder.glob("*.json"))
 
 
 @several_ranks

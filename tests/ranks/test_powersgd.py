@@ -141,6 +141,7 @@ def test_a_window_is_compressed_once_and_the_name_keeps_its_state():
 @pytest.mark.parametrize(
     "options", [{"jit_compile": False}, slow({"jit_compile": True}), slow({"run_eagerly": True})]
 )
+@pytest.mark.slow
 def test_a_resumed_fit_with_an_idle_rank_equals_an_unbroken_one(shared_folder, options):
     data = batches(*regression(6 - 2 * LAST, RANK), size=2)
 

@@ -317,7 +317,7 @@ def test_local_variables_that_only_a_tape_names_resume_with_their_window(tmp_pat
 
 
 @pytest.mark.skipif(SIZE != 2, reason="two ranks wrote these")
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("version", [slow(2), 3, 4])
 def test_a_stored_backup_of_two_ranks_resumes(tmp_path, version):
     shutil.copytree(jobs.ROOT / "tests" / "backups" / f"format_{version}", tmp_path / "backup")
     backup = stock.BackupAndRestore(str(tmp_path / "backup"))

@@ -56,6 +56,7 @@ def test_a_path_that_rank_0_cannot_write_raises_on_every_rank(tmp_path):
 
 
 @pytest.mark.skipif(not hvd.mpi_enabled(), reason="the second communicator needs MPI")
+@pytest.mark.slow
 def test_a_rank_that_is_steadily_late_is_named_once():
     second = ProcessCommunicator(MpiEngine(), timeout=5)  # Its watchdog looks four times as often.
     named = f"Rank {SIZE - 1} is steadily late"

@@ -116,7 +116,11 @@ def test_nccl_is_the_default():
 
 @pytest.mark.parametrize(
     ("compression", "number", "size"),
-    [("none", FLOAT32, 4), ("fp16", FLOAT16, 2), pytest.param("bf16", FLOAT16, 2, marks=slow)],
+    [
+        pytest.param("none", FLOAT32, 4, marks=slow),
+        ("fp16", FLOAT16, 2),
+        pytest.param("bf16", FLOAT16, 2, marks=slow),
+    ],
 )
 def test_a_step_of_fit(compression, number, size):
     ours = fit(lambda model: hvd.distribute(model, compression=compression))
@@ -129,7 +133,7 @@ def test_a_step_of_fit(compression, number, size):
     "options",
     [
         {"policy": "mixed_float16"},
-        {"accumulation": STEPS},
+        pytest.param({"accumulation": STEPS}, marks=slow),
         pytest.param({"policy": "mixed_bfloat16"}, marks=slow),
         pytest.param({"policy": "mixed_float16", "accumulation": STEPS}, marks=slow),
     ],
@@ -172,7 +176,9 @@ def test_a_custom_loop_with_a_given_weight_never_makes_the_host_wait():
     assert_leaves_during_the_backward_pass(ours)
 
 
-@pytest.mark.parametrize("wrap", [tf.function, lambda step: step], ids=["graph", "eager"])
+@pytest.mark.parametrize(
+    "wrap", [pytest.param(tf.function, marks=slow), lambda step: step], ids=["graph", "eager"]
+)
 def test_without_xla_no_gradient_passes_through_the_host(wrap):
     stock = loop(with_tape(tf.GradientTape), wrap)
     ours = loop(with_tape(hvd.DistributedGradientTape), wrap)

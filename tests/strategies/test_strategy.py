@@ -202,7 +202,9 @@ def test_fit_and_evaluate_equal_one_process(strategy, kind, options, samples):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("kind", ["arrays", "seeded", "unseeded"])
+@pytest.mark.parametrize(
+    "kind", ["arrays", pytest.param("seeded", marks=pytest.mark.slow), "unseeded"]
+)
 def test_shuffled_data_gives_every_row_once_or_stops(strategy, kind):
     """In one batch, and with labels of which no other choice has the same sum."""
     tf.random.set_seed(None)
@@ -430,7 +432,9 @@ def test_the_contract_of_a_backend(strategy, check):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("fault", [None, "mean", "clip"])
+@pytest.mark.parametrize(
+    "fault", [None, *(pytest.param(f, marks=pytest.mark.slow) for f in ("mean", "clip"))]
+)
 def test_a_custom_step_is_checked(strategy, fault):
     class Custom(Scalar):
         def train_step(self, data):

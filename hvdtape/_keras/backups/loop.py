@@ -188,6 +188,13 @@ class Backup:
     def _restore(self) -> Snapshot:
         record = self._keeper.record
         self._state.build_optimizers(record["built_for"])
+        # Keras would only warn, and leave the optimizer as it is.
+        for then, now in zip(record["slots"], self._parts.slots(), strict=True):
+            if then not in (0, now):
+                raise BackupError(
+                    f"The backup in {self._keeper.folder} has {then} variables for an optimizer "
+                    f"that now has {now}. Give it the options of before, or choose another folder."
+                )
         return self._state.restore(self._parts.inventory(), self._keeper.load, record["ranks"])
 
     def _save(self, call: int | None = None, feed: Feed | None = None) -> None:
@@ -200,6 +207,7 @@ class Backup:
             "epoch": max(self._epoch - (call is not None), 0),
             "ranks": state.workers.size,
             "built_for": state.built_for(),
+            "slots": self._parts.slots(),
             "outline": self._parts.outline(),
             "loop": loop,
         }

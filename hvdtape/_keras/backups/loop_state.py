@@ -73,6 +73,10 @@ class LoopState:
             "other objects": len(self._entries) - 1,
         }
 
+    def slots(self) -> list[int]:
+        """How many variables each optimizer has, or 0 if it is not built."""
+        return [len(found.variables) * found.built for found in optimizers_of(self.state.model)]
+
     def require_complete(self) -> None:
         known = VariableSet(self.state.model.weights)
         for optimizer in optimizers_of(self.state.model):
