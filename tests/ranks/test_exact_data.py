@@ -2,7 +2,6 @@
 
 import itertools
 
-import grain
 import keras
 import numpy as np
 import pytest
@@ -18,6 +17,10 @@ pytestmark = two_ranks
 Dataset = tf.data.Dataset
 X, Y = np.ones((24, 1), "float32"), column(range(24))
 DIFFER, SAME = "data differ before hvd.shard", "All ranks were given the same data"
+
+
+def grain():
+    return pytest.importorskip("grain")
 
 
 def whole():
@@ -62,7 +65,7 @@ SOURCES = {
     "list_files": lambda seed, folder: listed(folder, seed),
     "PyDataset": lambda seed, _: hvd.shard(Rows(*in_order(seed), size=6)),
     "Grain": lambda seed, _: hvd.shard(
-        grain.MapDataset.source(list(zip(X, Y, strict=True))).shuffle(seed)
+        grain().MapDataset.source(list(zip(X, Y, strict=True))).shuffle(seed)
     ).batch(6),
 }
 
@@ -249,10 +252,10 @@ class Loader:
     "make",
     [
         lambda: (
-            hvd.shard(grain.MapDataset.source(Y))
+            hvd.shard(grain().MapDataset.source(Y))
             .batch(2)
             .to_iter_dataset()
-            .mp_prefetch(grain.MultiprocessingOptions(num_workers=2))
+            .mp_prefetch(grain().MultiprocessingOptions(num_workers=2))
         ),
         lambda: hvd.shard(Dataset.from_tensor_slices(Y)).shuffle(9).batch(2),
         lambda: hvd.shard(Dataset.from_tensor_slices(Y)).batch(5, drop_remainder=True),
