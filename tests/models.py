@@ -135,6 +135,8 @@ class Rows(keras.utils.PyDataset):
         return -(-len(self.arrays[0]) // self.size)
 
     def __getitem__(self, index):
+        if index >= len(self):  # In older Keras, only this ends a loop over it.
+            raise IndexError(index)
         return tuple(a[index * self.size : (index + 1) * self.size] for a in self.arrays)
 
     def on_epoch_end(self):

@@ -30,7 +30,9 @@ class Data(keras.utils.PyDataset):
 
 model = compiled(Scalar(), keras.optimizers.SGD(1.0), loss=lambda _, prediction: prediction)
 backup = keras.callbacks.BackupAndRestore(tempfile.mkdtemp())
-hvd.distribute(model).fit(Data(workers=2, use_multiprocessing=True), callbacks=[backup], verbose=0)
+hvd.distribute(model, verify=False).fit(
+    Data(workers=2, use_multiprocessing=True), callbacks=[backup], verbose=0
+)
 assert_close(model.w.numpy(), -4)
 deadline = time.monotonic() + 60
 while multiprocessing.active_children():

@@ -110,6 +110,7 @@ def optimizer_state(model):
         return {v.path: v.numpy() for v in model.optimizer.variables}
 
 
+@pytest.mark.skipif(not hasattr(keras.Model, "get_state_tree"), reason="this Keras has none")
 @pytest.mark.parametrize("shards", [slow(False), True])
 def test_a_state_tree_passes_to_and_from_stock_keras(shards):
     ours, expected = trained(shards, epochs=2), optimizer_state(trained(None, epochs=2))
