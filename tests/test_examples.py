@@ -96,7 +96,7 @@ def test_every_example_passes_verify():
     gaps = dict(re.findall(r"^(\w+) passes, but for \[(.+)\]", output, re.M))
     assert output.count("passes, but for") == 9
     assert "in one process" in gaps.pop("sharded_embeddings")  # No rank holds its whole table.
-    assert set(gaps.values()) == {"'unequal batches, for which it needs `weight`'"}
+    assert not gaps
 
 
 @pytest.mark.slow
