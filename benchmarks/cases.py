@@ -23,8 +23,8 @@ from turns import ALONE, Samples, Step, check, in_turns, turn_of
 
 import hvdtape as hvd
 from hvdtape._cli.bench_step import steady_codecs
-from hvdtape._engines.launcher import GLOO, find_launcher
-from hvdtape._engines.mpi import yield_when_idle
+from hvdtape._comm.engines.launcher import GLOO, find_launcher
+from hvdtape._comm.engines.mpi import yield_when_idle
 from hvdtape._training.optimizers import own_variables
 
 TOLERANCE = {"none": 1e-5, "fp16": 2e-3, "int8": 3e-2}

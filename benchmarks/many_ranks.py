@@ -18,13 +18,13 @@ import tensorflow as tf
 from horovod.runner.http.guarded import make_secret
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousServer
 
-from hvdtape._communicator.calls import Call
-from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._engines.protocol import MAX_COUNTED_BYTES, Topology
-from hvdtape._engines.roll_calls import RendezvousRollCall
-from hvdtape._keras.fit.step_notes import StepNotes, step_note
-from hvdtape._keras.metrics import logs
-from hvdtape._keras.metrics.sources import MetricSources
+from hvdtape._comm.calls import Call
+from hvdtape._comm.engines.protocol import MAX_COUNTED_BYTES, Topology
+from hvdtape._comm.engines.roll_calls import RendezvousRollCall
+from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._fit.metrics import logs
+from hvdtape._fit.metrics.sources import MetricSources
+from hvdtape._fit.step_notes import StepNotes, step_note
 
 SIZES = (2, 64, 256, 1024)
 

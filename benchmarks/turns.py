@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._communicator.locality import expects_shared_memory_alone
-from hvdtape._engines.horovod import tuning
+from hvdtape._comm.engines.horovod import tuning
+from hvdtape._comm.locality import expects_shared_memory_alone
 
 ALONE = "no communication"
 Step = Callable[[], object]

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from hvdtape._base import not_offered
+from hvdtape._compat import not_offered
 
 if TYPE_CHECKING:
     from hvdtape._api import *  # noqa: F403
@@ -14,7 +14,7 @@ else:
         if name in ("callbacks", "elastic", "keras", "tensorflow"):
             return importlib.import_module(f"hvdtape.{name}")
         if name == "run":  # Only its ranks need TensorFlow.
-            return importlib.import_module("hvdtape._run").run
+            return importlib.import_module("hvdtape._cli.python_launcher").run
         if name == "__all__" or not name.startswith("_"):
             api = importlib.import_module("hvdtape._api")
             globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})

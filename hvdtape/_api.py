@@ -2,23 +2,8 @@
 
 import hvdtape.callbacks as callbacks
 import hvdtape.elastic as elastic
-from hvdtape._base.ops import Adasum, Average, Max, Min, Product, Sum
-from hvdtape._codecs import Compression
-from hvdtape._job.current import is_initialized, stats
-from hvdtape._job.lifecycle import shutdown
-from hvdtape._job.process_sets import (
-    ProcessSet,
-    add_process_set,
-    global_process_set,
-    remove_process_set,
-)
-from hvdtape._keras.backups.loop import Backup
-from hvdtape._keras.fit.distribute import distribute
-from hvdtape._keras.loading import load_model
-from hvdtape._keras.results import metric_result, predict
-from hvdtape._keras.verify.public import verify
-from hvdtape._public.batch_norm import SyncBatchNormalization
-from hvdtape._public.builds import (
+from hvdtape._cli.python_launcher import run
+from hvdtape._comm.job.builds import (
     ccl_built,
     cuda_built,
     ddl_built,
@@ -30,20 +15,17 @@ from hvdtape._public.builds import (
     nccl_built,
     rocm_built,
 )
-from hvdtape._public.data import shard, shard_files, unshard
-from hvdtape._public.exchanges import alltoall, grouped_reducescatter, reducescatter
-from hvdtape._public.lockstep import lockstep
-from hvdtape._public.objects import allgather_object, broadcast_object, broadcast_object_fn
-from hvdtape._public.optimizer import (
-    DistributedOptimizer,
-    PartialDistributedOptimizer,
-    gathered_state,
+from hvdtape._comm.job.current import is_initialized, stats
+from hvdtape._comm.job.lifecycle import shutdown
+from hvdtape._comm.job.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
 )
-from hvdtape._public.reductions import allreduce, grouped_allreduce, join
-from hvdtape._public.tape import DistributedGradientTape, PartialDistributedGradientTape
-from hvdtape._public.tensors import allgather, barrier, broadcast, grouped_allgather
-from hvdtape._public.timeline import start_timeline, stop_timeline
-from hvdtape._public.topology import (
+from hvdtape._comm.job.start import init
+from hvdtape._comm.job.timeline import start_timeline, stop_timeline
+from hvdtape._comm.job.topology import (
     backend,
     cross_rank,
     cross_size,
@@ -58,11 +40,29 @@ from hvdtape._public.topology import (
     size,
     size_op,
 )
-from hvdtape._public.variables import assert_in_sync, broadcast_, broadcast_variables
-from hvdtape._run import run
-from hvdtape._start import init
+from hvdtape._compat.ops import Adasum, Average, Max, Min, Product, Sum
+from hvdtape._data.lockstep import lockstep
+from hvdtape._data.shard import shard, shard_files, unshard
+from hvdtape._fit.distribute import distribute
+from hvdtape._fit.results import metric_result, predict
+from hvdtape._fit.verify.public import verify
+from hvdtape._horovod.loading import load_model
+from hvdtape._ops.allreduce import allreduce, grouped_allreduce, join
+from hvdtape._ops.codecs import Compression
+from hvdtape._ops.exchanges import alltoall, grouped_reducescatter, reducescatter
+from hvdtape._ops.objects import allgather_object, broadcast_object, broadcast_object_fn
+from hvdtape._ops.tensors import allgather, barrier, broadcast, grouped_allgather
+from hvdtape._recovery.backups.loop import Backup
+from hvdtape._training.batch_norm import SyncBatchNormalization
 from hvdtape._training.cond import cond
-from hvdtape._xla.function import function
+from hvdtape._training.optimizer import (
+    DistributedOptimizer,
+    PartialDistributedOptimizer,
+    gathered_state,
+)
+from hvdtape._training.tape import DistributedGradientTape, PartialDistributedGradientTape
+from hvdtape._training.variables import assert_in_sync, broadcast_, broadcast_variables
+from hvdtape._training.xla.function import function
 
 __all__ = [
     "Adasum",

@@ -1,6 +1,6 @@
 """Horovod's Keras callbacks, for scripts that do not call `distribute`."""
 
-from hvdtape._keras.callbacks.horovod import (
+from hvdtape._horovod.callbacks import (
     BestModelCheckpoint,
     BroadcastGlobalVariablesCallback,
     LearningRateScheduleCallback,

@@ -1,12 +1,17 @@
 """Training that goes on when workers leave and join."""
 
-from hvdtape._elastic.callbacks import (
+from hvdtape._horovod.elastic_callbacks import (
     CommitStateCallback,
     UpdateBatchStateCallback,
     UpdateEpochStateCallback,
 )
-from hvdtape._elastic.run import run
-from hvdtape._elastic.states import KerasState, ObjectState, TensorFlowKerasState, TensorFlowState
+from hvdtape._recovery.elastic.run import run
+from hvdtape._recovery.elastic.states import (
+    KerasState,
+    ObjectState,
+    TensorFlowKerasState,
+    TensorFlowState,
+)
 
 __all__ = [
     "CommitStateCallback",

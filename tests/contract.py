@@ -7,11 +7,11 @@ function of the member, and it returns each local member's results, by member.
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.ops import Max, Min, Product, Sum
-from hvdtape._codecs import BY_NAME
-from hvdtape._communicator.ownership import Part, Piece
-from hvdtape._communicator.payloads import Terms
-from hvdtape._communicator.weights import Weight
+from hvdtape._comm.ownership import Part, Piece
+from hvdtape._comm.payloads import Terms
+from hvdtape._comm.weights import Weight
+from hvdtape._compat.ops import Max, Min, Product, Sum
+from hvdtape._ops.codecs import BY_NAME
 from tests.models import assert_close
 
 MOVED = ["bool", "int8", "bfloat16", "float16", "int32", "float32", "uint64", "complex128"]

@@ -21,15 +21,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from hvdtape._communicator.communicator import alone
-from hvdtape._keras.backups import claim, storage
-from hvdtape._keras.backups.files import BackupFiles
-from hvdtape._keras.backups.record import sealed
-from hvdtape._keras.backups.storage import BackupError, Folder
-from hvdtape._keras.backups.weights_file import Saved, WeightsFile
-from hvdtape._keras.fit.state import ModelState
-from hvdtape._reduction.route import Route
-from hvdtape._state import packing
+from hvdtape._comm.communicator import alone
+from hvdtape._comm.route import Route
+from hvdtape._fit.state import ModelState
+from hvdtape._recovery.backups import claim, storage
+from hvdtape._recovery.backups.files import BackupFiles
+from hvdtape._recovery.backups.record import sealed
+from hvdtape._recovery.backups.storage import BackupError, Folder
+from hvdtape._recovery.backups.weights_file import Saved, WeightsFile
+from hvdtape._training.state import packing
 from tests import jobs
 from tests.damage import DAMAGES, FILES, contents, newest
 from tests.models import Scalar

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._base import compat
+from hvdtape._compat import compat
 from tests import jobs
 from tests.models import compiled, mlp
 

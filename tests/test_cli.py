@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from hvdtape._cli import bench, install_horovod, main
-from hvdtape._engines.launcher import find_launcher
+from hvdtape._comm.engines.launcher import find_launcher
 from tests import jobs
 
 

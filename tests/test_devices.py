@@ -7,9 +7,9 @@ import re
 import pytest
 import tensorflow as tf
 
-from hvdtape._communicator.gpus import obstacle_among
-from hvdtape._engines.protocol import Topology
-from hvdtape._job import devices
+from hvdtape._comm.engines.protocol import Topology
+from hvdtape._comm.gpus import obstacle_among
+from hvdtape._comm.job import devices
 from hvdtape._native import library
 
 SECOND_OF_TWO = Topology(rank=1, size=2, local_rank=1, local_size=2)

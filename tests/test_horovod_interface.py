@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import hvdtape as hvd
 import hvdtape.tensorflow as horovod
-from hvdtape._base import not_offered
-from hvdtape._codecs import parse_compression
+from hvdtape._compat import not_offered
+from hvdtape._ops.codecs import parse_compression
 
 PACKAGES = ["tensorflow", "tensorflow.keras", "keras"]
 MODULES = [

@@ -8,7 +8,7 @@ import tensorflow as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hvdtape._communicator.communicator import alone
+from hvdtape._comm.communicator import alone
 from hvdtape._data.file_source import FileSource
 from hvdtape._data.files import Files
 from hvdtape._data.records import Records

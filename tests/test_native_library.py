@@ -9,10 +9,10 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hvdtape._base.ops import Max, Min, Product, Sum
-from hvdtape._codecs import BY_NAME
+from hvdtape._compat.ops import Max, Min, Product, Sum
 from hvdtape._native import library
 from hvdtape._native.ops import BLOCK, FORMATS, OPERATIONS
+from hvdtape._ops.codecs import BY_NAME
 from tests import jobs
 from tests.gpu import libraries
 

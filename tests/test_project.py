@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import hvdtape as hvd
-from hvdtape._base.versions import NEWEST_TESTED
+from hvdtape._compat.versions import NEWEST_TESTED
 from tests import jobs
 from tests.docstrings import HOROVOD, PUBLIC
 

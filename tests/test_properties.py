@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from hvdtape import Compression
-from hvdtape._codecs import half
-from hvdtape._communicator.calls import Call
-from hvdtape._communicator.notes import Notes, of_arrays
+from hvdtape._comm.calls import Call
+from hvdtape._comm.notes import Notes, of_arrays
 from hvdtape._data.deal import END, Run, hand
-from hvdtape._keras.metrics.values import merge
-from hvdtape._reduction.packing import pack, unpack
-from hvdtape._reduction.plan import Item, plan_buckets, plan_waves
+from hvdtape._fit.metrics.values import merge
+from hvdtape._ops.codecs import half
+from hvdtape._ops.reduction.packing import pack, unpack
+from hvdtape._ops.reduction.plan import Item, plan_buckets, plan_waves
 from hvdtape._training.sharded.plan import Weight, plan_rounds
 from tests.models import assert_close
 

@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
-from hvdtape._engines.launcher import GLOO, find_launcher, horovod_is_installed
+from hvdtape._comm.engines.launcher import GLOO, find_launcher, horovod_is_installed
 
 _WORTHWHILE = 1.1  # A smaller gain is within the noise, and not worth a lossy format.
 _STEPS_PER_TIMING = 5  # In a row, because a step may return before its GPU is done.
@@ -43,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
     import tensorflow as tf
 
     import hvdtape as hvd
-    from hvdtape._communicator.locality import expects_shared_memory_alone
-    from hvdtape._start import start
+    from hvdtape._comm.job.start import start
+    from hvdtape._comm.locality import expects_shared_memory_alone
 
     backends = ["horovod"] * horovod_is_installed() + ["mpi"] * (launcher.name != GLOO)
     if arguments.backend or arguments.step:  # A step is timed on the engine that a job would use.
@@ -85,7 +85,7 @@ def _allreduces(megabytes: int) -> dict[str, Callable[[], object]]:
 
     import hvdtape as hvd
     from hvdtape._cli.bench_step import steady_codecs
-    from hvdtape._codecs.codec import Codec
+    from hvdtape._ops.codecs.codec import Codec
 
     def allreduce(codec: Codec) -> Callable[[], object]:
         def step(gradients: list[tf.Tensor]) -> list[tf.Tensor]:

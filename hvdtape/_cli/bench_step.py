@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._codecs import BY_NAME
-from hvdtape._codecs.codec import Codec
-from hvdtape._engines.horovod import load_horovod
+from hvdtape._comm.engines.horovod import load_horovod
+from hvdtape._ops.codecs import BY_NAME
+from hvdtape._ops.codecs.codec import Codec
 
 Step = Callable[[], object]
 _Reduce = Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import metadata
 
 from hvdtape._cli.horovod_toolchain import find_program
-from hvdtape._engines.launcher import find_launcher, horovod_is_installed
+from hvdtape._comm.engines.launcher import find_launcher, horovod_is_installed
 
 _PACKAGES = ("hvdtape", "tensorflow", "keras", "numpy", "mpi4py", "horovod")
 _MPI_PROBE = """
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, version in versions.items():
         report.fact(name, version)
     try:
-        import hvdtape._base.compat  # noqa: F401
+        import hvdtape._compat.compat  # noqa: F401
     except (ImportError, RuntimeError) as error:
         report.problem(f"{error} (pip install tensorflow keras)")
     else:
@@ -70,7 +70,7 @@ def _version(package: str) -> str:
 def _check_installation(report: _Report) -> None:
     import tensorflow as tf
 
-    from hvdtape._engines.horovod import load_horovod
+    from hvdtape._comm.engines.horovod import load_horovod
     from hvdtape._native import library
 
     try:
@@ -107,7 +107,7 @@ def _check_installation(report: _Report) -> None:
 
 
 def _check_nccl(report: _Report, horovod_has_it: bool) -> None:
-    from hvdtape._communicator.gpus import obstacle_to_own_nccl
+    from hvdtape._comm.gpus import obstacle_to_own_nccl
     from hvdtape._native import nccl
 
     if not (obstacle := obstacle_to_own_nccl(horovod_has_it) or nccl.obstacle_to_loading()):
@@ -126,8 +126,8 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
     import tensorflow as tf
 
     import hvdtape as hvd
-    from hvdtape._base.types import Json
-    from hvdtape._job import current
+    from hvdtape._comm.job import current
+    from hvdtape._compat.types import Json
 
     try:
         hvd.init(backend, timeout=120)
@@ -199,7 +199,7 @@ def _collective_checks() -> dict[str, Callable[[], bool]]:
     import tensorflow as tf
 
     import hvdtape as hvd
-    from hvdtape._codecs.half import error_of_float16_sum
+    from hvdtape._ops.codecs.half import error_of_float16_sum
 
     everyone = np.stack([
         np.random.default_rng(rank).uniform(1, 2, 5000).astype("float32")

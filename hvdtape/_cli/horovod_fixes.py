@@ -43,7 +43,7 @@ _STORE = "horovod.runner.http.guarded"
 ADDED_FILES = {
     f"horovod/runner/{target}": (Path(__file__).parents[1] / source).read_text(encoding="utf-8")
     for target, source in {
-        "elastic/heartbeats.py": "_elastic/driver.py",
+        "elastic/heartbeats.py": "_cli/added_to_horovod/driver.py",
         "http/guarded.py": "_cli/added_to_horovod/store.py",
         "mpirun.py": "_cli/added_to_horovod/mpirun.py",
     }.items()

@@ -5,9 +5,9 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.placement import HOST
-from hvdtape._base.types import Json, Nest
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.types import Json, Nest
 from hvdtape._data import lineage, strided
 from hvdtape._data.digests import digests_of
 from hvdtape._data.source import Batches, Distribute, Place, Ranks, Source

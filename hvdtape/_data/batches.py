@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Nest
+from hvdtape._compat import compat
+from hvdtape._compat.types import Nest
 
 
 def row_counts(batch: Nest) -> tuple[int, int]:

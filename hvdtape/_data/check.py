@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.types import Nest
-from hvdtape._communicator.calls import digest_of
-from hvdtape._communicator.communicator import Communicator
-from hvdtape._communicator.processes import ProcessCommunicator
+from hvdtape._comm.calls import digest_of
+from hvdtape._comm.communicator import Communicator
+from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._compat.types import Nest
 from hvdtape._data import lineage
 from hvdtape._data.digests import as_tensors, digest_of_head, row_digests, sample_of
 from hvdtape._data.parts import is_grain, is_part_of_batches, row_count, rows_of

@@ -11,9 +11,9 @@ import secrets
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.placement import HOST
-from hvdtape._base.types import Nest
-from hvdtape._communicator.shard_log import Entry, ShardLog
+from hvdtape._comm.monitors.shard_log import Entry, ShardLog
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.types import Nest
 from hvdtape._data import lineage
 from hvdtape._data.digests import plain_tensors
 from hvdtape._data.lineage import Dataset

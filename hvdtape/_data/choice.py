@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from hvdtape._base.types import Nest
+from hvdtape._compat.types import Nest
 from hvdtape._data.file_source import FileSource
 from hvdtape._data.parts import is_grain, is_part_of_batches
 from hvdtape._data.records import Records

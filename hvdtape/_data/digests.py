@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.placement import HOST
-from hvdtape._base.types import Nest
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.types import Nest
 
 _MOST_ROWS, _MOST_VALUES, _VALUES_OF_A_ROW = 1024, 1 << 18, 4096
 

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Nest
+from hvdtape._compat import compat
+from hvdtape._compat.types import Nest
 from hvdtape._data.batches import has_fixed_rows, without_rows
 from hvdtape._data.digests import digests_of
 from hvdtape._data.iterator_state import to_bytes
 from hvdtape._data.source import Batches, Place, Ranks, Source, skip
-from hvdtape._state.packing import copy_of
+from hvdtape._training.state.packing import copy_of
 
 _MOST_STATE = 256 << 20
 """Bytes of all ranks' iterators in one backup. A shuffle's buffer is a part of them."""

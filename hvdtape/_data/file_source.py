@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.placement import HOST
-from hvdtape._base.types import Json, Nest
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.types import Json, Nest
 from hvdtape._data import lineage
 from hvdtape._data.deal import END, Run, hand
 from hvdtape._data.files import Files

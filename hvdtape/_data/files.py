@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.placement import HOST
-from hvdtape._base.types import Json
-from hvdtape._communicator.calls import digest_of
-from hvdtape._communicator.communicator import Communicator
+from hvdtape._comm.calls import digest_of
+from hvdtape._comm.communicator import Communicator
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.types import Json
 from hvdtape._data.deal import END, Run, hand
 from hvdtape._data.digests import digest_of_value
 from hvdtape._data.lineage import has_op

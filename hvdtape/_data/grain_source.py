@@ -11,10 +11,10 @@ import grain
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.placement import HOST
-from hvdtape._base.types import Json, Nest
-from hvdtape._communicator.shard_log import Entry, ShardLog
+from hvdtape._comm.monitors.shard_log import Entry, ShardLog
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.types import Json, Nest
 from hvdtape._data import strided
 from hvdtape._data.sightings import entry_of, first_rows
 from hvdtape._data.source import Batches, Place, Ranks, Source

@@ -3,8 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.placement import HOST
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST
 
 
 def save_iterator(batches: object) -> np.ndarray | None:

@@ -10,8 +10,8 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Json
+from hvdtape._compat import compat
+from hvdtape._compat.types import Json
 
 Dataset: TypeAlias = tf.data.Dataset
 _BATCHES = ("Batch", "PaddedBatch", "ParallelBatch")

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from hvdtape._base.types import Nest
-from hvdtape._communicator.shard_log import ShardLog
+from hvdtape._comm.monitors.shard_log import ShardLog
+from hvdtape._compat.types import Nest
 from hvdtape._data import lineage
 from hvdtape._data.checked_shard import CheckedShard
 from hvdtape._data.records import Records

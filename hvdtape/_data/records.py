@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.placement import HOST
-from hvdtape._base.types import Keyword, Nest
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.types import Keyword, Nest
 from hvdtape._data.deal import Run
 from hvdtape._data.files import Files, as_function
 from hvdtape._data.stages import Dataset, Stage, compose

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.types import Nest
-from hvdtape._communicator.shard_log import Entry, ShardLog
+from hvdtape._comm.monitors.shard_log import Entry, ShardLog
+from hvdtape._compat.types import Nest
 from hvdtape._data.batches import sample_count
 from hvdtape._data.digests import digest_of_head, digest_of_value, sample_of
 

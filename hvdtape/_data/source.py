@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.types import Json, Nest
+from hvdtape._compat.types import Json, Nest
 from hvdtape._data import lineage
 from hvdtape._data.iterator_state import Draws, load_iterator, save_iterator
 

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Json
+from hvdtape._compat import compat
+from hvdtape._compat.types import Json
 from hvdtape._data.deal import END
 
 Dataset: TypeAlias = tf.data.Dataset

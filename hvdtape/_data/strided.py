@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hvdtape._base.types import Json
+from hvdtape._compat.types import Json
 from hvdtape._data.source import Place
 
 Order = Callable[[Json, int, int], np.ndarray]

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 import cloudpickle
 import tensorflow as tf
 
-from hvdtape import _start
-from hvdtape._base import not_offered
-from hvdtape._base.numbers import switch
-from hvdtape._base.ops import Average, ReduceOp, Sum, parse_op
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._codecs import CompressionLike
-from hvdtape._communicator.calls import JOIN_WITH_ZEROS
+from hvdtape._comm.calls import JOIN_WITH_ZEROS
+from hvdtape._comm.job import current
+from hvdtape._comm.job import start as _start
+from hvdtape._comm.job.process_sets import global_process_set
+from hvdtape._compat import not_offered
+from hvdtape._compat.numbers import switch
+from hvdtape._compat.ops import Average, ReduceOp, Sum, parse_op
+from hvdtape._compat.types import Gradient, Variable
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.conventions import (
     horovod_style,
@@ -23,14 +24,14 @@ from hvdtape._horovod.conventions import (
     refuse_session,
     with_gradient_times,
 )
-from hvdtape._job import current
-from hvdtape._job.process_sets import global_process_set
-from hvdtape._public import exchanges, objects, reductions
-from hvdtape._public import tensors as moves
-from hvdtape._public import variables as assignments
-from hvdtape._public.arguments import Among, TensorLike
-from hvdtape._public.objects import Object
-from hvdtape._public.reductions import Reducible
+from hvdtape._ops import allreduce as reductions
+from hvdtape._ops import exchanges, objects
+from hvdtape._ops import tensors as moves
+from hvdtape._ops.allreduce import Reducible
+from hvdtape._ops.arguments import Among, TensorLike
+from hvdtape._ops.codecs import CompressionLike
+from hvdtape._ops.objects import Object
+from hvdtape._training import variables as assignments
 
 
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:

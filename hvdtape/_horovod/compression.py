@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from hvdtape import _codecs
+from hvdtape._ops import codecs as _codecs
 
 
 class Compressor:

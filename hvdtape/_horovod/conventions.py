@@ -7,11 +7,11 @@ from typing import ParamSpec, TypeAlias, TypeVar
 
 import tensorflow as tf
 
-from hvdtape._base.errors import use_horovod_style
-from hvdtape._base.types import Gradient
-from hvdtape._job import current
-from hvdtape._public.arguments import Among, TensorLike
-from hvdtape._reduction.reducer import scale
+from hvdtape._comm.job import current
+from hvdtape._compat.errors import use_horovod_style
+from hvdtape._compat.types import Gradient
+from hvdtape._ops.arguments import Among, TensorLike
+from hvdtape._ops.reduction.reducer import scale
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

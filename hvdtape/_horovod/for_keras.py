@@ -6,13 +6,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.ops import Average
-from hvdtape._codecs import CompressionLike
-from hvdtape._horovod import collectives, training
+from hvdtape._comm.job.process_sets import global_process_set
+from hvdtape._compat.ops import Average
+from hvdtape._horovod import collectives, loading, training
 from hvdtape._horovod.compression import Compression
-from hvdtape._job.process_sets import global_process_set
-from hvdtape._keras import loading
-from hvdtape._public.arguments import Among, Layers, TensorLike, weights_of
+from hvdtape._ops.arguments import Among, Layers, TensorLike, weights_of
+from hvdtape._ops.codecs import CompressionLike
 
 
 class _Array(np.ndarray):

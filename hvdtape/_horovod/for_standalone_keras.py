@@ -2,11 +2,11 @@
 
 import keras
 
-from hvdtape._base.ops import Average
-from hvdtape._codecs import CompressionLike
+from hvdtape._compat.ops import Average
+from hvdtape._horovod import callbacks as horovod_callbacks
 from hvdtape._horovod import for_keras
 from hvdtape._horovod.compression import Compression
-from hvdtape._keras.callbacks import horovod as horovod_callbacks
+from hvdtape._ops.codecs import CompressionLike
 
 
 def DistributedOptimizer(

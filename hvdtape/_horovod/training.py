@@ -5,20 +5,20 @@ import dataclasses
 import keras
 import tensorflow as tf
 
-from hvdtape._base.ops import Average
-from hvdtape._base.types import Keyword, Nest
-from hvdtape._base.variables import is_variable
-from hvdtape._codecs import CompressionLike
+from hvdtape._comm.job import current
+from hvdtape._comm.job.process_sets import ProcessSet, global_process_set
+from hvdtape._comm.route import Route
+from hvdtape._compat.ops import Average
+from hvdtape._compat.types import Keyword, Nest
+from hvdtape._compat.variables import is_variable
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.conventions import horovod_style
-from hvdtape._job import current
-from hvdtape._job.process_sets import ProcessSet, global_process_set
-from hvdtape._public import tape
-from hvdtape._public.arguments import Among, Layers, weights_of
-from hvdtape._public.optimizer import hook_options, hook_outermost
-from hvdtape._reduction.reducer import reduce_tensors
-from hvdtape._reduction.route import Route
+from hvdtape._ops.arguments import Among, Layers, weights_of
+from hvdtape._ops.codecs import CompressionLike
+from hvdtape._ops.reduction.reducer import reduce_tensors
+from hvdtape._training import tape
 from hvdtape._training.hook import HookOptions
+from hvdtape._training.optimizer import hook_options, hook_outermost
 
 
 def _or_alone(process_set: Among) -> Among:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.errors import raising_interrupts
-from hvdtape._base.placement import current_device
+from hvdtape._compat import compat
+from hvdtape._compat.errors import raising_interrupts
+from hvdtape._compat.placement import current_device
 from hvdtape._native import ops
 from hvdtape._native.exports import HEADER_WORDS
 from hvdtape._native.library import load

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base.ops import Max, Min, Product, ReduceOp, Sum
-from hvdtape._base.placement import HOST
+from hvdtape._compat.ops import Max, Min, Product, ReduceOp, Sum
+from hvdtape._compat.placement import HOST
 from hvdtape._native.library import load
 
 BLOCK = 256

@@ -1,1 +1,1 @@
-"""The optimizer hook, in three parts: accumulate, reduce, update."""
+"""The tape, the optimizer hook, the inventory of state, and the compiling of a step."""

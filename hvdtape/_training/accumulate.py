@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.checks import require
-from hvdtape._base.compat import leaves
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import assign_locally, identity, is_overwritten, label, unwrap
-from hvdtape._communicator.communicator import Communicator
-from hvdtape._reduction.given_weights import Weighing
-from hvdtape._reduction.reducer import scale
-from hvdtape._reduction.sparse import nonzero_rows
+from hvdtape._comm.communicator import Communicator
+from hvdtape._compat import compat
+from hvdtape._compat.checks import require
+from hvdtape._compat.compat import leaves
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import assign_locally, identity, is_overwritten, label, unwrap
+from hvdtape._ops.reduction.given_weights import Weighing
+from hvdtape._ops.reduction.reducer import scale
+from hvdtape._ops.reduction.sparse import nonzero_rows
 from hvdtape._training.cond import cond
 from hvdtape._training.optimizers import loss_scale
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape._base.compat import leave_unconverted
-from hvdtape._base.types import Nest
-from hvdtape._engines.strategy import distribute_values
+from hvdtape._comm.engines.strategy import distribute_values
+from hvdtape._compat.compat import leave_unconverted
+from hvdtape._compat.types import Nest
 
 
 @leave_unconverted

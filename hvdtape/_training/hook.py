@@ -14,21 +14,21 @@ from typing import TypeAlias
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.compat import leaves
-from hvdtape._base.errors import use_horovod_style
-from hvdtape._base.numbers import switch
-from hvdtape._base.ops import Sum
-from hvdtape._base.types import Gradient, Keyword, Ranks, Variable
-from hvdtape._base.variables import VariableSet, assign_locally, identity, is_overwritten
-from hvdtape._communicator.communicator import alone
-from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._reduction import trial
-from hvdtape._reduction.crossings import Crossings
-from hvdtape._reduction.given_weights import Weighing, weighing
-from hvdtape._reduction.options import Options
-from hvdtape._reduction.reducer import sends_dense, without_idle_maxima
-from hvdtape._reduction.route import Route
+from hvdtape._comm.communicator import alone
+from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._comm.route import Route
+from hvdtape._compat import compat
+from hvdtape._compat.compat import leaves
+from hvdtape._compat.errors import use_horovod_style
+from hvdtape._compat.numbers import switch
+from hvdtape._compat.ops import Sum
+from hvdtape._compat.types import Gradient, Keyword, Ranks, Variable
+from hvdtape._compat.variables import VariableSet, assign_locally, identity, is_overwritten
+from hvdtape._ops.reduction import trial
+from hvdtape._ops.reduction.crossings import Crossings
+from hvdtape._ops.reduction.given_weights import Weighing, weighing
+from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.reducer import sends_dense, without_idle_maxima
 from hvdtape._training import saving
 from hvdtape._training.accumulate import Window, advance_moving_average, keras_steps
 from hvdtape._training.loss_scaling import ScaledLosses

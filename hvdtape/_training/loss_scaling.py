@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Variable
-from hvdtape._base.variables import identity
+from hvdtape._compat import compat
+from hvdtape._compat.types import Variable
+from hvdtape._compat.variables import identity
 
 
 class ScaledLosses:

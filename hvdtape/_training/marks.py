@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hvdtape._base.ops import ReduceOp, Sum
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import unwrap
-from hvdtape._reduction.route import Route
+from hvdtape._comm.route import Route
+from hvdtape._compat.ops import ReduceOp, Sum
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import unwrap
 
 
 class Mark(enum.Enum):

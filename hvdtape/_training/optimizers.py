@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.compat import leaves
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import identity, is_overwritten, is_variable
-from hvdtape._reduction.reducer import scale
+from hvdtape._compat import compat
+from hvdtape._compat.compat import leaves
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import identity, is_overwritten, is_variable
+from hvdtape._ops.reduction.reducer import scale
 
 
 def has_own_apply(optimizer: keras.Optimizer) -> bool:

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.ops import Sum
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import VariableSet, label
-from hvdtape._codecs.codec import Codec
-from hvdtape._communicator.calls import Call
-from hvdtape._communicator.communicator import Communicator
-from hvdtape._communicator.weights import Weight
-from hvdtape._reduction.given_weights import Weighing
-from hvdtape._reduction.options import Options
-from hvdtape._reduction.reducer import local_factor, reduce_gradients, reduce_tensors, scale
-from hvdtape._reduction.route import Route
+from hvdtape._comm.calls import Call
+from hvdtape._comm.communicator import Communicator
+from hvdtape._comm.route import Route
+from hvdtape._comm.weights import Weight
+from hvdtape._compat import compat
+from hvdtape._compat.ops import Sum
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import VariableSet, label
+from hvdtape._ops.codecs.codec import Codec
+from hvdtape._ops.reduction.given_weights import Weighing
+from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.reducer import local_factor, reduce_gradients, reduce_tensors, scale
 from hvdtape._training.marks import Mark, Span, mark_of, span_of, take_expected
 from hvdtape._training.optimizers import scale_gradients
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Keyword
+from hvdtape._compat import compat
+from hvdtape._compat.types import Keyword
 
 _METHODS = ("Model.save", "Model.save_weights", "Model.get_state_tree")
 

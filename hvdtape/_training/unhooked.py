@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import label, unwrap
+from hvdtape._compat import compat
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import label, unwrap
 from hvdtape._training.marks import Mark, mark_of, take_expected
 
 _Pairs = list[tuple[Gradient, Variable]]

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.compat import leaves
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import unwrap
-from hvdtape._codecs.state import follow_loss_scale, newest_states
-from hvdtape._engines.strategy import once_per_process
+from hvdtape._comm.engines.strategy import once_per_process
+from hvdtape._compat import compat
+from hvdtape._compat.compat import leaves
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import unwrap
+from hvdtape._ops.codecs.state import follow_loss_scale, newest_states
 from hvdtape._training.optimizers import build, scales_loss
 
 # Keras halves the scale at every overflow. At zero, the next good step would write NaN.

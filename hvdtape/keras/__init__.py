@@ -26,7 +26,7 @@ from hvdtape._api import (
     start_timeline,
     stop_timeline,
 )
-from hvdtape._base import not_offered
+from hvdtape._compat import not_offered
 from hvdtape._horovod.collectives import broadcast_global_variables, init
 from hvdtape._horovod.compression import Compression
 from hvdtape._horovod.for_keras import (

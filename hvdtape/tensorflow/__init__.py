@@ -38,7 +38,7 @@ from hvdtape._api import (
     start_timeline,
     stop_timeline,
 )
-from hvdtape._base import not_offered
+from hvdtape._compat import not_offered
 from hvdtape._horovod.batch_norm import SyncBatchNormalization
 from hvdtape._horovod.collectives import (
     allgather,

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._communicator.backends.nccl import NcclBackend
+from hvdtape._comm.backends.nccl import NcclBackend
 from hvdtape._native import exports
 from hvdtape._native.ledger import Ledger
 from tests.gpu import stand_in

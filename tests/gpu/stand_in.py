@@ -10,7 +10,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from hvdtape._communicator import gpus
+from hvdtape._comm import gpus
 from hvdtape._native import nccl
 
 

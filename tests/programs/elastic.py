@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._communicator import gpus, locality
-from hvdtape._engines.horovod import HorovodEngine
-from hvdtape._job import current
-from hvdtape._keras.backups.files import BackupFiles
+from hvdtape._comm import gpus, locality
+from hvdtape._comm.engines.horovod import HorovodEngine
+from hvdtape._comm.job import current
+from hvdtape._recovery.backups.files import BackupFiles
 from tests.elastic import BATCH, build, data, flat
 from tests.gpu import stand_in
 from tests.records import parse

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._keras.backups.weights_file import WeightsFile
+from hvdtape._recovery.backups.weights_file import WeightsFile
 from tests.models import Rows, compiled, mlp, regression
 
 parser = argparse.ArgumentParser()

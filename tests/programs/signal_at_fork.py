@@ -5,7 +5,7 @@ import signal
 
 os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGTERM))
 
-from hvdtape._base import fork  # noqa: E402
+from hvdtape._compat import fork  # noqa: E402
 
 with fork.handling(signal.SIGTERM, lambda *_: None):
     if (child := os.fork()) == 0:

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._job import current
+from hvdtape._comm.job import current
 
 hvd.init(timeout=100)
 w = keras.Variable([0.0] * 4)

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._job import current
+from hvdtape._comm.job import current
 
 hvd.init(timeout=float(os.environ.get("HVDTAPE_TIMEOUT", 120)), process_sets="dynamic")
 assert hvd.size() == int(os.environ["TEST_RANKS"])

@@ -3,8 +3,8 @@
 import pytest
 import tensorflow as tf
 
-from hvdtape._communicator.calls import Call
-from hvdtape._communicator.communicator import alone
+from hvdtape._comm.calls import Call
+from hvdtape._comm.communicator import alone
 from tests import contract
 from tests.ranks.conftest import wrapper
 from tests.ranks.world import ON_NCCL, communicator, several_ranks, slow

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
 
 import hvdtape as hvd
-from hvdtape._keras.backups.files import BackupFiles
-from hvdtape._keras.backups.storage import Folder
+from hvdtape._recovery.backups.files import BackupFiles
+from hvdtape._recovery.backups.storage import Folder
 from tests.damage import DAMAGES, FILES, contents, newest
 from tests.models import KERAS, assert_close, compiled, dense, mlp, regression
 from tests.ranks.moments import At, Counting, Crash, InValidation, crash, terminate

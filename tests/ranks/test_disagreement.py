@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._communicator import finite
+from hvdtape._comm.monitors import finite
 from tests.models import assert_close
 from tests.ranks.world import (
     FP16_BY_ALLREDUCE,

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._job import current
+from hvdtape._comm.job import current
 from tests.models import Scalar, assert_close, compiled
 from tests.ranks.world import (
     LAST,

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import hvdtape as hvd
-from hvdtape._job.step_times import times
+from hvdtape._comm.job.step_times import times
 from tests import records
 from tests.models import assert_close, assert_same_weights, batches, compiled, mlp, regression
 from tests.ranks.world import LAST, RANK, SIZE, logged, several_ranks, slow

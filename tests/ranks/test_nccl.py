@@ -8,13 +8,13 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._base.ops import Sum
-from hvdtape._communicator.calls import Call
-from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._engines.mpi import MpiEngine
-from hvdtape._reduction.options import Options
-from hvdtape._reduction.reducer import reduce_tensors
-from hvdtape._reduction.route import Route
+from hvdtape._comm.calls import Call
+from hvdtape._comm.engines.mpi import MpiEngine
+from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._comm.route import Route
+from hvdtape._compat.ops import Sum
+from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.reducer import reduce_tensors
 from tests.gpu import stand_in
 from tests.models import assert_close, assert_same_weights, compiled, dense, regression
 from tests.ranks.world import (

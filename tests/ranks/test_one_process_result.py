@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._keras.losses.pooled import form_of
-from hvdtape._keras.losses.row_mixing import Form
+from hvdtape._fit.losses.pooled import form_of
+from hvdtape._fit.losses.row_mixing import Form
 from tests.models import (
     Scalar,
     assert_close,

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._codecs.state import named_parts
+from hvdtape._ops.codecs.state import named_parts
 from tests.models import assert_close, assert_same_weights, batches, compiled, dense, regression
 from tests.ranks.world import LAST, MEAN, OWN, RANK, SIZE, several_ranks, sgd, slow, weight
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 import hvdtape.tensorflow as horovod
-from hvdtape._engines.roll_calls import MpiRollCall
+from hvdtape._comm.engines.roll_calls import MpiRollCall
 from tests.models import assert_close, assert_same_weights, batches, compiled, mlp, regression
 from tests.ranks.world import (
     LAST,

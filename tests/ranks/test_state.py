@@ -10,16 +10,16 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._codecs.codec import Uncompressed
-from hvdtape._communicator.communicator import alone
-from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._engines.mpi import MpiEngine
-from hvdtape._job import current
-from hvdtape._keras.fit.state import ModelState
-from hvdtape._public.optimizer import hook_options
-from hvdtape._reduction.route import Route
-from hvdtape._state.snapshot import SnapshotsInPlace, restore
+from hvdtape._comm.communicator import alone
+from hvdtape._comm.engines.mpi import MpiEngine
+from hvdtape._comm.job import current
+from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._comm.route import Route
+from hvdtape._fit.state import ModelState
+from hvdtape._ops.codecs.codec import Uncompressed
 from hvdtape._training.hook import Hook
+from hvdtape._training.optimizer import hook_options
+from hvdtape._training.state.snapshot import SnapshotsInPlace, restore
 from tests.models import assert_close, batches, compiled, mlp, regression
 from tests.ranks.world import MEAN, OWN, RANK, TOTAL, gradient, several_ranks, sgd, slow, weight
 

@@ -7,13 +7,13 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._base.ops import Sum
-from hvdtape._communicator.processes import ProcessCommunicator
-from hvdtape._engines.mpi import MpiEngine
-from hvdtape._job.step_times import times
-from hvdtape._reduction.options import Options
-from hvdtape._reduction.reducer import reduce_tensors
-from hvdtape._reduction.route import Route
+from hvdtape._comm.engines.mpi import MpiEngine
+from hvdtape._comm.job.step_times import times
+from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._comm.route import Route
+from hvdtape._compat.ops import Sum
+from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.reducer import reduce_tensors
 from tests.ranks.world import LAST, RANK, SIZE, logged, several_ranks
 
 pytestmark = several_ranks

@@ -9,12 +9,12 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._codecs.half import HalfPrecision
-from hvdtape._codecs.int8 import Int8
-from hvdtape._communicator.backends.nccl import NcclBackend
-from hvdtape._communicator.backends.shared_memory import SharedMemoryBackend
-from hvdtape._job import current
+from hvdtape._comm.backends.nccl import NcclBackend
+from hvdtape._comm.backends.shared_memory import SharedMemoryBackend
+from hvdtape._comm.job import current
 from hvdtape._native import library
+from hvdtape._ops.codecs.half import HalfPrecision
+from hvdtape._ops.codecs.int8 import Int8
 
 RANK, SIZE = hvd.rank(), hvd.size()
 OWN, MEAN, TOTAL = 2.0 * RANK + 1, float(SIZE), float(SIZE**2)

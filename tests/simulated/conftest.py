@@ -6,7 +6,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 import hvdtape as hvd
-from hvdtape._communicator import drift
+from hvdtape._comm.monitors import drift
 
 # Kernels compute nothing here, so weights are garbage and must not be compared.
 drift._FIRST = 1000

@@ -6,7 +6,7 @@ from pathlib import Path
 from unittest import mock
 
 import hvdtape as hvd
-from hvdtape._communicator.drift import DriftCheck
+from hvdtape._comm.monitors.drift import DriftCheck
 from tests.simulated.steps import Recorder
 
 FLOAT16 = 6

@@ -10,9 +10,9 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._communicator.calls import Call
-from hvdtape._engines.strategy import distribute_values
-from hvdtape._job import current
+from hvdtape._comm.calls import Call
+from hvdtape._comm.engines.strategy import distribute_values
+from hvdtape._comm.job import current
 from tests import contract
 from tests.models import (
     AddsLoss,

@@ -4,8 +4,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Variable
+from hvdtape._compat import compat
+from hvdtape._compat.types import Variable
 
 _BY_ELEMENT = (
     *("Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop"),

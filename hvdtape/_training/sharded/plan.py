@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvdtape._communicator.ownership import Part, Piece
-from hvdtape._reduction.plan import plan_waves
+from hvdtape._comm.ownership import Part, Piece
+from hvdtape._ops.reduction.plan import plan_waves
 
 _LEAST_ROUND_VALUES, _MOST_ROUNDS = 4 << 20, 32
 _LEAST_ALONE = 1 << 16

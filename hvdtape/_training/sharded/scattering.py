@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from hvdtape._base.ops import Sum
-from hvdtape._base.types import Variable
-from hvdtape._base.variables import identity
-from hvdtape._codecs.codec import Codec, Gradients, Move, Reduce
-from hvdtape._communicator.ownership import Part
-from hvdtape._communicator.payloads import Layout, Terms
-from hvdtape._communicator.pending import Pending
-from hvdtape._communicator.wire import Wire
-from hvdtape._reduction.owners import to_owners
-from hvdtape._reduction.pipeline import Transfer, run_in_waves
-from hvdtape._reduction.plan import DEFAULT_BUCKET_BYTES
+from hvdtape._comm.ownership import Part
+from hvdtape._comm.payloads import Layout, Terms
+from hvdtape._comm.pending import Pending
+from hvdtape._comm.wire import Wire
+from hvdtape._compat.ops import Sum
+from hvdtape._compat.types import Variable
+from hvdtape._compat.variables import identity
+from hvdtape._ops.codecs.codec import Codec, Gradients, Move, Reduce
+from hvdtape._ops.reduction.owners import to_owners
+from hvdtape._ops.reduction.pipeline import Transfer, run_in_waves
+from hvdtape._ops.reduction.plan import DEFAULT_BUCKET_BYTES
 from hvdtape._training.sharded.plan import Round
 
 

@@ -9,13 +9,13 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import VariableSet, identity, is_overwritten, unwrap
-from hvdtape._communicator.calls import Call, digest_of
-from hvdtape._communicator.communicator import Communicator, Tensors
-from hvdtape._communicator.ownership import Part, Piece, join, values_of
-from hvdtape._communicator.wire import Wire
+from hvdtape._comm.calls import Call, digest_of
+from hvdtape._comm.communicator import Communicator, Tensors
+from hvdtape._comm.ownership import Part, Piece, join, values_of
+from hvdtape._comm.wire import Wire
+from hvdtape._compat import compat
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import VariableSet, identity, is_overwritten, unwrap
 from hvdtape._training.optimizers import owners_of
 from hvdtape._training.sharded.abilities import updates_by_element
 from hvdtape._training.sharded.plan import Weight, plan_rounds

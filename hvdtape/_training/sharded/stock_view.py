@@ -11,10 +11,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.placement import HOST
-from hvdtape._base.temporary import writing_temporary_file
-from hvdtape._base.types import Keyword, Variable
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.temporary import writing_temporary_file
+from hvdtape._compat.types import Keyword, Variable
 
 ONLY_A_PART = (
     "This rank holds only a part of the optimizer's state, because of shard_optimizer_state=True. "

@@ -8,16 +8,16 @@ from typing import NoReturn
 import keras
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.compat import leaves
-from hvdtape._base.ops import Adasum, Sum
-from hvdtape._base.types import Gradient, Variable
-from hvdtape._base.variables import VariableSet, identity, is_overwritten, label, unwrap
-from hvdtape._communicator.communicator import Communicator
-from hvdtape._communicator.ownership import Part, Piece
-from hvdtape._reduction.options import Options
-from hvdtape._reduction.reducer import reduce_tensors, scale
-from hvdtape._reduction.route import Route
+from hvdtape._comm.communicator import Communicator
+from hvdtape._comm.ownership import Part, Piece
+from hvdtape._comm.route import Route
+from hvdtape._compat import compat
+from hvdtape._compat.compat import leaves
+from hvdtape._compat.ops import Adasum, Sum
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import VariableSet, identity, is_overwritten, label, unwrap
+from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.reducer import reduce_tensors, scale
 from hvdtape._training.accumulate import keras_steps
 from hvdtape._training.optimizers import has_own_apply, loss_scale, scales_loss
 from hvdtape._training.sharded.abilities import require_separable

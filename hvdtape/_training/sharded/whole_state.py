@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._base import compat
-from hvdtape._base.placement import HOST
-from hvdtape._base.temporary import TemporaryFolderFull
-from hvdtape._base.types import Variable
-from hvdtape._collectives.tensors import allgather, broadcast
-from hvdtape._communicator.communicator import Communicator
+from hvdtape._comm.communicator import Communicator
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST
+from hvdtape._compat.temporary import TemporaryFolderFull
+from hvdtape._compat.types import Variable
+from hvdtape._ops.collectives.tensors import allgather, broadcast
 from hvdtape._training.sharded.shards import Shards
 from hvdtape._training.sharded.stock_view import ONLY_A_PART, Spill, ViewVariable
 

@@ -1,0 +1,1 @@
+"""The job, its communicators, and the backends that carry their messages."""

@@ -1,0 +1,71 @@
+"""Chooses a communicator's backend, from where its ranks are and what they have."""
+
+from collections.abc import Callable
+
+from hvdtape._comm import gpus
+from hvdtape._comm.backends.backend import ProcessBackend
+from hvdtape._comm.backends.horovod import ElasticHorovodOnGpus, HorovodBackend
+from hvdtape._comm.backends.hosts import HostsBackend
+from hvdtape._comm.backends.mpi import MpiBackend
+from hvdtape._comm.backends.nccl import NcclBackend
+from hvdtape._comm.backends.nccl_check import check_handlers
+from hvdtape._comm.backends.shared_memory import SharedMemoryBackend
+from hvdtape._comm.engines.protocol import ProcessEngine
+from hvdtape._comm.locality import Exchange, find_locality
+from hvdtape._compat.log import logger
+from hvdtape._native import nccl
+from hvdtape._native.ledger import Ledger
+
+
+def of_engine(engine: ProcessEngine, ledger: Ledger) -> ProcessBackend:
+    """What serves until the ranks have chosen."""
+    return (HorovodBackend if engine.has_graph_ops else MpiBackend)(engine, ledger)
+
+
+def choose(
+    engine: ProcessEngine,
+    ledger: Ledger,
+    exchange: Exchange,
+    silence_limit: float,
+    adopt: Callable[[ProcessBackend], None],
+) -> None:
+    """Collective. It calls `adopt` before it waits on a GPU, so that the watchdog can end that.
+    `silence_limit` is 0, unless the job is elastic."""
+    gpu, obstacle = gpus.own_gpu(), ""
+    if gpu:
+        obstacle = gpus.obstacle_to_own_nccl(engine.has_nccl) or nccl.obstacle_to_loading()
+    own = [gpu and gpu.identity, obstacle]
+    identities, obstacles = zip(*exchange("the choice of GPUs", own), strict=True)
+    misfit, obstacle = gpus.obstacle_among(identities), next(filter(None, obstacles), "")
+    if misfit and engine.has_nccl:
+        raise RuntimeError(misfit)
+    if any(identities) and (misfit or obstacle):
+        adopt(_without_own_nccl(engine, ledger, bool(silence_limit), misfit, obstacle))
+        return
+    locality = find_locality(engine, exchange, silence_limit)
+    if locality.is_one_host and locality.group:
+        host: ProcessBackend = SharedMemoryBackend(locality.group, ledger)
+    else:
+        host = HostsBackend(of_engine(engine, ledger), locality)
+    if not gpu:
+        adopt(host)
+        return
+    adopt(backend := NcclBackend(host, gpu, bool(silence_limit)))
+    backend.connect(exchange)
+    check_handlers(backend, exchange)
+
+
+def _without_own_nccl(
+    engine: ProcessEngine, ledger: Ledger, is_elastic: bool, misfit: str, obstacle: str
+) -> ProcessBackend:
+    backend = ElasticHorovodOnGpus(engine, ledger) if is_elastic else of_engine(engine, ledger)
+    reason = misfit or f"hvdtape does not call NCCL itself, because {obstacle}."
+    backend.description = f"{'the NCCL of Horovod' if engine.has_nccl else 'the host'}. {reason}"
+    if not engine.has_nccl and engine.rank == 0:
+        other = "" if misfit else " Or run `hvdtape install-horovod --nccl`, and use that engine."
+        logger.warning(
+            "This job has GPUs but no NCCL, so gradients go through the host, which is slow. %s%s",
+            reason,
+            other,
+        )
+    return backend

@@ -1,0 +1,237 @@
+"""NCCL, called from the native library. Another backend carries the headers, on the host."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import tensorflow as tf
+
+from hvdtape._comm.backends.backend import Booked, ProcessBackend
+from hvdtape._comm.backends.nccl_transports import (
+    Link,
+    NcclGraphTransport,
+    NcclProgramTransport,
+    NcclTransport,
+)
+from hvdtape._comm.calls import Call
+from hvdtape._comm.gpus import Gpu
+from hvdtape._comm.host import as_one_op, call_from
+from hvdtape._comm.locality import Exchange
+from hvdtape._comm.programs import ProgramCall
+from hvdtape._comm.transport import Checks, GraphTransport, Transport
+from hvdtape._comm.weights import Weight, weigh
+from hvdtape._comm.wire import Pacing, Wire
+from hvdtape._compat.errors import is_horovod_style
+from hvdtape._compat.log import logger
+from hvdtape._compat.ops import Sum
+from hvdtape._compat.placement import current_device, on_host, outside_xla, will_be_split
+from hvdtape._compat.traces import Traced
+from hvdtape._native import nccl, ops
+from hvdtape._native.ledger import Cost
+
+_SLOTS = 4096  # Far more waves than are ever under way together.
+
+
+class NcclBackend(ProcessBackend):
+    def __init__(self, host: ProcessBackend, gpu: Gpu, is_elastic: bool) -> None:
+        super().__init__(host.engine, host.ledger)
+        self.device = gpu.device
+        with _as_op_errors():
+            version = nccl.load(gpu.ordinal)
+        self.description = f"hvdtape's own NCCL {version}; headers through {host.description}"
+        self._host, self._is_elastic = host, is_elastic
+        self._functions = weakref.WeakValueDictionary[Hashable, Traced]()
+        rank, size = int(host.engine.rank), host.engine.size
+        self._group = nccl.NcclGroup(host.ledger.number, rank, size, may_abort=is_elastic)
+        self._link = Link(self._group.number, gpu.device, itertools.cycle(range(_SLOTS)))
+
+    def connect(self, exchange: Exchange) -> None:
+        with _as_op_errors():
+            own = nccl.make_id() if self.engine.rank == 0 else None
+            self._group.connect(exchange("the start of NCCL", own)[0])
+
+    @property
+    def on_host(self) -> ProcessBackend:
+        return self._host
+
+    def direct_transport(self) -> Transport:
+        return NcclTransport(self._link, self._host.direct_transport())
+
+    def program_transport(
+        self, call: ProgramCall, inputs: Sequence[tf.Tensor] = ()
+    ) -> NcclProgramTransport:
+        return NcclProgramTransport(self._link, self._host.direct_transport(), call, inputs)
+
+    def graph_transport(
+        self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]
+    ) -> GraphTransport:
+        # Its ops would wait for inputs that are on the GPU, so it is given none.
+        return self._host.graph_transport(checks, call, ())
+
+    def checked_wire(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> Wire:
+        transport: Transport
+        if not call.is_static:
+            transport = self._with_counts(checks, call)
+        elif self.compiles_calls():
+            transport = self.program_transport(ProgramCall(self, checks, call), inputs)
+        else:
+            agree = functools.partial(self.announce, checks, call)
+            conclude = functools.partial(self.conclude, checks)
+            transport = NcclGraphTransport(
+                self._link, self._host.direct_transport(), agree, conclude
+            )
+        return self.wire_over(transport, call.key)
+
+    def wire_over(self, transport: Transport, prefix: str) -> Wire:
+        return NcclWire(transport, prefix, self.ledger, self.traces)
+
+    def compiles_calls(self) -> bool:
+        if not will_be_split():
+            return False
+        spec, own = map(tf.DeviceSpec.from_string, (current_device(), self.device))
+        return (spec.device_type, spec.device_index or 0) == (own.device_type, own.device_index)
+
+    def announce(self, checks: Checks, call: Call, ready: Sequence[tf.Tensor] = ()) -> tf.Operation:
+        def agree() -> None:
+            header = self.graph_transport(checks, call, ())
+            with on_host():  # After a failure, no step is to start and spoil the weights.
+                healthy = ops.run("Settle", header.agreement(()), [self._group.number, False])
+            header.end(healthy, Cost(calls=0))
+
+        key = (call, call.labels, call.order, is_horovod_style(), logger.getEffectiveLevel())
+        with tf.control_dependencies(ready):
+            return self._call(key, agree)
+
+    def conclude(self, checks: Checks, after: Sequence[tf.Operation], cost: Cost) -> None:
+        def count() -> None:
+            with on_host():
+                token = checks.order.token()
+                with tf.control_dependencies(self.seal([token])):
+                    checks.order.pass_on(self.ledger.end_call(token, 0, cost))
+
+        with tf.control_dependencies(after):
+            self._call(cost, count)
+
+    def _call(self, key: Hashable, add_ops: Callable[[], None]) -> tf.Operation:
+        """A model's layers make many equal calls, which need only one trace."""
+        function = self._functions[key] = self._functions.get(key) or as_one_op(add_ops)
+        return call_from(self.device, function)
+
+    def _with_counts(self, checks: Checks, call: Call) -> Transport:
+        """The host must wait for the GPU in any case, to learn how many rows there are."""
+        host = self.graph_transport(checks, call, ())
+
+        def conclude(after: Sequence[tf.Tensor], cost: Cost) -> None:
+            host.end([*after, *self.seal(after)], cost)
+
+        return NcclGraphTransport(self._link, host, host.agreement, conclude)
+
+    def stand_in(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
+        """The waves of a program's calls take turns, so one call may have to pause for others."""
+        if not call.parts:
+            super().stand_in(call, own_keys, send)
+            return
+        turns = collections.deque(call.turns)
+
+        def make(part: int) -> None:
+            def await_turn() -> None:
+                while turns[0] != part:
+                    make(turns[0])
+                turns.popleft()
+
+            transport = NcclTransport(self._link, self._host.direct_transport(), await_turn)
+            send(call.parts[part], self.wire_over(transport, call.key))
+
+        while turns:
+            make(turns[0])
+        self.seal([tf.constant(0)])
+
+    def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
+        return call_from(self.device, as_one_op(add_ops))
+
+    @contextlib.contextmanager
+    def is_cycle_ending(self, counter: tf.Variable, period: int) -> Iterator[tf.Tensor]:
+        """The host keeps count beside the GPU, and so need not wait to read the counter."""
+        if not self.compiles_calls():
+            with super().is_cycle_ending(counter, period) as is_ending:
+                yield is_ending
+            return
+        settings = [id(counter), period]
+        with outside_xla(), tf.device(self.device):
+            (phase,) = ops.run_on_device("Recall", 0, settings, [counter.read_value()])
+            is_ending = phase == period - 1
+        yield is_ending
+        with outside_xla(), tf.device(self.device):
+            ops.run_on_device("Note", phase, settings, [counter.read_value()])
+
+    def require(self, condition: tf.Tensor, message: str) -> list[tf.Operation]:
+        """In a program it raises at a later call, since the host would have to wait for it."""
+        if not self.compiles_calls():
+            return super().require(condition, message)
+        self.program_transport(ProgramCall(self)).check(~condition, self.ledger.index(message))
+        return []
+
+    def seal(self, received: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """A rank that aborts passes on garbage, which the others' kernels take for its terms. So
+        each waits for its GPU, and says on the host that it has not aborted."""
+        if not (self._is_elastic and received):
+            return []
+        with on_host(), tf.control_dependencies(received):
+            (settled,) = ops.run("Settle", 0, [self._group.number, True])
+            return [self.engine.allreduce(settled[None], "hvdtape_seal", Sum, 1)]
+
+    def settle(self) -> None:
+        with _as_op_errors():
+            self._group.settle()
+
+    def find_failure(self) -> str | None:
+        try:
+            self._group.check()
+        except OSError as error:
+            return str(error)
+        return None
+
+    def set_interruptible(self, interruptible: bool) -> None:
+        self._host.set_interruptible(interruptible)
+
+    def leave(self) -> None:
+        self._group.abort()
+        self._host.leave()
+
+    def close(self) -> None:
+        self._group.close()
+        self._host.close()
+        super().close()
+
+
+class NcclWire(Wire):
+    # A wave costs one launch. Awaiting one holds up the backward pass if the link is slow, so that
+    # is done only to save much memory.
+    pacing = Pacing(most_waves=32, waves_under_way=2, bytes_under_way=64 << 20, closes_buckets=True)
+
+    @property
+    def sums_float16(self) -> bool:
+        return True
+
+    @property
+    def prefers_allreduce(self) -> bool:
+        return True
+
+    def weigh(self, tensor: tf.Tensor, weight: Weight | None) -> tf.Tensor:
+        return weigh(tensor, weight and weight.factor)  # A GPU does that sooner than ask the host.
+
+    @property
+    def _most_uncounted_bytes(self) -> float:
+        return -1  # NCCL must be told every length.
+
+
+@contextlib.contextmanager
+def _as_op_errors() -> Iterator[None]:
+    """As the same failure is raised in a step, and as an elastic job catches it."""
+    try:
+        yield
+    except OSError as error:
+        raise tf.errors.UnknownError(None, None, str(error)) from None

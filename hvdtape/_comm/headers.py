@@ -1,0 +1,149 @@
+"""With each call the ranks gather a header, so that none uses data that it has misread.
+
+A header has one key and one shape for every call. So ranks that disagree still meet, and Horovod
+answers from its cache. Its int64 words are the call's digest, the three of its `TensorOrder`,
+whether its messages have keys of their own, the microseconds that the rank has waited so far, the
+collectives that it has launched on its GPU, whether a check has failed there, a note's serial
+number and length, and the note if it fits. The ledger makes them.
+"""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._comm import notes
+from hvdtape._comm.calls import JOIN, Call, MismatchError, RefusalError, find_mismatch
+from hvdtape._comm.engines.protocol import Engine
+from hvdtape._comm.messages import EarlyMessage
+from hvdtape._comm.notes import Notes
+from hvdtape._compat.log import logger
+from hvdtape._compat.placement import HOST, on_host
+from hvdtape._native import library
+from hvdtape._native.ledger import Ledger, ranks_disagree
+
+_OWN_KEYS, _WAITED, _SERIAL, _NOTE = 4, 5, 8, 9
+_OUT_OF_STEP = (
+    "Ranks {} have launched different numbers of collectives on their GPUs. An error must have "
+    "ended a step on some of them only, and the job cannot go on after that."
+)
+
+
+class Headers:
+    def __init__(self, engine: Engine, members: Sequence[int], ledger: Ledger) -> None:
+        self.engine = engine
+        """What carries the headers."""
+        self.members = members
+        self._ledger = ledger
+        self._serial = 0
+        library.reviewers[ledger.number] = self
+
+    def attach(self, note: bytes) -> None:
+        """Has the next calls carry a short note, which saves it a round of its own."""
+        assert len(note) <= notes.SHORT_BYTES
+        self._serial += 1
+        self._ledger.attach(_words(note, self._serial))
+
+    def attached_notes(self) -> Notes | None:
+        """Every rank's note, if a call has carried this rank's since `attach`."""
+        headers = self._ledger.last_headers(self.engine.size)
+        has_it = headers[self.engine.rank, _SERIAL] == self._serial
+        return self._notes(headers, b"") if has_it else None
+
+    def seconds_waited(self) -> np.ndarray:
+        """By each rank, up to the last call."""
+        return np.asarray(self._ledger.last_headers(self.engine.size)[:, _WAITED] / 1e6)
+
+    def agree(self, call: Call, own_keys: bool, eager: bool) -> bool:
+        """Raises unless all ranks make `call`. Returns whether any uses the call's own keys."""
+        headers, _ = self._gather(call, None, own_keys, eager)
+        self._ledger.keep_headers(headers)
+        return bool(headers[:, _OWN_KEYS].any())
+
+    def exchange(self, call: Call, note: bytes) -> Notes:
+        """Raises unless all ranks make `call`. Returns their notes, of any length."""
+        return self._notes(self._gather(call, note, False, eager=True)[0], note)
+
+    def follow(self, join: Call) -> tuple[Call, bool]:
+        """For a rank that has joined: the others' next call, and whether it has its own keys."""
+        headers, call = self._gather(join, b"", own_keys=False, eager=True)
+        self._notes(headers, b"")
+        return call, bool(headers[:, _OWN_KEYS].any())
+
+    def differ_in_graph(self, call: Call, token: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Adds the ops that gather the headers. Returns whether ranks disagree, and a ticket."""
+        with on_host():
+            token, ticket, header = self._ledger.begin(token, call.name, identity_of(call, True))
+            return self._ledger.compare(token, self._send(tf.reshape(header, [1, -1]))), ticket
+
+    def review(self, call: bytes, ranks_disagree: bool) -> None:
+        """For a native op that has gathered the headers."""
+        own = Call.from_json(json.loads(call))
+        if ranks_disagree:
+            self.resolve(own, (), eager=False)
+        log_call(own)
+
+    def resolve(self, call: Call, early: Sequence[EarlyMessage], eager: bool) -> Call:
+        """Every rank runs this if the headers differ. Returns the call that goes on although
+        some ranks have joined, or raises and leaves no message under way."""
+        totals = self._ledger.read()
+        own = [call.to_json(), early, eager, totals.refusal, totals.collectives_launched]
+        everyones = notes.gather(self.engine, json.dumps(own).encode())
+        distinct = everyones.distinct()
+        described, lists, eagers, refusals, launched = zip(
+            *map(json.loads, distinct.values()), strict=True
+        )
+        ranks = [self.members[member] for member in distinct]
+        calls = dict(zip(ranks, map(Call.from_json, described), strict=True))
+        error: MismatchError | None
+        if len(set(launched)) > 1:
+            error = MismatchError(None, None, _OUT_OF_STEP.format(ranks))
+        elif any(refusals):
+            self._ledger.dismiss_refusals()
+            error = RefusalError(None, None, next(filter(None, refusals)))
+        elif (error := find_mismatch(calls, all(eagers))) is None:
+            pairs = zip(distinct.values(), calls.values(), strict=True)
+            gone = {text for text, found in pairs if found == JOIN and not found.given_name}
+            absent = sum(map(gone.__contains__, everyones))
+            self._ledger.set_join_factor(self.engine.size / (self.engine.size - absent))
+            return next(found for found in calls.values() if found != JOIN)
+        self._ledger.set_join_factor(1.0)  # The error ends each `join`.
+        sent = {entry.message.key for entry in early}
+        for entry in (EarlyMessage.from_json(fields) for found in lists for fields in found):
+            if entry.message.key not in sent:
+                sent.add(entry.message.key)
+                entry.answer(self.engine)
+        if any(lists):  # An error cancels its step, so none raises until all have answered.
+            notes.gather(self.engine, b"")
+        raise error
+
+    def _gather(
+        self, call: Call, note: bytes | None, own_keys: bool, eager: bool
+    ) -> tuple[np.ndarray, Call]:
+        """A `note` takes the place of the attached one."""
+        header = self._ledger.header(identity_of(call, own_keys))
+        if note is not None:
+            header[_SERIAL:] = _words(note)
+        with tf.device(HOST):
+            headers = np.asarray(self._send(tf.constant(header[None])).numpy())
+        return headers, self.resolve(call, (), eager) if ranks_disagree(headers) else call
+
+    def _notes(self, headers: np.ndarray, own: bytes) -> Notes:
+        return notes.complete(self.engine, headers[:, _NOTE:], own)
+
+    def _send(self, header: tf.Tensor) -> tf.Tensor:
+        return self.engine.allgather(header, "hvdtape_header")
+
+
+def log_call(call: Call) -> None:
+    logger.debug("%s of %d tensors %s", call.name, len(call.tensors), call.settings)
+
+
+def identity_of(call: Call, own_keys: bool) -> list[int]:
+    return [call.digest, *call.order, own_keys]
+
+
+def _words(note: bytes, serial: int = 0) -> np.ndarray:
+    """A header's last words."""
+    return np.append(serial, notes.first_words(note))

@@ -1,0 +1,1 @@
+"""Checks that run beside the training: for stalls, drift, late ranks and unequal data."""

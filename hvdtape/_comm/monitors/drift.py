@@ -1,0 +1,262 @@
+"""Stops a job in which weights that get the same gradients on every rank are not the same."""
+
+import functools
+import hashlib
+import json
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._comm.backends.backend import Booked
+from hvdtape._comm.calls import NEW_RATE, Call
+from hvdtape._comm.monitors.shard_log import ShardLog
+from hvdtape._comm.notes import Notes, of_arrays
+from hvdtape._compat import compat
+from hvdtape._compat.placement import HOST, Prologue, on_host, run_before_programs
+from hvdtape._compat.traces import Traced, trace
+from hvdtape._compat.types import Variable
+from hvdtape._compat.variables import VariableSet, identity, label, listen_to, local_copies, unwrap
+
+# Horovod's scripts broadcast after their first step, in which some make several updates.
+_FIRST, _FIRST_IN_HOROVOD = 1, 10
+_INTERVAL = 100
+_SAMPLES = 15
+_CALL = Call("the check for drift", stand_in_plan="")
+# Not equal bits: two GPUs may round an update differently, as in the norm for clipping.
+_TOLERANCE, _ROUNDINGS = 1e-4, 4
+_EPSILON = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
+
+
+def tolerance(variable: Variable) -> float:
+    """By how much of its largest value a variable may differ between ranks."""
+    dtype = unwrap(variable).dtype
+    return max(_TOLERANCE, _ROUNDINGS * _EPSILON.get(dtype, 0)) if dtype.is_floating else 0
+
+
+class _Ranks(Protocol):
+    @property
+    def rank(self) -> int: ...
+
+    def exchange(self, call: Call, note: bytes) -> Notes: ...
+
+    def compiles_calls(self) -> bool: ...
+
+    def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor: ...
+
+    def keep_books(self, add_ops: Callable[[], Booked]) -> Booked: ...
+
+
+class _Trained:
+    """What is known of one list of variables."""
+
+    def __init__(self, first: int) -> None:
+        self.steps = compat.plain_variable(np.int64(0), HOST)
+        self.due_after = compat.plain_variable(np.int64(0), HOST)
+        """A step calls back into Python once there have been so many."""
+        self.first = self.next_check = first
+        self.prologue: Prologue | None = None
+        self.sketch: Traced | None = None
+        self.checks = 0
+        self.rates: list[weakref.ref[Variable]] = []
+        self.agreed_rates: list[float] | None = None
+
+    def on_assignment(self) -> None:
+        self.call_back_after(0)
+
+    def call_back_after(self, steps: int) -> None:
+        with tf.device(HOST):
+            self.due_after.assign(steps, read_value=False)
+
+    def read_rates(self) -> list[float]:
+        variables = (reference() for reference in self.rates)
+        return sorted({float(local_copies(v)[0].numpy()) for v in variables if v is not None})
+
+
+class DriftCheck:
+    """It runs between two calls, when no update is under way. In all other steps it only counts.
+
+    A rank whose learning rate has changed says so in a call of its own. So if only some have
+    changed it, the ranks disagree on that call, before the next update.
+    """
+
+    def __init__(self, ranks: _Ranks, shard_log: ShardLog) -> None:
+        self.optimizers: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
+        self._ranks, self._shard_log = ranks, shard_log
+        self._trained: dict[tuple[int, ...], _Trained] = {}
+        self._may_have_new_optimizers = False
+        self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
+        self._reduced_by_hand: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+    def noticing_updates(self) -> Callable[[], bool]:
+        """The result tells whether any variables have been updated since."""
+
+        def counts() -> dict[_Trained, int]:
+            with tf.device(HOST):
+                return {found: int(found.steps.numpy()) for found in list(self._trained.values())}
+
+        before = counts()
+        return lambda: any(steps > before.get(found, 0) for found, steps in counts().items())
+
+    @property
+    def has_seen_training(self) -> bool:
+        return bool(self._trained)
+
+    def count_step(
+        self, variables: Sequence[Variable], horovod_style: bool, reduces: bool = True
+    ) -> None:
+        """Every rank calls this with the same variables, before it reduces their gradients or,
+        unless it `reduces`, updates them."""
+        key = tuple(map(identity, variables))
+        if key not in self._trained:
+            self._trained[key] = _Trained(_FIRST_IN_HOROVOD if horovod_style else _FIRST)
+            self._may_have_new_optimizers = True
+            for variable in variables:
+                weakref.finalize(unwrap(variable), self._trained.pop, key, None).atexit = False
+        trained = self._trained[key]
+        check = functools.partial(self._compare_if_due, key, list(map(weakref.ref, variables)))
+        compared = []
+        if tf.executing_eagerly():
+            check()
+        elif self._ranks.compiles_calls():
+            trained.prologue = functools.partial(self._ranks.keep_books, check)
+            run_before_programs(trained.steps, trained.prologue)
+        else:
+            compared = [self._between_updates(check, variables, reduces)]
+
+        def count() -> None:
+            with on_host():
+                trained.steps.assign_add(1, read_value=False)
+
+        with tf.control_dependencies(compared):
+            self._ranks.keep_books(count)
+
+    def restart(self) -> None:
+        """For when the ranks have taken different numbers of steps."""
+        for trained in list(self._trained.values()):
+            with tf.device(HOST):
+                trained.steps.assign(0, read_value=False)
+            trained.call_back_after(0)
+            trained.next_check, trained.agreed_rates = trained.first, None
+
+    def count_reduced_by_hand(self, values: int) -> None:
+        self._reduced_by_hand[self._place] = self._reduced_by_hand.get(self._place, 0) + values
+
+    def count_step_if_reduced_by_hand(
+        self, variables: Sequence[Variable], horovod_style: bool
+    ) -> None:
+        """For an update that skips the reduction. Unless as many values have just been reduced,
+        its gradients are local on purpose, and the other ranks may not be here at all."""
+        values = sum(unwrap(variable).shape.num_elements() or 0 for variable in variables)
+        if self._reduced_by_hand.pop(self._place, 0) >= values > 0:
+            self.count_step(variables, horovod_style, reduces=False)
+
+    @property
+    def _place(self) -> object:
+        return self if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+    def _between_updates(
+        self, check: Prologue, variables: Sequence[Variable], reduces: bool
+    ) -> tf.Tensor:
+        graph = tf.compat.v1.get_default_graph()
+        handles = [graph.capture(local_copies(variable)[0].handle) for variable in variables]
+        writes = [op for h in handles for op in h.consumers() if compat.writes(op, h)]
+        with tf.control_dependencies(writes):
+            compared = self._ranks.keep_books(check)
+        if graph in self._graphs or not reduces:  # An update to come may wait for no later call.
+            with tf.control_dependencies([compared]):
+                for variable in variables:
+                    local_copies(variable)[0].read_value()  # Later writes wait for a read.
+        self._graphs.add(graph)
+        return compared
+
+    def _compare_if_due(
+        self, key: tuple[int, ...], references: Sequence[Callable[[], Variable]]
+    ) -> tf.Tensor:
+        trained, variables = self._trained[key], [reference() for reference in references]
+        with on_host():
+            due = trained.steps >= trained.due_after
+        done = self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
+        with on_host(), tf.control_dependencies([done]):
+            trained.steps.read_value()  # The next count waits, so Python reads no later one.
+        return done
+
+    def _compare(self, trained: _Trained, variables: Sequence[Variable]) -> None:
+        with tf.device(HOST):
+            updates = int(trained.steps.numpy())
+        if is_due := updates >= trained.next_check:
+            trained.next_check = updates + _INTERVAL
+        trained.call_back_after(trained.next_check)
+        if is_due or (self._shard_log.is_due and not updates):
+            self._shard_log.compare()
+        if is_due:
+            self._compare_weights(trained, variables, updates)
+            self._find_rates(trained, variables)
+        if is_due or trained.agreed_rates not in (None, trained.read_rates()):
+            self._compare_rates(trained)
+
+    def _compare_rates(self, trained: _Trained) -> None:
+        own = trained.agreed_rates = trained.read_rates()
+        notes = self._ranks.exchange(NEW_RATE, json.dumps(own).encode()).without_empty()
+        rates = [found for found in map(json.loads, notes.distinct().values()) if found]
+        if any(len(r) == len(rates[0]) and not np.allclose(r, rates[0], 1e-6, 0) for r in rates):
+            raise RuntimeError(
+                f"The ranks have different learning rates, so their weights would part: {rates}. "
+                "Set the same on every rank, or broadcast the optimizer's variables."
+            )
+
+    def _find_rates(self, trained: _Trained, variables: Sequence[Variable]) -> None:
+        """A tape does not know its optimizer. By now, that one is built for its variables."""
+
+        def owners() -> list[keras.Optimizer]:
+            built = (found for found in self.optimizers if found.built)
+            return [o for o in built if variables[0] in VariableSet(compat.optimized_variables(o))]
+
+        if not (found := owners()) and self._may_have_new_optimizers:
+            self._may_have_new_optimizers = False
+            self.optimizers.update(compat.instances_of(keras.Optimizer, frozen_too=False))
+            found = owners()
+        leaves = (leaf for optimizer in found for leaf in compat.leaves(optimizer))
+        rates = [r for r in map(compat.learning_rate_variable, leaves) if hasattr(r, "path")]
+        trained.rates = list(map(weakref.ref, rates))
+        for rate in rates:
+            listen_to(rate, trained)
+
+    def _compare_weights(
+        self, trained: _Trained, variables: Sequence[Variable], updates: int
+    ) -> None:
+        trained.checks += 1
+        if trained.checks == 2:  # Tracing pays only in a longer run.
+            trained.sketch = trace(lambda: _sketch(variables), [])
+        own = (trained.sketch() if trained.sketch else _sketch(variables)).numpy()
+        exchange = functools.partial(self._ranks.exchange, _CALL)
+        sketches = own[None]
+        digests = exchange(hashlib.sha256(own).digest()).without_empty().heads(np.dtype(np.int64))
+        if (digests != digests[0]).any():  # As a rule the bits are equal, and no more is sent.
+            (stack,) = exchange(of_arrays([own])).without_empty().stacks()
+            (sketches,) = stack.arrays
+        with np.errstate(invalid="ignore"):
+            limits = list(map(tolerance, variables)) * np.abs(sketches).max(axis=(0, 2))
+            differs = np.ptp(sketches, axis=0).max(axis=1) > limits
+        if found := [repr(label(v)) for v, odd in zip(variables, differs, strict=True) if odd]:
+            raise RuntimeError(
+                f"After {updates} updates these variables differ between ranks: "
+                f"{', '.join(found)}. Call hvd.broadcast_variables before the first step, and "
+                "change variables on all ranks alike. One that is "
+                "meant to differ needs register_local_source or register_local_var."
+            )
+
+
+def _sketch(variables: Sequence[Variable]) -> tf.Tensor:
+    """For each variable, a few of its values, and last its mean magnitude."""
+    rows = []
+    for variable in variables:
+        values = tf.cast(tf.reshape(local_copies(variable)[0], [-1]), tf.float32)
+        size = values.shape[0] or 0
+        places = np.linspace(0, size - 1, _SAMPLES).astype(np.int64)
+        samples = tf.gather(values, places) if size else tf.zeros([_SAMPLES])
+        rows.append(tf.concat([samples, tf.reduce_mean(tf.abs(values), keepdims=True)], 0))
+    return tf.stack(rows)

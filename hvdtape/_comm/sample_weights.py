@@ -1,0 +1,114 @@
+"""How much each replica's batch counts in a reduction."""
+
+import collections
+import contextlib
+import enum
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._comm.engines.strategy import replica_number
+from hvdtape._comm.host import HostVariable
+from hvdtape._comm.weights import Weight
+from hvdtape._compat import compat
+from hvdtape._compat.ops import ReduceOp
+from hvdtape._compat.placement import current_device, on_host, outside_xla_if_split, refuse_v1_graph
+
+
+class Part(enum.Enum):
+    """Factors that belong to no op."""
+
+    OF_REPLICA = enum.auto()
+    """The replica's samples, over the mean of all replicas'."""
+    OF_RANK = enum.auto()
+    """The same for a rank."""
+    OF_LOSS = enum.auto()
+    """The factor of the op by which the hook will reduce a plain tape's gradients."""
+    IS_FIRST_RANK = enum.auto()
+    """1 on the first rank that has samples, and otherwise 0."""
+
+
+Purpose = ReduceOp | Part | None
+Factors = Mapping[Purpose, tuple[float, ...]]
+"""The factor of each of this process's replicas. None stands for the default op."""
+
+
+class SampleWeights:
+    """All are 1, except during a step of `fit` or `lockstep` whose batches differ in size.
+
+    The user's own step calls the reductions, maybe from a function that was traced before `fit`.
+    So every graph reads these from variables.
+    """
+
+    def __init__(self) -> None:
+        self._factors: Factors = {}
+        self._steps: dict[object, Factors] = {}
+        self._variables: dict[tuple[Purpose, int, str], tf.Variable] = {}
+        self._loss_op: ReduceOp | None = None
+        self._uneven = HostVariable(np.array(False))
+        self.gradient_reductions: collections.Counter[ReduceOp | None] = collections.Counter()
+        """How often gradients have been reduced by each op. Those with a weight count as sums."""
+        self.gathers = 0
+        """How often the user's code, or a loss, has gathered the members' rows."""
+
+    @contextlib.contextmanager
+    def during_step(self, factors: Factors) -> Iterator[None]:
+        """Loops may be nested or zipped. The one that has begun its step last counts."""
+        key = object()
+        self._steps[key] = factors
+        self.set(factors)
+        try:
+            yield
+        finally:
+            del self._steps[key]
+            self.set(next(reversed(self._steps.values()), {}))
+
+    def set(self, factors: Factors) -> None:
+        factors = {op: found for op, found in factors.items() if set(found) != {1}}
+        if factors != self._factors:
+            self._factors = factors
+            self._uneven.write(np.array(not all(isinstance(op, Part) for op in factors)))
+            self._write_variables()
+
+    def weigh_loss_for(self, op: ReduceOp | None) -> bool:
+        """Returns False if that is too late, since the step has already used another factor."""
+        before, self._loss_op = self._loss_op, op
+        if self._factors.get(op) == self._factors.get(before):
+            return True
+        with tf.init_scope():
+            self._write_variables()
+        return not tf.executing_eagerly()
+
+    def factor(self, part: Part) -> tf.Tensor:
+        weight = self.read(part)
+        return weight.factor if weight else tf.constant(1.0)
+
+    def read(self, op: Purpose, device: str | None = None) -> Weight | None:
+        """The weight of the calling replica's values, when `op` reduces them."""
+        replica = replica_number()
+        if tf.executing_eagerly():
+            is_set = self._resolve(op) in self._factors
+            return Weight(tf.constant(self._factor(op, replica))) if is_set else None
+        refuse_v1_graph()
+        device = device or current_device()
+        if (key := (op, replica, device)) not in self._variables:
+            self._variables[key] = compat.plain_variable(self._factor(op, replica), device)
+        with outside_xla_if_split():  # XLA could not read it if the step ran on another device.
+            return Weight(self._variables[key].read_value(), self._is_uneven)
+
+    def _write_variables(self) -> None:
+        for (op, replica, _), variable in self._variables.items():
+            with tf.device(variable.device):
+                variable.assign(self._factor(op, replica), read_value=False)
+
+    def _resolve(self, op: Purpose) -> Purpose:
+        return self._loss_op if op is Part.OF_LOSS else op
+
+    def _factor(self, op: Purpose, replica: int) -> float:
+        factors = self._factors.get(self._resolve(op), (1.0,))
+        return float(factors[replica % len(factors)])
+
+    def _is_uneven(self) -> tf.Tensor:
+        with on_host():
+            return self._uneven.in_graph.read_value()

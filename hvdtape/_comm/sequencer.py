@@ -1,0 +1,54 @@
+"""Keeps a graph's calls in the order in which they were written, on every rank."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._comm.host import HostVariable
+from hvdtape._compat import compat
+from hvdtape._compat.placement import on_host
+
+CLOSED = (
+    "This was set up before hvd.shutdown(), or for a process set that was removed, and can no "
+    "longer reach its ranks. Make the tf.function again."
+)
+
+
+class Order:
+    """TensorFlow orders the uses of a variable, so each call reads one first and writes it last."""
+
+    def __init__(self) -> None:
+        self._closed = HostVariable(np.array(0, np.int32))
+
+    def enter(self) -> tf.Tensor:
+        """An int32 zero that exists once the call before has ended.
+
+        The assertion also waits for the user's earlier ones, so a step that fails on one of
+        those has sent nothing.
+        """
+        with on_host():
+            closed = self._closed.in_graph.read_value()
+            is_open = tf.raw_ops.Assert(condition=tf.equal(closed, 0), data=[CLOSED])
+            with tf.control_dependencies([is_open]):
+                return tf.identity(closed)
+
+    def leave(self, after: Sequence[tf.Tensor | tf.Operation]) -> None:
+        with on_host(), tf.control_dependencies(after):
+            self._closed.in_graph.assign_add(0, read_value=False)
+
+    def token(self) -> tf.Tensor:
+        """As `enter`, for native ops: they are stateful, and know when they are closed."""
+        return self._closed.in_graph.read_value()
+
+    def pass_on(self, token: tf.Tensor) -> None:
+        """As `leave`, after the op that gave this token."""
+        self._closed.in_graph.assign_add(token, read_value=False)
+
+    def forget_traces(self) -> None:
+        """Has every `tf.function` that holds a call traced again at its next use."""
+        if self._closed.is_in_graph:
+            compat.forget_traces_that_use(self._closed.in_graph)
+
+    def close(self) -> None:
+        self._closed.write(np.array(1, np.int32))

@@ -1,0 +1,1 @@
+"""The frameworks' private names, and the small pieces that every folder shares."""

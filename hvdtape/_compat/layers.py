@@ -1,0 +1,48 @@
+"""Finds the layers that hold variables, and tells which batch norms span the ranks."""
+
+import functools
+from collections.abc import Sequence
+
+import keras
+
+from hvdtape._compat import compat
+from hvdtape._compat.types import Variable
+from hvdtape._compat.variables import VariableSet
+
+MOMENTS = "BatchNormalization._moments"
+_KNOWN = "hvdtape_has_known_layers"
+
+
+def is_synchronized(layer: keras.Layer) -> bool:
+    return isinstance(compat.get(layer, MOMENTS), functools.partial)
+
+
+def owners_of(variables: Sequence[Variable], frozen_too: bool = True) -> list[keras.Layer]:
+    """With the layers inside them. A variable has no link to its layer, so this is slow."""
+    wanted = VariableSet(variables)
+    found: dict[int, keras.Layer] = {}
+    for layer in compat.instances_of(keras.Layer, frozen_too):
+        is_whole = compat.is_constructed(layer) and id(layer) not in found
+        if is_whole and any(weight in wanted for weight in layer.weights):
+            found |= {id(inner): inner for inner in compat.layers_of(layer)}
+    return list(found.values())
+
+
+def note_as_known(variables: Sequence[Variable]) -> None:
+    """Their layers are synchronised as they should be."""
+    for variable in variables:
+        vars(variable)[_KNOWN] = True
+
+
+def require_synchronized(variables: Sequence[Variable]) -> None:
+    """Keras's `synchronized=True` knows only a strategy's replicas."""
+    new = [v for v in variables if hasattr(v, "path") and _KNOWN not in vars(v)]
+    layers = owners_of(new, frozen_too=False) if new else []
+    for layer in layers:
+        is_batch_norm = isinstance(layer, keras.layers.BatchNormalization)
+        if is_batch_norm and layer.synchronized and layer.trainable and not is_synchronized(layer):
+            raise ValueError(
+                f"The layer {layer.name!r} has synchronized=True, but Keras alone would normalize "
+                "each rank's batch by itself. Call hvd.distribute(model) before the first step."
+            )
+    note_as_known([*new, *(weight for layer in layers for weight in layer.weights)])

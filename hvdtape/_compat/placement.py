@@ -1,0 +1,108 @@
+"""Says where ops run: on the host or the device, and inside or outside XLA.
+
+The marks are parts of the ops' names, by which `hvd.function` cuts a step into programs.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import tensorflow as tf
+
+from hvdtape._compat import compat
+
+HOST, GPU = "/device:CPU:0", "/device:GPU:0"
+_UNCOMPILED, _CUT, _SPLITTABLE = "hvdtape_uncompiled", "hvdtape_cut", "hvdtape_splittable"
+Prologue = Callable[[], tf.Tensor]
+"""Adds ops to the current graph, and returns what the step must wait for."""
+_prologues: weakref.WeakValueDictionary[int, Prologue] = weakref.WeakValueDictionary()
+
+
+@contextlib.contextmanager
+def outside_xla() -> Iterator[None]:
+    if compat.tracing_for_xla() and not will_be_split():
+        raise RuntimeError(
+            "XLA cannot compile a collective, and this one is inside "
+            "tf.function(jit_compile=True). Use hvd.function(jit_compile=True), which compiles "
+            "everything else. For model.fit, call hvd.distribute(model) after compile()."
+        )
+    if will_be_split() and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+        raise RuntimeError(
+            "XLA cannot compile a step that spans a strategy's replicas. Use jit_compile=False, "
+            "or start one process per device with horovodrun."
+        )
+    with tf.name_scope(_UNCOMPILED):
+        yield
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """For bookkeeping, which a device would have to stop for."""
+    with outside_xla(), tf.device(HOST):
+        yield
+
+
+def outside_xla_if_split() -> contextlib.AbstractContextManager[None]:
+    """For ops that plain XLA can compile, but that do better outside it."""
+    return outside_xla() if will_be_split() else contextlib.nullcontext()
+
+
+def refuse_v1_graph() -> None:
+    """State that was made in such a graph would be of no use to any later call."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        raise RuntimeError(
+            "hvdtape's collectives do not run in a TensorFlow 1 graph. Call them eagerly or in a "
+            "tf.function, and not under tf.Graph().as_default()."
+        )
+
+
+def current_device() -> str:
+    """Where the ops being traced ask to run, or else where their caller runs."""
+    if asked := tf.constant(0.0).device:
+        return str(asked)
+    with tf.init_scope():
+        return str(tf.identity(0.0).device)
+
+
+def is_outside_xla(op_name: str) -> bool:
+    return _UNCOMPILED in op_name
+
+
+def cut_after(messages: Sequence[tf.Tensor]) -> None:
+    """Ends an XLA program as soon as it has computed what these messages send."""
+    with outside_xla(), tf.control_dependencies(messages):
+        tf.no_op(_CUT)
+
+
+def is_cut(op_name: str) -> bool:
+    return _CUT in op_name
+
+
+def allow_splitting() -> None:
+    """Declares that the graph being traced will be split, not compiled whole."""
+    tf.compat.v1.add_to_collection(_SPLITTABLE, [])  # Nested graphs inherit collections.
+
+
+def keep_until_split(record: object) -> None:
+    """Keeps it alive for as long as the graph being traced, or the step around that."""
+    tf.compat.v1.get_collection(_SPLITTABLE)[0].append(record)
+    tf.compat.v1.add_to_collection("hvdtape_originals", record)
+
+
+def runs_on_host() -> bool:
+    """Whether XLA would run the ops being traced where hvdtape's own variables are."""
+    return not tf.config.get_visible_devices("GPU") and current_device().endswith("CPU:0")
+
+
+def run_before_programs(variable: tf.Variable, prologue: Prologue) -> None:
+    """Has `hvd.function` add these ops in front of each step that uses the variable, so that the
+    step itself stays one program. The caller keeps `prologue` alive."""
+    _prologues[id(variable.handle)] = prologue
+
+
+def prologues_of(captured: Sequence[tf.Tensor]) -> list[Prologue]:
+    return [found for handle in captured if (found := _prologues.get(id(handle)))]
+
+
+def will_be_split() -> bool:
+    return tf.inside_function() and bool(tf.compat.v1.get_collection(_SPLITTABLE))

@@ -1,0 +1,1 @@
+"""`distribute`, which runs `fit` and `evaluate` on all ranks together, and `verify`."""

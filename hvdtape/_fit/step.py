@@ -1,0 +1,249 @@
+"""Runs a model's `train_step` or `test_step` on this process's replicas."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from hvdtape._comm.engines.strategy import distribute_values, replica_count
+from hvdtape._comm.sample_weights import Factors, Part, Purpose, SampleWeights
+from hvdtape._compat import compat
+from hvdtape._compat.errors import raising_interrupts
+from hvdtape._compat.ops import Adasum, Average, Sum
+from hvdtape._compat.seeds import own_draws
+from hvdtape._compat.types import Nest
+from hvdtape._compat.variables import local_copies
+from hvdtape._data.batches import sample_count, zeros_like
+from hvdtape._fit.batches import Batch
+from hvdtape._fit.layers.aggregation import aggregating
+from hvdtape._fit.layers.idle import without_idle_batches
+from hvdtape._fit.losses.added import find_added_sums
+from hvdtape._fit.losses.global_loss import Correction, JointLoss
+from hvdtape._fit.metrics.pooled import PooledMetrics
+from hvdtape._fit.metrics.sources import MetricSources, metric_variables
+from hvdtape._fit.state import ModelState
+from hvdtape._training.xla.function import function
+from hvdtape._training.xla.schedule import holds_uncompiled
+
+
+class Step:
+    def __init__(
+        self, state: ModelState, training: bool, prepare_parts: Callable[[], bool]
+    ) -> None:
+        """`prepare_parts` returns whether the model has made new layers or optimizers."""
+        self.training, self._prepare_parts = training, prepare_parts
+        self.sources = MetricSources()
+        self._state = state
+        self._model = model = state.model
+        self._strategy = model.distribute_strategy
+        self._replicas = replica_count(self._strategy)
+        self._weights = state.members.sample_weights or SampleWeights()
+        self._loss = JointLoss(state, self._weights, training)
+        self._aggregated: list[keras.Variable] = []
+        self.graph: tf.Graph | None = None
+        """Its first trace, unless the model runs eagerly."""
+        self.is_mean_of_replica = False
+        """Whether the user's loss is one, divided by the number of replicas."""
+        self.knows_added_losses = True
+        """Otherwise it takes them for means."""
+        self._pooled = PooledMetrics(state, self._loss)
+        self._spare: Nest = None
+        self._built = False
+        self._holds_collectives = bool(model.run_eagerly)  # Only a trace could tell.
+        self._forget_traces()
+
+    @property
+    def needs_all_ranks(self) -> bool:
+        """Whether the ranks must run it together. That is known after `build`."""
+        return self._holds_collectives or self._loss.needs_all_ranks
+
+    @property
+    def takes_mean_loss(self) -> bool:
+        """Whether the step has left it to `fit` how to combine the ranks' gradients."""
+        return self._loss.correction is Correction.ALL and self._strategy.num_replicas_in_sync == 1
+
+    @property
+    def has_explicit_op(self) -> bool:
+        return bool(self._loss.ops - {None})
+
+    @property
+    def uses_adasum(self) -> bool:
+        return Adasum in self._loss.ops
+
+    @property
+    def whole_metrics(self) -> set[int]:
+        """The ids of the metrics' variables that hold the state of all ranks' rows."""
+        return self._pooled.variables
+
+    def _forget_traces(self) -> None:
+        self._generation = self._state.generation
+        self._function = function(
+            self._traced, jit_compile=self._model.jit_compile, reduce_retracing=True
+        )
+
+    def row_shapes(self, batch: Batch | None) -> int:
+        """A digest of those that this rank will run the step with."""
+        data = next((part for part in batch or () if sample_count(part)), self._spare)
+        shapes = [tuple(getattr(part, "shape", ())[1:]) for part in tf.nest.flatten(data)]
+        return 0 if data is None else zlib.crc32(str(shapes).encode())
+
+    def fill(self, batch: Batch | None, element_spec: Nest) -> Batch:
+        """Gives idle replicas some data: they must run the step to join its collectives."""
+        batch = batch or (None,) * self._replicas
+        real = [data is not None and sample_count(data) > 0 for data in batch]
+        if any(real):
+            self._spare = batch[real.index(True)]
+        elif self._spare is None:
+            self._spare = zeros_like(element_spec if batch[0] is None else batch[0])
+        return tuple(data if ok else self._spare for data, ok in zip(batch, real, strict=True))
+
+    def build(self, batch: Batch, method: str, needs_metrics: bool = False) -> None:
+        """Creates the model's and the optimizer's variables, and changes none."""
+        if self._built:
+            return
+        model, self._built = self._model, True
+        # Replicas cannot create metrics while they are traced, and an eager step has no trace.
+        if self._strategy.num_replicas_in_sync > 1 or (model.run_eagerly and not model.built):
+            self._build_symbolically(batch)
+        elif model.run_eagerly and needs_metrics:
+            with contextlib.suppress(Exception):  # It may run only eagerly, or in its own step.
+                self._build_symbolically(batch)
+        self._loss.logs_by_default = method == "auto"
+        self._prepare_parts()
+        self._aggregated = self._state.aggregated_variables()
+        traced = not model.run_eagerly
+        outdated = traced and self._trace(batch)
+        outdated |= self._prepare_parts()
+        if self._state.members.hops:
+            sums = find_added_sums(self._state, batch[0], self.training, traced)
+            self._loss.added_sums, self.knows_added_losses = sums or frozenset(), sums is not None
+        aggregated = self._state.aggregated_variables()
+        outdated |= bool(self._loss.added_sums) or len(aggregated) != len(self._aggregated)
+        self._aggregated = aggregated
+        if traced and outdated:
+            self._forget_traces()
+            self._trace(batch)
+
+    def _build_symbolically(self, batch: Batch) -> None:
+        if type(self._model).call is not keras.Model.call:
+            with self._strategy.scope():
+                compat.get(self._model, "Model._symbolic_build")(data_batch=batch[0])
+
+    def _trace(self, batch: Batch) -> bool:
+        """Returns whether the step turned out to reduce its gradients in another way."""
+        correction = self._loss.correction
+        self.graph = graph = self._function.get_concrete_function(batch, True).graph  # type: ignore[attr-defined]
+        if not self.training:
+            self._holds_collectives = any(map(holds_uncompiled, graph.get_operations()))
+        self._loss.learn_correction()
+        return self._loss.correction != correction and self._loss.needs_all_ranks
+
+    def run(
+        self,
+        batch: Batch,
+        counts: list[int],
+        rank_counts: np.ndarray,
+        rows_match: bool = True,
+        as_trial: Callable[[Callable[[], Nest]], Nest] | None = None,
+    ) -> Sequence[Nest]:
+        """Returns each replica's logs. One that counts no sample leaves no trace of its data.
+
+        `counts` are the samples of this rank's replicas, and `rank_counts` those of all ranks.
+        `rows_match` says whether their rows have the same shapes. `as_trial` runs the step, in
+        place of its own traces.
+        """
+        if self._generation != self._state.generation:
+            self._forget_traces()
+        idle = [index for index, count in enumerate(counts) if not count]
+        before = {copy.ref(): copy.read_value() for copy in self._data_dependent(idle)}
+
+        def weigh_again() -> None:
+            with tf.init_scope():
+                self._weights.set(self._factors(counts, rank_counts))
+
+        if len(self._loss.ops) == 1:
+            self._weights.weigh_loss_for(*self._loss.ops)
+        eager = bool(as_trial) or self._model.run_eagerly
+        with (
+            without_idle_batches(self._state, rank_counts),
+            self._weights.during_step(self._factors(counts, rank_counts)),
+            raising_interrupts(),
+        ):
+            if eager:
+                run = functools.partial(self._on_replicas, batch, weigh_again, rows_match)
+                logs = as_trial(run) if as_trial else run()
+            else:
+                logs = self._function(batch, rows_match or not self._loss.depends_on_shapes)
+        if eager and self._loss.learn_correction():
+            raise RuntimeError(
+                "This step reduces its gradients in its own way, which with run_eagerly=True came "
+                "to light too late. Pass the same `op` or skip_gradients_aggregation=True to "
+                "hvd.distribute, and leave out `weight`, which fit works out by itself."
+            )
+        for copy in self._data_dependent(idle):
+            copy.assign(before.get(copy.ref(), tf.zeros_like(copy)))
+        return logs
+
+    def _factors(self, counts: list[int], rank_counts: np.ndarray) -> Factors:
+        active = tuple(float(count > 0) for count in counts)
+        mean_per_rank = float(rank_counts.mean()) or 1
+        of_replica = tuple(count * len(counts) / mean_per_rank for count in counts)
+        of_rank = sum(counts) / mean_per_rank
+        # Keras's loss is a mean over the replica. A user's own is over the rank, unless a trial has
+        # shown otherwise.
+        if self.is_mean_of_replica:
+            default = of_replica
+        elif self._loss.is_keras_mean:
+            divided = compat.loss_divides_by_replicas()
+            divisor = 1 if divided else self._strategy.num_replicas_in_sync
+            default = tuple(factor / divisor for factor in of_replica)
+        else:
+            default = tuple(factor * (of_rank if self._state.processes else 1) for factor in active)
+        average = active if self._loss.is_sum else of_replica
+        factors: dict[Purpose, tuple[float, ...]] = {Sum: active, Average: average, None: default}
+        factors |= {Adasum: active, Part.OF_REPLICA: of_replica, Part.OF_RANK: (of_rank,)}
+        if self._aggregated and (processes := self._state.processes):
+            is_first = any(counts) and not rank_counts[: processes.rank].any()
+            factors[Part.IS_FIRST_RANK] = (float(is_first),)
+        return factors
+
+    def _data_dependent(self, replicas: list[int]) -> Iterator[tf.Variable]:
+        if replicas:
+            # A strategy keeps its replicas' moving statistics equal, so those cannot be undone.
+            alone = self._strategy.num_replicas_in_sync == 1
+            statistics = self._state.moving_statistics() if alone else []
+            own = [v for v in metric_variables(self._model) if id(v) not in self.whole_metrics]
+            for variable in (*own, *statistics):
+                copies = local_copies(variable)
+                yield from (copies[index % len(copies)] for index in replicas)
+
+    @tf.autograph.experimental.do_not_convert
+    def _traced(self, batch: Batch, rows_match: bool) -> Sequence[Nest]:
+        return self._on_replicas(batch, lambda: None, rows_match)
+
+    def _on_replicas(
+        self, batch: Batch, on_keras_mean: Callable[[], None], rows_match: bool
+    ) -> Sequence[Nest]:
+        strategy, processes = self._strategy, self._state.processes
+        with contextlib.ExitStack() as stack:
+            if self._aggregated and processes:
+                stack.enter_context(aggregating(self._aggregated, processes, self._weights))
+            stack.enter_context(self._loss.applied(on_keras_mean, rows_match))
+            stack.enter_context(self._pooled.applied())
+            stack.enter_context(own_draws(self._state.rank))
+            note = stack.enter_context(self.sources.watching(self._model))
+            data = batch[0] if self._replicas == 1 else distribute_values(strategy, batch)
+            outputs = strategy.run(self._on_replica, args=(data, note))
+        if self._replicas == 1:
+            return (outputs,)
+        local = strategy.experimental_local_results(outputs)
+        return tuple(local) * (self._replicas // len(local))
+
+    def _on_replica(self, data: Nest, note_sources: Callable[[Nest], None]) -> Nest:
+        logs = self._model.train_step(data) if self.training else self._model.test_step(data)
+        note_sources(logs)
+        return logs

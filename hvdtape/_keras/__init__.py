@@ -1,1 +1,0 @@
-"""Makes `fit` and `evaluate` distributed."""

@@ -1,1 +1,0 @@
-"""Runs the steps of `fit` and `evaluate` on all ranks together."""

@@ -1,0 +1,113 @@
+"""How much this member's loss counts, for gradients that cross to other members.
+
+That happens in the backward pass of a collective, such as batch norm's. Each member weights what
+it sends as it will later weight its variables' gradients. Only a distributed tape knows that weight
+in advance. For a plain tape, the hook says afterwards which op it uses.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import weakref
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from hvdtape._comm.engines.strategy import replica_number
+from hvdtape._comm.route import Route
+from hvdtape._comm.sample_weights import Part
+from hvdtape._comm.weights import Weight
+from hvdtape._compat import compat
+from hvdtape._compat.checks import require
+from hvdtape._compat.ops import ReduceOp, Sum
+from hvdtape._compat.placement import current_device
+from hvdtape._ops.reduction.given_weights import ZERO_WEIGHT
+
+
+@dataclasses.dataclass
+class BackwardPass:
+    """Of a distributed tape."""
+
+    op: ReduceOp | None
+    given: Weight | None
+    has_crossed: bool = False
+
+
+class Crossings:
+    """Tells whether a plain tape's gradients have crossed since the last look."""
+
+    total = 0
+
+    def __init__(self) -> None:
+        self._seen = Crossings.total
+
+    def take(self) -> bool:
+        seen, self._seen = self._seen, Crossings.total
+        return seen != self._seen
+
+
+_UNSET = -1.0
+_AMBIGUOUS = (
+    "The ranks' batches differ in size, and a nested or persistent tape differentiates a "
+    "tf.function that holds a collective. Put tf.function around the whole step, and nowhere in it."
+)
+_current: contextvars.ContextVar[BackwardPass | None] = contextvars.ContextVar("pass", default=None)
+_traced_ahead: weakref.WeakKeyDictionary[tf.Graph, tuple[int, tf.Variable]]
+_traced_ahead = weakref.WeakKeyDictionary()
+"""The backward pass of a `tf.function` serves many tapes, so it reads their weights from these."""
+
+
+@contextlib.contextmanager
+def during(backward: BackwardPass, weight: Weight | None) -> Iterator[None]:
+    variables = [v for replica, v in list(_traced_ahead.values()) if replica == replica_number()]
+    for variable in variables:
+        variable.assign(weight.factor if weight else 1.0)
+    token = _current.set(backward)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+        for variable in variables:
+            variable.assign(_UNSET)
+
+
+def weight_of(route: Route, tensors: Sequence[tf.Tensor]) -> Weight | None:
+    """For a collective's backward pass, whose inputs and cotangents are `tensors`.
+
+    A gradient that a tape records is no step's, but a part of a loss, such as a penalty. It is
+    that of the plain sum of the ranks' targets. So is a gradient of inputs, as for a saliency map,
+    unless its target is a loss.
+    """
+    if not (route.hops and route.sample_weights):
+        return None
+    if compat.tracing_backward_ahead():
+        Crossings.total += 1
+        return _weight_at_run_time(route, compat.may_be_differentiated_twice(tensors))
+    if compat.a_tape_watches(tensors) or _is_of_rows():
+        return route.weight(Sum)
+    if backward := _current.get():
+        backward.has_crossed = True
+        return backward.given or route.weight(backward.op)
+    Crossings.total += 1
+    return route.weight(Part.OF_LOSS)
+
+
+def _weight_at_run_time(route: Route, may_be_inner: bool) -> Weight:
+    assumed, active = route.weight(Part.OF_LOSS), route.weight(Sum)
+    assert assumed
+    assert active
+    if (graph := tf.compat.v1.get_default_graph()) not in _traced_ahead:
+        _traced_ahead[graph] = replica_number(), compat.plain_variable(_UNSET, current_device())
+    told = _traced_ahead[graph][1].read_value()
+    checks = require((told != 0) | (active.factor == 0), ZERO_WEIGHT)
+    if may_be_inner:
+        checks += require((told != _UNSET) | (assumed.factor == active.factor), _AMBIGUOUS)
+    with tf.control_dependencies(checks):
+        return Weight(tf.where(told == _UNSET, assumed.factor, told))
+
+
+def _is_of_rows() -> bool:
+    """Whether the tape's sources are no variables, and its targets are rows or their sum."""
+    targets, has_variables = compat.backward_pass() or ([], True)
+    is_sum = (t.shape.rank or (not tf.executing_eagerly() and t.op.type == "Sum") for t in targets)
+    return not has_variables and all(is_sum)

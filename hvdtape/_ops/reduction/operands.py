@@ -1,0 +1,121 @@
+"""What the ranks must agree on about each value of a reduction, and the values as plain tensors."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvdtape._compat.placement import outside_xla, will_be_split
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import is_overwritten
+from hvdtape._ops.reduction.sparse import densify
+
+DENSE, SPARSE, NONE = "dsn"
+
+
+class Slot(NamedTuple):
+    shape: tuple[int | None, ...] | None
+    dtype: str
+    overwritten: bool = False
+    exact: bool = False
+    """Whether it must not be compressed."""
+
+    @classmethod
+    def of_variable(cls, variable: Variable) -> "Slot":
+        dtype = variable.dtype
+        name = dtype if isinstance(dtype, str) else dtype.name
+        return cls(tuple(variable.shape), name, is_overwritten(variable))
+
+    @classmethod
+    def of_value(cls, value: tf.Tensor | tf.IndexedSlices, overwritten: bool = False) -> "Slot":
+        sparse = isinstance(value, tf.IndexedSlices)
+        shape = value.values.shape if sparse else value.shape
+        dimensions = None if shape.rank is None else (*[None] * sparse, *shape.as_list()[sparse:])
+        return cls(dimensions, value.dtype.name, overwritten)
+
+    def is_known(self, kind: str) -> bool:
+        """Whether a trace has all of the shape that the ranks must compare."""
+        return kind == NONE or (self.shape is not None and None not in self.shape[kind == SPARSE :])
+
+    def specs(self, kind: str) -> list[tf.TensorSpec]:
+        if kind == SPARSE:
+            return [tf.TensorSpec(self.rows_shape, self.dtype), tf.TensorSpec([None], tf.int64)]
+        return [tf.TensorSpec(self.shape, self.dtype)] if kind == DENSE else []
+
+    @property
+    def rows_shape(self) -> tuple[int | None, ...] | None:
+        return self.shape and (None, *self.shape[1:])
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape or ())}{' overwritten' * self.overwritten}"
+
+
+def kinds_of(values: Iterable[Gradient]) -> str:
+    return "".join(
+        NONE if v is None else SPARSE if isinstance(v, tf.IndexedSlices) else DENSE for v in values
+    )
+
+
+def conform(value: Gradient, slot: Slot, name: str) -> Gradient:
+    """The header describes the variable, so its gradient must really be like it."""
+    if value is None:
+        return None
+    if isinstance(value, tf.IndexedSlices):
+        with outside_xla():
+            rows = tf.cast(tf.ensure_shape(value.values, slot.rows_shape), slot.dtype)
+            known = slot.is_known(DENSE)
+            shape = tf.constant(slot.shape) if known else value.dense_shape
+            return tf.IndexedSlices(rows, value.indices, shape)
+    if value.shape != slot.shape:
+        if not value.shape.is_compatible_with(slot.shape):
+            raise ValueError(
+                f"The gradient of {name!r} has shape {value.shape}, but the variable has "
+                f"{slot.shape}. Pass gradients and variables in the same order."
+            )
+        value = tf.ensure_shape(value, slot.shape)
+    return value if value.dtype.name == slot.dtype else tf.cast(value, slot.dtype)
+
+
+def fill_missing(
+    values: Sequence[Gradient], slots: Sequence[Slot], ranks_kinds: Sequence[str]
+) -> list[Gradient]:
+    """Gives each gradient the widest kind that it has on any rank."""
+
+    def widen(value: Gradient, slot: Slot, kinds: tuple[str, ...]) -> Gradient:
+        if isinstance(value, tf.IndexedSlices) and DENSE in kinds:
+            return densify(value)
+        if value is not None or set(kinds) == {NONE}:
+            return value
+        if DENSE in kinds:
+            return tf.zeros(slot.shape, slot.dtype)
+        rows = tf.zeros((0, *(slot.shape or ())[1:]), slot.dtype)
+        return tf.IndexedSlices(rows, tf.zeros([0], tf.int32), tf.constant(slot.shape))
+
+    return list(map(widen, values, slots, zip(*ranks_kinds, strict=True)))
+
+
+def flatten(values: Iterable[Gradient]) -> list[tf.Tensor]:
+    flat = []
+    for value in values:
+        if isinstance(value, tf.IndexedSlices):
+            with outside_xla():
+                flat += [value.values, tf.cast(value.indices, tf.int64)]
+        elif value is not None:
+            flat.append(value)
+    return flat
+
+
+def unflatten(flat: Iterable[tf.Tensor], like: Iterable[Gradient]) -> list[Gradient]:
+    take = iter(flat).__next__
+
+    def slices(original: tf.IndexedSlices) -> Gradient:
+        with outside_xla():
+            rows, indices = take(), tf.cast(take(), original.indices.dtype)
+            result = tf.IndexedSlices(rows, indices, original.dense_shape)
+            # XLA would compile the update anew for each number of rows.
+            return densify(result) if will_be_split() else result
+
+    return [
+        None if v is None else slices(v) if isinstance(v, tf.IndexedSlices) else take()
+        for v in like
+    ]

@@ -1,0 +1,65 @@
+"""The choices that shape a reduction, checked once."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from hvdtape._compat.numbers import switch, whole_number
+from hvdtape._compat.ops import Adasum, Average, ReduceOp, Sum, parse_op
+from hvdtape._ops.codecs import Compression, CompressionLike, parse_compression
+from hvdtape._ops.codecs.codec import Codec
+from hvdtape._ops.reduction.plan import DEFAULT_BUCKET_BYTES
+
+# These tune Horovod. Where they are not named arguments, they do not change results.
+_IGNORED = (
+    "device_dense",
+    "device_sparse",
+    "gradient_predivide_factor",
+    "groups",
+    "ignore_name_scope",
+    "name",
+    "num_groups",
+    "scale_local_gradients",
+    "use_locking",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    op: ReduceOp | None = None
+    """None averages across processes and sums across replicas, as Keras scales the loss."""
+    codec: Codec = Compression.none
+    sparse_as_dense: bool = False
+    bucket_bytes: int = DEFAULT_BUCKET_BYTES
+    extra_settings: tuple[tuple[str, str], ...] = ()
+    """More that the ranks must agree on."""
+    given_name: str | None = None
+    horovod_style: bool = False
+    """Whether they come from Horovod's modules."""
+
+    def settings(self) -> tuple[tuple[str, str], ...]:
+        return (
+            ("op", (self.op or Average).value),
+            ("compression", repr(self.codec)),
+            ("bucket_bytes", str(self.bucket_bytes)),
+            *self.extra_settings,
+        )
+
+
+def gradient_options(
+    op: str | None, compression: CompressionLike, sparse_as_dense: bool, bucket_bytes: int | None
+) -> Options:
+    parsed = None if op is None else parse_op(op, (Sum, Average, Adasum))
+    return Options(
+        parsed,
+        parse_compression(compression),
+        switch("sparse_as_dense", sparse_as_dense) or parsed is Adasum,
+        DEFAULT_BUCKET_BYTES
+        if bucket_bytes is None
+        else whole_number("bucket_bytes", bucket_bytes),
+    )
+
+
+def check_horovod_keywords(function: str, keywords: Mapping[str, object]) -> None:
+    for name in keywords:
+        if name not in _IGNORED:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")

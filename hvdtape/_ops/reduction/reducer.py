@@ -1,0 +1,358 @@
+"""The reducer. The tape, the hook and `grouped_allreduce` all end up here."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from hvdtape._comm.calls import Call, MismatchError, TensorOrder
+from hvdtape._comm.communicator import Communicator, Tensors
+from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._comm.route import Route
+from hvdtape._comm.weights import Weight, weigh
+from hvdtape._comm.wire import Wire
+from hvdtape._compat import compat
+from hvdtape._compat.ops import Adasum, Average, Max, ReduceOp, Sum
+from hvdtape._compat.placement import outside_xla
+from hvdtape._compat.types import Gradient, Variable
+from hvdtape._compat.variables import creation_number, is_overwritten, label
+from hvdtape._ops.codecs import Compression
+from hvdtape._ops.codecs.codec import Codec, Gradients, Joint
+from hvdtape._ops.reduction import trial
+from hvdtape._ops.reduction.adasum import reduce_by_adasum
+from hvdtape._ops.reduction.adjoint import with_adjoint
+from hvdtape._ops.reduction.dense import fitting, reduce_dense
+from hvdtape._ops.reduction.given_weights import Weighing, reciprocal
+from hvdtape._ops.reduction.operands import (
+    DENSE,
+    SPARSE,
+    Slot,
+    conform,
+    fill_missing,
+    flatten,
+    kinds_of,
+    unflatten,
+)
+from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.sparse import densify, merge_repeats, reduce_sparse
+
+
+def reduce_gradients(
+    route: Route,
+    gradients: Sequence[Gradient],
+    variables: Sequence[Variable],
+    options: Options,
+    weighing: Weighing,
+) -> list[Gradient]:
+    """Returns the gradients reduced over all replicas and ranks."""
+    is_trial = trial.current is not None
+    if is_trial:
+        options = dataclasses.replace(options, codec=Compression.none)
+    as_dense = sends_dense(route, options)
+    values = [_normalize(gradient, as_dense) for gradient in gradients]
+    if not route.hops:  # Among several members, the reduction does that.
+        values = [merge_repeats(v) if isinstance(v, tf.IndexedSlices) else v for v in values]
+    if not values or not (route.hops or weighing.weight_sum is not None):
+        return values
+    if route.hops and not is_trial:
+        route.hops[-1].watch(variables, options.horovod_style)
+    slots, labels = tuple(map(Slot.of_variable, variables)), tuple(map(label, variables))
+    creation = tuple(map(creation_number, variables))
+
+    def reduce(local: list[Gradient], options: Options = options) -> list[Gradient]:
+        reduction = Reduction("gradients", slots, options, labels, creation)
+        local = list(map(conform, local, slots, labels))
+        if weighing.weight_sum is None:
+            return _reduce(route, reduction, local, weighing.weight, variables)
+        return _weighted_average(route, reduction, local, weighing, variables)
+
+    def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
+        if options.op is Adasum:
+            raise LookupError("Adasum has no gradient.")
+        # Uncompressed, because these are no step's gradients, and must not enter a codec's state.
+        return reduce(cotangents, dataclasses.replace(options, codec=Compression.none))
+
+    if compat.a_tape_is_recording():
+        return with_adjoint(lambda: reduce(values), values, adjoint)
+    return reduce(values)
+
+
+def sends_dense(route: Route, options: Options) -> bool:
+    """Whether sparse gradients are made dense first. Under XLA their results would be anyway."""
+    is_one_program = options.codec.encoding and route.workers.compiles_calls()
+    return options.sparse_as_dense or bool(is_one_program)
+
+
+def reduce_tensors(
+    route: Route, values: Sequence[Gradient], options: Options, weight: Weight | None = None
+) -> list[Gradient]:
+    """Reduces values that belong to no variable. The result has no gradient."""
+    if not route.hops or not values:
+        return list(values)
+    reduction = Reduction("allreduce", tuple(map(Slot.of_value, values)), options)
+    return _reduce(route, reduction, list(values), weight)
+
+
+def local_factor(route: Route, op: ReduceOp | None, given: Weight | None) -> tf.Tensor | None:
+    """What makes a local variable's gradient this rank's term in an average over the ranks."""
+    if route.workers.is_alone:
+        return None
+    if given:
+        (total,) = reduce_tensors(route, [given.factor], Options(Sum))
+        return tf.math.divide_no_nan(given.factor, total)
+    weight = route.weight(op)
+    return (weight.factor if weight else tf.constant(1.0)) / route.workers.size
+
+
+def without_idle_maxima(
+    route: Route, gradients: Sequence[Gradient], variables: Sequence[Variable]
+) -> list[Gradient]:
+    """A maximum takes no weight, so a rank whose data has ended gives zero in place of its own."""
+    active = route.weight(Sum) if any(map(is_overwritten, variables)) else None
+    pairs = zip(gradients, variables, strict=True)
+    return [scale(g, active.factor) if active and is_overwritten(v) else g for g, v in pairs]
+
+
+def scale(gradient: Gradient, factor: tf.Tensor | None) -> Gradient:
+    if gradient is None or factor is None:
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        values = weigh(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return weigh(tf.convert_to_tensor(gradient), factor)
+
+
+def _normalize(gradient: Gradient, sparse_as_dense: bool) -> Gradient:
+    if isinstance(gradient, tf.IndexedSlices):
+        return densify(gradient) if sparse_as_dense else gradient
+    if gradient is None or isinstance(gradient, tf.Tensor):
+        return gradient
+    return tf.convert_to_tensor(gradient)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """All that is decided at trace time. Equal ones send the same messages."""
+
+    name: str
+    slots: tuple[Slot, ...]
+    options: Options
+    labels: tuple[str, ...] = ()
+    creation: tuple[int, ...] = ()
+    kinds: str = ""
+    is_weighted: bool = False
+    may_be_joined: bool = False
+
+    def call(self) -> Call:
+        tensors = tuple(map(str, self.slots))
+        order = TensorOrder.of_variables(self.labels, self.creation)
+        options = self.options
+        stand_in_plan = json.dumps(
+            [self.slots, options.op, repr(options.codec), options.bucket_bytes]
+        )
+        call = Call(
+            self.name,
+            options.settings(),
+            tensors,
+            self.kinds,
+            self.labels,
+            stand_in_plan=stand_in_plan if options.codec.can_be_joined else None,
+            is_static=SPARSE not in self.kinds,
+        )
+        return dataclasses.replace(call, order=order).named(options.given_name)
+
+    def with_codec(self, codec: Codec) -> "Reduction":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, codec=codec))
+
+    def specs(self) -> list[tf.TensorSpec]:
+        pairs = zip(self.slots, self.kinds, strict=True)
+        specs = [spec for slot, kind in pairs for spec in slot.specs(kind)]
+        return specs + [tf.TensorSpec([], tf.float32)] * self.is_weighted
+
+    def send(
+        self,
+        wire: Wire,
+        flat: Tensors,
+        is_needed: Callable[[], tf.Tensor] | None = None,
+        joint: Joint | None = None,
+    ) -> Tensors:
+        weight = Weight(flat[-1], is_needed) if self.is_weighted else None
+        options, take = self.options, iter(flat).__next__
+        assert options.op
+        op, divisor = (Sum, wire.size) if options.op is Average else (options.op, 1)
+        parts = [[take() for _ in range({DENSE: 1, SPARSE: 2}.get(k, 0))] for k in self.kinds]
+        dense = [index for index, kind in enumerate(self.kinds) if kind == DENSE]
+        if op is Adasum:
+            adaptive = [index for index in dense if not self.slots[index].overwritten]
+            dense = [index for index in dense if self.slots[index].overwritten]
+            totals = reduce_by_adasum(wire, [parts[i][0] for i in adaptive], options.codec, weight)
+            for index, total in zip(adaptive, totals, strict=True):
+                parts[index] = [total]
+        if joint:
+            found = joint(wire, self._gradients(parts, weight, divisor))
+            dense = [index for index in dense if index not in found]
+            for index, total in found.items():
+                parts[index] = [total]
+        totals = reduce_dense(
+            wire,
+            [parts[index][0] for index in dense],
+            [Max if self.slots[index].overwritten else op for index in dense],
+            [Compression.none if self.slots[index].exact else options.codec for index in dense],
+            divisor=divisor,
+            bucket_bytes=options.bucket_bytes,
+            weight=weight,
+        )
+        for index, total in zip(dense, totals, strict=True):
+            parts[index] = [total]
+        reduce = functools.partial(reduce_sparse, codec=options.codec, divisor=divisor)
+        for index, kind in enumerate(self.kinds):
+            if kind == SPARSE:
+                most_rows = (self.slots[index].shape or [None])[0]
+                parts[index] = list(reduce(wire, *parts[index], weight=weight, most_rows=most_rows))
+        if options.op is Average and options.codec.can_be_joined and self.may_be_joined:
+            self._leave_out_joined(wire, parts)
+        return [tensor for part in parts for tensor in part]
+
+    def _leave_out_joined(self, wire: Wire, parts: list[Tensors]) -> None:
+        factor = functools.cache(wire.join_factor)
+        for part, slot, kind in zip(parts, self.slots, self.kinds, strict=True):
+            if part and part[0].dtype.is_floating and not slot.overwritten:
+                codec, _ = fitting(
+                    Compression.none if slot.exact else self.options.codec, part[0].dtype
+                )
+                is_done = kind == DENSE and wire.applies_join_factor(codec)
+                if not is_done and (found := factor()) is not None:
+                    with outside_xla() if kind == SPARSE else contextlib.nullcontext():
+                        part[0] *= tf.cast(found, part[0].dtype)
+
+    def compressible(self) -> list[int]:
+        """The places of the dense floats that are summed, and may be compressed."""
+        return [
+            index
+            for index, (slot, kind) in enumerate(zip(self.slots, self.kinds, strict=True))
+            if kind == DENSE and "float" in slot.dtype and not (slot.overwritten or slot.exact)
+        ]
+
+    def _gradients(self, parts: list[Tensors], weight: Weight | None, divisor: int) -> Gradients:
+        dense = {index: parts[index][0] for index in self.compressible()}
+        others = [part[0] for index, part in enumerate(parts) if part and index not in dense]
+        floats = [tensor for tensor in others if tensor.dtype.is_floating]
+        weight_sum = parts[-1][0][0] if self.slots[-1].exact else None
+        return Gradients(dense, floats, weight, divisor, weight_sum)
+
+
+def _weighted_average(
+    route: Route,
+    reduction: Reduction,
+    values: list[Gradient],
+    weighing: Weighing,
+    variables: Sequence[Variable],
+) -> list[Gradient]:
+    options, weight = reduction.options, weighing.weight
+    settings = (*options.extra_settings, ("weight", "given"))
+    with_sum = Reduction(
+        reduction.name,
+        (*reduction.slots, Slot((2,), "float32", exact=True)),
+        dataclasses.replace(options, op=Average, extra_settings=settings),
+        (*reduction.labels, "weight"),
+        (*reduction.creation, 0),
+    )
+
+    def scaled(found: list[Gradient], factor: tf.Tensor | None) -> list[Gradient]:
+        pairs = zip(found, with_sum.slots, strict=False)
+        return [value if slot.overwritten else scale(value, factor) for value, slot in pairs]
+
+    values = [*values, weighing.weight_sum]
+    if route.hops:
+        *totals, weight_sum = _reduce(route, with_sum, values, weight, variables)
+    else:
+        *totals, weight_sum = scaled(values, weight and weight.factor)
+    return scaled(totals, reciprocal(weight_sum, route.workers))
+
+
+def _reduce(
+    route: Route,
+    reduction: Reduction,
+    values: list[Gradient],
+    weight: Weight | None,
+    variables: Sequence[Variable] = (),
+) -> list[Gradient]:
+    for communicator in route.hops:
+        # Only the last hop crosses hosts, so only it is compressed, and counted as a reduction.
+        is_last = communicator is route.hops[-1]
+        options = dataclasses.replace(
+            reduction.options,
+            op=reduction.options.op or communicator.default_op,
+            codec=reduction.options.codec if is_last else Compression.none,
+        )
+        may_be_joined = isinstance(communicator, ProcessCommunicator)
+        hop = dataclasses.replace(reduction, options=options, may_be_joined=may_be_joined)
+        reduce = functools.partial(_reduce_over, communicator, hop, is_last, weight, variables)
+        totals, weight = communicator.as_member(reduce, values), None
+        if trial.current:
+            trial.current.see_reduction(values, totals)
+        values = totals
+    return values
+
+
+def _reduce_over(
+    communicator: Communicator,
+    reduction: Reduction,
+    is_last: bool,
+    weight: Weight | None,
+    variables: Sequence[Variable],
+    values: list[Gradient],
+) -> list[Gradient]:
+    kinds, options = kinds_of(values), reduction.options
+    allows_state = (
+        bool(variables)
+        and options.op is not Adasum
+        and isinstance(communicator, ProcessCommunicator)
+    )
+
+    def run(flat: Tensors, slots: tuple[Slot, ...]) -> Tensors:
+        exact = dataclasses.replace(reduction, slots=slots, kinds=kinds, is_weighted=bool(weight))
+        is_needed = weight.is_needed if weight and not tf.executing_eagerly() else None
+
+        def reduce(codec: Codec, joint: Joint | None) -> Tensors:
+            chosen = exact if codec is options.codec else exact.with_codec(codec)
+            call = communicator.traces.get(chosen, chosen.call)
+            if not joint:  # A graph that is kept, or a rank that has joined, would lack its state.
+                communicator.codecs[repr(codec)] = codec
+            body = functools.partial(chosen.send, is_needed=is_needed, joint=joint)
+            signature = None if joint else chosen
+            return communicator.run(call, body, flat, is_reduction=is_last, signature=signature)
+
+        trained = None
+        if allows_state and options.codec.keeps_state:
+            places = communicator.traces.get((exact, "compressible"), exact.compressible)
+            trained = {place: variables[place] for place in places}
+        return options.codec.with_state(trained, reduce)
+
+    def run_as_shaped(flat: Tensors) -> Tensors:
+        slots = tuple(
+            slot if slot.is_known(kind) else Slot.of_value(value, slot.overwritten)
+            for slot, kind, value in zip(
+                reduction.slots, kinds, unflatten(flat, values), strict=True
+            )
+        )
+        return run(flat, slots)
+
+    flat = flatten(values) + ([weight.factor] if weight else [])
+    try:
+        if all(map(Slot.is_known, reduction.slots, kinds)):
+            return unflatten(run(flat, reduction.slots), values)
+        specs = [
+            spec
+            for slot, kind, value in zip(reduction.slots, kinds, values, strict=True)
+            for spec in (slot if value is None else Slot.of_value(value)).specs(kind)
+        ]
+        return unflatten(communicator.with_known_shapes(run_as_shaped, flat, specs), values)
+    except MismatchError as error:
+        if not error.kinds or not reduction.labels:
+            raise
+        filled = fill_missing(values, reduction.slots, error.kinds)
+    return _reduce_over(communicator, reduction, is_last, weight, variables, filled)

@@ -1,1 +1,0 @@
-"""The public functions. Each finds the current communicators, and hands them down."""

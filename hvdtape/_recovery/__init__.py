@@ -1,0 +1,1 @@
+"""Carries training on after a crash, a signal or a change of workers."""

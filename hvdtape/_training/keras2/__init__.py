@@ -1,0 +1,1 @@
+"""Lets the hook serve an optimizer of Keras 2. It is imported only when one turns up."""

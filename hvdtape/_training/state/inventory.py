@@ -1,0 +1,164 @@
+"""Lists every piece of a job's training state, with a stable key and the way that ranks hold it.
+
+Broadcasts, checks, backups and elastic changes all read this list. A key says where a piece stands
+in its model, never what it is called, so it also fits a model that is made anew.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import keras
+
+from hvdtape._compat import compat
+from hvdtape._compat.compat import leaves
+from hvdtape._compat.ops import Average, Max, ReduceOp
+from hvdtape._compat.types import Nest, Variable
+from hvdtape._compat.variables import VariableSet, identity, is_overwritten, is_seed
+from hvdtape._ops.codecs.state import RESIDUAL, named_parts
+from hvdtape._training.accumulate import Window
+from hvdtape._training.hook import hook_of, sharding_of
+from hvdtape._training.optimizers import own_variables, slots_of
+
+
+class Placement(enum.Enum):
+    REPLICATED = "the same on all ranks"
+    AVERAGED = "each rank's own, but only their mean matters"
+    PER_RANK = "each rank's own, which a new rank can do without"
+    SHARDED = "a part of the model that no other rank has"
+    SPLIT = "a part of the optimizer's state, which files hold whole"
+
+
+SHARED = (Placement.REPLICATED, Placement.AVERAGED)
+"""One rank's copy can stand for all, once the averaged pieces are settled."""
+OWN = (Placement.PER_RANK, Placement.SHARDED)
+
+
+class Kind(enum.Enum):
+    """Its value starts the keys of its entries."""
+
+    WEIGHT = "weight"
+    SEED = "seed"
+    RATE = "rate"
+    OPTIMIZER = "optimizer"
+    WINDOW = "window"
+    CODEC = "codec"
+    METRIC = "metric"
+    CALLBACK = "callback"
+    DATA = "data"
+
+    @classmethod
+    def of_key(cls, key: str) -> "Kind":
+        return cls(key.partition(".")[0])
+
+
+class Stateful(Protocol):
+    """Holds state outside variables. Neither side changes a value that it has passed or got."""
+
+    def get_training_state(self) -> Nest: ...
+
+    def set_training_state(self, state: Nest) -> None: ...
+
+
+class Entry(NamedTuple):
+    key: str
+    placement: Placement
+    holder: Variable | Stateful
+    op: ReduceOp = Average
+    """What settles it, if it is averaged."""
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.of_key(self.key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Inventory:
+    """What exists at one moment. A first step makes more, such as an optimizer's slots."""
+
+    entries: Sequence[Entry]
+    weights: Sequence[Variable]
+    """The variables by whose places the keys of weights and codecs go."""
+    windows: dict[str, Window]
+    """By the start of their entries' keys."""
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self.entries)
+
+    def where(self, chosen: Callable[[Entry], object]) -> "Inventory":
+        return dataclasses.replace(self, entries=list(filter(chosen, self.entries)))
+
+    def of(self, *kinds: Kind) -> "Inventory":
+        return self.where(lambda entry: entry.kind in kinds)
+
+    def without(self, *kinds: Kind) -> "Inventory":
+        return self.where(lambda entry: entry.kind not in kinds)
+
+    def placed(self, *placements: Placement) -> "Inventory":
+        return self.where(lambda entry: entry.placement in placements)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [entry.holder for entry in self.without(Kind.CALLBACK)]
+
+
+def take_inventory(
+    variables: Sequence[Variable],
+    optimizers: Sequence[keras.Optimizer] = (),
+    *,
+    local: Iterable[Variable] = (),
+    averaged: Iterable[Variable] = (),
+    metrics: Sequence[keras.Metric] = (),
+    others: Sequence[Entry] = (),
+    callbacks: Sequence[Entry] = (),
+) -> Inventory:
+    """`local` adds to the variables that the optimizers know to be so."""
+    hooks = {place: hook for place, hook in enumerate(map(hook_of, optimizers)) if hook}
+    sharded = VariableSet([*local, *(v for hook in hooks.values() for v in hook.local_variables)])
+    slots = VariableSet(v for optimizer in optimizers for v in slots_of(optimizer, sharded))
+    statistics = VariableSet(averaged)
+    entries: dict[int, Entry] = {}
+
+    def add(key: str, variable: Variable, placement: Placement, op: ReduceOp = Average) -> None:
+        """The first entry for a variable counts."""
+        placement = Placement.SHARDED if variable in sharded or variable in slots else placement
+        entries.setdefault(identity(variable), Entry(key, placement, variable, op))
+
+    windows = {f"window.{place}.": hook.window for place, hook in hooks.items() if hook.window}
+    for start, window in windows.items():
+        add(f"{start}weight_sum", window.weight_sum, Placement.AVERAGED)
+        for counter in window.own_counters:
+            add(f"{start}steps", counter, Placement.REPLICATED)
+        for place, variable in enumerate(window.variables):
+            placement = Placement.SHARDED if variable in sharded else Placement.AVERAGED
+            op = Max if is_overwritten(variable) else Average
+            add(f"{start}{place}", window.sums[identity(variable)], placement, op)
+    for place, rate in enumerate(rate_variables(optimizers)):
+        add(f"rate.{place}", rate, Placement.REPLICATED)
+    for number, optimizer in enumerate(optimizers):
+        for inner, part in [*enumerate(leaves(optimizer)), ("outer", optimizer)]:
+            sharding, start = sharding_of(optimizer), f"optimizer.{number}.{inner}"
+            whole = sharding.state.stock_places(part) if sharding else None
+            for place, variable in whole or enumerate(own_variables(part)):
+                add(f"{start}.{place}", variable, Placement.REPLICATED)
+            for place, variable in enumerate(own_variables(part) if whole else ()):
+                add(f"{start}.part{place}", variable, Placement.SPLIT)
+    for place, seed in enumerate(filter(is_seed, variables)):
+        add(f"seed.{place}", seed, Placement.PER_RANK)
+    for place, variable in enumerate(variables):
+        placement = Placement.AVERAGED if variable in statistics else Placement.REPLICATED
+        add(f"weight.{place}", variable, placement)
+    for key, part in named_parts(variables).items():
+        add(key, part, Placement.AVERAGED if key.endswith(RESIDUAL) else Placement.REPLICATED)
+    for number, metric in enumerate(metrics):
+        for place, variable in enumerate(metric.variables):
+            add(f"metric.{number}.{place}", variable, Placement.PER_RANK)
+    if sharded:  # A callback may keep a copy of the weights.
+        callbacks = [entry._replace(placement=Placement.PER_RANK) for entry in callbacks]
+    return Inventory([*entries.values(), *others, *callbacks], variables, windows)
+
+
+def rate_variables(optimizers: Iterable[keras.Optimizer]) -> list[keras.Variable]:
+    found = (leaf for optimizer in optimizers for leaf in leaves(optimizer))
+    return [v for v in map(compat.learning_rate_variable, found) if v is not None]

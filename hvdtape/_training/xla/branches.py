@@ -1,0 +1,119 @@
+"""Lifts a GPU's collectives out of function calls and conditionals, which would cut their step.
+
+A conditional whose predicate is known when the step starts, as at the end of an accumulation
+window, is decided before it. Each outcome then has a program of its own, with no branch in it. So
+the header can precede that program, and its buckets can leave during the backward pass.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import tensorflow as tf
+
+from hvdtape._comm.programs import is_in_program
+from hvdtape._compat import compat
+from hvdtape._compat.placement import is_outside_xla
+from hvdtape._compat.traces import call_as_op
+from hvdtape._training.xla.copier import Copier
+from hvdtape._training.xla.graphs import calls_any, controls_of, in_order
+
+Applied = tuple[tf.Graph, Sequence[tf.Tensor]]
+"""A graph, and the values of its inputs."""
+
+
+def without_calls(graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> Applied:
+    while calls := _holding_collectives(graph, "PartitionedCall"):
+        graph, inputs = inlined(graph, inputs, dict.fromkeys(calls, "f"))
+    return graph, inputs
+
+
+def first_known_early(graph: tf.Graph) -> tf.Operation | None:
+    conditionals = _holding_collectives(graph, "If")
+    return next((op for op in conditionals if _early_ops(op.inputs[0]) is not None), None)
+
+
+def predicate_of(conditional: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Computes it in the current graph."""
+    copier = Copier.of(conditional.graph, inputs)
+    with tf.name_scope("predicate"):
+        for op in _early_ops(conditional.inputs[0]) or ():
+            copier.copy(op)
+        return copier.tensor(conditional.inputs[0])
+
+
+def either(
+    predicate: tf.Tensor, run: Callable[[str], list[tf.Tensor]], inputs: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """As `tf.cond`, which would tie the inputs in host memory to its predicate by control edges.
+    Each of those waits for the GPU. `run` gets the attribute that names the branch."""
+
+    def outcome(branch: str, token: tf.Tensor) -> list[tf.Tensor]:
+        def hvdtape_outcome(_: tf.Tensor) -> list[tf.Tensor]:
+            for tensor in inputs:  # So that the variables alone order the two calls.
+                tf.compat.v1.get_default_graph().capture(tensor)
+            return run(branch)
+
+        traced = tf.function(
+            hvdtape_outcome, autograph=False, experimental_attributes=compat.NOT_INLINED
+        ).get_concrete_function(tf.TensorSpec.from_tensor(token))
+        tf.compat.v1.add_to_collection("hvdtape_originals", traced)
+        results = call_as_op(traced, [token]).outputs
+        # What follows is ordered behind this, and not behind a call that may never run.
+        tf.raw_ops.Merge(inputs=tokens)
+        for result, like in zip(results, traced.outputs, strict=True):
+            result.set_shape(like.shape)
+        return list(results)
+
+    tokens = list(tf.raw_ops.Switch(data=tf.constant(0), pred=tf.cast(predicate, tf.bool)))
+    outcomes = list(map(outcome, ("else_branch", "then_branch"), tokens))
+    return [tf.raw_ops.Merge(inputs=list(pair)).output for pair in zip(*outcomes, strict=True)]
+
+
+def inlined(
+    graph: tf.Graph, inputs: Sequence[tf.Tensor], bodies: Mapping[tf.Operation, str]
+) -> Applied:
+    """A copy in which each of these ops is replaced by the function in that attribute of it."""
+
+    def hvdtape_inlined() -> list[tf.Tensor]:
+        here = tf.compat.v1.get_default_graph()
+        with tf.name_scope("inlined"):
+            return _copy(graph, list(map(here.capture, inputs)), bodies)
+
+    traced = tf.function(hvdtape_inlined, autograph=False).get_concrete_function()
+    tf.compat.v1.add_to_collection("hvdtape_originals", traced)
+    return traced.graph, traced.captured_inputs
+
+
+def _copy(
+    graph: tf.Graph, inputs: Sequence[tf.Tensor], bodies: Mapping[tf.Operation, str]
+) -> list[tf.Tensor]:
+    """Tracing orders the copies' effects anew, so none need wait for all of a body."""
+    copier, given = Copier.of(graph, inputs), {tensor.op for tensor in graph.inputs}
+    for op in in_order(graph):
+        if op in bodies:
+            arguments = [copier.tensor(tensor) for tensor in op.inputs[op.type.endswith("If") :]]
+            body = compat.function_graph(op, op.get_attr(bodies[op]).name, arguments)
+            with tf.name_scope("body"):
+                copier.record([op], [], op.outputs, _copy(body, arguments, {}))
+        elif op not in given and op.type != "Const":
+            copier.copy(op)
+    return [copier.tensor(output) for output in graph.outputs]
+
+
+def _holding_collectives(graph: tf.Graph, kind: str) -> list[tf.Operation]:
+    ops = (op for op in graph.get_operations() if op.type.endswith(kind))
+    return [op for op in ops if not is_outside_xla(op.name) and calls_any(op, is_in_program)]
+
+
+def _early_ops(predicate: tf.Tensor) -> list[tf.Operation] | None:
+    """The ops that compute it, in order. None unless those are cheap and wait for nothing."""
+    given, found, waiting = {t.op for t in predicate.graph.inputs}, set(), [predicate.op]
+    while waiting:
+        op = waiting.pop()
+        if op in given or op.type == "Const" or op in found:
+            continue
+        is_pure = op.type == "ReadVariableOp" or not op.op_def.is_stateful
+        if not is_pure or controls_of(op) or any(t.shape.num_elements() != 1 for t in op.outputs):
+            return None
+        found.add(op)
+        waiting += [tensor.op for tensor in op.inputs]
+    return [op for op in predicate.graph.get_operations() if op in found]

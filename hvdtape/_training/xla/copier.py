@@ -1,0 +1,94 @@
+"""Copies the ops of a traced graph into the current one."""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import tensorflow as tf
+
+from hvdtape._compat import compat
+from hvdtape._compat.placement import is_outside_xla
+from hvdtape._training.xla.graphs import controls_of
+from hvdtape._training.xla.overlap import Stretch
+
+
+class Copier:
+    def __init__(self, tensors: dict[Hashable, tf.Tensor]) -> None:
+        self._tensors = tensors
+        self._ops: dict[tf.Operation, list[tf.Operation]] = {}
+        self._token: tf.Tensor | None = None
+
+    @classmethod
+    def of(cls, graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> "Copier":
+        return cls({old.ref(): new for old, new in zip(graph.inputs, inputs, strict=True)})
+
+    def nested(self) -> "Copier":
+        """For the graph of a function that is about to be traced."""
+        return Copier(dict(self._tensors))
+
+    def tensor(self, old: tf.Tensor) -> tf.Tensor:
+        if old.op.type == "Const" and old.op not in self._ops:
+            device = old.op.device if is_outside_xla(old.op.name) else ""
+            with tf.control_dependencies(None), tf.device(device):
+                self.record([old.op], [made := _duplicate(old.op, [])], [old], made.outputs)
+        return self._tensors[old.ref()]
+
+    def copy(self, op: tf.Operation, token: tf.Tensor | None = None) -> tf.Operation:
+        inputs = [self.tensor(tensor) for tensor in op.inputs]
+        if token is not None:
+            inputs[0] = token
+        with tf.control_dependencies(self.controls([op])), tf.device(op.device):
+            made = _duplicate(op, inputs)
+        self.record([op], [made], op.outputs, made.outputs)
+        return made
+
+    def copy_stretch(self, stretch: Stretch) -> None:
+        """XLA orders ops by their data alone, so a token passes through all the custom calls."""
+        if stretch.held_back is not None:
+            self.record(
+                [], [], [stretch.held_back], self._with_token([self.tensor(stretch.held_back)])
+            )
+        for op in stretch.ops:
+            self.copy(op)
+        if handles := list(map(self.tensor, stretch.updated)):
+            specs = map(compat.variable_spec, stretch.updated)
+            values = [
+                tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype)
+                for handle, spec in zip(handles, specs, strict=True)
+            ]
+            for handle, value in zip(handles, self._with_token(values), strict=True):
+                tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+        if stretch.call:
+            self._token = self.copy(stretch.call, self._token).outputs[0]
+
+    def _with_token(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        self._token, *same = compat.optimization_barrier([self._token, *tensors])
+        return same
+
+    def controls(self, ops: Iterable[tf.Operation]) -> list[tf.Operation]:
+        """The copies of what these wait for."""
+        found = (self._ops.get(other, ()) for op in ops for other in controls_of(op))
+        return list(dict.fromkeys(op for copies in found for op in copies))
+
+    def record(
+        self,
+        ops: Iterable[tf.Operation],
+        made: list[tf.Operation],
+        originals: Sequence[tf.Tensor],
+        copies: Sequence[tf.Tensor],
+    ) -> None:
+        """The ops that were `made` stand for `ops`, and the `copies` for their results."""
+        self._ops.update(dict.fromkeys(ops, made))
+        for old, new in zip(originals, copies, strict=True):
+            new.set_shape(old.shape)
+            compat.copy_handle_data(old, new)
+            self._tensors[old.ref()] = new
+
+
+def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
+    target = tf.compat.v1.get_default_graph()
+    node = op.node_def
+    for name in compat.called_functions(node):
+        compat.copy_function(op.graph, name, target)
+    attributes = {name: value for name, value in node.attr.items() if name != compat.COLOCATION}
+    return compat.create_op(
+        target, op.type, inputs, [t.dtype for t in op.outputs], op.name, attributes
+    )

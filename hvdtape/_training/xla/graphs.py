@@ -1,0 +1,51 @@
+"""Walks a traced graph."""
+
+from collections.abc import Callable, Iterable
+
+import tensorflow as tf
+
+from hvdtape._compat import compat
+
+_takes_functions: dict[str, bool] = {}
+
+
+def in_order(graph: tf.Graph) -> list[tf.Operation]:
+    """Program order, except that a loop's gradient gives the loop inputs that were made later."""
+    done: dict[tf.Operation, None] = {}
+    for root in graph.get_operations():
+        stack = [root]
+        while stack:
+            if waiting := [op for op in needs(stack[-1]) if op not in done]:
+                stack += waiting
+            else:
+                done[stack.pop()] = None
+    return list(done)
+
+
+def controls_of(op: tf.Operation) -> list[tf.Operation]:
+    """What `op` waits for without reading it. TensorFlow often hangs that on a constant input."""
+    constants = [tensor.op for tensor in op.inputs if tensor.op.type == "Const"]
+    return [
+        control
+        for other in (*op.control_inputs, *constants)
+        for control in (controls_of(other) if other.type == "Const" else [other])
+    ]
+
+
+def needs(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *controls_of(op)]
+
+
+def calls_any(op: tf.Operation, is_sought: Callable[[str], bool]) -> bool:
+    """Whether a function that the op calls, however indirectly, has an op with such a name."""
+
+    def search(functions: Iterable[str]) -> bool:
+        return any(
+            is_sought(node.name) or search(compat.called_functions(node))
+            for name in functions
+            for node in compat.function_definition(op.graph, name).node_def
+        )
+
+    if op.type not in _takes_functions:  # Fetching every op's node would take as long as tracing.
+        _takes_functions[op.type] = any("func" in attribute.type for attribute in op.op_def.attr)
+    return _takes_functions[op.type] and search(compat.called_functions(op.node_def))

@@ -1,0 +1,123 @@
+"""Makes a GPU's buckets leave during the backward pass, within one program.
+
+XLA orders ops by their data and to save memory, and knows nothing of a collective's time. So each
+wave's start gets its place among the step's other collectives, and the rest of the backward pass
+is made to depend on it. Left alone, XLA would also keep every sum until the end, so a wave that has
+come back is applied before the next one leaves.
+"""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from hvdtape._comm.programs import is_in_program, is_start, use_of
+from hvdtape._compat import compat
+from hvdtape._training.xla.graphs import needs
+
+_Sources = Mapping[tf.Operation, Sequence[tf.Operation]]
+
+
+class Stretch(NamedTuple):
+    """What runs between two custom calls."""
+
+    ops: list[tf.Operation]
+    call: tf.Operation | None = None
+    """The one that follows."""
+    held_back: tf.Tensor | None = None
+    """These ops and later ones read it only once the custom calls before them have run."""
+    updated: Sequence[tf.Tensor] = ()
+    """The handles of variables whose new values `call` waits for."""
+
+
+def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
+    """`ops` are those of one program, in an order in which they can run."""
+    if not (calls := [op for op in ops if is_in_program(op.name)]):
+        return [Stretch(list(ops))]
+    # Tracing has put each custom call behind all those before it. Only its data counts here.
+    sources = {op: [t.op for t in op.inputs] if is_in_program(op.name) else needs(op) for op in ops}
+    starts = collections.Counter(use_of(op) for op in calls if is_start(op))
+    in_waves = {op for op in calls if starts[use_of(op)] > 1}
+    # Only a reduction needs the same data on all ranks, which must all come to the same order.
+    chain = _chain(ops, sources, {op for op in in_waves if use_of(op).call.cost.reductions})
+    updates = _early_updates(ops, sources, chain, in_waves)
+    numbers = updates | {op: number for number, op in enumerate(chain)}
+    for op in reversed(ops):
+        number = numbers.setdefault(op, len(chain))
+        for source in sources[op]:
+            numbers[source] = min(numbers.get(source, number), number)
+    groups: list[list[tf.Operation]] = [[] for _ in range(len(chain) + 1)]
+    for op in ops:
+        if not is_in_program(op.name):
+            groups[numbers[op]].append(op)
+    places = {op: place for place, op in enumerate(ops)}
+    firsts = {use_of(op): places[op] for op in reversed(calls)}
+
+    def cotangent(number: int) -> tf.Tensor | None:
+        """The newest tensor with which the backward pass goes on after the custom call before."""
+        if not number or chain[number - 1] not in in_waves:
+            return None
+        backward = (op for op in groups[number] if places[op] < firsts[use_of(chain[number - 1])])
+        found = [
+            tensor
+            for op in backward
+            for tensor in op.inputs
+            if tensor.op in places and numbers[tensor.op] < number
+            if tensor.dtype.is_floating and tensor.shape.rank
+        ]
+        return max(found, key=lambda tensor: places[tensor.op], default=None)
+
+    def updated(group: Sequence[tf.Operation]) -> list[tf.Tensor]:
+        return list({op.inputs[0].ref(): op.inputs[0] for op in group if op in updates}.values())
+
+    pairs = enumerate(zip(groups, chain, strict=False))
+    stretches = [Stretch(group, call, cotangent(n), updated(group)) for n, (group, call) in pairs]
+    return [*stretches, Stretch(groups[-1])]
+
+
+def _chain(
+    ops: Sequence[tf.Operation], sources: _Sources, in_waves: set[tf.Operation]
+) -> list[tf.Operation]:
+    """The custom calls, in the order in which they are to run.
+
+    A call in waves goes ahead of the single messages that it does not need, such as those of batch
+    norm in earlier layers. All else stays in order.
+    """
+    single: list[tf.Operation] = []
+    behind: dict[int, list[tf.Operation]] = collections.defaultdict(list)
+    needed: dict[tf.Operation, int] = {}  # How many of the single ops must run before each op.
+    least, announcer = 0, None
+    for op in ops:
+        needed[op] = max((needed.get(source, 0) for source in sources[op]), default=0)
+        if not is_in_program(op.name):
+            continue
+        if announcer is not (announcer := use_of(op).call.announcer):
+            least = len(single)  # Ranks agree only on the order within a communicator.
+        if op in in_waves:
+            least = needed[op] = max(least, needed[op])
+            behind[least].append(op)
+        else:
+            single.append(op)
+            needed[op] = len(single)
+    return [*behind[0], *(op for n, own in enumerate(single, 1) for op in (own, *behind[n]))]
+
+
+def _early_updates(
+    ops: Sequence[tf.Operation],
+    sources: _Sources,
+    chain: Sequence[tf.Operation],
+    in_waves: set[tf.Operation],
+) -> dict[tf.Operation, int]:
+    """The assignments that a wave's sums allow while others have yet to leave, each with the
+    number of custom calls that it must follow."""
+    last_start = max((number for number, op in enumerate(chain) if is_start(op)), default=0)
+    follows = {op: number for number, op in enumerate(chain, 1)}
+    for op in ops:
+        follows.setdefault(op, max((follows.get(source, 0) for source in sources[op]), default=0))
+    return {
+        op: follows[op]
+        for op in ops
+        if 0 < follows[op] <= last_start and chain[follows[op] - 1] in in_waves
+        if op.inputs and op.inputs[0].dtype == tf.resource and compat.writes(op, op.inputs[0])
+    }
