@@ -17,7 +17,7 @@ from hvdtape._fit.metrics.values import merge
 from hvdtape._ops.codecs import half
 from hvdtape._ops.reduction.packing import pack, unpack
 from hvdtape._ops.reduction.plan import Item, plan_buckets, plan_waves
-from hvdtape._training.sharded.plan import Weight, plan_rounds
+from hvdtape._training.sharded.plan import VariableSpec, plan_rounds
 from tests.models import assert_close
 
 quick = settings(max_examples=80, deadline=None, derandomize=True, database=None)
@@ -204,8 +204,8 @@ def test_a_rank_gets_and_reads_little_more_than_its_share(size, files_each, spre
 )
 def test_each_value_has_one_owner_and_no_rank_much_more_than_its_share(sizes, table, ranks, mixed):
     sizes = [*sizes, table, 10**5]
-    weights = [Weight(size, "float32", 2 * size, size % 2) for size in sizes]
-    weights += [Weight(1000, "float32", 1000, None)] * 3 * mixed
+    weights = [VariableSpec(size, "float32", 2 * size, size % 2) for size in sizes]
+    weights += [VariableSpec(1000, "float32", 1000, None)] * 3 * mixed
     parts = [part for found in plan_rounds(weights, ranks) for part in found.parts]
     reached, loads = [0] * len(weights), np.zeros(ranks)
     for piece, part in sorted((piece, found) for found in parts for piece in found.pieces):

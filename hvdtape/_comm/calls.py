@@ -66,7 +66,7 @@ class Call:
     """Names for messages alone: they differ between ranks and repeat within a model."""
     given_name: str | None = dataclasses.field(default=None, compare=False)
     order: TensorOrder = dataclasses.field(default=TensorOrder(), compare=False)
-    stand_in_plan: str | None = dataclasses.field(default=None, compare=False)
+    join_plan: str | None = dataclasses.field(default=None, compare=False)
     """How a rank that has joined takes part. Empty if it need not, and None if it cannot."""
 
     is_static: bool = dataclasses.field(default=False, compare=False)
@@ -84,11 +84,9 @@ class Call:
         if len(calls) == 1:
             return calls[0]
         order = TensorOrder(*map(digest_of, zip(*(call.order for call in calls), strict=True)))
-        can_be_joined = all(call.stand_in_plan for call in calls)
+        can_be_joined = all(call.join_plan for call in calls)
         plan = "that of each part" if can_be_joined else None
-        return cls(
-            "a compiled step", order=order, stand_in_plan=plan, parts=(*calls,), turns=(*turns,)
-        )
+        return cls("a compiled step", order=order, join_plan=plan, parts=(*calls,), turns=(*turns,))
 
     def named(self, name: str | None) -> "Call":
         if name is None:
@@ -125,7 +123,7 @@ class Call:
 SHUTDOWN, JOIN = Call("shutdown"), Call("join")
 JOIN_WITH_ZEROS = Call("join", given_name="with zeros")
 """Horovod's. It equals `JOIN`, but an average still divides by the rank that makes it."""
-NEW_RATE = Call("a change of the learning rate", stand_in_plan="")
+NEW_RATE = Call("a change of the learning rate", join_plan="")
 _KINDS = {"d": "a dense gradient", "s": "a sparse gradient", "n": "no gradient"}
 
 
@@ -153,7 +151,7 @@ def find_mismatch(calls: Mapping[int, Call], all_eager: bool) -> MismatchError |
     for other, second in others:
         if second.order.contradicts(first.order):
             return MismatchError(None, None, _explain_order(first, second, rank, other))
-    if first.stand_in_plan is not None:
+    if first.join_plan is not None:
         return None
     joined = min(calls.keys() - active.keys())
     return MismatchError(None, None, _explain(JOIN, first, joined, rank))

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._comm import chunks as pieces
+from hvdtape._comm import chunks
 from hvdtape._comm.engines.protocol import Engine, ScattersSums
 from hvdtape._compat.ops import ReduceOp, Sum
 from hvdtape._compat.placement import HOST
@@ -27,7 +27,7 @@ class Message(NamedTuple):
     """The rows for each member in an alltoall, or from each in an allgather, if they are known."""
 
     def send(self, engine: Engine, tensor: tf.Tensor, *counts: tf.Tensor) -> tf.Tensor:
-        """The collectives that end in "v" take the counts of rows that `pieces` needs."""
+        """The collectives that end in "v" take the counts of rows that `chunks` needs."""
         match self.collective:
             case "allreduce":
                 return engine.allreduce(tensor, self.key, self.op, self.divisor)
@@ -44,9 +44,9 @@ class Message(NamedTuple):
             case "broadcast":
                 return engine.broadcast(tensor, self.key, self.root)
             case "allgatherv":
-                return pieces.allgather(engine, tensor, self.key, *counts)
+                return chunks.allgather(engine, tensor, self.key, *counts)
             case "alltoallv":
-                return pieces.alltoall(engine, tensor, self.key, *counts)
+                return chunks.alltoall(engine, tensor, self.key, *counts)
 
 
 class EarlyMessage(NamedTuple):

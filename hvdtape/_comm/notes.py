@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hvdtape._comm import chunks as pieces
+from hvdtape._comm import chunks
 from hvdtape._comm.engines.protocol import Engine
 from hvdtape._compat.placement import HOST
 
@@ -118,7 +118,7 @@ def complete(engine: Engine, words: np.ndarray, own: bytes) -> Notes:
         if lengths.sum() <= (engine.max_bytes or np.inf):
             joined = engine.allgather(data, "hvdtape_notes")
         else:
-            joined = pieces.allgather(engine, data, "hvdtape_notes", tf.constant(lengths))
+            joined = chunks.allgather(engine, data, "hvdtape_notes", tf.constant(lengths))
     return Notes(np.asarray(memoryview(joined)), np.cumsum(lengths) - lengths, lengths)
 
 

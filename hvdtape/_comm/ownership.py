@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
     owner: int
     pieces: tuple[Piece, ...]
-    is_stand_in: bool = False
+    is_flat: bool = False
     """Whether the owner keeps it apart from the tensors. Otherwise it is all of one."""
 
     @property
@@ -50,7 +50,7 @@ def is_even(parts: Sequence[Part], members: int) -> bool:
 
 def awaited_by(member: int, parts: Sequence[Part]) -> dict[int, list[Piece]]:
     """The pieces of each tensor, in order, unless the tensor itself is that member's part."""
-    kept = {p.pieces[0].whole for p in parts if p.owner == member and not p.is_stand_in}
+    kept = {p.pieces[0].whole for p in parts if p.owner == member and not p.is_flat}
     found: dict[int, list[Piece]] = {}
     for piece in itertools.chain(*(part.pieces for part in parts)):
         if piece.whole not in kept:

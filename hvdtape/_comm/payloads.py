@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hvdtape._comm.wire import Wire
 
 
-class Layout(NamedTuple):
+class BucketLayout(NamedTuple):
     """How tensors are packed for a codec."""
 
     dtype: tf.DType

@@ -25,7 +25,7 @@ from hvdtape._comm.monitors.shard_log import ShardLog
 from hvdtape._comm.monitors.stragglers import StragglerCheck
 from hvdtape._comm.monitors.watchdog import Watchdog
 from hvdtape._comm.notes import Notes
-from hvdtape._comm.sequencer import CLOSED, Order
+from hvdtape._comm.sequencer import CLOSED, CallSequencer
 from hvdtape._comm.transport import Checks
 from hvdtape._comm.wire import Wire
 from hvdtape._compat import compat
@@ -58,7 +58,7 @@ class ProcessCommunicator(Communicator):
         self.shard_log = ShardLog(self)
         self.drift_check = DriftCheck(self, self.shard_log)
         self._named_calls = TensorOrder()
-        self._order = Order()
+        self._order = CallSequencer()
         self._checks = Checks(self.headers, self._order, self.ledger, self.background)
         self._eager_graphs = Traces(capacity=64)
         self._has_lost_a_rank = has_lost_a_rank
@@ -179,16 +179,16 @@ class ProcessCommunicator(Communicator):
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
         return add_ops() if tf.executing_eagerly() else self.backend.keep_books(add_ops)
 
-    def join(self, join: Call, stand_in: Callable[[Call, Wire], None]) -> int:
-        """Has `stand_in` make the others' calls until all have joined. Returns the last to."""
+    def join(self, join: Call, take_part: Callable[[Call, Wire], None]) -> int:
+        """Has `take_part` make the others' calls until all have joined. Returns the last to."""
         self.connect()
         for missed in itertools.count():  # noqa: B007
             with self.ledger.waiting(JOIN.name), self._scope(JOIN):
                 call, own_keys = self.headers.follow(join)
                 if call == JOIN:
                     break
-                if call.stand_in_plan:
-                    self.backend.stand_in(call, own_keys, stand_in)
+                if call.join_plan:
+                    self.backend.take_part(call, own_keys, take_part)
         self._named_calls = TensorOrder()
         self.ledger.set_join_factor(1.0)
         self.drift_check.restart()

@@ -56,7 +56,7 @@ class ProgramCall:
         return tf.name_scope(f"{_MARK}{self._number}_{op}")
 
 
-class Use(NamedTuple):
+class CallSite(NamedTuple):
     """One making of a call. A function that is inlined twice makes each of its calls twice."""
 
     scope: str
@@ -67,10 +67,10 @@ def is_in_program(op_name: str) -> bool:
     return _MARK in op_name
 
 
-def use_of(op: tf.Operation) -> Use:
+def site_of(op: tf.Operation) -> CallSite:
     mark = re.search(rf"{_MARK}(\d+)_", op.name)
     assert mark
-    return Use(op.name[: mark.start()], _calls[int(mark[1])])
+    return CallSite(op.name[: mark.start()], _calls[int(mark[1])])
 
 
 def is_start(op: tf.Operation) -> bool:
@@ -84,7 +84,7 @@ def launch(
 ) -> tuple[Results, tf.Operation]:
     """Adds a header for each communicator that `ops` use, and then the op of their `program`.
     `chain` has their custom calls in the order in which they will run."""
-    uses = list(dict.fromkeys(use_of(op) for op in ops if is_in_program(op.name)))
+    uses = list(dict.fromkeys(site_of(op) for op in ops if is_in_program(op.name)))
     if not uses:
         return program()
     if any(use.call.is_horovod_style for use in uses):
@@ -94,7 +94,7 @@ def launch(
     for announcer, checks in {c.announcer: c.checks for _, c in uses if c.checks}.items():
         own = [use for use in uses if use.call.announcer is announcer and use.call.checks]
         places = {use: place for place, use in enumerate(own)}
-        turns = [places[use_of(op)] for op in chain if is_start(op) and use_of(op) in places]
+        turns = [places[site_of(op)] for op in chain if is_start(op) and site_of(op) in places]
         call = Call.of_program([use.call.call for use in own], turns)
         cost = Cost(*map(sum, zip(*(use.call.cost for use in own), strict=True)))
         with tf.control_dependencies(headers[-1:]):

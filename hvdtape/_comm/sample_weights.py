@@ -16,7 +16,7 @@ from hvdtape._compat.ops import ReduceOp
 from hvdtape._compat.placement import current_device, on_host, outside_xla_if_split, refuse_v1_graph
 
 
-class Part(enum.Enum):
+class Share(enum.Enum):
     """Factors that belong to no op."""
 
     OF_REPLICA = enum.auto()
@@ -29,7 +29,7 @@ class Part(enum.Enum):
     """1 on the first rank that has samples, and otherwise 0."""
 
 
-Purpose = ReduceOp | Part | None
+Purpose = ReduceOp | Share | None
 Factors = Mapping[Purpose, tuple[float, ...]]
 """The factor of each of this process's replicas. None stands for the default op."""
 
@@ -68,7 +68,7 @@ class SampleWeights:
         factors = {op: found for op, found in factors.items() if set(found) != {1}}
         if factors != self._factors:
             self._factors = factors
-            self._uneven.write(np.array(not all(isinstance(op, Part) for op in factors)))
+            self._uneven.write(np.array(not all(isinstance(op, Share) for op in factors)))
             self._write_variables()
 
     def weigh_loss_for(self, op: ReduceOp | None) -> bool:
@@ -80,7 +80,7 @@ class SampleWeights:
             self._write_variables()
         return not tf.executing_eagerly()
 
-    def factor(self, part: Part) -> tf.Tensor:
+    def factor(self, part: Share) -> tf.Tensor:
         weight = self.read(part)
         return weight.factor if weight else tf.constant(1.0)
 
@@ -103,7 +103,7 @@ class SampleWeights:
                 variable.assign(self._factor(op, replica), read_value=False)
 
     def _resolve(self, op: Purpose) -> Purpose:
-        return self._loss_op if op is Part.OF_LOSS else op
+        return self._loss_op if op is Share.OF_LOSS else op
 
     def _factor(self, op: Purpose, replica: int) -> float:
         factors = self._factors.get(self._resolve(op), (1.0,))

@@ -15,7 +15,7 @@ CLOSED = (
 )
 
 
-class Order:
+class CallSequencer:
     """TensorFlow orders the uses of a variable, so each call reads one first and writes it last."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from hvdtape._comm.headers import Headers
 from hvdtape._comm.messages import Message
 from hvdtape._comm.pending import Pending, finished
 from hvdtape._comm.python_ops import message_op
-from hvdtape._comm.sequencer import Order
+from hvdtape._comm.sequencer import CallSequencer
 from hvdtape._compat.placement import HOST, cut_after, outside_xla, will_be_split
 from hvdtape._native.ledger import Cost, Ledger
 
@@ -90,7 +90,7 @@ class Checks(NamedTuple):
     """The parts of a communicator that check and watch a call."""
 
     headers: Headers
-    order: Order
+    order: CallSequencer
     ledger: Ledger
     background: Background
 

@@ -14,13 +14,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._comm import chunks as pieces
-from hvdtape._comm import ownership
+from hvdtape._comm import chunks, ownership
 from hvdtape._comm.engines.protocol import MAX_COUNTED_BYTES
 from hvdtape._comm.host import branch
 from hvdtape._comm.messages import Collective, Message
 from hvdtape._comm.ownership import Part, Piece, Wholes
-from hvdtape._comm.payloads import Format, Layout, Terms
+from hvdtape._comm.payloads import BucketLayout, Format, Terms
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.transport import Transport
 from hvdtape._comm.weights import Weight, weigh
@@ -128,7 +127,12 @@ class Wire:
         return ownership.is_even(parts, self.size)
 
     def reduce_to_owners(
-        self, codec: Format, layout: Layout, parts: Sequence[Part], wholes: Wholes, terms: Terms
+        self,
+        codec: Format,
+        layout: BucketLayout,
+        parts: Sequence[Part],
+        wholes: Wholes,
+        terms: Terms,
     ) -> Pending[list[tf.Tensor]]:
         """For each of this member's parts, a vector with its pieces' sums."""
         # No two tensors have one scale, unless the codec has none.
@@ -137,7 +141,7 @@ class Wire:
         matrix = ownership.in_rows(rows, wholes, block)
         column_bytes = block * self.size * layout.dtype.size
         most_bytes = min(layout.max_bytes, MAX_COUNTED_BYTES)
-        spans = pieces.cut(matrix.shape[1] // block, column_bytes, most_bytes)
+        spans = chunks.cut(matrix.shape[1] // block, column_bytes, most_bytes)
         columns = [matrix[:, s.start * block : s.stop * block] for s in spans if len(spans) > 1]
         sums = [
             codec.reduce_to_owners(self, tf.reshape(m, [-1]), terms) for m in columns or [matrix]
@@ -161,7 +165,7 @@ class Wire:
         flat = [tf.reshape(values, [-1]) for values in own]
         flat += ownership.zeros(lengths[rank] - sizes[rank], dtype)
         vector, messages = ownership.join(flat or [tf.zeros([0], dtype)]), []
-        for span in pieces.cut(max(lengths), dtype.size * self.size):
+        for span in chunks.cut(max(lengths), dtype.size * self.size):
             counts = [len(range(length)[span]) for length in lengths]
             gathered = self.allgather(vector if counts == lengths else vector[span], counts)
             messages.append(gathered.then(functools.partial(tf.split, num_or_size_splits=counts)))
@@ -204,14 +208,14 @@ class Wire:
         return self._move("allgather", tensor, self.size - 1, [total], splits=tuple(rows))
 
     def alltoall(self, tensor: tf.Tensor, counts: Sequence[tf.Tensor] = ()) -> Pending[tf.Tensor]:
-        """The parts are equal, unless there are `counts`, which are those of `pieces.alltoall`."""
+        """The parts are equal, unless there are `counts`, which are those of `chunks.alltoall`."""
         copies = (self.size - 1) / self.size
         if counts:
             return self._move("alltoallv", tensor, copies, [None], counts=counts)
         return self._move("alltoall", tensor, copies, [])
 
     def broadcast(self, tensor: tf.Tensor, root: int) -> Pending[tf.Tensor]:
-        spans = pieces.cut(tensor.shape.num_elements() or 0, tensor.dtype.size)
+        spans = chunks.cut(tensor.shape.num_elements() or 0, tensor.dtype.size)
         if len(spans) <= 1:
             return self._move("broadcast", tensor, 1, [], root)
         flat = tf.reshape(tensor, tf.constant([-1], tf.int64))

@@ -644,7 +644,9 @@ def built_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(get(optimizer, "Optimizer._trainable_variables"))
 
 
-def stand_for(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> None:
+def set_optimized_variables(
+    optimizer: keras.Optimizer, variables: Sequence[keras.Variable]
+) -> None:
     """It is built for parts of these."""
     vars(optimizer)["hvdtape_optimized"] = tuple(variables)
 
@@ -891,14 +893,14 @@ class AlsoForKeras2:
     _implements_predict_batch_hooks = _implements_test_batch_hooks
 
 
-def adopt_state(stand_in: keras.Optimizer, variables: Sequence[tf.Variable], rate: object) -> None:
+def adopt_state(adapter: keras.Optimizer, variables: Sequence[tf.Variable], rate: object) -> None:
     """Has an optimizer of Keras 3 count as built for these, and as having this learning rate."""
-    vars(stand_in)[_name("Optimizer._trainable_variables")] = list(variables)
-    vars(stand_in)[_name("Optimizer._learning_rate")] = rate
+    vars(adapter)[_name("Optimizer._trainable_variables")] = list(variables)
+    vars(adapter)[_name("Optimizer._learning_rate")] = rate
 
 
-def adopt_counter(stand_in: keras.Optimizer, counter: tf.Variable) -> None:
-    vars(stand_in)[_name("Optimizer._iterations")] = counter
+def adopt_counter(adapter: keras.Optimizer, counter: tf.Variable) -> None:
+    vars(adapter)[_name("Optimizer._iterations")] = counter
 
 
 def legacy_slots(optimizer: object) -> dict[str, dict[str, tf.Variable]]:

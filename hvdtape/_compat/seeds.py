@@ -13,7 +13,7 @@ SEED_STRIDE = 1_000_003
 
 
 @contextlib.contextmanager
-def own_draws(rank: int) -> Iterator[None]:
+def seeded_by_rank(rank: int) -> Iterator[None]:
     """For `tf.random` in a step. Outside it, the ranks must still shuffle their data alike."""
     owner, entry = compat.holder_of_seed()
     seed = own = compat.get(owner, entry)

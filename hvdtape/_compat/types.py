@@ -15,7 +15,7 @@ Keyword: TypeAlias = Any
 """An argument that is passed on, to a function that has its type and checks it."""
 
 
-class Ranks(Protocol):
+class RankSet(Protocol):
     """What the lower layers see of a `ProcessSet`."""
 
     process_set_id: int | None

@@ -11,7 +11,7 @@ import secrets
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._comm.monitors.shard_log import Entry, ShardLog
+from hvdtape._comm.monitors.shard_log import DataDigest, ShardLog
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Nest
 from hvdtape._data import lineage
@@ -97,7 +97,7 @@ class _Recorder:
         if begun := self._passes.get(int(mark)):
             digests = [hash((int(length), *column)) for column in rows.T[1:].tolist()]
             telling = list(range(len(digests))) if self._may_be_augmented else None
-            entry = Entry(digests, telling, self._may_be_endless, bool(length < self._window))
+            entry = DataDigest(digests, telling, self._may_be_endless, bool(length < self._window))
             self._log.add(self._stream, f"{begun}.{number}", entry)
 
 

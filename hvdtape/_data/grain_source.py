@@ -11,12 +11,12 @@ import grain
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._comm.monitors.shard_log import Entry, ShardLog
+from hvdtape._comm.monitors.shard_log import DataDigest, ShardLog
 from hvdtape._compat import compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Json, Nest
 from hvdtape._data import strided
-from hvdtape._data.sightings import entry_of, first_rows
+from hvdtape._data.sightings import digest_of_items, first_rows
 from hvdtape._data.source import Batches, Place, Ranks, Source
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset
@@ -51,11 +51,11 @@ def note_whole(log: ShardLog, whole: Dataset) -> None:
         whole, grain.MapDataset
     )
     stream = log.name_stream("a dataset of Grain")
-    log.add(stream, "", entry_of(first, may_be_endless=may_be_endless))
+    log.add(stream, "", digest_of_items(first, may_be_endless=may_be_endless))
     log.add(
         f"the shuffles of {stream}",
         "",
-        Entry([hash((*lengths, *_seeds(_chain(whole))))], None, may_be_endless),
+        DataDigest([hash((*lengths, *_seeds(_chain(whole))))], None, may_be_endless),
     )
 
 

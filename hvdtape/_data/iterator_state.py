@@ -30,7 +30,7 @@ def to_bytes(tensor: tf.Tensor) -> np.ndarray:
     return np.frombuffer(tf.io.serialize_tensor(tensor).numpy(), np.uint8)
 
 
-class Draws:
+class SeedCounter:
     """Reads and sets how many seeds a shuffle has drawn, which decides its next order.
 
     All iterators of a shuffle share that count. It is in the state of each, but only until that

@@ -19,7 +19,7 @@ from hvdtape._compat import compat
 from hvdtape._compat.layers import is_synchronized
 from hvdtape._compat.numbers import switch
 from hvdtape._compat.ops import Adasum, Average, Sum
-from hvdtape._compat.seeds import own_draws
+from hvdtape._compat.seeds import seeded_by_rank
 from hvdtape._compat.types import Nest
 from hvdtape._compat.variables import assign_locally, unwrap
 from hvdtape._data.batches import (
@@ -123,7 +123,7 @@ def _among_ranks(
         spare = spare if batch is _END else batch
         if turn == 0 and has_ended.any():
             spare = _borrow(ranks, spare, int(has_ended.argmin()), is_fixed)
-        with _weighted(ranks, np.maximum(counts, 0)), own_draws(ranks.rank), _timed(ranks):
+        with _weighted(ranks, np.maximum(counts, 0)), seeded_by_rank(ranks.rank), _timed(ranks):
             if batch is _END:
                 with _leaving_no_trace():
                     yield spare if is_fixed else without_rows(spare)

@@ -14,7 +14,7 @@ from hvdtape._compat.types import Nest
 from hvdtape._data import lineage
 from hvdtape._data.checked_shard import CheckedShard
 from hvdtape._data.records import Records
-from hvdtape._data.sightings import entry_of, first_rows, note_rows, noted
+from hvdtape._data.sightings import digest_of_items, first_rows, note_rows, noted
 
 
 def part_of(whole: Nest, rank: int, size: int, log: ShardLog | None) -> Nest:
@@ -112,7 +112,7 @@ class _PyDatasetPart(keras.utils.PyDataset):
         if self._may_have_changed and count:
             self._may_have_changed = False
             first = first_rows(map(self._whole.__getitem__, range(count)))
-            log.add(stream, log.moment, entry_of(first, again=[self._whole[0]]))
+            log.add(stream, log.moment, digest_of_items(first, again=[self._whole[0]]))
 
 
 def _items(data: Nest, rank: int, size: int, log: ShardLog | None) -> Nest:

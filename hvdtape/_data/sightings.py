@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._comm.monitors.shard_log import Entry, ShardLog
+from hvdtape._comm.monitors.shard_log import DataDigest, ShardLog
 from hvdtape._compat.types import Nest
 from hvdtape._data.batches import sample_count
 from hvdtape._data.digests import digest_of_head, digest_of_value, sample_of
@@ -30,7 +30,7 @@ def note_rows(log: ShardLog, rows: Nest, take: Callable[[Nest, slice], Nest]) ->
             log.twins.append(digest_of_head(first))
 
 
-def entry_of(items: Sequence[Nest], again: Sequence[Nest] = (), **facts: bool) -> Entry:
+def digest_of_items(items: Sequence[Nest], again: Sequence[Nest] = (), **facts: bool) -> DataDigest:
     """Items are rows or batches. What differs when the first are read `again` is left out."""
     columns = list(zip(*map(tf.nest.flatten, items), strict=False))
     digests = [list(map(digest_of_value, column)) for column in columns]
@@ -44,7 +44,7 @@ def entry_of(items: Sequence[Nest], again: Sequence[Nest] = (), **facts: bool) -
         p for p, found in enumerate(digests) if len(set(found)) > 1 or _varies(columns[p][0])
     ]
     totals = [0 if place in random else hash(tuple(found)) for place, found in enumerate(digests)]
-    return Entry(totals, [place for place in varying if place not in random], **facts)
+    return DataDigest(totals, [place for place in varying if place not in random], **facts)
 
 
 def noted(log: ShardLog, items: Iterable[Nest]) -> Iterator[Nest]:
@@ -55,10 +55,10 @@ def noted(log: ShardLog, items: Iterable[Nest]) -> Iterator[Nest]:
         count = 0
         for count, item in enumerate(items, 1):
             if count <= FIRST_ITEMS or count % _ITEMS_BETWEEN_LOOKS == 0:
-                log.add(stream, str(count), entry_of([item], may_be_endless=True))
+                log.add(stream, str(count), digest_of_items([item], may_be_endless=True))
             yield item
-        log.add(stream, "end", Entry([], [], is_last=True))
-        log.add(f"the length of {stream}", "", Entry([count]))
+        log.add(stream, "end", DataDigest([], [], is_last=True))
+        log.add(f"the length of {stream}", "", DataDigest([count]))
 
     return passing()
 

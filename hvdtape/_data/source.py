@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from hvdtape._compat.types import Json, Nest
 from hvdtape._data import lineage
-from hvdtape._data.iterator_state import Draws, load_iterator, save_iterator
+from hvdtape._data.iterator_state import SeedCounter, load_iterator, save_iterator
 
 Batches = Iterator[Nest]
 Distribute = Callable[[tf.data.Dataset], Iterable[Nest]]
@@ -110,7 +110,9 @@ class DatasetSource(Source):
         self.keeps_order_of_whole = lineage.keeps_order_of_whole(dataset, size)
         self.is_sharded_by_batch = lineage.is_sharded_by_batch(dataset)
         self._has_state = is_saved and lineage.has_useful_state(dataset)
-        self._draws = list(map(Draws, lineage.counted_shuffles(dataset) * self._has_state))
+        self._seed_counters = list(
+            map(SeedCounter, lineage.counted_shuffles(dataset) * self._has_state)
+        )
         self._counts: list[np.ndarray] = []
 
     def save(self, batches: Batches) -> Nest:
@@ -137,14 +139,14 @@ class DatasetSource(Source):
 
     def save_seeds(self) -> Nest:
         self._counts = []  # The next pass moves them on.
-        return [self._form, self._read_counts()] if self._draws else None
+        return [self._form, self._read_counts()] if self._seed_counters else None
 
     def fits(self, state: Nest) -> bool:
         return self._has_state and state[0] == self._form
 
     def load_seeds(self, counts: Sequence[np.ndarray]) -> None:
-        for draws, count in zip(self._draws, counts, strict=True):
-            draws.set(count)
+        for counter, count in zip(self._seed_counters, counts, strict=True):
+            counter.set(count)
 
     def fill_caches(self) -> None:
         fill_caches(self._dataset)
@@ -158,7 +160,7 @@ class DatasetSource(Source):
         return lineage.form(self._dataset)
 
     def _read_counts(self) -> list[np.ndarray]:
-        return [draws.read() for draws in self._draws]
+        return [counter.read() for counter in self._seed_counters]
 
 
 def fill_caches(dataset: tf.data.Dataset) -> None:

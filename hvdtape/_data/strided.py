@@ -8,7 +8,7 @@ import numpy as np
 from hvdtape._compat.types import Json
 from hvdtape._data.source import Place
 
-Order = Callable[[Json, int, int], np.ndarray]
+RowOrder = Callable[[Json, int, int], np.ndarray]
 """That of a rank's rows, by its layout, the rank, and how often its data has been repeated."""
 
 
@@ -18,7 +18,7 @@ def with_another_leg(place: Place) -> Place:
     return dataclasses.replace(place, rest=legs)
 
 
-def times_seen(legs: Json, order: Order, rank: int, size: int, rows: int) -> np.ndarray:
+def times_seen(legs: Json, order: RowOrder, rank: int, size: int, rows: int) -> np.ndarray:
     """For each of one rank's rows. A layout has `rows`, `batch_size` and `repeats`."""
     held = [len(layouts) * layout["rows"] for layouts, _ in legs for layout in layouts]
     times = np.zeros(max([size * rows, *held]), np.int32)

@@ -15,7 +15,7 @@ from hvdtape._fit.callbacks.selection import JobCallbacks
 from hvdtape._fit.callbacks.states import callback_entries
 from hvdtape._fit.callbacks.swap import swap_together
 from hvdtape._fit.epochs import EpochIterator, Epochs
-from hvdtape._fit.split import joint_split
+from hvdtape._fit.split import split_for_validation
 from hvdtape._fit.trainer import Scope, Trainer
 from hvdtape._training.accumulate import keras_steps
 from hvdtape._training.state.inventory import Entry, Inventory
@@ -59,7 +59,7 @@ class FitCall:
         return self.state.inventory(self._callback_entries)
 
     def run(self, decisions: Sequence[keras.callbacks.Callback]) -> keras.callbacks.History:
-        """`decisions` run after all other callbacks, and each is a joint decision too."""
+        """`decisions` run after all other callbacks, and each is a collective decision too."""
         trainer, job, all_validate = self.trainer, self.job, self.job.same("validation")
         is_one_sided = not job.same("changers") or not all_validate
         agreement = Agreement(self.state, is_one_sided and job.any("changers"), all_validate)
@@ -101,7 +101,7 @@ class FitCall:
         )
         self.cleanup.callback(trainer.current_pass(training=True).drop_resumption)
         if all_validate and self.state.processes and job.same("split"):
-            arguments |= joint_split(arguments, self.state)
+            arguments |= split_for_validation(arguments, self.state)
         data = [arguments.get("x"), arguments.get("validation_data") if all_validate else None]
         self.cleanup.callback(setattr, self, "data", None)
         self.state.check_pipelines(*data)

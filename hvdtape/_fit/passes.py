@@ -28,7 +28,7 @@ from hvdtape._fit.step_notes import StepNotes, step_note
 _TRAINING_STEP, _TEST_STEP = Call("a training step"), Call("a test step")
 
 
-class JointDecision(Protocol):
+class CollectiveDecision(Protocol):
     """Something that the ranks decide together before each execution."""
 
     def propose(self, position: int) -> Json: ...
@@ -43,7 +43,7 @@ class JointDecision(Protocol):
 class PassOptions:
     method: str
     exact_batch_logs: bool
-    decisions: Sequence[JointDecision]
+    decisions: Sequence[CollectiveDecision]
     looks_ahead: bool
     """Whether a note may leave before the callbacks between two executions have run."""
     step_limit: int | None

@@ -18,7 +18,7 @@ def scale_momentum(optimizer: keras.Optimizer, factor: float) -> None:
 
 
 class Rates:
-    """A joint decision. An idle rank's batch callbacks do not run, so it needs this."""
+    """A collective decision. An idle rank's batch callbacks do not run, so it needs this."""
 
     def __init__(self, model: keras.Model) -> None:
         self.every_step = False

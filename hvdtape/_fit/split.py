@@ -12,7 +12,7 @@ from hvdtape._fit.state import ModelState
 _ARRAYS = ("x", "y", "sample_weight")
 
 
-def joint_split(arguments: dict[str, Keyword], state: ModelState) -> dict[str, Keyword]:
+def split_for_validation(arguments: dict[str, Keyword], state: ModelState) -> dict[str, Keyword]:
     """Collective. Returns the arguments that change. Keras would round on each rank."""
     fraction = arguments.get("validation_split")
     if not fraction or arguments.get("validation_data") is not None:

@@ -14,7 +14,7 @@ from hvdtape._compat import compat
 from hvdtape._compat.compat import leaves
 from hvdtape._compat.layers import is_synchronized, note_as_known
 from hvdtape._compat.log import logger
-from hvdtape._compat.types import Json, Nest, Ranks, Variable
+from hvdtape._compat.types import Json, Nest, RankSet, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_seed
 from hvdtape._data.check import check_pipelines, require_one_order
 from hvdtape._fit.layers.aggregation import has_aggregation, layer_variables
@@ -55,7 +55,7 @@ class ModelState:
     def __init__(self, model: keras.Model, members: Route) -> None:
         self.model = model
         self.members = members
-        self.process_set: Ranks | None = None
+        self.process_set: RankSet | None = None
         self.root = 0
         self.local = VariableSet()
         """Local variables that no optimizer need know of."""

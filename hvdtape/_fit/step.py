@@ -10,11 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.engines.strategy import distribute_values, replica_count
-from hvdtape._comm.sample_weights import Factors, Part, Purpose, SampleWeights
+from hvdtape._comm.sample_weights import Factors, Purpose, SampleWeights, Share
 from hvdtape._compat import compat
 from hvdtape._compat.errors import raising_interrupts
 from hvdtape._compat.ops import Adasum, Average, Sum
-from hvdtape._compat.seeds import own_draws
+from hvdtape._compat.seeds import seeded_by_rank
 from hvdtape._compat.types import Nest
 from hvdtape._compat.variables import local_copies
 from hvdtape._data.batches import sample_count, zeros_like
@@ -22,7 +22,7 @@ from hvdtape._fit.batches import Batch
 from hvdtape._fit.layers.aggregation import aggregating
 from hvdtape._fit.layers.idle import without_idle_batches
 from hvdtape._fit.losses.added import find_added_sums
-from hvdtape._fit.losses.global_loss import Correction, JointLoss
+from hvdtape._fit.losses.global_loss import Correction, GlobalLoss
 from hvdtape._fit.metrics.pooled import PooledMetrics
 from hvdtape._fit.metrics.sources import MetricSources, metric_variables
 from hvdtape._fit.state import ModelState
@@ -42,7 +42,7 @@ class Step:
         self._strategy = model.distribute_strategy
         self._replicas = replica_count(self._strategy)
         self._weights = state.members.sample_weights or SampleWeights()
-        self._loss = JointLoss(state, self._weights, training)
+        self._loss = GlobalLoss(state, self._weights, training)
         self._aggregated: list[keras.Variable] = []
         self.graph: tf.Graph | None = None
         """Its first trace, unless the model runs eagerly."""
@@ -205,10 +205,10 @@ class Step:
             default = tuple(factor * (of_rank if self._state.processes else 1) for factor in active)
         average = active if self._loss.is_sum else of_replica
         factors: dict[Purpose, tuple[float, ...]] = {Sum: active, Average: average, None: default}
-        factors |= {Adasum: active, Part.OF_REPLICA: of_replica, Part.OF_RANK: (of_rank,)}
+        factors |= {Adasum: active, Share.OF_REPLICA: of_replica, Share.OF_RANK: (of_rank,)}
         if self._aggregated and (processes := self._state.processes):
             is_first = any(counts) and not rank_counts[: processes.rank].any()
-            factors[Part.IS_FIRST_RANK] = (float(is_first),)
+            factors[Share.IS_FIRST_RANK] = (float(is_first),)
         return factors
 
     def _data_dependent(self, replicas: list[int]) -> Iterator[tf.Variable]:
@@ -234,7 +234,7 @@ class Step:
                 stack.enter_context(aggregating(self._aggregated, processes, self._weights))
             stack.enter_context(self._loss.applied(on_keras_mean, rows_match))
             stack.enter_context(self._pooled.applied())
-            stack.enter_context(own_draws(self._state.rank))
+            stack.enter_context(seeded_by_rank(self._state.rank))
             note = stack.enter_context(self.sources.watching(self._model))
             data = batch[0] if self._replicas == 1 else distribute_values(strategy, batch)
             outputs = strategy.run(self._on_replica, args=(data, note))

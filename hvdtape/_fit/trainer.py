@@ -17,7 +17,7 @@ from hvdtape._fit.batches import Batch
 from hvdtape._fit.epochs import EpochIterator, Epochs, forget_length
 from hvdtape._fit.iterators import Iterators
 from hvdtape._fit.metrics.logs import parse_method
-from hvdtape._fit.passes import JointDecision, Pass, PassOptions
+from hvdtape._fit.passes import CollectiveDecision, Pass, PassOptions
 from hvdtape._fit.rates import Rates
 from hvdtape._fit.state import ModelState, optimizers_of
 from hvdtape._fit.step import Step
@@ -49,7 +49,7 @@ class Scope:
     exact_train_logs: bool = False
     exact_test_logs: bool = False
     looks_ahead: bool = False
-    decisions: Sequence[JointDecision] = ()
+    decisions: Sequence[CollectiveDecision] = ()
     after_steps: Callable[[], None] | None = None
     """Runs after an epoch's last training step."""
     take_data: Callable[[EpochIterator], Epochs] | None = None
@@ -172,7 +172,7 @@ class Trainer:
         if iterator is not None:
             spec = compat.get(iterator, "EpochIterator._distributed_dataset").element_spec
             training, data = not self.scope.in_evaluate, _Data(weakref.ref(iterator), spec)
-            if training and self.scope.take_data and self._is_joint(training):
+            if training and self.scope.take_data and self._runs_together(training):
                 data = data._replace(epochs=weakref.ref(self.scope.take_data(iterator)))
             self._data[training] = data
 
@@ -202,7 +202,7 @@ class Trainer:
         attribute = compat.get(self.model, "Model._distribute_reduction_method") or "auto"
         return parse_method(attribute if self.method == "auto" else self.method)
 
-    def _is_joint(self, training: bool) -> bool:
+    def _runs_together(self, training: bool) -> bool:
         """Otherwise Keras's own function runs, at no cost."""
         several, together = bool(self.state.members.hops), self.scope.evaluates_together
         if training:
@@ -213,7 +213,7 @@ class Trainer:
     def _options(self, training: bool) -> PassOptions:
         scope, data = self.scope, self._data[training]
         epoch, epochs = data.epoch(), data.epochs() if scope.in_fit else None
-        decisions: list[JointDecision] = [self.rates, *scope.decisions]
+        decisions: list[CollectiveDecision] = [self.rates, *scope.decisions]
         return PassOptions(
             self.log_method(),
             scope.exact_train_logs if training else scope.exact_test_logs,
@@ -227,7 +227,7 @@ class Trainer:
         )
 
     def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:
-        if not self._is_joint(training):
+        if not self._runs_together(training):
             return stock(iterator)
         if self.scope.in_fit or self.scope.in_evaluate:
             self._iterators.hold(iterator, training)
@@ -235,7 +235,7 @@ class Trainer:
 
     def _finish(self, logs: Nest) -> Nest:
         training = not self.scope.in_evaluate
-        if not self._is_joint(training):
+        if not self._runs_together(training):
             return self._stock_logs(logs)
         # Keras never calls the step function of a rank whose data is known to be empty.
         spec = self._data[training].element_spec

@@ -253,8 +253,8 @@ class BestModelCheckpoint(compat.AlsoForKeras2, keras.callbacks.ModelCheckpoint)
         filepath: str | Path | None = None,
     ) -> None:
         # Keras 3 checks the path's ending at once, but Keras 2 takes any. So that awaits the model.
-        stand_in = "best.weights.h5" if save_weights_only else "best.keras"
-        super().__init__(stand_in, monitor, verbose, True, save_weights_only, mode, save_freq)
+        placeholder = "best.weights.h5" if save_weights_only else "best.keras"
+        super().__init__(placeholder, monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath = self._given_path = filepath
 
     def on_train_begin(self, logs: Nest = None) -> None:

@@ -62,7 +62,7 @@ def _shaped(tensors: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> lis
     return list(tensors)
 
 
-class Reduction(NamedTuple):
+class KernelOptions(NamedTuple):
     """What is computed, apart from where."""
 
     encoding: Encoding

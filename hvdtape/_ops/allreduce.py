@@ -22,8 +22,8 @@ from hvdtape._ops.arguments import Among, TensorLike, times
 from hvdtape._ops.codecs import Compression, CompressionLike, parse_compression
 from hvdtape._ops.cotangents import across, linear, on_present, reducing
 from hvdtape._ops.reduction.adjoint import with_adjoint
-from hvdtape._ops.reduction.joined import neutral, stand_in
-from hvdtape._ops.reduction.options import Options, check_horovod_keywords
+from hvdtape._ops.reduction.joined import neutral, take_part
+from hvdtape._ops.reduction.options import ReduceOptions, check_horovod_keywords
 from hvdtape._ops.reduction.reducer import reduce_tensors, scale
 from hvdtape._ops.tensors import allgather_over
 
@@ -104,7 +104,7 @@ def grouped_allreduce(
     if codec is Compression.none and len(dtypes) == 1:
         # Whoever casts to 16 bits wants them on the wire. The codec keeps the sum from overflowing.
         codec = _HALF_CODECS.get(dtypes.pop(), codec)
-    route, options = current.route(process_set), Options(op, codec, given_name=name)
+    route, options = current.route(process_set), ReduceOptions(op, codec, given_name=name)
     dense = (value for value in values if isinstance(value, tf.Tensor))
     route.workers.count_reduced_by_hand(sum(v.shape.num_elements() or 0 for v in dense))
     weight = route.weight(op) if op in (Sum, Average, Adasum) else None
@@ -124,7 +124,7 @@ def grouped_allreduce(
     if op in (Sum, Average):
         with compat.stop_recording():
             totals = reduce_tensors(route, values, options, weight)
-        again = on_present(lambda own: reduce_tensors(route, own, Options(op), weight))
+        again = on_present(lambda own: reduce_tensors(route, own, ReduceOptions(op), weight))
         totals = linear(route, again, weighed, values, totals)
     else:
         if op is not Adasum and (active := route.weight(Sum)):
@@ -147,8 +147,8 @@ def _product_of_others(route: Route, own: tf.Tensor) -> tf.Tensor:
         others = tf.tensor_scatter_nd_update(rows, [[place]], tf.ones_like(own)[None])
         return tf.reduce_prod(others, axis=0)
     is_zero = tf.cast(own == 0, own.dtype)
-    (product,) = reduce_tensors(route, [own + is_zero], Options(Product))
-    (zeros,) = reduce_tensors(route, [is_zero], Options(Sum))
+    (product,) = reduce_tensors(route, [own + is_zero], ReduceOptions(Product))
+    (zeros,) = reduce_tensors(route, [is_zero], ReduceOptions(Sum))
     return tf.where(zeros > is_zero, tf.zeros_like(own), product / (own + is_zero))
 
 
@@ -179,6 +179,6 @@ def join_as(call: Call, process_set: Among) -> tf.Tensor:
         return tf.constant(current.job().topology.rank)
 
     def wait(_: Tensors) -> Tensors:
-        return [tf.constant(processes.join(call, functools.partial(stand_in, processes)))]
+        return [tf.constant(processes.join(call, functools.partial(take_part, processes)))]
 
     return processes.with_known_shapes(wait, [], [tf.TensorSpec([], tf.int32)])[0]

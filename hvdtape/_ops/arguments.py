@@ -8,11 +8,11 @@ import keras
 import tensorflow as tf
 
 from hvdtape._compat import keras2
-from hvdtape._compat.types import Gradient, Ranks
+from hvdtape._compat.types import Gradient, RankSet
 from hvdtape._ops.reduction.reducer import scale
 
 TensorLike: TypeAlias = tf.types.experimental.TensorLike
-Among: TypeAlias = Ranks | None
+Among: TypeAlias = RankSet | None
 """The `ProcessSet` that takes part. None stands for all."""
 Layers: TypeAlias = keras.Layer | Iterable[keras.Layer] | None
 

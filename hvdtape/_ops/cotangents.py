@@ -11,7 +11,7 @@ from hvdtape._compat.ops import ReduceOp
 from hvdtape._compat.types import Gradient
 from hvdtape._ops.reduction import crossings
 from hvdtape._ops.reduction.adjoint import with_adjoint
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 
 Map = Callable[[list[Gradient]], list[Gradient]]
@@ -76,4 +76,4 @@ def on_present(move: Callable[[list[tf.Tensor]], Sequence[Gradient]]) -> Map:
 
 
 def reducing(route: Route, op: ReduceOp) -> Map:
-    return on_present(lambda own: reduce_tensors(route, own, Options(op)))
+    return on_present(lambda own: reduce_tensors(route, own, ReduceOptions(op)))

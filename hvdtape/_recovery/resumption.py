@@ -42,7 +42,7 @@ class Progress:
     build_config: Json = None
 
 
-class Layout(TypedDict):
+class BuildFields(TypedDict):
     """The fields of `Progress` that let a new process make the variables."""
 
     ranks: int
@@ -50,7 +50,7 @@ class Layout(TypedDict):
     build_config: Json
 
 
-def layout_of(state: ModelState) -> Layout:
+def build_fields(state: ModelState) -> BuildFields:
     config = keras.saving.serialize_keras_object(state.model.get_build_config())
     ranks = state.workers.size
     return {"ranks": ranks, "built_for": state.built_for(), "build_config": config}

@@ -99,10 +99,10 @@ def _moments(
         return compat.get(type(layer), MOMENTS)(layer, inputs, mask)
     rank = inputs.shape.rank
     axes = [axis for axis in range(rank) if axis != layer.axis % rank]
-    return joint_moments(inputs, axes, mask, process_set)
+    return global_moments(inputs, axes, mask, process_set)
 
 
-def joint_moments(
+def global_moments(
     inputs: tf.Tensor, axes: Sequence[int], mask: tf.Tensor | None, process_set: Among
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The mean and the variance over these axes and all ranks, as vectors."""

@@ -22,17 +22,17 @@ from hvdtape._compat.compat import leaves
 from hvdtape._compat.errors import use_horovod_style
 from hvdtape._compat.numbers import switch
 from hvdtape._compat.ops import Sum
-from hvdtape._compat.types import Gradient, Keyword, Ranks, Variable
+from hvdtape._compat.types import Gradient, Keyword, RankSet, Variable
 from hvdtape._compat.variables import VariableSet, assign_locally, identity, is_overwritten
 from hvdtape._ops.reduction import trial
 from hvdtape._ops.reduction.crossings import Crossings
 from hvdtape._ops.reduction.given_weights import Weighing, weighing
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import sends_dense, without_idle_maxima
 from hvdtape._training import saving
 from hvdtape._training.accumulate import Window, advance_moving_average, keras_steps
 from hvdtape._training.loss_scaling import ScaledLosses
-from hvdtape._training.marks import Mark, Span, expect_reduced, mark, mark_of
+from hvdtape._training.marks import Coverage, Mark, expect_reduced, mark, mark_of
 from hvdtape._training.optimizers import has_own_apply, loss_scale, scale_gradients, scales_loss
 from hvdtape._training.reduce import Reduce
 from hvdtape._training.sharded.update import Sharding
@@ -44,11 +44,11 @@ Pairs = Iterable[tuple[Gradient, Variable]]
 
 @dataclasses.dataclass(frozen=True)
 class HookOptions:
-    reduction: Options
+    reduction: ReduceOptions
     backward_passes_per_step: int
     average_aggregated_gradients: bool
     skip_gradients_aggregation: bool
-    process_set: Ranks | None
+    process_set: RankSet | None
     scale_local_gradients: bool
     shard_optimizer_state: bool = False
 
@@ -158,7 +158,7 @@ class Hook:
         )
         for total, flag in zip(totals, pending, strict=True):
             if flag:
-                mark(total, Mark.REDUCED, Span.of(route, reduce.options.op))
+                mark(total, Mark.REDUCED, Coverage.of(route, reduce.options.op))
         if route.hops:
             expect_reduced(itertools.compress(variables, pending))
         return list(zip(totals, variables, strict=True))

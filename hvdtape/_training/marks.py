@@ -17,7 +17,7 @@ class Mark(enum.Enum):
     """Its variable is trained by each rank alone."""
 
 
-class Span(NamedTuple):
+class Coverage(NamedTuple):
     """Whom a reduction has covered."""
 
     ranks: frozenset[int]
@@ -25,22 +25,22 @@ class Span(NamedTuple):
     """How many members' gradients it has added without dividing."""
 
     @classmethod
-    def of(cls, route: Route, op: ReduceOp | None) -> "Span":
+    def of(cls, route: Route, op: ReduceOp | None) -> "Coverage":
         summed = math.prod(hop.size for hop in route.hops if (op or hop.default_op) is Sum)
         return cls(frozenset(() if route.workers.is_alone else route.workers.members), summed)
 
 
-def mark(gradient: Gradient, kind: Mark, span: Span | None = None) -> None:
+def mark(gradient: Gradient, kind: Mark, coverage: Coverage | None = None) -> None:
     if gradient is not None:
-        gradient.hvdtape_mark, gradient.hvdtape_span = kind, span
+        gradient.hvdtape_mark, gradient.hvdtape_coverage = kind, coverage
 
 
 def mark_of(gradient: Gradient) -> Mark | None:
     return getattr(gradient, "hvdtape_mark", None)
 
 
-def span_of(gradient: Gradient) -> Span | None:
-    return getattr(gradient, "hvdtape_span", None)
+def coverage_of(gradient: Gradient) -> Coverage | None:
+    return getattr(gradient, "hvdtape_coverage", None)
 
 
 def note_trained_locally(variable: Variable, is_local: bool) -> None:

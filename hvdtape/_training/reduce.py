@@ -17,14 +17,14 @@ from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import VariableSet, label
 from hvdtape._ops.codecs.codec import Codec
 from hvdtape._ops.reduction.given_weights import Weighing
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import local_factor, reduce_gradients, reduce_tensors, scale
-from hvdtape._training.marks import Mark, Span, mark_of, span_of, take_expected
+from hvdtape._training.marks import Coverage, Mark, coverage_of, mark_of, take_expected
 from hvdtape._training.optimizers import scale_gradients
 
 
 class Reduce:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReduceOptions) -> None:
         self.options = options
         self.local = VariableSet()
         """The variables that each rank trains alone."""
@@ -35,17 +35,17 @@ class Reduce:
     ) -> list[Gradient]:
         """Sees to it that each gradient is reduced over all of the route, and only once. `skip` is
         None if the call does not say whether its gradients are reduced."""
-        span, found = Span.of(route, self.options.op), []
+        coverage, found = Coverage.of(route, self.options.op), []
         for gradient, variable in zip(gradients, variables, strict=True):
             is_changed = take_expected(variable) and gradient is not None and not mark_of(gradient)
-            if is_changed and skip is None and span.summed > 1 and variable not in self.local:
+            if is_changed and skip is None and coverage.summed > 1 and variable not in self.local:
                 raise ValueError(
                     f"A distributed tape has reduced the gradient of {label(variable)!r}, and the "
                     "optimizer would sum a changed copy again. Pass skip_gradients_aggregation=True"
                     ", or False if this gradient is another one, and still this rank's own."
                 )
-            if not skip and (done := span_of(gradient)) and not span.ranks <= done.ranks:
-                share = 1 / done.summed if span.summed > 1 else 1.0
+            if not skip and (done := coverage_of(gradient)) and not coverage.ranks <= done.ranks:
+                share = 1 / done.summed if coverage.summed > 1 else 1.0
                 gradient = scale(gradient, tf.constant(share))  # The copy has no mark.
             found.append(gradient)
         return found
@@ -69,7 +69,7 @@ class Reduce:
         """A tape's reductions do not carry the hook's settings, so these travel once, alone."""
         if processes not in self._compared:
             self._compared.add(processes)
-            call = Call("the optimizer", self.options.extra_settings, stand_in_plan="")
+            call = Call("the optimizer", self.options.extra_settings, join_plan="")
             with tf.init_scope():
                 processes.exchange(call, b"")
 
@@ -133,6 +133,6 @@ class Reduce:
             if gradient is not None and variable in self.local:
                 values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
                 finite &= tf.reduce_all(tf.math.is_finite(values))
-        (overflows,) = reduce_tensors(route, [tf.where(finite, 0.0, 1.0)], Options(Sum))
+        (overflows,) = reduce_tensors(route, [tf.where(finite, 0.0, 1.0)], ReduceOptions(Sum))
         one_or_nan = tf.where(tf.greater(overflows, 0), float("nan"), 1.0)
         return scale_gradients(gradients, variables, one_or_nan)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from hvdtape._comm.job import current
 from hvdtape._comm.route import Route
 from hvdtape._compat.numbers import switch
-from hvdtape._compat.seeds import own_draws
+from hvdtape._compat.seeds import seeded_by_rank
 from hvdtape._compat.types import Gradient, Keyword, Nest, Variable
 from hvdtape._compat.variables import VariableSet, is_variable, unwrap
 from hvdtape._ops.arguments import Among, Layers, weights_of
@@ -22,7 +22,7 @@ from hvdtape._ops.reduction.reducer import (
     scale,
     without_idle_maxima,
 )
-from hvdtape._training.marks import Mark, Span, expect_reduced, mark, note_trained_locally
+from hvdtape._training.marks import Coverage, Mark, expect_reduced, mark, note_trained_locally
 from hvdtape._training.unhooked import guard_optimizers
 
 
@@ -149,10 +149,10 @@ class DistributedGradientTape(tf.GradientTape):
             own, variables = ([items[i] for i in shared] for items in (gradients, flat))
             own = without_idle_maxima(route, own, variables)
             totals = reduce_gradients(route, own, variables, self._options, weighed)
-            span = Span.of(route, op)
+            coverage = Coverage.of(route, op)
             for index, total in zip(shared, totals, strict=True):
                 gradients[index] = total
-                mark(total, Mark.REDUCED, span)
+                mark(total, Mark.REDUCED, coverage)
             if route.hops:
                 expect_reduced(variables)
             if route.replicas:
@@ -178,7 +178,7 @@ class DistributedGradientTape(tf.GradientTape):
 
     def __enter__(self) -> "DistributedGradientTape":
         self._wrapped.__enter__()
-        self._entered.enter_context(own_draws(self._rank))
+        self._entered.enter_context(seeded_by_rank(self._rank))
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -19,7 +19,7 @@ from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._compat.ops import Sum
 from hvdtape._native.group import Address
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 from tests.models import assert_close, assert_same_weights, compiled, dense
 from tests.ranks.world import (
@@ -152,7 +152,7 @@ def test_if_one_rank_cannot_open_the_segment_all_go_on_without_it(monkeypatch):
     monkeypatch.setattr(Address, "of_new_segment", lambda: make()._replace(inode=0))
     before, second = len(segments()), ProcessCommunicator(MpiEngine(), timeout=120)
     with logged() as messages:
-        (total,) = reduce_tensors(Route(workers=second), [tf.constant(OWN)], Options(Sum))
+        (total,) = reduce_tensors(Route(workers=second), [tf.constant(OWN)], ReduceOptions(Sum))
     second.close()
     assert_close(total, TOTAL)
     assert (second.backend.hosts, len(segments())) == ((), before)

@@ -13,7 +13,7 @@ from hvdtape._comm.engines.mpi import MpiEngine
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._compat.ops import Sum
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 from tests.gpu import stand_in
 from tests.models import assert_close, assert_same_weights, compiled, dense, regression
@@ -215,7 +215,7 @@ def test_wrong_values_at_the_start_stop_every_rank(second, fail):
 @with_faults
 def test_after_a_failure_no_program_starts_and_nothing_is_vouched_for(second, fail):
     w = weight()
-    step = xla(lambda: w.assign_add(*reduce_tensors(Route(second), [w + OWN], Options(Sum))))
+    step = xla(lambda: w.assign_add(*reduce_tensors(Route(second), [w + OWN], ReduceOptions(Sum))))
     step()
     fail("fails and goes on")
     spoilt = float(step())

@@ -12,7 +12,7 @@ from hvdtape._comm.job.step_times import times
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._compat.ops import Sum
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 from tests.ranks.world import LAST, RANK, SIZE, logged, several_ranks
 
@@ -65,7 +65,9 @@ def test_a_rank_that_is_steadily_late_is_named_once():
         while more:
             time.sleep(0.05 * LAST)
             ends = named in messages_of(messages) or time.monotonic() > deadline
-            (total,) = reduce_tensors(Route(workers=second), [tf.constant(int(ends))], Options(Sum))
+            (total,) = reduce_tensors(
+                Route(workers=second), [tf.constant(int(ends))], ReduceOptions(Sum)
+            )
             more -= int(total > 0)
     second.close()
     assert messages_of(messages).count(named) == (RANK == 0)

@@ -79,7 +79,7 @@ class ProcessBackend(Backend, abc.ABC):
         """For a call in a graph."""
         return self.wire_over(self.graph_transport(checks, call, inputs), call.key)
 
-    def stand_in(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
+    def take_part(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
         """For a rank that has joined. `send` makes a call with values that change no result."""
         send(call, wire := self.wire(call.key if own_keys else call.slug))
         self.seal(wire.transport.received())

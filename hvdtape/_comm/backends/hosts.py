@@ -62,7 +62,7 @@ class _HostsWire(NativeWire):
         return super().reduce(codec, values, terms)
 
     def _by_couriers(
-        self, reduction: ops.Reduction, vector: tf.Tensor, factor: tf.Tensor
+        self, reduction: ops.KernelOptions, vector: tf.Tensor, factor: tf.Tensor
     ) -> Pending[tf.Tensor]:
         rank, size, group, gate = int(self.rank), self.size, self._group, self.transport.gate
         hosts = self._hosts or [[member] for member in range(size)]

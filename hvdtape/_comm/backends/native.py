@@ -28,9 +28,11 @@ class GroupBackend(ProcessBackend):
 
 
 class NativeWire(Wire):
-    def _reduction(self, encoding: ops.Encoding, dtype: tf.DType, terms: Terms) -> ops.Reduction:
+    def _reduction(
+        self, encoding: ops.Encoding, dtype: tf.DType, terms: Terms
+    ) -> ops.KernelOptions:
         salt = terms.number * self.size + int(self.rank)
-        return ops.Reduction(encoding, dtype, terms.op, terms.divisor, salt)
+        return ops.KernelOptions(encoding, dtype, terms.op, terms.divisor, salt)
 
-    def _count_as_ring(self, tensor: tf.Tensor, reduction: ops.Reduction) -> None:
+    def _count_as_ring(self, tensor: tf.Tensor, reduction: ops.KernelOptions) -> None:
         self._count(tensor, 2 * (self.size - 1) / self.size, reduction.encoded_bytes)

@@ -129,10 +129,10 @@ class NcclBackend(ProcessBackend):
 
         return NcclGraphTransport(self._link, host, host.agreement, conclude)
 
-    def stand_in(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
+    def take_part(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
         """The waves of a program's calls take turns, so one call may have to pause for others."""
         if not call.parts:
-            super().stand_in(call, own_keys, send)
+            super().take_part(call, own_keys, send)
             return
         turns = collections.deque(call.turns)
 

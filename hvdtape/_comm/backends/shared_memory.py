@@ -15,7 +15,7 @@ from hvdtape._comm.engines.shared_memory import SharedMemoryEngine
 from hvdtape._comm.headers import identity_of
 from hvdtape._comm.messages import Message
 from hvdtape._comm.ownership import Part, Wholes
-from hvdtape._comm.payloads import Format, Layout, Terms
+from hvdtape._comm.payloads import BucketLayout, Format, Terms
 from hvdtape._comm.pending import Pending, finished
 from hvdtape._comm.transport import Checks, GraphTransport, HostCollective, Transport
 from hvdtape._comm.wire import Pacing, Wire, reducible
@@ -100,7 +100,7 @@ class _TokenTransport(GraphTransport):
 class _Batch(NamedTuple):
     """Tensors that one op reduces."""
 
-    reduction: ops.Reduction
+    reduction: ops.KernelOptions
     terms: Terms
     tensors: list[tf.Tensor]
     totals: list[tf.Tensor]
@@ -115,7 +115,7 @@ class SharedMemoryWire(NativeWire):
     ) -> None:
         super().__init__(transport, prefix, ledger, traces)
         self._group = group
-        self._batches: dict[ops.Reduction, _Batch] = {}
+        self._batches: dict[ops.KernelOptions, _Batch] = {}
 
     def flush(self) -> None:
         batches, self._batches = self._batches.values(), {}
@@ -159,7 +159,12 @@ class SharedMemoryWire(NativeWire):
         return True
 
     def reduce_to_owners(
-        self, codec: Format, layout: Layout, parts: Sequence[Part], wholes: Wholes, terms: Terms
+        self,
+        codec: Format,
+        layout: BucketLayout,
+        parts: Sequence[Part],
+        wholes: Wholes,
+        terms: Terms,
     ) -> Pending[list[tf.Tensor]]:
         if not codec.encoding:
             return super().reduce_to_owners(codec, layout, parts, wholes, terms)

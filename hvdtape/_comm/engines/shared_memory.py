@@ -18,7 +18,7 @@ class SharedMemoryEngine:
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
         with tf.device(HOST):
-            reduction = ops.Reduction("exact", tensor.dtype, op, divisor)
+            reduction = ops.KernelOptions("exact", tensor.dtype, op, divisor)
             settings = reduction.settings(self._ledger, self._group)
             like = tf.TensorSpec(tensor.shape, tensor.dtype)
             return ops.run("Allreduce", 0, settings, [tf.constant(1.0), tensor], [like])[1]

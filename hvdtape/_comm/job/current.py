@@ -21,7 +21,7 @@ from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._comm.sample_weights import SampleWeights
 from hvdtape._compat.errors import NotInitializedError, bad_argument
-from hvdtape._compat.types import Ranks
+from hvdtape._compat.types import RankSet
 from hvdtape._native.ledger import Ledger
 
 
@@ -31,7 +31,7 @@ class _Alone:
     ranks: list[int] | None = None
 
 
-ALONE: Ranks = _Alone()
+ALONE: RankSet = _Alone()
 """Stands for a set that holds only the calling rank."""
 
 
@@ -55,7 +55,7 @@ class Job:
     communicator: ProcessCommunicator | None = None
     """None if the job has one rank, and can get no more."""
     timeout: float = 0.0
-    sets: dict[Ranks, ProcessCommunicator | None] = dataclasses.field(default_factory=dict)
+    sets: dict[RankSet, ProcessCommunicator | None] = dataclasses.field(default_factory=dict)
     """Each set's communicator, if it holds this rank and others."""
     timeline: Timeline = dataclasses.field(default_factory=Timeline)
     membership: Driven | None = None
@@ -172,7 +172,7 @@ def seconds_waited() -> float:
 
 
 def processes(
-    strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None
+    strategy: tf.distribute.Strategy | None = None, process_set: RankSet | None = None
 ) -> Communicator:
     """The launcher's processes, or this one alone. Raises if training cannot start here."""
     strategy = strategy or tf.distribute.get_strategy()
@@ -196,7 +196,7 @@ def processes(
     return job().sets[process_set] or alone()
 
 
-def processes_only(name: str, process_set: Ranks | None) -> Communicator:
+def processes_only(name: str, process_set: RankSet | None) -> Communicator:
     """For a collective that tf.distribute's members cannot make."""
     found = route(process_set)
     if found.replicas or found.workers is not processes(None, process_set):
@@ -207,12 +207,12 @@ def processes_only(name: str, process_set: Ranks | None) -> Communicator:
     return found.workers
 
 
-def is_global(process_set: Ranks | None) -> bool:
+def is_global(process_set: RankSet | None) -> bool:
     return process_set is None or getattr(process_set, "process_set_id", None) == 0
 
 
 @tf.autograph.experimental.do_not_convert
-def require_member(process_set: Ranks) -> None:
+def require_member(process_set: RankSet) -> None:
     if is_global(process_set):
         return
     if not any(process_set is added for added in job().sets):
@@ -227,7 +227,7 @@ def require_member(process_set: Ranks) -> None:
         )
 
 
-def place_of_root(root_rank: int, communicator: Communicator, process_set: Ranks | None) -> int:
+def place_of_root(root_rank: int, communicator: Communicator, process_set: RankSet | None) -> int:
     """`root_rank` counts all ranks of the job, and the result the communicator's members."""
     is_lone_set = communicator.is_alone and not is_global(process_set)
     members = [job().topology.rank] if is_lone_set else communicator.members
@@ -240,7 +240,7 @@ def place_of_root(root_rank: int, communicator: Communicator, process_set: Ranks
 
 
 def workers(
-    strategy: tf.distribute.Strategy | None = None, process_set: Ranks | None = None
+    strategy: tf.distribute.Strategy | None = None, process_set: RankSet | None = None
 ) -> Communicator:
     """The processes that train together, whether a launcher or a strategy joined them."""
     strategy = strategy or tf.distribute.get_strategy()
@@ -248,14 +248,14 @@ def workers(
     return _of_strategy(strategy).workers if found.is_alone else found
 
 
-def route(process_set: Ranks | None = None) -> Route:
+def route(process_set: RankSet | None = None) -> Route:
     """What a collective that is called from here must cross."""
     if context := strategies.replica_context():  # A strategy's replicas span its workers.
         return route_over(processes(None, process_set), _of_strategy(context.strategy).replicas)
     return route_over(workers(None, process_set))
 
 
-def members(strategy: tf.distribute.Strategy, process_set: Ranks | None = None) -> Route:
+def members(strategy: tf.distribute.Strategy, process_set: RankSet | None = None) -> Route:
     """All who train a model that was made under `strategy`."""
     found = workers(strategy, process_set)
     return route_over(found, _of_strategy(strategy).replicas)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from hvdtape._comm.calls import Call, find_mismatch
 from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat.types import Ranks
+from hvdtape._compat.types import RankSet
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -153,7 +153,7 @@ def _gather_at_start(note: str) -> list[str]:
     return world.exchange_json("init", note)
 
 
-def close(job: current.Job, process_set: Ranks) -> None:
+def close(job: current.Job, process_set: RankSet) -> None:
     if communicator := job.sets[process_set]:
         communicator.close()
     del job.sets[process_set]

@@ -25,7 +25,7 @@ from hvdtape._compat.variables import VariableSet, identity, label, listen_to, l
 _FIRST, _FIRST_IN_HOROVOD = 1, 10
 _INTERVAL = 100
 _SAMPLES = 15
-_CALL = Call("the check for drift", stand_in_plan="")
+_CALL = Call("the check for drift", join_plan="")
 # Not equal bits: two GPUs may round an update differently, as in the norm for clipping.
 _TOLERANCE, _ROUNDINGS = 1e-4, 4
 _EPSILON = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
@@ -37,7 +37,7 @@ def tolerance(variable: Variable) -> float:
     return max(_TOLERANCE, _ROUNDINGS * _EPSILON.get(dtype, 0)) if dtype.is_floating else 0
 
 
-class _Ranks(Protocol):
+class _Communicator(Protocol):
     @property
     def rank(self) -> int: ...
 
@@ -83,7 +83,7 @@ class DriftCheck:
     changed it, the ranks disagree on that call, before the next update.
     """
 
-    def __init__(self, ranks: _Ranks, shard_log: ShardLog) -> None:
+    def __init__(self, ranks: _Communicator, shard_log: ShardLog) -> None:
         self.optimizers: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
         self._ranks, self._shard_log = ranks, shard_log
         self._trained: dict[tuple[int, ...], _Trained] = {}

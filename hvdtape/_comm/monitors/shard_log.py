@@ -14,11 +14,11 @@ from hvdtape._comm.calls import Call
 from hvdtape._comm.notes import Notes
 from hvdtape._compat.types import Json
 
-_CALL = Call("the check of the data", stand_in_plan="")
+_CALL = Call("the check of the data", join_plan="")
 _MOST_ENTRIES, _MOST_TWINS = 256, 8
 
 
-class Entry(NamedTuple):
+class DataDigest(NamedTuple):
     """What one stretch of a stream of data looked like."""
 
     digests: Sequence[int]
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
     is_last: bool = False
 
 
-class _Ranks(Protocol):
+class _Communicator(Protocol):
     def exchange(self, call: Call, note: bytes) -> Notes: ...
 
 
@@ -41,7 +41,7 @@ class _Findings:
         self.telling: set[int] = set()
         self.is_strict = self.is_finite = False
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[DataDigest]) -> None:
         columns = enumerate(zip(*(entry.digests for entry in entries), strict=False))
         self.different |= {place for place, digests in columns if len(set(digests)) > 1}
         for entry in entries:
@@ -55,7 +55,7 @@ class _Findings:
 
 
 class ShardLog:
-    def __init__(self, ranks: _Ranks) -> None:
+    def __init__(self, ranks: _Communicator) -> None:
         self.verify: bool | None = None
         """That of the model which was last distributed or fitted."""
         self.is_due = True
@@ -72,7 +72,7 @@ class ShardLog:
         self._streams: collections.Counter[str] = collections.Counter()
         self._joins = self._comparisons = 0
         self._arrays = collections.defaultdict[str, collections.deque[int]](_latest)
-        self._entries: dict[tuple[str, str], Entry] = {}
+        self._entries: dict[tuple[str, str], DataDigest] = {}
         self._findings: dict[str, _Findings] = {}
 
     def name_stream(self, description: str) -> str:
@@ -98,7 +98,7 @@ class ShardLog:
     def add_array(self, description: str, digest: int) -> None:
         self._arrays[description].append(digest)
 
-    def add(self, stream: str, stretch: str, entry: Entry) -> None:
+    def add(self, stream: str, stretch: str, entry: DataDigest) -> None:
         """For any thread."""
         self._entries[stream, stretch] = entry
         if len(self._entries) > _MOST_ENTRIES:
@@ -131,7 +131,7 @@ class ShardLog:
             )
 
     def _differing_stream(self, entries: Sequence[Json], is_finite: bool) -> str | None:
-        ranks = [{tuple(key): Entry(*entry) for key, entry in found} for found in entries]
+        ranks = [{tuple(key): DataDigest(*entry) for key, entry in found} for found in entries]
         for key in sorted(set.intersection(*map(set, ranks))):
             self._entries.pop(key, None)
             self._findings.setdefault(key[0], _Findings()).add([rank[key] for rank in ranks])

@@ -49,7 +49,7 @@ def choose_writers(
 class Checkpoints:
     """Holds back what they save, until all ranks have come to send their parts of the state.
 
-    At an epoch's end that is at once. After a batch it is a joint decision before the next one,
+    At an epoch's end that is at once. After a batch it is a collective decision before the next one,
     since a rank whose data has ended runs no callbacks for it.
     """
 

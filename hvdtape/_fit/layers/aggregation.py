@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
-from hvdtape._comm.sample_weights import Part, SampleWeights
+from hvdtape._comm.sample_weights import SampleWeights, Share
 from hvdtape._comm.weights import weigh
 from hvdtape._compat import compat
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.variables import assign_locally, is_seed, local_copies, unwrap
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 
 # Moving statistics are averaged after each epoch, and a recurrent state belongs to its batch.
@@ -48,17 +48,17 @@ def aggregating(
 
     before = list(map(read, variables))
     yield
-    part = weights.factor(Part.OF_RANK)
+    part = weights.factor(Share.OF_RANK)
     factors = {
         "sum": tf.sign(part),
         "mean": part / processes.size,
-        "only_first_replica": weights.factor(Part.IS_FIRST_RANK),
+        "only_first_replica": weights.factor(Share.IS_FIRST_RANK),
     }
     changes = [
         weigh(read(variable) - start, factors[variable.aggregation])
         for variable, start in zip(variables, before, strict=True)
     ]
-    totals = reduce_tensors(Route(workers=processes), changes, Options(Sum))
+    totals = reduce_tensors(Route(workers=processes), changes, ReduceOptions(Sum))
     for variable, start, total in zip(variables, before, totals, strict=True):
         dtype, value = unwrap(variable).dtype, start + total
         assign_locally(variable, tf.cast(tf.round(value) if dtype.is_integer else value, dtype))

@@ -14,7 +14,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._comm.sample_weights import Part, SampleWeights
+from hvdtape._comm.sample_weights import SampleWeights, Share
 from hvdtape._compat import compat
 from hvdtape._compat.ops import Adasum, Average, ReduceOp, Sum
 from hvdtape._compat.types import Nest
@@ -22,7 +22,7 @@ from hvdtape._fit.losses.pooled import form_of, gathered
 from hvdtape._fit.losses.row_mixing import Form
 from hvdtape._fit.metrics.trackers import weighing_trackers
 from hvdtape._fit.state import ModelState
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 
 _UNREDUCED = (None, "none")
@@ -42,7 +42,7 @@ class Correction(enum.IntEnum):
         return cls.ALL if None in ops else cls.NONE if ops & {Sum, Adasum} else cls.MASKED_MEANS
 
 
-class JointLoss:
+class GlobalLoss:
     def __init__(self, state: ModelState, weights: SampleWeights, training: bool) -> None:
         self._model = model = state.model
         self._process_set = state.process_set
@@ -256,16 +256,16 @@ class JointLoss:
         """The calling replica's part of the combined batch: of its rows, or of all `count`s."""
         self.needs_all_ranks = True
         if count is None:
-            return self._weights.factor(Part.OF_REPLICA) / self._members
+            return self._weights.factor(Share.OF_REPLICA) / self._members
         route = current.route(self._process_set)
         with self._keeping_added_losses():
-            (mean,) = reduce_tensors(route, [count], Options(Average), route.weight(Sum))
+            (mean,) = reduce_tensors(route, [count], ReduceOptions(Average), route.weight(Sum))
         return tf.math.divide_no_nan(count, mean * self._members)
 
     def _inverse_part(self) -> tf.Tensor:
         """The samples of the combined batch, over this replica's."""
         self.needs_all_ranks = True
-        return self._members * tf.math.reciprocal_no_nan(self._weights.factor(Part.OF_REPLICA))
+        return self._members * tf.math.reciprocal_no_nan(self._weights.factor(Share.OF_REPLICA))
 
     def _scale(
         self, value: tf.Tensor, factor: tf.Tensor | float, correction: Correction

@@ -17,7 +17,7 @@ from hvdtape._compat.placement import outside_xla_if_split
 from hvdtape._compat.types import Nest
 from hvdtape._fit.losses.row_mixing import Form, RowTrace
 from hvdtape._ops.arguments import Among
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 from hvdtape._ops.tensors import grouped_allgather
 
@@ -115,7 +115,7 @@ def _as_tokens(
         tf.shape(outputs, tf.int64),
         current.route(process_set)._replace(sample_weights=None),
     )
-    (extremes,) = reduce_tensors(everyone, [tf.stack([shape, -shape])], Options(Max))
+    (extremes,) = reduce_tensors(everyone, [tf.stack([shape, -shape])], ReduceOptions(Max))
     is_joined = tf.cumsum(tf.reduce_sum(extremes, 0), reverse=True)[1:] > 0
     count = shape[0] * tf.reduce_prod(tf.where(is_joined, shape[1:], tf.ones_like(shape[1:])))
     found = []

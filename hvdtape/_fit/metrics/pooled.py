@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from hvdtape._compat import compat
 from hvdtape._compat.types import Nest
-from hvdtape._fit.losses.global_loss import JointLoss
+from hvdtape._fit.losses.global_loss import GlobalLoss
 from hvdtape._fit.losses.pooled import form_of_function, is_from_keras
 from hvdtape._fit.losses.row_mixing import Form
 from hvdtape._fit.metrics.states import splits_by_rows, with_parts
@@ -21,7 +21,7 @@ from hvdtape._fit.state import ModelState
 
 
 class PooledMetrics:
-    def __init__(self, state: ModelState, loss: JointLoss) -> None:
+    def __init__(self, state: ModelState, loss: GlobalLoss) -> None:
         self._state, self._loss = state, loss
         self._pooled: dict[int, keras.Metric] = {}
         self._forms = weakref.WeakKeyDictionary[keras.Metric, Form | None]()

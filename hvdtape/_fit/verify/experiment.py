@@ -15,8 +15,8 @@ from hvdtape._compat.types import Nest, Variable
 from hvdtape._compat.variables import label, local_copies
 from hvdtape._fit.verify import outcomes
 from hvdtape._fit.verify.origins import Origins
-from hvdtape._fit.verify.outcomes import GRADIENT, Outcome, Value
-from hvdtape._fit.verify.rows import Parts
+from hvdtape._fit.verify.outcomes import GRADIENT, Measurement, Outcome
+from hvdtape._fit.verify.rows import SplitBatch
 from hvdtape._fit.verify.undo import undoing
 from hvdtape._ops.reduction import trial
 from hvdtape._ops.reduction.trial import Origin, origin_of
@@ -60,7 +60,7 @@ class Subject(Protocol):
 
     def alone(self, batch: Nest) -> dict[str, Nest]: ...
 
-    def together(self, parts: Parts) -> dict[str, Nest]:
+    def together(self, parts: SplitBatch) -> dict[str, Nest]:
         """Collective. The first two members get the parts."""
 
     def obstacle(self) -> Unverifiable | None:
@@ -73,7 +73,7 @@ class Verdict(NamedTuple):
 
 
 def run_experiment(
-    workers: Communicator, subject: Subject, parts: Parts, regroups: bool = False
+    workers: Communicator, subject: Subject, parts: SplitBatch, regroups: bool = False
 ) -> Verdict:
     """Collective. If it `regroups`, one process is not run: the parts swap some rows instead."""
     with undoing(subject.variables, subject.holders) as undo:
@@ -100,7 +100,7 @@ def require_none(workers: Communicator, obstacle: Unverifiable | str | None) -> 
 
 class _Experiment:
     def __init__(
-        self, workers: Communicator, subject: Subject, parts: Parts, undo: Callable[[], None]
+        self, workers: Communicator, subject: Subject, parts: SplitBatch, undo: Callable[[], None]
     ) -> None:
         self._workers, self._subject, self._parts, self._undo = workers, subject, parts, undo
         self._origins, self._clips, self.is_noisy = Origins(subject.weights), False, False
@@ -192,7 +192,7 @@ class _Experiment:
         with current.acting_alone():
             return self._observe(functools.partial(self._subject.alone, batch), nudges)[0]
 
-    def _together(self, parts: Parts, *nudges: tuple[int, float]) -> Outcome:
+    def _together(self, parts: SplitBatch, *nudges: tuple[int, float]) -> Outcome:
         outcome, clips = self._observe(functools.partial(self._subject.together, parts), nudges)
         self._clips |= clips
         return outcome
@@ -206,7 +206,9 @@ class _Experiment:
         def note(name: str, value: Nest, noise: float = 0) -> None:
             seen[name] += 1
             if (array := _as_array(value)) is not None:
-                outcome[name + f" (number {seen[name]})" * (seen[name] > 1)] = Value(array, noise)
+                outcome[name + f" (number {seen[name]})" * (seen[name] > 1)] = Measurement(
+                    array, noise
+                )
 
         try:
             for seed, size in (*self._nudges, *nudges):

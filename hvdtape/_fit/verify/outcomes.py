@@ -8,13 +8,13 @@ import numpy as np
 _MOST_NAMES = 6
 
 
-class Value(NamedTuple):
+class Measurement(NamedTuple):
     array: np.ndarray
     noise: float = 0.0
     """A difference of this norm means nothing, however small the value."""
 
 
-Outcome = Mapping[str, Value]
+Outcome = Mapping[str, Measurement]
 """By a description, such as "the gradient of 'dense/bias'". What is missing counts as zero."""
 GRADIENT = "the gradient "
 SUMMED = (
@@ -114,7 +114,7 @@ def _is_close(found: np.ndarray, expected: np.ndarray) -> bool:
     return _distance(found, expected) <= 0.02 * _norm(expected)
 
 
-def _array(value: Value | None) -> np.ndarray:
+def _array(value: Measurement | None) -> np.ndarray:
     return value.array if value else np.zeros(())
 
 

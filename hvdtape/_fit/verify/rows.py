@@ -20,7 +20,7 @@ ROWS = (2, 3)
 _SHUFFLES = ("ShuffleDatasetV3", "RandomDatasetV2")
 
 
-class Parts(NamedTuple):
+class SplitBatch(NamedTuple):
     first: Nest
     second: Nest
 
@@ -45,13 +45,13 @@ class Parts(NamedTuple):
     def backwards(self) -> Nest:
         return take(self.whole, range(sum(self.counts))[::-1])
 
-    def evenly(self) -> "Parts":
-        return Parts(self.first, take(self.second, range(self.counts[0])))
+    def evenly(self) -> "SplitBatch":
+        return SplitBatch(self.first, take(self.second, range(self.counts[0])))
 
-    def regrouped(self) -> "Parts":
+    def regrouped(self) -> "SplitBatch":
         """As many rows each, with every other one from the other part."""
         order = [*range(0, sum(self.counts), 2), *range(1, sum(self.counts), 2)]
-        return Parts(
+        return SplitBatch(
             take(self.whole, order[: self.counts[0]]), take(self.whole, order[self.counts[0] :])
         )
 
@@ -70,7 +70,7 @@ def take(batch: Nest, rows: Sequence[int]) -> Nest:
 
 def agree_on_parts(
     workers: Communicator, batches: Sequence[Nest], rows: Sequence[int] | None = ROWS
-) -> Parts | None:
+) -> SplitBatch | None:
     """Collective. `batches` are those of this rank's replicas. It is None if none has a row.
 
     With no `rows`, the parts are whole batches.
@@ -85,7 +85,7 @@ def agree_on_parts(
     offers = list(itertools.chain(*gather_nests(workers, "verify", offer)))[: len(ROWS)]
     shapes = [[getattr(part, "shape", None) for part in tf.nest.flatten(found)] for found in offers]
     other = offers[-1] if shapes[0] == shapes[-1] else offers[0]  # Ranks may pad differently.
-    return Parts(take(offers[0], range(first)), take(other, range(first, first + second)))
+    return SplitBatch(take(offers[0], range(first)), take(other, range(first, first + second)))
 
 
 def first_batch(

@@ -28,7 +28,7 @@ from hvdtape._fit.state import ModelState, optimizers_of
 from hvdtape._fit.step import Step
 from hvdtape._fit.verify.experiment import NoReference, Unverifiable
 from hvdtape._fit.verify.outcomes import GRADIENT
-from hvdtape._fit.verify.rows import Parts
+from hvdtape._fit.verify.rows import SplitBatch
 from hvdtape._fit.verify.undo import lasting_effect, without_traces
 from hvdtape._ops.reduction import trial
 from hvdtape._training.marks import Mark, mark_of
@@ -73,7 +73,7 @@ class ModelStep:
         return (1, 1 / 2, 2) if is_free else (1,)
 
     def obstacle(self) -> Unverifiable | None:
-        if self._state.inventory().placed(Placement.SHARDED).entries:
+        if self._state.inventory().placed(Placement.LOCAL).entries:
             return NoReference(_LOCAL)
         if self._step.uses_adasum:
             return NoReference("Adasum is not meant to give one process's gradients")
@@ -86,7 +86,7 @@ class ModelStep:
             stack.enter_context(self._prepared())
             return self._logs(self._model.train_step(batch))
 
-    def together(self, parts: Parts) -> dict[str, Nest]:
+    def together(self, parts: SplitBatch) -> dict[str, Nest]:
         state, step = self._state, self._step
         replicas = replica_count(self._model.distribute_strategy)
         counts = np.zeros((state.workers.size, replicas), int)
@@ -199,7 +199,7 @@ class OwnStep:
         self._has_local |= Mark.LOCAL in map(mark_of, gradients)
         return {f"{GRADIENT}number {place}": found for place, found in enumerate(gradients)}
 
-    def together(self, parts: Parts) -> dict[str, Nest]:
+    def together(self, parts: SplitBatch) -> dict[str, Nest]:
         """The ranks with rows stand for the whole job. They count as `lockstep` would have them."""
         rank, size = self._processes.rank, self._processes.size
         batch, active = parts[rank == 1], float(rank < len(parts))

@@ -3,6 +3,6 @@
 from hvdtape._horovod.keras2.batch_norm import SyncBatchNormalization
 from hvdtape._horovod.keras2.fit import ScriptFit
 from hvdtape._horovod.keras2.loading import load_model
-from hvdtape._training.keras2.hook import hook, stand_in_for
+from hvdtape._training.keras2.hook import adapter_for, hook
 
-__all__ = ["ScriptFit", "SyncBatchNormalization", "hook", "load_model", "stand_in_for"]
+__all__ = ["ScriptFit", "SyncBatchNormalization", "adapter_for", "hook", "load_model"]

@@ -11,7 +11,7 @@ from hvdtape._compat import compat
 from hvdtape._compat.layers import MOMENTS
 from hvdtape._compat.types import Keyword
 from hvdtape._ops.arguments import Among
-from hvdtape._training.batch_norm import joint_moments, split_options, standing_for
+from hvdtape._training.batch_norm import global_moments, split_options, standing_for
 
 _Stock: TypeAlias = tf_keras.layers.BatchNormalization
 
@@ -48,7 +48,7 @@ def _moments(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     if compat.is_saving():  # A SavedModel holds a trace of training too, which must be stock.
         return compat.get(type(layer), MOMENTS)(layer, inputs, reduction_axes, keep_dims, mask)
-    mean, variance = joint_moments(inputs, reduction_axes, mask, process_set)
+    mean, variance = global_moments(inputs, reduction_axes, mask, process_set)
     sizes = [1 if axis in reduction_axes else size for axis, size in enumerate(inputs.shape)]
     shape = [size for axis, size in enumerate(sizes) if keep_dims or axis not in reduction_axes]
     return tf.reshape(mean, shape), tf.reshape(variance, shape)

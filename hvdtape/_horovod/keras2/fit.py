@@ -8,7 +8,7 @@ from hvdtape._comm.job import current
 from hvdtape._compat.types import Json, Nest, Variable
 from hvdtape._training.hook import hook_of
 from hvdtape._training.keras2.adapter import scale_momentum
-from hvdtape._training.keras2.hook import stand_in_for
+from hvdtape._training.keras2.hook import adapter_for
 from hvdtape._training.state.inventory import take_inventory
 from hvdtape._training.state.sync import settle_windows, shared_variables
 from hvdtape._training.variables import broadcast_variables
@@ -39,7 +39,7 @@ class _TrainFunction:
 class ScriptFit:
     def __init__(self, model: tf_keras.Model) -> None:
         self._model = model
-        self._optimizer = stand_in_for(model.optimizer)
+        self._optimizer = adapter_for(model.optimizer)
         hook = hook_of(self._optimizer)
         self._process_set = hook.options.process_set if hook else None
         self._workers = current.processes(process_set=self._process_set)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from hvdtape._comm.payloads import Layout, Terms
+from hvdtape._comm.payloads import BucketLayout, Terms
 from hvdtape._comm.pending import Pending, finished
 from hvdtape._comm.weights import Weight
 from hvdtape._comm.wire import Wire, reducible
@@ -31,9 +31,9 @@ class Gradients(NamedTuple):
     """If the user gave weights, results are later divided by the weighted mean of this scalar."""
 
 
-Joint: TypeAlias = Callable[[Wire, Gradients], dict[int, tf.Tensor]]
+GroupReduce: TypeAlias = Callable[[Wire, Gradients], dict[int, tf.Tensor]]
 """Sums dense gradients all at once. Those for which it returns nothing go into buckets."""
-Reduce: TypeAlias = Callable[["Codec", Joint | None], list[tf.Tensor]]
+MakeCall: TypeAlias = Callable[["Codec", GroupReduce | None], list[tf.Tensor]]
 """Makes the call, with this codec."""
 Move: TypeAlias = Callable[[tf.Tensor], Pending[tf.Tensor]]
 """A collective that passes rows between the members, and leaves each as it is."""
@@ -58,7 +58,7 @@ class Codec(abc.ABC):
         return f"Compression.{self.name}"
 
     def with_state(
-        self, variables: Mapping[int, Variable] | None, reduce: Reduce
+        self, variables: Mapping[int, Variable] | None, reduce: MakeCall
     ) -> list[tf.Tensor]:
         """Lets a codec that keeps state choose how this step's call is made.
 
@@ -67,7 +67,7 @@ class Codec(abc.ABC):
         return reduce(self, None)
 
     @abc.abstractmethod
-    def layout(self, dtype: tf.DType) -> Layout | None:
+    def layout(self, dtype: tf.DType) -> BucketLayout | None:
         """None leaves tensors of this dtype uncompressed."""
 
     @abc.abstractmethod
@@ -90,9 +90,9 @@ class Uncompressed(Codec):
 
     reduces_to_owners = True
 
-    def layout(self, dtype: tf.DType) -> Layout:
+    def layout(self, dtype: tf.DType) -> BucketLayout:
         summed = reducible(dtype)
-        return Layout(summed, _ALIGNED_BYTES // summed.size)
+        return BucketLayout(summed, _ALIGNED_BYTES // summed.size)
 
     def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
         return wire.allreduce(wire.weigh(values, terms.weight), terms.op, terms.divisor)

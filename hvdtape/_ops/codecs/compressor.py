@@ -4,7 +4,7 @@ from typing import Protocol, runtime_checkable
 
 import tensorflow as tf
 
-from hvdtape._comm.payloads import Layout, Terms
+from hvdtape._comm.payloads import BucketLayout, Terms
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.wire import Wire
 from hvdtape._compat.ops import Sum
@@ -32,8 +32,8 @@ class CompressorCodec(Codec):
     def __hash__(self) -> int:
         return id(self._compressor)
 
-    def layout(self, dtype: tf.DType) -> Layout:
-        return Layout(dtype, whole=True)
+    def layout(self, dtype: tf.DType) -> BucketLayout:
+        return BucketLayout(dtype, whole=True)
 
     def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
         packed, context = self._compressor.compress(wire.weigh(values, terms.weight))

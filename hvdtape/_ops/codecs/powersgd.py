@@ -19,7 +19,7 @@ from hvdtape._comm.wire import Wire
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.placement import on_host
 from hvdtape._compat.types import Variable
-from hvdtape._ops.codecs.codec import UNCOMPRESSED, Gradients, Reduce, Uncompressed
+from hvdtape._ops.codecs.codec import UNCOMPRESSED, Gradients, MakeCall, Uncompressed
 from hvdtape._ops.codecs.state import RESCALE, RESIDUAL, CodecState, add_state, find_state
 
 
@@ -34,7 +34,7 @@ class PowerSGD(Uncompressed):
         self._rank, self._start_step = rank, start_step
 
     def with_state(
-        self, variables: Mapping[int, Variable] | None, reduce: Reduce
+        self, variables: Mapping[int, Variable] | None, reduce: MakeCall
     ) -> list[tf.Tensor]:
         if variables is None:
             raise ValueError(

@@ -12,7 +12,7 @@ import functools
 
 import tensorflow as tf
 
-from hvdtape._comm.payloads import Layout, Terms
+from hvdtape._comm.payloads import BucketLayout, Terms
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.weights import weigh
 from hvdtape._comm.wire import Wire
@@ -37,8 +37,12 @@ class ScaledCodec(Codec):
         """For a codec that rounds at random."""
         return tf.constant(0, tf.uint32)
 
-    def layout(self, dtype: tf.DType) -> Layout | None:
-        return Layout(tf.float32, BLOCK, max_bytes=_MAX_PIECE_BYTES) if dtype.is_floating else None
+    def layout(self, dtype: tf.DType) -> BucketLayout | None:
+        return (
+            BucketLayout(tf.float32, BLOCK, max_bytes=_MAX_PIECE_BYTES)
+            if dtype.is_floating
+            else None
+        )
 
     def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
         seed = self.seed(wire, terms.number)

@@ -17,7 +17,7 @@ from hvdtape._compat.placement import HOST, on_host
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import assign_locally, label, local_copies, unwrap
 from hvdtape._ops.collectives.tensors import root_setting
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.packing import pack, unpack
 from hvdtape._ops.reduction.plan import DEFAULT_BUCKET_BYTES, Item, plan_buckets
 from hvdtape._ops.reduction.reducer import reduce_tensors
@@ -58,7 +58,7 @@ def assign_reduced(
     weight = None if factor == 1 else Weight(tf.constant(factor, tf.float32))
     for group in _in_groups(variables):
         own = [combine(tf.stack(local_copies(variable)), axis=0) for variable in group]
-        totals = reduce_tensors(Route(workers=communicator), own, Options(op), weight)
+        totals = reduce_tensors(Route(workers=communicator), own, ReduceOptions(op), weight)
         for variable, total in zip(group, totals, strict=True):
             assign_locally(variable, total)
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from hvdtape._comm.engines.strategy import replica_number
 from hvdtape._comm.route import Route
-from hvdtape._comm.sample_weights import Part
+from hvdtape._comm.sample_weights import Share
 from hvdtape._comm.weights import Weight
 from hvdtape._compat import compat
 from hvdtape._compat.checks import require
@@ -89,11 +89,11 @@ def weight_of(route: Route, tensors: Sequence[tf.Tensor]) -> Weight | None:
         backward.has_crossed = True
         return backward.given or route.weight(backward.op)
     Crossings.total += 1
-    return route.weight(Part.OF_LOSS)
+    return route.weight(Share.OF_LOSS)
 
 
 def _weight_at_run_time(route: Route, may_be_inner: bool) -> Weight:
-    assumed, active = route.weight(Part.OF_LOSS), route.weight(Sum)
+    assumed, active = route.weight(Share.OF_LOSS), route.weight(Sum)
     assert assumed
     assert active
     if (graph := tf.compat.v1.get_default_graph()) not in _traced_ahead:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._comm.payloads import Layout, Terms
+from hvdtape._comm.payloads import BucketLayout, Terms
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.weights import Weight
 from hvdtape._comm.wire import Wire
@@ -21,7 +21,7 @@ from hvdtape._ops.reduction.plan import Bucket, Item, plan_buckets
 
 class _Family(NamedTuple):
     codec: Codec
-    layout: Layout
+    layout: BucketLayout
     op: ReduceOp
 
 
@@ -76,7 +76,7 @@ def _family(wire: Wire, codec: Codec, dtype: tf.DType, op: ReduceOp) -> _Family:
     return _Family(codec, layout if wire.packs(codec) else layout._replace(whole=True), op)
 
 
-def fitting(codec: Codec, dtype: tf.DType) -> tuple[Codec, Layout]:
+def fitting(codec: Codec, dtype: tf.DType) -> tuple[Codec, BucketLayout]:
     """The codec, unless it leaves this dtype uncompressed."""
     layout = codec.layout(dtype)
     return (codec, layout) if layout else (Compression.none, Compression.none.layout(dtype))

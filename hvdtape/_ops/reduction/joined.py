@@ -10,22 +10,22 @@ from hvdtape._comm.wire import Wire
 from hvdtape._compat.ops import Max, Min, Product, ReduceOp
 from hvdtape._ops.codecs import NAMES, parse_compression
 from hvdtape._ops.codecs.codec import Codec
-from hvdtape._ops.reduction.operands import Slot
-from hvdtape._ops.reduction.options import Options
-from hvdtape._ops.reduction.reducer import Reduction
+from hvdtape._ops.reduction.operands import Operand
+from hvdtape._ops.reduction.options import ReduceOptions
+from hvdtape._ops.reduction.reducer import ReductionPlan
 
 
-def stand_in(communicator: Communicator, call: Call, wire: Wire) -> None:
-    assert call.stand_in_plan
-    listed, name, codec, bucket_bytes = json.loads(call.stand_in_plan)
-    slots, op = tuple(Slot(tuple(shape), *rest) for shape, *rest in listed), ReduceOp(name)
-    options = Options(op, _find_codec(communicator, codec), bucket_bytes=bucket_bytes)
+def take_part(communicator: Communicator, call: Call, wire: Wire) -> None:
+    assert call.join_plan
+    listed, name, codec, bucket_bytes = json.loads(call.join_plan)
+    operands, op = tuple(Operand(tuple(shape), *rest) for shape, *rest in listed), ReduceOp(name)
+    options = ReduceOptions(op, _find_codec(communicator, codec), bucket_bytes=bucket_bytes)
     inputs = [
-        _neutral(spec, Max if slot.overwritten else op)
-        for slot, kind in zip(slots, call.kinds, strict=True)
-        for spec in slot.specs(kind)
+        _neutral(spec, Max if operand.overwritten else op)
+        for operand, kind in zip(operands, call.kinds, strict=True)
+        for spec in operand.specs(kind)
     ]
-    Reduction(call.name, slots, options, kinds=call.kinds).send(wire, inputs)
+    ReductionPlan(call.name, operands, options, kinds=call.kinds).send(wire, inputs)
 
 
 def _find_codec(communicator: Communicator, name: str) -> Codec:

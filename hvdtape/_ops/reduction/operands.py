@@ -13,7 +13,7 @@ from hvdtape._ops.reduction.sparse import densify
 DENSE, SPARSE, NONE = "dsn"
 
 
-class Slot(NamedTuple):
+class Operand(NamedTuple):
     shape: tuple[int | None, ...] | None
     dtype: str
     overwritten: bool = False
@@ -21,13 +21,13 @@ class Slot(NamedTuple):
     """Whether it must not be compressed."""
 
     @classmethod
-    def of_variable(cls, variable: Variable) -> "Slot":
+    def of_variable(cls, variable: Variable) -> "Operand":
         dtype = variable.dtype
         name = dtype if isinstance(dtype, str) else dtype.name
         return cls(tuple(variable.shape), name, is_overwritten(variable))
 
     @classmethod
-    def of_value(cls, value: tf.Tensor | tf.IndexedSlices, overwritten: bool = False) -> "Slot":
+    def of_value(cls, value: tf.Tensor | tf.IndexedSlices, overwritten: bool = False) -> "Operand":
         sparse = isinstance(value, tf.IndexedSlices)
         shape = value.values.shape if sparse else value.shape
         dimensions = None if shape.rank is None else (*[None] * sparse, *shape.as_list()[sparse:])
@@ -56,42 +56,42 @@ def kinds_of(values: Iterable[Gradient]) -> str:
     )
 
 
-def conform(value: Gradient, slot: Slot, name: str) -> Gradient:
+def conform(value: Gradient, operand: Operand, name: str) -> Gradient:
     """The header describes the variable, so its gradient must really be like it."""
     if value is None:
         return None
     if isinstance(value, tf.IndexedSlices):
         with outside_xla():
-            rows = tf.cast(tf.ensure_shape(value.values, slot.rows_shape), slot.dtype)
-            known = slot.is_known(DENSE)
-            shape = tf.constant(slot.shape) if known else value.dense_shape
+            rows = tf.cast(tf.ensure_shape(value.values, operand.rows_shape), operand.dtype)
+            known = operand.is_known(DENSE)
+            shape = tf.constant(operand.shape) if known else value.dense_shape
             return tf.IndexedSlices(rows, value.indices, shape)
-    if value.shape != slot.shape:
-        if not value.shape.is_compatible_with(slot.shape):
+    if value.shape != operand.shape:
+        if not value.shape.is_compatible_with(operand.shape):
             raise ValueError(
                 f"The gradient of {name!r} has shape {value.shape}, but the variable has "
-                f"{slot.shape}. Pass gradients and variables in the same order."
+                f"{operand.shape}. Pass gradients and variables in the same order."
             )
-        value = tf.ensure_shape(value, slot.shape)
-    return value if value.dtype.name == slot.dtype else tf.cast(value, slot.dtype)
+        value = tf.ensure_shape(value, operand.shape)
+    return value if value.dtype.name == operand.dtype else tf.cast(value, operand.dtype)
 
 
 def fill_missing(
-    values: Sequence[Gradient], slots: Sequence[Slot], ranks_kinds: Sequence[str]
+    values: Sequence[Gradient], operands: Sequence[Operand], ranks_kinds: Sequence[str]
 ) -> list[Gradient]:
     """Gives each gradient the widest kind that it has on any rank."""
 
-    def widen(value: Gradient, slot: Slot, kinds: tuple[str, ...]) -> Gradient:
+    def widen(value: Gradient, operand: Operand, kinds: tuple[str, ...]) -> Gradient:
         if isinstance(value, tf.IndexedSlices) and DENSE in kinds:
             return densify(value)
         if value is not None or set(kinds) == {NONE}:
             return value
         if DENSE in kinds:
-            return tf.zeros(slot.shape, slot.dtype)
-        rows = tf.zeros((0, *(slot.shape or ())[1:]), slot.dtype)
-        return tf.IndexedSlices(rows, tf.zeros([0], tf.int32), tf.constant(slot.shape))
+            return tf.zeros(operand.shape, operand.dtype)
+        rows = tf.zeros((0, *(operand.shape or ())[1:]), operand.dtype)
+        return tf.IndexedSlices(rows, tf.zeros([0], tf.int32), tf.constant(operand.shape))
 
-    return list(map(widen, values, slots, zip(*ranks_kinds, strict=True)))
+    return list(map(widen, values, operands, zip(*ranks_kinds, strict=True)))
 
 
 def flatten(values: Iterable[Gradient]) -> list[tf.Tensor]:

@@ -24,7 +24,7 @@ _IGNORED = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ReduceOptions:
     op: ReduceOp | None = None
     """None averages across processes and sums across replicas, as Keras scales the loss."""
     codec: Codec = Compression.none
@@ -47,9 +47,9 @@ class Options:
 
 def gradient_options(
     op: str | None, compression: CompressionLike, sparse_as_dense: bool, bucket_bytes: int | None
-) -> Options:
+) -> ReduceOptions:
     parsed = None if op is None else parse_op(op, (Sum, Average, Adasum))
-    return Options(
+    return ReduceOptions(
         parsed,
         parse_compression(compression),
         switch("sparse_as_dense", sparse_as_dense) or parsed is Adasum,

@@ -26,7 +26,7 @@ class Item(Generic[Family]):
     """Whether it needs a bucket to itself, and in one piece."""
 
 
-class Piece(NamedTuple):
+class BucketSlice(NamedTuple):
     tensor: int
     start: int
     size: int
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Bucket(Generic[Family]):
     family: Family
-    pieces: tuple[Piece, ...]
+    pieces: tuple[BucketSlice, ...]
     size_bytes: int
 
 
@@ -53,7 +53,7 @@ def plan_buckets(
     Every bucket is closed before the tensor that completes `wave_bytes`.
     """
     buckets: list[Bucket[Family]] = []
-    filling: dict[Family, list[Piece]] = {}
+    filling: dict[Family, list[BucketSlice]] = {}
     filled: dict[Family, int] = {}
 
     def close(family: Family) -> None:
@@ -74,12 +74,12 @@ def plan_buckets(
                 close(family)
         if item.whole or size_bytes * 4 >= capacity:
             for span in cut(item.size, item.item_bytes, size_bytes if item.whole else max_bytes):
-                piece = Piece(index, span.start, span.stop - span.start, 0)
+                piece = BucketSlice(index, span.start, span.stop - span.start, 0)
                 buckets.append(Bucket(item.family, (piece,), piece.size * item.item_bytes))
         else:
             if filled.get(item.family, 0) + size_bytes > capacity:
                 close(item.family)
-            filling.setdefault(item.family, []).append(Piece(index, 0, item.size, padding))
+            filling.setdefault(item.family, []).append(BucketSlice(index, 0, item.size, padding))
             filled[item.family] = filled.get(item.family, 0) + size_bytes
     for family in list(filling):
         close(family)

@@ -20,7 +20,7 @@ from hvdtape._compat.placement import outside_xla
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import creation_number, is_overwritten, label
 from hvdtape._ops.codecs import Compression
-from hvdtape._ops.codecs.codec import Codec, Gradients, Joint
+from hvdtape._ops.codecs.codec import Codec, Gradients, GroupReduce
 from hvdtape._ops.reduction import trial
 from hvdtape._ops.reduction.adasum import reduce_by_adasum
 from hvdtape._ops.reduction.adjoint import with_adjoint
@@ -29,14 +29,14 @@ from hvdtape._ops.reduction.given_weights import Weighing, reciprocal
 from hvdtape._ops.reduction.operands import (
     DENSE,
     SPARSE,
-    Slot,
+    Operand,
     conform,
     fill_missing,
     flatten,
     kinds_of,
     unflatten,
 )
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.sparse import densify, merge_repeats, reduce_sparse
 
 
@@ -44,7 +44,7 @@ def reduce_gradients(
     route: Route,
     gradients: Sequence[Gradient],
     variables: Sequence[Variable],
-    options: Options,
+    options: ReduceOptions,
     weighing: Weighing,
 ) -> list[Gradient]:
     """Returns the gradients reduced over all replicas and ranks."""
@@ -59,12 +59,12 @@ def reduce_gradients(
         return values
     if route.hops and not is_trial:
         route.hops[-1].watch(variables, options.horovod_style)
-    slots, labels = tuple(map(Slot.of_variable, variables)), tuple(map(label, variables))
+    operands, labels = tuple(map(Operand.of_variable, variables)), tuple(map(label, variables))
     creation = tuple(map(creation_number, variables))
 
-    def reduce(local: list[Gradient], options: Options = options) -> list[Gradient]:
-        reduction = Reduction("gradients", slots, options, labels, creation)
-        local = list(map(conform, local, slots, labels))
+    def reduce(local: list[Gradient], options: ReduceOptions = options) -> list[Gradient]:
+        reduction = ReductionPlan("gradients", operands, options, labels, creation)
+        local = list(map(conform, local, operands, labels))
         if weighing.weight_sum is None:
             return _reduce(route, reduction, local, weighing.weight, variables)
         return _weighted_average(route, reduction, local, weighing, variables)
@@ -80,19 +80,19 @@ def reduce_gradients(
     return reduce(values)
 
 
-def sends_dense(route: Route, options: Options) -> bool:
+def sends_dense(route: Route, options: ReduceOptions) -> bool:
     """Whether sparse gradients are made dense first. Under XLA their results would be anyway."""
     is_one_program = options.codec.encoding and route.workers.compiles_calls()
     return options.sparse_as_dense or bool(is_one_program)
 
 
 def reduce_tensors(
-    route: Route, values: Sequence[Gradient], options: Options, weight: Weight | None = None
+    route: Route, values: Sequence[Gradient], options: ReduceOptions, weight: Weight | None = None
 ) -> list[Gradient]:
     """Reduces values that belong to no variable. The result has no gradient."""
     if not route.hops or not values:
         return list(values)
-    reduction = Reduction("allreduce", tuple(map(Slot.of_value, values)), options)
+    reduction = ReductionPlan("allreduce", tuple(map(Operand.of_value, values)), options)
     return _reduce(route, reduction, list(values), weight)
 
 
@@ -101,7 +101,7 @@ def local_factor(route: Route, op: ReduceOp | None, given: Weight | None) -> tf.
     if route.workers.is_alone:
         return None
     if given:
-        (total,) = reduce_tensors(route, [given.factor], Options(Sum))
+        (total,) = reduce_tensors(route, [given.factor], ReduceOptions(Sum))
         return tf.math.divide_no_nan(given.factor, total)
     weight = route.weight(op)
     return (weight.factor if weight else tf.constant(1.0)) / route.workers.size
@@ -134,12 +134,12 @@ def _normalize(gradient: Gradient, sparse_as_dense: bool) -> Gradient:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduction:
+class ReductionPlan:
     """All that is decided at trace time. Equal ones send the same messages."""
 
     name: str
-    slots: tuple[Slot, ...]
-    options: Options
+    operands: tuple[Operand, ...]
+    options: ReduceOptions
     labels: tuple[str, ...] = ()
     creation: tuple[int, ...] = ()
     kinds: str = ""
@@ -147,11 +147,11 @@ class Reduction:
     may_be_joined: bool = False
 
     def call(self) -> Call:
-        tensors = tuple(map(str, self.slots))
+        tensors = tuple(map(str, self.operands))
         order = TensorOrder.of_variables(self.labels, self.creation)
         options = self.options
-        stand_in_plan = json.dumps(
-            [self.slots, options.op, repr(options.codec), options.bucket_bytes]
+        join_plan = json.dumps(
+            [self.operands, options.op, repr(options.codec), options.bucket_bytes]
         )
         call = Call(
             self.name,
@@ -159,17 +159,17 @@ class Reduction:
             tensors,
             self.kinds,
             self.labels,
-            stand_in_plan=stand_in_plan if options.codec.can_be_joined else None,
+            join_plan=join_plan if options.codec.can_be_joined else None,
             is_static=SPARSE not in self.kinds,
         )
         return dataclasses.replace(call, order=order).named(options.given_name)
 
-    def with_codec(self, codec: Codec) -> "Reduction":
+    def with_codec(self, codec: Codec) -> "ReductionPlan":
         return dataclasses.replace(self, options=dataclasses.replace(self.options, codec=codec))
 
     def specs(self) -> list[tf.TensorSpec]:
-        pairs = zip(self.slots, self.kinds, strict=True)
-        specs = [spec for slot, kind in pairs for spec in slot.specs(kind)]
+        pairs = zip(self.operands, self.kinds, strict=True)
+        specs = [spec for operand, kind in pairs for spec in operand.specs(kind)]
         return specs + [tf.TensorSpec([], tf.float32)] * self.is_weighted
 
     def send(
@@ -177,7 +177,7 @@ class Reduction:
         wire: Wire,
         flat: Tensors,
         is_needed: Callable[[], tf.Tensor] | None = None,
-        joint: Joint | None = None,
+        group_reduce: GroupReduce | None = None,
     ) -> Tensors:
         weight = Weight(flat[-1], is_needed) if self.is_weighted else None
         options, take = self.options, iter(flat).__next__
@@ -186,21 +186,21 @@ class Reduction:
         parts = [[take() for _ in range({DENSE: 1, SPARSE: 2}.get(k, 0))] for k in self.kinds]
         dense = [index for index, kind in enumerate(self.kinds) if kind == DENSE]
         if op is Adasum:
-            adaptive = [index for index in dense if not self.slots[index].overwritten]
-            dense = [index for index in dense if self.slots[index].overwritten]
+            adaptive = [index for index in dense if not self.operands[index].overwritten]
+            dense = [index for index in dense if self.operands[index].overwritten]
             totals = reduce_by_adasum(wire, [parts[i][0] for i in adaptive], options.codec, weight)
             for index, total in zip(adaptive, totals, strict=True):
                 parts[index] = [total]
-        if joint:
-            found = joint(wire, self._gradients(parts, weight, divisor))
+        if group_reduce:
+            found = group_reduce(wire, self._gradients(parts, weight, divisor))
             dense = [index for index in dense if index not in found]
             for index, total in found.items():
                 parts[index] = [total]
         totals = reduce_dense(
             wire,
             [parts[index][0] for index in dense],
-            [Max if self.slots[index].overwritten else op for index in dense],
-            [Compression.none if self.slots[index].exact else options.codec for index in dense],
+            [Max if self.operands[index].overwritten else op for index in dense],
+            [Compression.none if self.operands[index].exact else options.codec for index in dense],
             divisor=divisor,
             bucket_bytes=options.bucket_bytes,
             weight=weight,
@@ -210,7 +210,7 @@ class Reduction:
         reduce = functools.partial(reduce_sparse, codec=options.codec, divisor=divisor)
         for index, kind in enumerate(self.kinds):
             if kind == SPARSE:
-                most_rows = (self.slots[index].shape or [None])[0]
+                most_rows = (self.operands[index].shape or [None])[0]
                 parts[index] = list(reduce(wire, *parts[index], weight=weight, most_rows=most_rows))
         if options.op is Average and options.codec.can_be_joined and self.may_be_joined:
             self._leave_out_joined(wire, parts)
@@ -218,10 +218,10 @@ class Reduction:
 
     def _leave_out_joined(self, wire: Wire, parts: list[Tensors]) -> None:
         factor = functools.cache(wire.join_factor)
-        for part, slot, kind in zip(parts, self.slots, self.kinds, strict=True):
-            if part and part[0].dtype.is_floating and not slot.overwritten:
+        for part, operand, kind in zip(parts, self.operands, self.kinds, strict=True):
+            if part and part[0].dtype.is_floating and not operand.overwritten:
                 codec, _ = fitting(
-                    Compression.none if slot.exact else self.options.codec, part[0].dtype
+                    Compression.none if operand.exact else self.options.codec, part[0].dtype
                 )
                 is_done = kind == DENSE and wire.applies_join_factor(codec)
                 if not is_done and (found := factor()) is not None:
@@ -232,38 +232,40 @@ class Reduction:
         """The places of the dense floats that are summed, and may be compressed."""
         return [
             index
-            for index, (slot, kind) in enumerate(zip(self.slots, self.kinds, strict=True))
-            if kind == DENSE and "float" in slot.dtype and not (slot.overwritten or slot.exact)
+            for index, (operand, kind) in enumerate(zip(self.operands, self.kinds, strict=True))
+            if kind == DENSE
+            and "float" in operand.dtype
+            and not (operand.overwritten or operand.exact)
         ]
 
     def _gradients(self, parts: list[Tensors], weight: Weight | None, divisor: int) -> Gradients:
         dense = {index: parts[index][0] for index in self.compressible()}
         others = [part[0] for index, part in enumerate(parts) if part and index not in dense]
         floats = [tensor for tensor in others if tensor.dtype.is_floating]
-        weight_sum = parts[-1][0][0] if self.slots[-1].exact else None
+        weight_sum = parts[-1][0][0] if self.operands[-1].exact else None
         return Gradients(dense, floats, weight, divisor, weight_sum)
 
 
 def _weighted_average(
     route: Route,
-    reduction: Reduction,
+    reduction: ReductionPlan,
     values: list[Gradient],
     weighing: Weighing,
     variables: Sequence[Variable],
 ) -> list[Gradient]:
     options, weight = reduction.options, weighing.weight
     settings = (*options.extra_settings, ("weight", "given"))
-    with_sum = Reduction(
+    with_sum = ReductionPlan(
         reduction.name,
-        (*reduction.slots, Slot((2,), "float32", exact=True)),
+        (*reduction.operands, Operand((2,), "float32", exact=True)),
         dataclasses.replace(options, op=Average, extra_settings=settings),
         (*reduction.labels, "weight"),
         (*reduction.creation, 0),
     )
 
     def scaled(found: list[Gradient], factor: tf.Tensor | None) -> list[Gradient]:
-        pairs = zip(found, with_sum.slots, strict=False)
-        return [value if slot.overwritten else scale(value, factor) for value, slot in pairs]
+        pairs = zip(found, with_sum.operands, strict=False)
+        return [value if operand.overwritten else scale(value, factor) for value, operand in pairs]
 
     values = [*values, weighing.weight_sum]
     if route.hops:
@@ -275,7 +277,7 @@ def _weighted_average(
 
 def _reduce(
     route: Route,
-    reduction: Reduction,
+    reduction: ReductionPlan,
     values: list[Gradient],
     weight: Weight | None,
     variables: Sequence[Variable] = (),
@@ -300,7 +302,7 @@ def _reduce(
 
 def _reduce_over(
     communicator: Communicator,
-    reduction: Reduction,
+    reduction: ReductionPlan,
     is_last: bool,
     weight: Weight | None,
     variables: Sequence[Variable],
@@ -313,17 +315,21 @@ def _reduce_over(
         and isinstance(communicator, ProcessCommunicator)
     )
 
-    def run(flat: Tensors, slots: tuple[Slot, ...]) -> Tensors:
-        exact = dataclasses.replace(reduction, slots=slots, kinds=kinds, is_weighted=bool(weight))
+    def run(flat: Tensors, operands: tuple[Operand, ...]) -> Tensors:
+        exact = dataclasses.replace(
+            reduction, operands=operands, kinds=kinds, is_weighted=bool(weight)
+        )
         is_needed = weight.is_needed if weight and not tf.executing_eagerly() else None
 
-        def reduce(codec: Codec, joint: Joint | None) -> Tensors:
+        def reduce(codec: Codec, group_reduce: GroupReduce | None) -> Tensors:
             chosen = exact if codec is options.codec else exact.with_codec(codec)
             call = communicator.traces.get(chosen, chosen.call)
-            if not joint:  # A graph that is kept, or a rank that has joined, would lack its state.
+            if (
+                not group_reduce
+            ):  # A graph that is kept, or a rank that has joined, would lack its state.
                 communicator.codecs[repr(codec)] = codec
-            body = functools.partial(chosen.send, is_needed=is_needed, joint=joint)
-            signature = None if joint else chosen
+            body = functools.partial(chosen.send, is_needed=is_needed, group_reduce=group_reduce)
+            signature = None if group_reduce else chosen
             return communicator.run(call, body, flat, is_reduction=is_last, signature=signature)
 
         trained = None
@@ -333,26 +339,26 @@ def _reduce_over(
         return options.codec.with_state(trained, reduce)
 
     def run_as_shaped(flat: Tensors) -> Tensors:
-        slots = tuple(
-            slot if slot.is_known(kind) else Slot.of_value(value, slot.overwritten)
-            for slot, kind, value in zip(
-                reduction.slots, kinds, unflatten(flat, values), strict=True
+        operands = tuple(
+            operand if operand.is_known(kind) else Operand.of_value(value, operand.overwritten)
+            for operand, kind, value in zip(
+                reduction.operands, kinds, unflatten(flat, values), strict=True
             )
         )
-        return run(flat, slots)
+        return run(flat, operands)
 
     flat = flatten(values) + ([weight.factor] if weight else [])
     try:
-        if all(map(Slot.is_known, reduction.slots, kinds)):
-            return unflatten(run(flat, reduction.slots), values)
+        if all(map(Operand.is_known, reduction.operands, kinds)):
+            return unflatten(run(flat, reduction.operands), values)
         specs = [
             spec
-            for slot, kind, value in zip(reduction.slots, kinds, values, strict=True)
-            for spec in (slot if value is None else Slot.of_value(value)).specs(kind)
+            for operand, kind, value in zip(reduction.operands, kinds, values, strict=True)
+            for spec in (operand if value is None else Operand.of_value(value)).specs(kind)
         ]
         return unflatten(communicator.with_known_shapes(run_as_shaped, flat, specs), values)
     except MismatchError as error:
         if not error.kinds or not reduction.labels:
             raise
-        filled = fill_missing(values, reduction.slots, error.kinds)
+        filled = fill_missing(values, reduction.operands, error.kinds)
     return _reduce_over(communicator, reduction, is_last, weight, variables, filled)

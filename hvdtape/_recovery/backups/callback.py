@@ -12,7 +12,7 @@ from hvdtape._recovery.backups.files import BackupFiles
 from hvdtape._recovery.backups.keeper import Keeper
 from hvdtape._recovery.backups.storage import BackupError
 from hvdtape._recovery.backups.weights_file import Saved
-from hvdtape._recovery.resumption import ITERATOR, Progress, Resumption, continue_logs, layout_of
+from hvdtape._recovery.resumption import ITERATOR, Progress, Resumption, build_fields, continue_logs
 from hvdtape._training.state.inventory import Inventory, Kind
 from hvdtape._training.state.snapshot import Snapshot, copy_to_host
 
@@ -22,7 +22,7 @@ _HANDOVER_SECONDS = 600.0
 
 
 class BackupCallback(keras.callbacks.Callback):
-    """It is also a joint decision before each execution: whether to save, and whether to end."""
+    """It is also a collective decision before each execution: whether to save, and whether to end."""
 
     def __init__(self, call: FitCall, follows_change: bool = False) -> None:
         """Collective. It raises on every rank if the folder is of no use. If this `fit`
@@ -120,7 +120,7 @@ class BackupCallback(keras.callbacks.Callback):
         self._state.workers.backend.settle()  # No log may be read from a sum that was aborted.
         logs = to_json(self._call.trainer.current_pass(training=True).logs)
         progress = dataclasses.replace(
-            progress, logs=logs, data=data.place, **layout_of(self._state)
+            progress, logs=logs, data=data.place, **build_fields(self._state)
         )
         iterator = data.feed.state()
         self.keeper.save(

@@ -233,7 +233,7 @@ class Keeper:
         )
         for rank, own in ranks.items():
             values |= {f"rank{rank}/{key}": value for key, value in own.items()}
-        local = inventory.of(Kind.WEIGHT).placed(Placement.SHARDED)
+        local = inventory.of(Kind.WEIGHT).placed(Placement.LOCAL)
         record = record | {"sharded": [entry.key for entry in local], "holders": sorted(ranks)}
         return functools.partial(self._files.write, weights.write, values, record)
 

@@ -139,8 +139,8 @@ def _with_todays_keys(
         starts = tuple(label(variable).replace("/", "_") + "_" for variable in local)
         slots = [slot for slot in slots if slot.name.startswith(starts)]
     else:
-        sharded = VariableSet(inventory.placed(Placement.SHARDED).variables)
-        slots = [slot for slot in slots if slot in sharded]
+        local_state = VariableSet(inventory.placed(Placement.LOCAL).variables)
+        slots = [slot for slot in slots if slot in local_state]
     seeds, metrics = (
         list(filter(is_seed, state.model.variables)),
         inventory.of(Kind.METRIC).variables,

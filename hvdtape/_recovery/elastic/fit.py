@@ -9,8 +9,8 @@ from hvdtape._fit.call import FitCall
 from hvdtape._fit.metrics.logs import to_json
 from hvdtape._recovery.backups.callback import BackupCallback
 from hvdtape._recovery.elastic.changes import HostsUpdatedInterrupt
-from hvdtape._recovery.elastic.journal import ElasticProgress, Journal, Record
-from hvdtape._recovery.resumption import Resumption, continue_logs, layout_of
+from hvdtape._recovery.elastic.journal import ElasticProgress, Journal, JournalEntry
+from hvdtape._recovery.resumption import Resumption, build_fields, continue_logs
 from hvdtape._training.state.inventory import OWN, Inventory, Kind
 from hvdtape._training.state.snapshot import Snapshot, SnapshotsInPlace, copy_to_host, only, restore
 from hvdtape._training.state.sync import broadcast_snapshot, distinct_snapshots
@@ -30,7 +30,7 @@ def supervise(journal: Journal, call: FitCall) -> keras.callbacks.History:
 
 
 class ElasticFit(keras.callbacks.Callback):
-    """The last callback. It is also a joint decision before each execution."""
+    """The last callback. It is also a collective decision before each execution."""
 
     def __init__(self, journal: Journal, call: FitCall) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class ElasticFit(keras.callbacks.Callback):
             Resumption(self._call, self.progress, self._load).restore()
             self._record()
         else:
-            self._journal.write(self._number, Record(self.progress, self._state, None))
+            self._journal.write(self._number, JournalEntry(self.progress, self._state, None))
         return self._whole(history)
 
     def end(self, history: keras.callbacks.History) -> keras.callbacks.History:
@@ -122,14 +122,14 @@ class ElasticFit(keras.callbacks.Callback):
             return
         if self._snapshots is None:
             self._snapshots = SnapshotsInPlace(self._call.inventory())
-            changes |= layout_of(self._state)
+            changes |= build_fields(self._state)
         if self._call.data:
             changes["data"] = self._call.data.place
         self.progress = dataclasses.replace(self.progress, **changes)
         snapshot = self._others_callbacks | self._snapshots.take()
         write_backup = self.backup.write_alone if self.backup else None
         self._journal.write(
-            self._number, Record(self.progress, self._state, snapshot, write_backup)
+            self._number, JournalEntry(self.progress, self._state, snapshot, write_backup)
         )
 
     def _whole(self, history: keras.callbacks.History) -> keras.callbacks.History:

@@ -29,7 +29,7 @@ class ElasticProgress(Progress):
 
 
 @dataclasses.dataclass
-class Record:
+class JournalEntry:
     progress: ElasticProgress
     state: ModelState
     snapshot: Snapshot | None
@@ -41,7 +41,7 @@ class Record:
 class Journal:
     def __init__(self, changes: Changes) -> None:
         self.changes = changes
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, JournalEntry] = {}
         """Those that this rank has the state for."""
         self.plan: list[tuple[ElasticProgress, bool]] = []
         """Where each `fit` goes on, and whether `root` has a snapshot for it."""
@@ -63,7 +63,7 @@ class Journal:
     def steps(self) -> int:
         return sum(progress.steps for progress, _ in self.plan)
 
-    def write(self, number: int, record: Record) -> None:
+    def write(self, number: int, record: JournalEntry) -> None:
         self.records[number] = record
         for earlier in (found for n, found in self.records.items() if n < number):
             if earlier.state.model is record.state.model:
@@ -100,7 +100,7 @@ class Journal:
         return record.write_backup(record.progress, only(record.snapshot or {}, Kind.CALLBACK))
 
     @property
-    def _last(self) -> Record:
+    def _last(self) -> JournalEntry:
         return self.records[max(self.records)]
 
 

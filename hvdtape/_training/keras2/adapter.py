@@ -39,7 +39,7 @@ def scale_momentum(optimizer: Optimizer, factor: float) -> None:
             velocity.assign(velocity * factor)
 
 
-class StandIn(keras.optimizers.Optimizer):
+class Keras2Adapter(keras.optimizers.Optimizer):
     """It has no state of its own, and its update is `update`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -47,9 +47,9 @@ class StandIn(keras.optimizers.Optimizer):
             super().__init__(learning_rate=0.0)
             compat.adopt_state(self, [], getattr(optimizer, "learning_rate", None))
         self.update: Callable[[Pairs], object] = optimizer.apply_gradients
-        self.stand_for(optimizer)
+        self.wrap(optimizer)
 
-    def stand_for(self, optimizer: Optimizer) -> None:
+    def wrap(self, optimizer: Optimizer) -> None:
         self.__dict__["hvdtape_original"] = optimizer  # Past the tracking of attributes.
         with tf.init_scope():
             compat.adopt_counter(self, optimizer.iterations)

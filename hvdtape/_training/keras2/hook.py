@@ -17,9 +17,9 @@ from hvdtape._compat.types import Gradient, Keyword
 from hvdtape._compat.variables import identity
 from hvdtape._training.hook import Hook, HookOptions
 from hvdtape._training.keras2.adapter import (
+    Keras2Adapter,
     Optimizer,
     Pairs,
-    StandIn,
     is_legacy,
     leaf_of,
     scales_loss,
@@ -50,14 +50,14 @@ def hook(optimizer: Optimizer, options: HookOptions) -> Optimizer:
     return optimizer
 
 
-def stand_in_for(optimizer: Optimizer) -> StandIn:
+def adapter_for(optimizer: Optimizer) -> Keras2Adapter:
     """If `compile` has wrapped a hooked optimizer, the hook moves outside. Only there can it keep
     the gradients of an accumulation window on their rank."""
     if methods := _methods_of(optimizer) or _methods_of(leaf_of(optimizer)):
         if scales_loss(optimizer):
             methods.move_to(optimizer)
-        return methods.stand_in
-    return StandIn(optimizer)
+        return methods.adapter
+    return Keras2Adapter(optimizer)
 
 
 def _methods_of(optimizer: Optimizer) -> "_Methods | None":
@@ -67,9 +67,9 @@ def _methods_of(optimizer: Optimizer) -> "_Methods | None":
 
 class _Methods:
     def __init__(self, optimizer: Optimizer, options: HookOptions) -> None:
-        self.stand_in = StandIn(optimizer)
+        self.adapter = Keras2Adapter(optimizer)
         self._hook = Hook(
-            self.stand_in, options, functools.partial(current.route, options.process_set)
+            self.adapter, options, functools.partial(current.route, options.process_set)
         )
         self._stock: dict[str, Callable[..., Keyword]] = {}
         self._running: set[str] = set()
@@ -77,10 +77,10 @@ class _Methods:
         self._install(optimizer)
 
     def move_to(self, wrapper: Optimizer) -> None:
-        if (inner := self.stand_in.original) is not wrapper:
+        if (inner := self.adapter.original) is not wrapper:
             for name in self._stock:
                 del inner.__dict__[name]
-            self.stand_in.stand_for(wrapper)
+            self.adapter.wrap(wrapper)
             self._install(wrapper)
 
     def _install(self, optimizer: Optimizer) -> None:
@@ -124,7 +124,7 @@ class _Methods:
 
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: _Given, *args: Keyword, **kwargs: Keyword) -> Keyword:
-        optimizer = self.stand_in.original
+        optimizer = self.adapter.original
         # The switch may stand third, or second for a LossScaleOptimizer of the newer kind.
         switch = _SWITCHES[is_legacy(optimizer)]
         names = [switch] if scales_loss(optimizer) and switch == _SWITCHES[0] else ["name", switch]
@@ -140,7 +140,7 @@ class _Methods:
                 totals = self._hook.spread_overflow(totals) if scales_loss(optimizer) else totals
                 self._call_stock("apply_gradients", totals, **kwargs)
 
-        self.stand_in.update, self._reduced_for_wrapper = update, []
+        self.adapter.update, self._reduced_for_wrapper = update, []
         self._hook.apply(
             [gradient for gradient, _ in pairs],
             [variable for _, variable in pairs],
@@ -154,7 +154,7 @@ class _Methods:
     @property
     def _is_wrapped(self) -> bool:
         entry = "Optimizer2._is_wrapped_by_loss_scale_optimizer"
-        return bool(compat.get(self.stand_in.original, entry))
+        return bool(compat.get(self.adapter.original, entry))
 
     def _reduce(self, pairs: Pairs) -> Pairs:
         self._require_no_xla()

@@ -18,7 +18,7 @@ _SLACK = 0.04
 """By how much of a rank's share of a round a cut may move, to leave a variable whole."""
 
 
-class Weight(NamedTuple):
+class VariableSpec(NamedTuple):
     size: int
     dtype: str
     state: int
@@ -38,7 +38,7 @@ class Round(NamedTuple):
         return list(dict.fromkeys(piece.whole for part in self.parts for piece in part.pieces))
 
 
-def plan_rounds(weights: Sequence[Weight], ranks: int) -> list[Round]:
+def plan_rounds(weights: Sequence[VariableSpec], ranks: int) -> list[Round]:
     """In the order in which a backward pass completes them. Empty weights are left out."""
     backwards = [index for index in reversed(range(len(weights))) if weights[index].size]
     whole = [index for index in backwards if weights[index].family is None]
@@ -70,7 +70,7 @@ def plan_rounds(weights: Sequence[Weight], ranks: int) -> list[Round]:
     return sorted(rounds, key=lambda found: -min(found.weights))
 
 
-def _cost(weight: Weight) -> int:
+def _cost(weight: VariableSpec) -> int:
     return weight.state or weight.size
 
 
@@ -80,7 +80,7 @@ def _room(held: np.ndarray, total: int) -> np.ndarray:
     return np.asarray(np.maximum(levels.min() - held, 0) / max(total, 1))
 
 
-def _groups(weights: Sequence[Weight], chosen: Sequence[int]) -> list[list[int]]:
+def _groups(weights: Sequence[VariableSpec], chosen: Sequence[int]) -> list[list[int]]:
     groups = []
     for dtype in dict.fromkeys(weights[index].dtype for index in chosen):
         alike = [index for index in chosen if weights[index].dtype == dtype]
@@ -101,7 +101,7 @@ def _pieces(group: Sequence[int], edges: Sequence[int], first: int, last: int) -
     return [Piece(group[place], start - edges[place], end - start) for place, start, end in spans]
 
 
-def _parts(weights: Sequence[Weight], owner: int, pieces: Sequence[Piece]) -> list[Part]:
+def _parts(weights: Sequence[VariableSpec], owner: int, pieces: Sequence[Piece]) -> list[Part]:
     parts = []
     joined: dict[Hashable, list[Piece]] = {}
     for piece in pieces:
@@ -112,5 +112,5 @@ def _parts(weights: Sequence[Weight], owner: int, pieces: Sequence[Piece]) -> li
     return parts + [Part(owner, tuple(found), True) for found in joined.values()]
 
 
-def _whole(weights: Sequence[Weight], index: int, owner: int) -> Part:
+def _whole(weights: Sequence[VariableSpec], index: int, owner: int) -> Part:
     return Part(owner, (Piece(index, 0, weights[index].size),), False)

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from hvdtape._comm.ownership import Part
-from hvdtape._comm.payloads import Layout, Terms
+from hvdtape._comm.payloads import BucketLayout, Terms
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.wire import Wire
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import identity
-from hvdtape._ops.codecs.codec import Codec, Gradients, Move, Reduce
+from hvdtape._ops.codecs.codec import Codec, Gradients, MakeCall, Move
 from hvdtape._ops.reduction.owners import to_owners
 from hvdtape._ops.reduction.pipeline import Transfer, run_in_waves
 from hvdtape._ops.reduction.plan import DEFAULT_BUCKET_BYTES
@@ -37,12 +37,12 @@ class Scattering(Codec):
         """Those variables' identities. Any other's gradient comes back whole."""
 
     def with_state(
-        self, variables: Mapping[int, Variable] | None, reduce: Reduce
+        self, variables: Mapping[int, Variable] | None, reduce: MakeCall
     ) -> list[tf.Tensor]:
         places = {identity(variable): place for place, variable in (variables or {}).items()}
         return reduce(self, functools.partial(self._send, places))
 
-    def layout(self, dtype: tf.DType) -> Layout | None:
+    def layout(self, dtype: tf.DType) -> BucketLayout | None:
         return self.codec.layout(dtype)
 
     def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:

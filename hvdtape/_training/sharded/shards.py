@@ -18,7 +18,7 @@ from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_overwritten, unwrap
 from hvdtape._training.optimizers import owners_of
 from hvdtape._training.sharded.abilities import updates_by_element
-from hvdtape._training.sharded.plan import Weight, plan_rounds
+from hvdtape._training.sharded.plan import VariableSpec, plan_rounds
 from hvdtape._training.sharded.stock_view import ViewVariable, stock_view
 
 _AVERAGES = "Optimizer._model_variables_moving_average"
@@ -38,7 +38,7 @@ class Shards:
         self.view = view = stock_view(leaf, weights)
         self._view_states = _states(view)
         described = [
-            Weight(
+            VariableSpec(
                 0 if weight in local or is_overwritten(weight) else int(np.prod(weight.shape)),
                 unwrap(weight).dtype.name,
                 sum(int(np.prod(state.shape)) for state in self._view_states[identity(weight)]),
@@ -56,7 +56,7 @@ class Shards:
         self.parts = {part: self._variable_for(part) for part in own}
         """Those that the first round brings come last."""
         # A rank may own no gradient of a step, but Keras must count it, or skip it.
-        self.spare = _stand_in(tf.zeros([1], unwrap(weights[0]).dtype), "spare")
+        self.spare = _flat_variable(tf.zeros([1], unwrap(weights[0]).dtype), "spare")
         self._build()
         self.states = _states(leaf)
         """Of each variable that it is built for, by its identity."""
@@ -79,7 +79,7 @@ class Shards:
         ]
         if len(missing) == len(keys):
             return None, missing
-        if not part.is_stand_in:
+        if not part.is_flat:
             whole, shape = gradients[keys[0]], self.parts[part].shape
             return tf.reshape(whole, shape) if keys[0] in scattered else whole, missing
         arrived = {p: key for p, key in zip(part.pieces, keys, strict=True) if key in scattered}
@@ -98,7 +98,7 @@ class Shards:
     def updating(self, missing: Mapping[Part, Sequence[Piece]]) -> Iterator[None]:
         """Keras may now change the parts, but not the values and states of these pieces."""
         for part, variable in self.parts.items():
-            if part.is_stand_in:
+            if part.is_flat:
                 unwrap(variable).assign(self._values_of(part), read_value=False)
         kept = [
             (unwrap(variable), tf.convert_to_tensor(variable), part, pieces)
@@ -133,7 +133,7 @@ class Shards:
             take = iter(inputs).__next__
             for found, parts in zip(self.rounds, own, strict=True):
                 dtype = unwrap(self.weights[found.weights[0]]).dtype
-                in_pieces = {p.whole for s in found.parts if s.is_stand_in for p in s.pieces}
+                in_pieces = {p.whole for s in found.parts if s.is_flat for p in s.pieces}
                 shared = wire.share(found.parts, [take() for _ in parts], dtype)
                 for index, vector in shared.done().items():
                     weight = self.weights[index]
@@ -168,7 +168,7 @@ class Shards:
             return []
         part, piece, offset = self._own_pieces[index]
         state = self.states[identity(self.parts[part])][place]
-        return [(state, piece if part.is_stand_in else None, offset)]
+        return [(state, piece if part.is_flat else None, offset)]
 
     @functools.cached_property
     def _own_pieces(self) -> dict[int, tuple[Part, Piece, int]]:
@@ -185,12 +185,12 @@ class Shards:
 
     def _variable_for(self, part: Part) -> Variable:
         first = self.weights[part.pieces[0].whole]
-        if not part.is_stand_in:
+        if not part.is_flat:
             return first
         # Patterns that exclude from weight decay then match it only if they match all its pieces.
         name = first.name.rpartition("/")[2].replace(":", "_")
         with tf.device(unwrap(first).device):
-            variable = _stand_in(self._values_of(part), name)
+            variable = _flat_variable(self._values_of(part), name)
         if not compat.decays(self.view, first):
             compat.exclude_from_decay(self.leaf, variable)
         return variable
@@ -203,7 +203,7 @@ class Shards:
         leaf.gradient_accumulation_steps, leaf.built = steps, True
         if steps:
             compat.add_accumulators(leaf, self.weights)
-        compat.stand_for(leaf, self.weights)
+        compat.set_optimized_variables(leaf, self.weights)
 
     def _connect_view(self) -> None:
         view, leaf, unsharded = self.view, self.leaf, VariableSet(self.unsharded)
@@ -235,7 +235,7 @@ class _Withheld:
         )
 
 
-def _stand_in(values: tf.Tensor, name: str) -> Variable:
+def _flat_variable(values: tf.Tensor, name: str) -> Variable:
     return keras.Variable(values, dtype=values.dtype.name, name=name)
 
 

@@ -16,7 +16,7 @@ from hvdtape._compat.compat import leaves
 from hvdtape._compat.ops import Adasum, Sum
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_overwritten, label, unwrap
-from hvdtape._ops.reduction.options import Options
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors, scale
 from hvdtape._training.accumulate import keras_steps
 from hvdtape._training.optimizers import has_own_apply, loss_scale, scales_loss
@@ -55,7 +55,7 @@ class Sharding:
         for leaf in leaves(optimizer):
             self._take_over(leaf)
 
-    def scattering(self, options: Options) -> Scattering | None:
+    def scattering(self, options: ReduceOptions) -> Scattering | None:
         """None if all ranks must get the whole sums, as with PowerSGD and Adasum."""
         if options.op is Adasum or not options.codec.reduces_to_owners:
             return None
@@ -146,7 +146,7 @@ class Sharding:
             values = [_values(g) for found in updates for g in found.gradients]
             finite = tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(v)) for v in values)])
             sums.append(tf.where(finite, 0.0, 1.0))
-        totals = reduce_tensors(Route(workers=self._processes()), sums, Options(Sum))
+        totals = reduce_tensors(Route(workers=self._processes()), sums, ReduceOptions(Sum))
         for found, total in zip(clipping, totals, strict=False):
             found.clip(total, factor)
         return tf.greater(totals[-1], 0) if scales_loss(self._optimizer) else None

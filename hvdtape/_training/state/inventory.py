@@ -26,13 +26,13 @@ class Placement(enum.Enum):
     REPLICATED = "the same on all ranks"
     AVERAGED = "each rank's own, but only their mean matters"
     PER_RANK = "each rank's own, which a new rank can do without"
-    SHARDED = "a part of the model that no other rank has"
-    SPLIT = "a part of the optimizer's state, which files hold whole"
+    LOCAL = "a part of the model that no other rank has"
+    SHARDED = "a part of the optimizer's state, which files hold whole"
 
 
 SHARED = (Placement.REPLICATED, Placement.AVERAGED)
 """One rank's copy can stand for all, once the averaged pieces are settled."""
-OWN = (Placement.PER_RANK, Placement.SHARDED)
+OWN = (Placement.PER_RANK, Placement.LOCAL)
 
 
 class Kind(enum.Enum):
@@ -115,14 +115,14 @@ def take_inventory(
 ) -> Inventory:
     """`local` adds to the variables that the optimizers know to be so."""
     hooks = {place: hook for place, hook in enumerate(map(hook_of, optimizers)) if hook}
-    sharded = VariableSet([*local, *(v for hook in hooks.values() for v in hook.local_variables)])
-    slots = VariableSet(v for optimizer in optimizers for v in slots_of(optimizer, sharded))
+    own = VariableSet([*local, *(v for hook in hooks.values() for v in hook.local_variables)])
+    slots = VariableSet(v for optimizer in optimizers for v in slots_of(optimizer, own))
     statistics = VariableSet(averaged)
     entries: dict[int, Entry] = {}
 
     def add(key: str, variable: Variable, placement: Placement, op: ReduceOp = Average) -> None:
         """The first entry for a variable counts."""
-        placement = Placement.SHARDED if variable in sharded or variable in slots else placement
+        placement = Placement.LOCAL if variable in own or variable in slots else placement
         entries.setdefault(identity(variable), Entry(key, placement, variable, op))
 
     windows = {f"window.{place}.": hook.window for place, hook in hooks.items() if hook.window}
@@ -131,7 +131,7 @@ def take_inventory(
         for counter in window.own_counters:
             add(f"{start}steps", counter, Placement.REPLICATED)
         for place, variable in enumerate(window.variables):
-            placement = Placement.SHARDED if variable in sharded else Placement.AVERAGED
+            placement = Placement.LOCAL if variable in own else Placement.AVERAGED
             op = Max if is_overwritten(variable) else Average
             add(f"{start}{place}", window.sums[identity(variable)], placement, op)
     for place, rate in enumerate(rate_variables(optimizers)):
@@ -143,7 +143,7 @@ def take_inventory(
             for place, variable in whole or enumerate(own_variables(part)):
                 add(f"{start}.{place}", variable, Placement.REPLICATED)
             for place, variable in enumerate(own_variables(part) if whole else ()):
-                add(f"{start}.part{place}", variable, Placement.SPLIT)
+                add(f"{start}.part{place}", variable, Placement.SHARDED)
     for place, seed in enumerate(filter(is_seed, variables)):
         add(f"seed.{place}", seed, Placement.PER_RANK)
     for place, variable in enumerate(variables):
@@ -154,7 +154,7 @@ def take_inventory(
     for number, metric in enumerate(metrics):
         for place, variable in enumerate(metric.variables):
             add(f"metric.{number}.{place}", variable, Placement.PER_RANK)
-    if sharded:  # A callback may keep a copy of the weights.
+    if own:  # A callback may keep a copy of the weights.
         callbacks = [entry._replace(placement=Placement.PER_RANK) for entry in callbacks]
     return Inventory([*entries.values(), *others, *callbacks], variables, windows)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._comm.programs import is_in_program, is_start, use_of
+from hvdtape._comm.programs import is_in_program, is_start, site_of
 from hvdtape._compat import compat
 from hvdtape._training.xla.graphs import needs
 
@@ -37,10 +37,10 @@ def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
         return [Stretch(list(ops))]
     # Tracing has put each custom call behind all those before it. Only its data counts here.
     sources = {op: [t.op for t in op.inputs] if is_in_program(op.name) else needs(op) for op in ops}
-    starts = collections.Counter(use_of(op) for op in calls if is_start(op))
-    in_waves = {op for op in calls if starts[use_of(op)] > 1}
+    starts = collections.Counter(site_of(op) for op in calls if is_start(op))
+    in_waves = {op for op in calls if starts[site_of(op)] > 1}
     # Only a reduction needs the same data on all ranks, which must all come to the same order.
-    chain = _chain(ops, sources, {op for op in in_waves if use_of(op).call.cost.reductions})
+    chain = _chain(ops, sources, {op for op in in_waves if site_of(op).call.cost.reductions})
     updates = _early_updates(ops, sources, chain, in_waves)
     numbers = updates | {op: number for number, op in enumerate(chain)}
     for op in reversed(ops):
@@ -52,13 +52,13 @@ def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
         if not is_in_program(op.name):
             groups[numbers[op]].append(op)
     places = {op: place for place, op in enumerate(ops)}
-    firsts = {use_of(op): places[op] for op in reversed(calls)}
+    firsts = {site_of(op): places[op] for op in reversed(calls)}
 
     def cotangent(number: int) -> tf.Tensor | None:
         """The newest tensor with which the backward pass goes on after the custom call before."""
         if not number or chain[number - 1] not in in_waves:
             return None
-        backward = (op for op in groups[number] if places[op] < firsts[use_of(chain[number - 1])])
+        backward = (op for op in groups[number] if places[op] < firsts[site_of(chain[number - 1])])
         found = [
             tensor
             for op in backward
@@ -92,7 +92,7 @@ def _chain(
         needed[op] = max((needed.get(source, 0) for source in sources[op]), default=0)
         if not is_in_program(op.name):
             continue
-        if announcer is not (announcer := use_of(op).call.announcer):
+        if announcer is not (announcer := site_of(op).call.announcer):
             least = len(single)  # Ranks agree only on the order within a communicator.
         if op in in_waves:
             least = needed[op] = max(least, needed[op])

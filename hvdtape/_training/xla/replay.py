@@ -10,7 +10,7 @@ from hvdtape._compat.placement import is_outside_xla
 from hvdtape._training.xla import branches
 from hvdtape._training.xla.copier import Copier
 from hvdtape._training.xla.overlap import plan_overlap
-from hvdtape._training.xla.schedule import Stage, holds_uncompiled, schedule
+from hvdtape._training.xla.schedule import Segment, holds_uncompiled, schedule
 
 _MOST_EARLY_BRANCHES = 2  # Each doubles the programs of which a step runs one.
 
@@ -45,7 +45,7 @@ def replay(
         return [copier.tensor(output) for output in graph.outputs]
 
 
-def _compile(copier: Copier, stage: Stage, after: Sequence[tf.Operation]) -> tf.Operation:
+def _compile(copier: Copier, stage: Segment, after: Sequence[tf.Operation]) -> tf.Operation:
     ops, outputs, stretches = stage.compiled, stage.results, plan_overlap(stage.compiled)
 
     def hvdtape_segment() -> list[tf.Tensor]:

@@ -16,7 +16,7 @@ _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 
 
 @dataclasses.dataclass
-class Stage:
+class Segment:
     compiled: list[tf.Operation] = dataclasses.field(default_factory=list)
     results: list[tf.Tensor] = dataclasses.field(default_factory=list)
     """Those of the compiled ops that something else reads."""
@@ -32,7 +32,7 @@ def _needs_a_cut(op_name: str) -> bool:
     return is_outside_xla(op_name) or is_in_program(op_name)  # Its header must come first.
 
 
-def schedule(graph: tf.Graph) -> list[Stage]:
+def schedule(graph: tf.Graph) -> list[Segment]:
     """Every op but the inputs and the constants, which are copied to wherever they are used."""
     inputs = {tensor.op for tensor in graph.inputs}
     ops = [op for op in in_order(graph) if op not in inputs and op.type != "Const"]
@@ -45,7 +45,7 @@ def schedule(graph: tf.Graph) -> list[Stage]:
         if stranded <= uncompiled:
             break
         uncompiled |= stranded
-    stages = [Stage() for _ in range(max(numbers.values(), default=0) + 1)]
+    stages = [Segment() for _ in range(max(numbers.values(), default=0) + 1)]
     for op, number in numbers.items():
         stage = stages[number]
         (stage.uncompiled if op in uncompiled else stage.compiled).append(op)
@@ -92,7 +92,7 @@ def _writes_a_variable(op: tf.Operation) -> bool:
 
 
 def _repeat_cheap_ops(
-    stages: list[Stage], numbers: dict[tf.Operation, int], uncompiled: set[tf.Operation]
+    stages: list[Segment], numbers: dict[tf.Operation, int], uncompiled: set[tf.Operation]
 ) -> None:
     """Has a segment read variables and work out shapes again, rather than get them from another.
 
