@@ -200,7 +200,7 @@ def quick_claims(monkeypatch):
 
 HOLDS = """
 import sys, time
-from hvdtape._keras.backups import claim, storage
+from hvdtape._recovery.backups import claim, storage
 claim.RENEWAL_SECONDS = 0.02
 held = claim.Claim(storage.Folder(sys.argv[1]))
 print("held", flush=True)

@@ -9,6 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hvdtape._comm.communicator import alone
+from hvdtape._data import iterator_state
 from hvdtape._data.file_source import FileSource
 from hvdtape._data.files import Files
 from hvdtape._data.records import Records
@@ -102,3 +103,13 @@ def test_seeds_fit_only_the_pipeline_that_they_are_from():
     kept = source_of(shuffled().repeat(2)).save_seeds()
     assert source_of(shuffled().repeat(2)).fits(kept)
     assert not source_of(shuffled().repeat(3)).fits(kept)
+
+
+def test_the_search_for_a_shuffles_count_of_seeds_ends(monkeypatch):
+    dataset = shuffled()
+    for _ in range(5):
+        list(dataset)
+    iterator_state.SeedCounter(dataset)
+    monkeypatch.setattr(iterator_state, "_MOST_SEEDS", 3)
+    with pytest.raises(RuntimeError, match="started more than 3 times"):
+        iterator_state.SeedCounter(dataset)

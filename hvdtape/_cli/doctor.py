@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, version in versions.items():
         report.fact(name, version)
     try:
-        import hvdtape._compat.compat  # noqa: F401
+        import hvdtape._compat.keras_compat  # noqa: F401
     except (ImportError, RuntimeError) as error:
         report.problem(f"{error} (pip install tensorflow keras)")
     else:

@@ -14,7 +14,7 @@ from hvdtape._comm.backends.backend import Backend
 from hvdtape._comm.calls import Call
 from hvdtape._comm.engines.strategy import once_per_process
 from hvdtape._comm.wire import Wire
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import Average, Sum
 from hvdtape._compat.placement import on_host
 from hvdtape._compat.traces import Traces
@@ -123,7 +123,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def _scope(self, call: Call) -> Iterator[None]:
-        with compat.stop_recording(), tf.name_scope(f"hvdtape_{call.slug}"):
+        with tf_compat.stop_recording(), tf.name_scope(f"hvdtape_{call.slug}"):
             yield
 
     def _count(self, wire: Wire, is_reduction: bool) -> None:

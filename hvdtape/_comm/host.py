@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.errors import is_horovod_style, use_horovod_style
 from hvdtape._compat.placement import HOST, outside_xla
 from hvdtape._compat.traces import Traced, call_as_op, trace
@@ -20,7 +20,7 @@ class HostVariable:
 
     @functools.cached_property
     def in_graph(self) -> tf.Variable:
-        return compat.plain_variable(self._value, HOST)
+        return tf_compat.plain_variable(self._value, HOST)
 
     @property
     def is_in_graph(self) -> bool:
@@ -68,7 +68,7 @@ def as_one_op(add_ops: Callable[[], object]) -> Traced:
             use_horovod_style()
         add_ops()
 
-    return trace(hvdtape_bookkeeping, [], attributes=compat.NOT_INLINED)
+    return trace(hvdtape_bookkeeping, [], attributes=tf_compat.NOT_INLINED)
 
 
 def call_from(device: str, function: Traced) -> tf.Operation:

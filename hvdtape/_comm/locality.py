@@ -4,15 +4,15 @@ import collections
 import dataclasses
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import tensorflow as tf
 
+from hvdtape._comm.consensus import Exchange
 from hvdtape._comm.engines.launcher import is_elastic, is_on_one_host
 from hvdtape._comm.engines.protocol import ProcessEngine
 from hvdtape._compat.log import logger
-from hvdtape._compat.types import Json
 from hvdtape._native.group import Address, Group
 
 SETTING = "HVDTAPE_SHARED_MEMORY"
@@ -32,9 +32,6 @@ class Locality:
     @property
     def is_one_host(self) -> bool:
         return len(self.hosts) == 1
-
-
-Exchange = Callable[[str, Json], list[Json]]
 
 
 def obstacle_in_environment() -> str:

@@ -28,7 +28,7 @@ from hvdtape._comm.notes import Notes
 from hvdtape._comm.sequencer import CLOSED, CallSequencer
 from hvdtape._comm.transport import Checks
 from hvdtape._comm.wire import Wire
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.layers import require_synchronized
 from hvdtape._compat.placement import HOST, refuse_v1_graph, will_be_split
 from hvdtape._compat.traces import Traced, Traces, trace
@@ -120,7 +120,7 @@ class ProcessCommunicator(Communicator):
 
         def add_to_graph(first: Tensors) -> Tensors:
             self.connect()
-            with compat.stop_recording(), tf.control_dependencies([self._order.enter()]):
+            with tf_compat.stop_recording(), tf.control_dependencies([self._order.enter()]):
                 dtypes = [spec.dtype for spec in results]
                 found = self.background.run(lambda *known: function(list(known)), first, dtypes)
             for tensor, spec in zip(found, results, strict=True):
@@ -154,7 +154,7 @@ class ProcessCommunicator(Communicator):
         if self.rank == 0:
             self.finite_check.watch(variables)
         self.connect()
-        with compat.stop_recording():
+        with tf_compat.stop_recording():
             self.as_member(functools.partial(self.drift_check.count_step, variables, horovod_style))
 
     def count_reduced_by_hand(self, values: int) -> None:
@@ -162,7 +162,7 @@ class ProcessCommunicator(Communicator):
 
     def watch_if_reduced_by_hand(self, variables: Sequence[Variable], horovod_style: bool) -> None:
         count = self.drift_check.count_step_if_reduced_by_hand
-        with compat.stop_recording():
+        with tf_compat.stop_recording():
             self.as_member(functools.partial(count, variables, horovod_style))
 
     def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor:
@@ -248,7 +248,7 @@ class ProcessCommunicator(Communicator):
             return
         self._is_connected = True
         try:
-            with tf.init_scope(), compat.stop_recording():
+            with tf.init_scope(), tf_compat.stop_recording():
                 choice.choose(
                     self.engine, self.ledger, self.exchange_json, self._silence_limit, self._adopt
                 )
@@ -315,7 +315,7 @@ class ProcessCommunicator(Communicator):
                 self._named_calls = TensorOrder()  # The ranks go on from a common start.
                 raise
             if graph:
-                *results, bytes_sent = compat.call_flat(graph, inputs)
+                *results, bytes_sent = tf_compat.call_flat(graph, inputs)
             else:  # Each new key costs Horovod a graph, so a call that may not recur shares keys.
                 *results, bytes_sent = send(call.key if own_keys else call.slug, *inputs)
         log_call(call)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hvdtape._comm.engines.strategy import replica_number
 from hvdtape._comm.host import HostVariable
 from hvdtape._comm.weights import Weight
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import ReduceOp
 from hvdtape._compat.placement import current_device, on_host, outside_xla_if_split, refuse_v1_graph
 
@@ -93,7 +93,7 @@ class SampleWeights:
         refuse_v1_graph()
         device = device or current_device()
         if (key := (op, replica, device)) not in self._variables:
-            self._variables[key] = compat.plain_variable(self._factor(op, replica), device)
+            self._variables[key] = tf_compat.plain_variable(self._factor(op, replica), device)
         with outside_xla_if_split():  # XLA could not read it if the step ran on another device.
             return Weight(self._variables[key].read_value(), self._is_uneven)
 

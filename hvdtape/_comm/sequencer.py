@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.host import HostVariable
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import on_host
 
 CLOSED = (
@@ -48,7 +48,7 @@ class CallSequencer:
     def forget_traces(self) -> None:
         """Has every `tf.function` that holds a call traced again at its next use."""
         if self._closed.is_in_graph:
-            compat.forget_traces_that_use(self._closed.in_graph)
+            tf_compat.forget_traces_that_use(self._closed.in_graph)
 
     def close(self) -> None:
         self._closed.write(np.array(1, np.int32))

@@ -1,8 +1,12 @@
-"""Recognises Keras 2, which is the package `tf_keras`."""
+"""Recognises Keras 2, which is the package `tf_keras`, and uses its private names."""
 
-import importlib
 import os
-from types import ModuleType
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from hvdtape._compat.private import attribute_name, get
 
 
 def owns(value: object) -> bool:
@@ -14,10 +18,6 @@ def is_tf_keras() -> bool:
     return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
 
 
-def support() -> ModuleType:
-    return importlib.import_module("hvdtape._horovod.keras2")
-
-
 def refuse(value: object, feature: str) -> None:
     if owns(value):
         raise TypeError(
@@ -25,3 +25,46 @@ def refuse(value: object, feature: str) -> None:
             "Use hvd.DistributedOptimizer and Horovod's callbacks, or make the model with "
             "`import keras`, as docs/porting.md describes."
         )
+
+
+class AlsoForKeras2:
+    """What its `fit` asks of a callback, beyond the methods that one of Keras 3 has."""
+
+    _supports_tf_logs = True
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
+
+
+def adopt_state(adapter: keras.Optimizer, variables: Sequence[tf.Variable], rate: object) -> None:
+    """Has an optimizer of Keras 3 count as built for these, and as having this learning rate."""
+    vars(adapter)[attribute_name("Optimizer._trainable_variables")] = list(variables)
+    vars(adapter)[attribute_name("Optimizer._learning_rate")] = rate
+
+
+def adopt_counter(adapter: keras.Optimizer, counter: tf.Variable) -> None:
+    vars(adapter)[attribute_name("Optimizer._iterations")] = counter
+
+
+def legacy_slots(optimizer: object) -> dict[str, dict[str, tf.Variable]]:
+    """Those of an optimizer from `optimizers.legacy`, by their variable's key and their name."""
+    return get(optimizer, "LegacyOptimizer2._slots")
+
+
+def slots_in_keras_2(optimizer: object, variable: tf.Variable) -> list[tf.Variable]:
+    key = get(variable, "Variable._unique_id")
+    if hasattr(optimizer, "get_slot"):
+        return list(legacy_slots(optimizer).get(key, {}).values())
+    places = get(optimizer, "Optimizer2._index_dict")
+    lists = [
+        held
+        for name, held in vars(optimizer).items()
+        if isinstance(held, list) and len(held) == len(places) and key in places
+        if name != attribute_name("Optimizer._variables") and not name.startswith("_self_")
+    ]
+    return [held[places[key]] for held in lists if isinstance(held[places[key]], tf.Variable)]

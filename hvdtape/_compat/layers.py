@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import VariableSet
 
@@ -14,17 +14,17 @@ _KNOWN = "hvdtape_has_known_layers"
 
 
 def is_synchronized(layer: keras.Layer) -> bool:
-    return isinstance(compat.get(layer, MOMENTS), functools.partial)
+    return isinstance(private.get(layer, MOMENTS), functools.partial)
 
 
 def owners_of(variables: Sequence[Variable], frozen_too: bool = True) -> list[keras.Layer]:
     """With the layers inside them. A variable has no link to its layer, so this is slow."""
     wanted = VariableSet(variables)
     found: dict[int, keras.Layer] = {}
-    for layer in compat.instances_of(keras.Layer, frozen_too):
-        is_whole = compat.is_constructed(layer) and id(layer) not in found
+    for layer in tf_compat.instances_of(keras.Layer, frozen_too):
+        is_whole = keras_compat.is_constructed(layer) and id(layer) not in found
         if is_whole and any(weight in wanted for weight in layer.weights):
-            found |= {id(inner): inner for inner in compat.layers_of(layer)}
+            found |= {id(inner): inner for inner in keras_compat.layers_of(layer)}
     return list(found.values())
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 
 HOST, GPU = "/device:CPU:0", "/device:GPU:0"
 _UNCOMPILED, _CUT, _SPLITTABLE = "hvdtape_uncompiled", "hvdtape_cut", "hvdtape_splittable"
@@ -20,7 +20,7 @@ _prologues: weakref.WeakValueDictionary[int, Prologue] = weakref.WeakValueDictio
 
 @contextlib.contextmanager
 def outside_xla() -> Iterator[None]:
-    if compat.tracing_for_xla() and not will_be_split():
+    if tf_compat.tracing_for_xla() and not will_be_split():
         raise RuntimeError(
             "XLA cannot compile a collective, and this one is inside "
             "tf.function(jit_compile=True). Use hvd.function(jit_compile=True), which compiles "

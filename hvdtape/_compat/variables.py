@@ -6,7 +6,7 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.types import Variable
 
 _LISTENERS = "hvdtape_listeners"
@@ -17,12 +17,12 @@ class Listener(Protocol):
 
 
 def is_variable(value: object) -> bool:
-    return isinstance(value, (compat.keras_variable_class(), tf.Variable))
+    return isinstance(value, (keras_compat.keras_variable_class(), tf.Variable))
 
 
 def unwrap(variable: Variable) -> tf.Variable:
     """The TensorFlow variable in a Keras one. Anything else is returned as it is."""
-    is_keras = isinstance(variable, compat.keras_variable_class())
+    is_keras = isinstance(variable, keras_compat.keras_variable_class())
     return variable.value if is_keras else variable
 
 
@@ -61,7 +61,7 @@ def local_copies(variable: Variable) -> tuple[tf.Variable, ...]:
 
 
 def creation_number(variable: Variable) -> int:
-    return compat.creation_number(local_copies(variable)[0])
+    return tf_compat.creation_number(local_copies(variable)[0])
 
 
 def is_seed(variable: Variable) -> bool:
@@ -90,7 +90,7 @@ def listen_to(variable: Variable, listener: Listener) -> None:
             _report_assignment(variable)
             return stock(value)
 
-        stock = compat.replace(variable, "Variable.assign", assign)
+        stock = private.replace(variable, "Variable.assign", assign)
     vars(variable)[_LISTENERS].add(listener)
 
 

@@ -5,24 +5,30 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._comm.communicator import Communicator, alone
+from hvdtape._compat import keras_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Json, Nest
 from hvdtape._data import lineage, strided
 from hvdtape._data.digests import digests_of
-from hvdtape._data.source import Batches, Distribute, Place, Ranks, Source
+from hvdtape._data.source import Batches, Distribute, Place, Source
 
 
 class ArraySource(Source):
     is_numbered = seeks = True
 
     def __init__(
-        self, arrays: Nest, batch_size: int, shuffle: bool, ranks: Ranks, distribute: Distribute
+        self,
+        arrays: Nest,
+        batch_size: int,
+        shuffle: bool,
+        ranks: Communicator,
+        distribute: Distribute,
     ) -> None:
         self._ranks, self._distribute = ranks, distribute
         self._rows = next(int(a.shape[0]) for a in tf.nest.flatten(arrays) if a is not None)
         with tf.device(HOST):
-            self._gather = compat.row_gatherer(arrays)
+            self._gather = keras_compat.row_gatherer(arrays)
         self.layout = {"kind": "arrays", "rows": self._rows, "repeats": 1, "shuffle": shuffle}
         self.layout |= {"batch_size": int(batch_size), "last": self._mark(self._rows - 1)}
 
@@ -30,7 +36,8 @@ class ArraySource(Source):
         return self.seek(place, 0)
 
     def seek(self, place: Place, done: int) -> Batches:
-        order, (rank, size, _) = functools.partial(_order, place.number), self._ranks
+        order = functools.partial(_order, place.number)
+        rank, size = self._ranks.rank, self._ranks.size
         rows, batch_size = order(self.layout, rank, 0), self.layout["batch_size"]
         if place.rest:
             rows = rows[strided.times_seen(place.rest, order, rank, size, len(rows))[rows] == 0]
@@ -49,7 +56,8 @@ class ArraySource(Source):
         return iter(self._distribute(dataset))
 
     def rest(self, place: Place) -> Place | None:
-        before, (rank, size, exchange) = place.layouts or (), self._ranks
+        before = place.layouts or ()
+        rank, size, exchange = self._ranks.rank, self._ranks.size, self._ranks.exchange_json
         if not strided.is_same_whole(before, exchange("the rows", self.layout)):
             return None
         # Equally many rows could also have been divided in another way than `shard` does.
@@ -74,7 +82,7 @@ class WholeArraySource(ArraySource):
     def __init__(
         self, arrays: Nest, batch_size: int, shuffle: bool, distribute: Distribute
     ) -> None:
-        super().__init__(arrays, batch_size, shuffle, Ranks(0, 1, lambda _, own: [own]), distribute)
+        super().__init__(arrays, batch_size, shuffle, alone(), distribute)
 
     def rest(self, place: Place) -> Place | None:
         return None

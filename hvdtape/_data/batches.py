@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.types import Nest
 
 
@@ -70,7 +70,7 @@ def zeros_like(structure: Nest) -> Nest:
     """A batch of zeros, from an iterator's `element_spec` or from an empty batch."""
 
     def zeros(part: Nest) -> Nest:
-        part = compat.spec_of_one_replica(part)
+        part = tf_compat.spec_of_one_replica(part)
         if not hasattr(part, "shape"):
             return None
         if isinstance(part, tf.RaggedTensorSpec | tf.SparseTensorSpec):

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from hvdtape._comm.calls import digest_of
 from hvdtape._comm.communicator import Communicator
+from hvdtape._comm.consensus import require_same
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._compat.types import Nest
 from hvdtape._data import lineage
@@ -45,11 +46,13 @@ def require_one_order(workers: Communicator, *data: Nest) -> None:
     """Collective. Each worker of a strategy reads all the data, and keeps a part of each batch."""
     datasets = (found for found in data if isinstance(found, tf.data.Dataset))
     own = [seeds for found in datasets for seeds in lineage.seeds_that_workers_share(found)]
-    if any(found != own for found in workers.exchange_json("the shuffles", own)) or [0, 0] in own:
-        raise ValueError(
-            "The strategy's workers would each shuffle the data in another way, and so repeat some "
-            f"rows and miss others. Give each shuffle a seed, the same on all workers. {_OFF}"
-        )
+    problem = (
+        "The strategy's workers would each shuffle the data in another way, and so repeat some "
+        f"rows and miss others. Give each shuffle a seed, the same on all workers. {_OFF}"
+    )
+    require_same(workers.exchange_json, "the shuffles", own, problem)
+    if [0, 0] in own:  # A shuffle with no seed.
+        raise ValueError(problem)
 
 
 class SameData:

@@ -2,18 +2,19 @@
 
 import tensorflow as tf
 
+from hvdtape._comm.communicator import Communicator
 from hvdtape._compat.types import Nest
 from hvdtape._data.file_source import FileSource
 from hvdtape._data.parts import is_grain, is_part_of_batches
 from hvdtape._data.records import Records
-from hvdtape._data.source import DatasetSource, Distribute, Ranks, Source
+from hvdtape._data.source import DatasetSource, Distribute, Source
 
 
 def source_of(
-    data: Nest, batches: Nest, ranks: Ranks, distribute: Distribute, is_saved: bool
+    data: Nest, batches: Nest, ranks: Communicator, distribute: Distribute, is_saved: bool
 ) -> Source:
     """`batches` is the data as its loop would read it. It `is_saved` if there are backups."""
-    if isinstance(data, Records) and (data.files.rank, data.files.size) == ranks[:2]:
+    if isinstance(data, Records) and (data.files.rank, data.files.size) == (ranks.rank, ranks.size):
         return FileSource(data, distribute)
     if isinstance(data, tf.data.Dataset):
         return DatasetSource(batches, data, ranks.size, is_saved)

@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._comm.communicator import Communicator
+from hvdtape._compat import tf_compat
 from hvdtape._compat.types import Nest
 from hvdtape._data.batches import has_fixed_rows, without_rows
 from hvdtape._data.digests import digests_of
 from hvdtape._data.iterator_state import to_bytes
-from hvdtape._data.source import Batches, Place, Ranks, Source, skip
+from hvdtape._data.source import Batches, Place, Source, skip
 from hvdtape._training.state.packing import copy_of
 
 _MOST_STATE = 256 << 20
@@ -58,7 +59,7 @@ class Feed:
         self,
         source: Source,
         element_spec: Nest,
-        ranks: Ranks,
+        ranks: Communicator,
         number: int,
         count_samples: Callable[[Nest], int],
     ) -> None:
@@ -70,7 +71,7 @@ class Feed:
         self._count_samples = count_samples
         abilities = [source.keeps_order_of_whole, source.seeks, source.layout is not None]
         own = [number, source.layout, *abilities]
-        numbers, layouts, *able = zip(*ranks.exchange("the data", own), strict=True)
+        numbers, layouts, *able = zip(*ranks.exchange_json("the data", own), strict=True)
         self._layouts = list(layouts)
         self._keeps_order, self._seeks, self._has_rest = map(all, able)
         self._tries_to_save, self._repeated = True, 0
@@ -139,7 +140,8 @@ class Feed:
         With it comes a number if the ranks now count their batches in another way: those that
         they pass over, which is a `multiple`. `repeat_samples` is told if some must come again.
         """
-        source, (rank, size, exchange) = self.source, self._ranks
+        source = self.source
+        rank, size, exchange = self._ranks.rank, self._ranks.size, self._ranks.exchange_json
         if not any(place.batches) and place.rest is None:
             self._begin(Place(place.number))
             kept = state and state.get("seeds")
@@ -210,7 +212,7 @@ class Feed:
         can_cut = left < sum(sizes) and not has_fixed_rows(self.element_spec)
         can_cut &= not any(map(_is_distributed, tf.nest.flatten(self.element_spec)))
         is_even, can_cut = map(
-            all, zip(*self._ranks.exchange("the place", [is_even, can_cut]), strict=True)
+            all, zip(*self._ranks.exchange_json("the place", [is_even, can_cut]), strict=True)
         )
         # Ranks that make no step must not hand on the place as they rounded it.
         counts, rows_done = [count] * len(sizes), left * can_cut
@@ -223,7 +225,7 @@ class Feed:
         return f"It goes on, and repeats {left} samples." if self._repeated else None
 
     def _own_rows_done(self, sizes: Sequence[int]) -> int:
-        rank, size, _ = self._ranks
+        rank, size = self._ranks.rank, self._ranks.size
         if self.source.is_sharded_by_batch:
             return max(self._rows_done - sum(sizes[:rank]), 0)
         return len(range(rank, self._rows_done, size))
@@ -262,12 +264,12 @@ class Feed:
 
     def _compare_first(self, batch: Nest) -> None:
         size = 0 if batch is None else self._count_samples(batch)
-        firsts = self._ranks.exchange("the first batch", [size, digests_of(batch)])
+        firsts = self._ranks.exchange_json("the first batch", [size, digests_of(batch)])
         self._start = dataclasses.replace(self._start, first_batches=tuple(firsts))
 
 
 def _is_distributed(spec: object) -> bool:
-    return compat.spec_of_one_replica(spec) is not spec
+    return tf_compat.spec_of_one_replica(spec) is not spec
 
 
 def _may_be_same(digests: Sequence[int | None], others: Sequence[int | None]) -> bool:

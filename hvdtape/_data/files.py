@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from hvdtape._comm.calls import digest_of
 from hvdtape._comm.communicator import Communicator
-from hvdtape._compat import compat
+from hvdtape._comm.consensus import run_on_all
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Json
 from hvdtape._data.deal import END, Run, hand
@@ -145,19 +146,9 @@ class Files:
 
     def together(self, work: Callable[[], Json]) -> list[Json]:
         """Collective. Returns each rank's result, or raises on all ranks."""
-        try:
-            own = [None, work()]
-        except FileNotFoundError as error:
-            own = ["missing", str(error)]
-        except tf.errors.DataLossError as error:
-            own = ["damaged", error.message]
-        notes = self.exchange(own)
-        for rank, (kind, message) in enumerate(notes):
-            if kind == "missing":
-                raise FileNotFoundError(f"On rank {rank}, {message}")
-            if kind == "damaged":
-                raise tf.errors.DataLossError(None, None, f"On rank {rank}, {message}")
-        return [result for _, result in notes]
+        errors = FileNotFoundError, tf.errors.DataLossError
+        exchange = self._ranks.exchange_json
+        return run_on_all(exchange, "shard_files", work, *errors, prefix="On rank {}, ")
 
     def _read_part(self, part: tf.Tensor) -> tf.data.Dataset:
         """`part` holds a file's number, and then the start and stop of each run."""
@@ -241,7 +232,7 @@ def as_function(
 ) -> tf.types.experimental.ConcreteFunction:
     """Traced now and never again, because what a user's lambda refers to may change."""
 
-    @compat.leave_unconverted
+    @tf_compat.leave_unconverted
     def call(argument: object) -> tf.data.Dataset:
         return make(argument)
 

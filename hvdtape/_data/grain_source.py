@@ -11,13 +11,14 @@ import grain
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.monitors.shard_log import DataDigest, ShardLog
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Json, Nest
 from hvdtape._data import strided
 from hvdtape._data.sightings import digest_of_items, first_rows
-from hvdtape._data.source import Batches, Place, Ranks, Source
+from hvdtape._data.source import Batches, Place, Source
 
 Dataset: TypeAlias = grain.MapDataset | grain.IterDataset
 _KEEP_ORDER = (
@@ -78,7 +79,7 @@ def is_sharded_by_batch(dataset: Dataset) -> bool:
 class GrainSource(Source):
     is_numbered = True
 
-    def __init__(self, dataset: Dataset, element_spec: Nest, ranks: Ranks) -> None:
+    def __init__(self, dataset: Dataset, element_spec: Nest, ranks: Communicator) -> None:
         self._dataset, self._spec, self._ranks = dataset, element_spec, ranks
         self._chain = chain = _chain(dataset)
         kinds = list(map(_kind, chain))
@@ -107,7 +108,7 @@ class GrainSource(Source):
         return batches
 
     def rest(self, place: Place) -> Place | None:
-        before, now = place.layouts or (), self._ranks.exchange("the rows", self.layout)
+        before, now = place.layouts or (), self._ranks.exchange_json("the rows", self.layout)
         if not (all(now) and all(before)):
             return None
         if {layout["kind"] for layout in (*before, *now)} == {"endless grain"}:
@@ -122,26 +123,33 @@ class GrainSource(Source):
         order = [kind for kind in map(_kind, later) if kind not in _KEEP_ORDER]
         if order != [kind for kind in ("Batch", "Repeat", "Shuffle") if kind in moving]:
             return None
-        stride = [compat.get(shard, f"GrainDataset.{name}") for name in ("_start", "_step")]
+        names = ("_start", "_step") if _kind(shard) == "Slice" else ()
+        stride = [private.get(shard, f"GrainDataset.{name}") for name in names]
         by_index = [isinstance(node, grain.MapDataset) for node in self._chain]
         after_batch = self._chain.index(moving["Batch"]) + 1 if "Batch" in moving else 0
-        self._stream = by_index.index(True, after_batch) if stride == [*self._ranks[:2]] else -1
+        self._stream = (
+            by_index.index(True, after_batch)
+            if stride == [self._ranks.rank, self._ranks.size]
+            else -1
+        )
         if self._stream < 0 or any(node in later[: self._stream] for node in _lower(moving)):
             return None
         if "Filter" in map(_kind, self._chain) or "FlatMap" in map(_kind, self._chain):
             return None
-        batch_size = compat.get(moving.get("Batch"), "GrainDataset._batch_size") or 1
+        batch_size = private.get(moving["Batch"], "GrainDataset._batch_size") if after_batch else 1
         if len(shard.parents[0]) == sys.maxsize:
             is_plain = set(moving) <= {"Batch"}
             return {"kind": "endless grain", "batch_size": batch_size} if is_plain else None
-        reshuffles = compat.get(moving.get("Repeat"), "GrainDataset._reseed_each_epoch")
+        entry = "GrainDataset._reseed_each_epoch"
+        reshuffles = "Repeat" in moving and private.get(moving["Repeat"], entry)
         layout = {"kind": "grain", "rows": len(shard), "batch_size": batch_size}
         repeats = len(self._chain[self._stream]) // max(len(shard), 1)
         return layout | {"repeats": repeats, "seeds": _seeds(later), "reshuffles": bool(reshuffles)}
 
     def _with_only(self, rest: Json) -> Dataset:
         """A copy of the chain, whose stream leaves out what is done."""
-        stream, (rank, size, _), layout = self._chain[self._stream], self._ranks, self.layout
+        stream, layout = self._chain[self._stream], self.layout
+        rank, size = self._ranks.rank, self._ranks.size
         if layout["kind"] == "endless grain":
             dataset = stream[len(range(rank, rest["start"], size)) :]
         else:
@@ -151,7 +159,7 @@ class GrainSource(Source):
             due = [np.flatnonzero(times[_order(layout, rank, t)] <= t) + t * rows for t in turns]
             dataset = _Remainder(stream, np.concatenate([[], *due]), int(turns.stop) * rows)
         for node in reversed(self._chain[: self._stream]):
-            dataset = compat.with_grain_parent(copy.copy(node), dataset)
+            dataset = _with_parent(copy.copy(node), dataset)
         return dataset
 
 
@@ -190,6 +198,14 @@ class _Tensors:
         return tf.nest.pack_sequence_as(self._spec, tensors)
 
 
+def _with_parent(dataset: Dataset, parent: Dataset) -> Dataset:
+    """Gives a copy of a dataset another input. Some kinds cache their length."""
+    private.replace(dataset, "GrainDataset._parents", (parent,))
+    if private.has(dataset, "GrainDataset._update_length"):
+        private.get(dataset, "GrainDataset._update_length")()
+    return dataset
+
+
 def _chain(dataset: Dataset) -> list[Dataset]:
     """It and its inputs, the last made first, up to a source or a mixture."""
     return [dataset, *(_chain(dataset.parents[0]) if len(dataset.parents) == 1 else ())]
@@ -204,7 +220,7 @@ def _lower(moving: dict[str, Dataset]) -> list[Dataset]:
 
 
 def _seeds(chain: Sequence[Dataset]) -> list[int]:
-    return [compat.get(node, "GrainDataset._seed") for node in chain if _kind(node) == "Shuffle"]
+    return [private.get(node, "GrainDataset._seed") for node in chain if _kind(node) == "Shuffle"]
 
 
 def _order(layout: Json, rank: int, turn: int) -> np.ndarray:

@@ -3,8 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import private, tf_compat
 from hvdtape._compat.placement import HOST
+
+_MOST_SEEDS = 100_000
 
 
 def save_iterator(batches: object) -> np.ndarray | None:
@@ -43,13 +45,22 @@ class SeedCounter:
         with tf.device(HOST):
             empty = tf.data.Dataset.range(0).shuffle(1, seed=1)
         self._empty, self._empty_probe = _plain_iterator(empty), _plain_iterator(empty)
-        # Making the probe has drawn a seed. Count up from none, to find the count before that.
-        none = np.frombuffer(compat.with_no_draws(_save(self._empty).tobytes()), np.uint8)
+        # Making the probe has drawn a seed, which must be undone. A count can only be raised, so
+        # this counts up from zero until it meets the present one, and keeps the one before.
+        zero = np.frombuffer(tf_compat.with_no_draws(_save(self._empty).tobytes()), np.uint8)
         now = self.read()
-        before = found = self._shrink(none)
-        while not np.array_equal(found, now):
+        before = found = self._shrink(zero)
+        for _ in range(_MOST_SEEDS):
+            if np.array_equal(found, now):
+                break
             _plain_iterator(empty)
             before, found = found, _save(self._empty_probe)
+        else:
+            raise RuntimeError(
+                f"A shuffle of this dataset has been started more than {_MOST_SEEDS:,} times, or "
+                f"TensorFlow {tf.__version__} counts that in a way that hvdtape does not know, so "
+                "no backup could keep its order. Make the dataset anew, or upgrade hvdtape."
+            )
         self.set(before)
 
     def read(self) -> np.ndarray:
@@ -76,7 +87,7 @@ def _plain_iterator(dataset: tf.data.Dataset) -> tf.data.Iterator:
 def _save(iterator: tf.data.Iterator) -> np.ndarray:
     ignore = tf.data.experimental.ExternalStatePolicy.IGNORE  # Such as a random augmentation's.
     state = tf.raw_ops.SerializeIterator(
-        resource_handle=compat.get(iterator, "Iterator._iterator_resource"),
+        resource_handle=private.get(iterator, "Iterator._iterator_resource"),
         external_state_policy=ignore.value,
     )
     return to_bytes(state)
@@ -84,6 +95,6 @@ def _save(iterator: tf.data.Iterator) -> np.ndarray:
 
 def _load(iterator: tf.data.Iterator, state: np.ndarray) -> None:
     tf.raw_ops.DeserializeIterator(
-        resource_handle=compat.get(iterator, "Iterator._iterator_resource"),
+        resource_handle=private.get(iterator, "Iterator._iterator_resource"),
         serialized=tf.io.parse_tensor(state.tobytes(), tf.variant),
     )

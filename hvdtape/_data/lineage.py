@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Json
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -82,8 +82,8 @@ def has_useful_state(dataset: Dataset) -> bool:
     """A mixture, once loaded, never ends if a part had. A cache's state is all that it holds, which
     is worth keeping only if no seed could bring the order back."""
     parts = (part for found in nodes(dataset, "DirectedInterleave") for part in inputs(found))
-    buffers = (int(compat.get(node, "Dataset._buffer_size")) for node in nodes(dataset, "Shuffle"))
-    caches = [compat.get(cache, "Dataset._filename").numpy() for cache in nodes(dataset, "Cache")]
+    buffers = (int(private.get(node, "Dataset._buffer_size")) for node in nodes(dataset, "Shuffle"))
+    caches = [private.get(cache, "Dataset._filename").numpy() for cache in nodes(dataset, "Cache")]
     is_seeded = all(map(any, map(seeds, nodes(dataset, "Shuffle"))))
     is_small = not (any(caches) or (caches and is_seeded)) and sum(buffers) <= MOST_BUFFERED
     return is_small and all(map(is_endless, parts))
@@ -107,7 +107,7 @@ def cache_files(dataset: Dataset) -> list[str]:
     """Those that hold a rank's own part, since no shard follows them."""
     shared = {id(cache) for shard in nodes(dataset, "Shard") for cache in nodes(shard, "Cache")}
     own = (cache for cache in nodes(dataset, "Cache") if id(cache) not in shared)
-    names = (compat.get(cache, "Dataset._filename").numpy() for cache in own)
+    names = (private.get(cache, "Dataset._filename").numpy() for cache in own)
     return [str(Path(os.fsdecode(name)).resolve()) for name in names if name]
 
 
@@ -116,7 +116,7 @@ def tensors_in_memory(dataset: Dataset) -> list[tf.Tensor] | None:
     if not all(_kind(node) in (*_KEEP_ROWS, "TensorSlice") for node in nodes(dataset)):
         return None
     return [
-        t for node in nodes(dataset, "TensorSlice") for t in compat.get(node, "Dataset._tensors")
+        t for node in nodes(dataset, "TensorSlice") for t in private.get(node, "Dataset._tensors")
     ]
 
 
@@ -131,11 +131,11 @@ def tensors_in_order(dataset: Dataset) -> list[tf.Tensor] | None:
 
 def stage_that_reorders(dataset: Dataset) -> str | None:
     """The first after the shard that may not give each element once, and in its order."""
-    if (kind := _kind(dataset)) == "ParallelMap" and compat.get(
+    if (kind := _kind(dataset)) == "ParallelMap" and private.get(
         dataset, "Dataset._deterministic"
     ) == "false":
         return "map with deterministic=False"
-    if kind in _BATCHES and compat.get(dataset, "Dataset._drop_remainder"):
+    if kind in _BATCHES and private.get(dataset, "Dataset._drop_remainder"):
         return "batch with drop_remainder"
     if kind in _KEEP_ORDER:
         return next(filter(None, map(stage_that_reorders, inputs(dataset))), None)
@@ -145,14 +145,14 @@ def stage_that_reorders(dataset: Dataset) -> str | None:
 
 def form(dataset: Dataset) -> Json:
     """An iterator's state fits another pipeline only if this is the same."""
-    sizes = [compat.get(node, "Dataset._batch_size") for node in nodes(dataset, "Batch")]
+    sizes = [private.get(node, "Dataset._batch_size") for node in nodes(dataset, "Batch")]
     kinds = [type(node).__name__ for node in nodes(dataset)]
     facts = [tf.__version__, str(dataset.element_spec), int(dataset.cardinality())]
     return [*facts, kinds, [size and int(size) for size in sizes], list(_sources(dataset))]
 
 
 def inputs(dataset: Dataset) -> list[Dataset]:
-    return list(compat.get(dataset, "Dataset._inputs")())
+    return list(private.get(dataset, "Dataset._inputs")())
 
 
 def _distinct(datasets: Iterable[Dataset]) -> list[Dataset]:
@@ -165,18 +165,18 @@ def _passes_on(dataset: Dataset) -> bool:
 
 
 def _reshuffles(shuffle: Dataset) -> bool:
-    return compat.get(shuffle, "Dataset._reshuffle_each_iteration") is not False
+    return private.get(shuffle, "Dataset._reshuffle_each_iteration") is not False
 
 
 def seeds(shuffle: Dataset) -> list[int]:
     """The global one, and its own. Both are 0 if it has none."""
-    return [int(compat.get(shuffle, f"Dataset.{name}")) for name in ("_seed", "_seed2")]
+    return [int(private.get(shuffle, f"Dataset.{name}")) for name in ("_seed", "_seed2")]
 
 
 def _sources(dataset: Dataset) -> Iterator[int]:
     """A digest of each tensor in memory. Of numbers, the first rows stand for all."""
     for node in nodes(dataset, "TensorSlice"):
-        for tensor in compat.get(node, "Dataset._tensors"):
+        for tensor in private.get(node, "Dataset._tensors"):
             if tensor.dtype == tf.string:
                 yield zlib.crc32(tf.strings.to_hash_bucket_fast(tensor, 2**62).numpy().tobytes())
             elif tensor.dtype != tf.variant:
@@ -189,7 +189,7 @@ def _kind(dataset: Dataset) -> str:
 
 def _calls(dataset: Dataset, ops: str) -> bool:
     """Whether a function of one of its stages has an op that matches."""
-    wrapped = (f for node in nodes(dataset) for f in compat.get(node, "Dataset._functions")())
+    wrapped = (f for node in nodes(dataset) for f in private.get(node, "Dataset._functions")())
     return any(has_op(found.function, ops) for found in wrapped)
 
 

@@ -15,7 +15,7 @@ from hvdtape._comm.job import current
 from hvdtape._comm.job.step_times import times
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.sample_weights import Factors
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, tf_compat
 from hvdtape._compat.layers import is_synchronized
 from hvdtape._compat.numbers import switch
 from hvdtape._compat.ops import Adasum, Average, Sum
@@ -192,7 +192,9 @@ def _weighted(ranks: ProcessCommunicator, counts: np.ndarray) -> Iterator[None]:
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """The mean of an empty batch is NaN, which metrics and moving statistics would keep."""
-    owners = compat.instances_of((keras.Metric, keras.layers.BatchNormalization), frozen_too=False)
+    owners = tf_compat.instances_of(
+        (keras.Metric, keras.layers.BatchNormalization), frozen_too=False
+    )
     kept = [
         [(variable, unwrap(variable).read_value()) for variable in _own_state(owner)]
         for owner in owners
@@ -210,7 +212,7 @@ def _own_state(owner: keras.Metric | keras.Layer) -> list[keras.Variable]:
     else:
         found = (
             []
-            if not compat.is_constructed(owner) or is_synchronized(owner)
+            if not keras_compat.is_constructed(owner) or is_synchronized(owner)
             else owner.non_trainable_weights
         )
     return [v for v in found if not isinstance(unwrap(v), tf.distribute.DistributedValues)]

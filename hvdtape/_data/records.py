@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Keyword, Nest
 from hvdtape._data.deal import Run
@@ -152,7 +152,7 @@ for _name in (*_MAPS, *_BATCHES, *_OTHERS):
     setattr(Records, _name, _remembering(_name))
 
 
-class _Iterator(compat.owned_iterator_class()):  # type: ignore[misc]
+class _Iterator(tf_compat.owned_iterator_class()):  # type: ignore[misc]
     def __init__(self, records: Records) -> None:
         super().__init__(records)
         self._files = records.files

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,12 +15,6 @@ from hvdtape._data.iterator_state import SeedCounter, load_iterator, save_iterat
 Batches = Iterator[Nest]
 Distribute = Callable[[tf.data.Dataset], Iterable[Nest]]
 """Spreads a dataset over a strategy's replicas."""
-
-
-class Ranks(NamedTuple):
-    rank: int
-    size: int
-    exchange: Callable[[str, Json], list[Json]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Json
 from hvdtape._data.deal import END
 
@@ -78,6 +78,6 @@ def _shuffle(dataset: Dataset, buffer_size: int, seed: int, second_seed: tf.Tens
         seed=seed,
         seed2=second_seed,
         reshuffle_each_iteration=False,
-        **compat.get(dataset, "Dataset._flat_structure"),
+        **private.get(dataset, "Dataset._flat_structure"),
     )
     return tf.data.experimental.from_variant(shuffled, dataset.element_spec)

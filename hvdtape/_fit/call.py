@@ -1,7 +1,6 @@
 """One call of a distributed model's `fit`, once the ranks have compared their arguments."""
 
 import contextlib
-import contextvars
 import functools
 from collections.abc import Callable, Sequence
 
@@ -16,7 +15,7 @@ from hvdtape._fit.callbacks.states import callback_entries
 from hvdtape._fit.callbacks.swap import swap_together
 from hvdtape._fit.epochs import EpochIterator, Epochs
 from hvdtape._fit.split import split_for_validation
-from hvdtape._fit.trainer import Scope, Trainer
+from hvdtape._fit.trainer import Trainer
 from hvdtape._training.accumulate import keras_steps
 from hvdtape._training.state.inventory import Entry, Inventory
 
@@ -86,8 +85,10 @@ class FitCall:
         for training in (False, True):
             trainer.current_pass(training).begin(needs_broadcast=training)
         trainer.rates.every_step = job.any("acts_on_batches")
-        scope = Scope(
+        within_fit = trainer.within(
             in_fit=True,
+            in_evaluate=False,
+            evaluates_together=None,
             all_validate=all_validate,
             same_callbacks=job.same("types"),
             exact_train_logs=job.any("reads_train_batches"),
@@ -105,7 +106,7 @@ class FitCall:
         data = [arguments.get("x"), arguments.get("validation_data") if all_validate else None]
         self.cleanup.callback(setattr, self, "data", None)
         self.state.check_pipelines(*data)
-        with reading_together(*data), trainer.within(scope):
+        with reading_together(*data), within_fit:
             history = self._stock(**arguments)
         if self.data:
             self.data.end()
@@ -123,7 +124,7 @@ class FitCall:
         return callback_entries(self.state, self.callbacks)
 
 
-supervisor: contextvars.ContextVar[Callable[[FitCall], keras.callbacks.History] | None] = (
-    contextvars.ContextVar("hvdtape_supervisor", default=None)
-)
-"""Runs each call in `fit`'s place. `elastic.run` sets it, since the user's code stands between."""
+Supervisor = Callable[[FitCall], keras.callbacks.History]
+supervisors: list[Supervisor] = [lambda call: call.run([])]
+"""The last of these runs each call. `_recovery` adds that for backups and elastic jobs when it is
+imported, so that this folder need not import that one."""

@@ -9,11 +9,11 @@ from collections.abc import Callable
 import keras
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat, keras2
+from hvdtape._compat import keras2, keras_compat, private
 from hvdtape._compat.numbers import switch
 from hvdtape._compat.types import Keyword, Nest
 from hvdtape._data.records import reading_together
-from hvdtape._fit.call import FitCall, supervisor
+from hvdtape._fit.call import FitCall, supervisors
 from hvdtape._fit.callbacks.selection import JobCallbacks
 from hvdtape._fit.callbacks.swap import swap_together
 from hvdtape._fit.interception import intercepting
@@ -21,7 +21,6 @@ from hvdtape._fit.metrics.logs import parse_method
 from hvdtape._fit.state import ModelState
 from hvdtape._fit.trainer import Trainer, attach
 from hvdtape._fit.verify.automatic import FirstStepCheck
-from hvdtape._recovery.backups.callback import BackupCallback
 from hvdtape._training import optimizer
 from hvdtape._training.hook import hook_of
 
@@ -76,7 +75,7 @@ def distribute(
             f"The model is not compiled, so it has no optimizer for {', '.join(hook_options)}. "
             "Compile it first, or pass these to your loop's tape or hvd.DistributedOptimizer."
         )
-    switches = switch("sync_batch_norm", sync_batch_norm), switch("verify", verify)
+    sync_batch_norm, verify = switch("sync_batch_norm", sync_batch_norm), switch("verify", verify)
     method = parse_method(distribute_reduction_method)
     options = optimizer.hook_options(**hook_options)
     hook = getattr(model, "optimizer", None) is not None and hook_of(model.optimizer)
@@ -88,19 +87,25 @@ def distribute(
     options = hook.options if hook else options
     current.processes(model.distribute_strategy, options.process_set)
     trainer = attach(model)
-    trainer.method, trainer.hook_options = method, options
-    state = trainer.follow_job().state
-    state.syncs_batch_norm, state.verifies = switches
-    trainer.check = trainer.check or FirstStepCheck(state)
+    state = trainer.state
+    state.options = dataclasses.replace(
+        state.options,
+        hook=options,
+        reduction_method=method,
+        sync_batch_norm=sync_batch_norm,
+        verify=verify,
+        first_step_check=state.options.first_step_check or FirstStepCheck(state),
+    )
+    trainer.follow_job()  # The options may name a process set.
     trainer.prepare_parts()
     for name, replacement in (("fit", _fit), ("evaluate", _evaluate)):
-        compat.replace(model, f"Model.{name}", intercepting(trainer, name, replacement))
+        private.replace(model, f"Model.{name}", intercepting(trainer, name, replacement))
     config = functools.partial(_compile_config, state)
-    compat.replace(model, "Model.get_compile_config", config)
+    private.replace(model, "Model.get_compile_config", config)
     if state.processes:
-        state.processes.shard_log.verify, state.processes.shard_log.is_due = state.verifies, True
+        state.processes.shard_log.verify, state.processes.shard_log.is_due = verify, True
     # An elastic job's newcomer gets here alone, and its state comes with `elastic.run`.
-    if not (state.workers.is_alone or (current.is_initialized() and current.job().membership)):
+    if not (state.workers.is_alone or current.in_elastic_job()):
         state.separate_seeds()
         if not model.compiled:
             state.require_adapted_alike()
@@ -122,21 +127,14 @@ def _compile_config(state: ModelState) -> Nest:
 def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
     call = FitCall(trainer, stock, arguments)
     with call.cleanup:
-        if supervise := supervisor.get():
-            return supervise(call)
-        if call.keeper is None:
-            return call.run([])
-        backup = BackupCallback(call)
-        call.cleanup.enter_context(backup.keeper.handling_sigterm())
-        return call.run([backup])
+        return supervisors[-1](call)
 
 
 def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
-    validation, scope = compat.is_validation(arguments), trainer.scope
+    validation, options = keras_compat.is_validation(arguments), trainer.options
     # What only some ranks do, each of them does alone.
-    together = scope.all_validate if validation else scope.same_callbacks
-    scope = dataclasses.replace(scope, in_evaluate=True, evaluates_together=together)
-    cleanup = contextlib.ExitStack()
+    together = options.all_validate if validation else options.same_callbacks
+    exact_logs, cleanup = options.exact_test_logs, contextlib.ExitStack()
     if together and not validation:
         job = JobCallbacks(trainer.state, "evaluate", arguments.get("callbacks"), {})
         arguments |= {
@@ -144,11 +142,14 @@ def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
             **({"verbose": 0} if trainer.state.rank else {}),
         }
         swap_together(trainer.state, job, arguments["callbacks"], cleanup)
-        if not scope.in_fit:
+        if not options.in_fit:
             trainer.state.require_adapted_alike()
             trainer.state.check_pipelines(None, arguments.get("x"))
-        trainer.current_pass(training=False).begin(needs_broadcast=not scope.in_fit)
-        scope = dataclasses.replace(scope, exact_test_logs=job.any("reads_test_batches"))
+        trainer.current_pass(training=False).begin(needs_broadcast=not options.in_fit)
+        exact_logs = job.any("reads_test_batches")
     data = arguments.get("x") if together and not validation else None
-    with cleanup, reading_together(data), trainer.within(scope):
+    within_evaluate = trainer.within(
+        in_evaluate=True, evaluates_together=together, exact_test_logs=exact_logs
+    )
+    with cleanup, reading_together(data), within_evaluate:
         return stock(**arguments)

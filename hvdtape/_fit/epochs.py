@@ -8,8 +8,9 @@ from typing import Protocol
 
 import tensorflow as tf
 
+from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.engines.strategy import worker_count
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Json, Nest
 from hvdtape._data.array_source import ArraySource, WholeArraySource
 from hvdtape._data.batches import sample_count
@@ -17,7 +18,7 @@ from hvdtape._data.check import SameData
 from hvdtape._data.choice import source_of
 from hvdtape._data.feed import Feed, Reader
 from hvdtape._data.parts import is_part_of_batches
-from hvdtape._data.source import Place, Ranks, Source
+from hvdtape._data.source import Place, Source
 from hvdtape._fit.batches import Batch
 from hvdtape._fit.state import ModelState
 
@@ -60,19 +61,18 @@ class Epochs:
         self._first_epoch = first_epoch
         self._resumed: Reader | None = None
         self._has_unopened = False
-        size = state.workers.size
-        batches, ranks = compat.get(stock, _DATASET), Ranks(state.rank, size, state.exchange)
+        batches, ranks = private.get(stock, _DATASET), state.workers
         strategy = state.model.distribute_strategy
         source = _source(given, stock.data_adapter, batches, ranks, strategy, is_saved)
         self._batches = None if source.is_numbered else batches
         number = max(first_epoch, state.passes_done) if source.is_numbered else 0
         self.feed = Feed(source, batches.element_spec, ranks, number, self._sample_count)
-        self._log = state.processes.shard_log if state.processes and state.verifies else None
+        self._log = state.processes.shard_log if state.processes and state.options.verify else None
         self._same_data: SameData | None = None
-        if state.processes and state.verifies:
-            arrays = compat.get(stock.data_adapter, "DataAdapter._inputs")
+        if state.processes and state.options.verify:
+            arrays = private.get(stock.data_adapter, "DataAdapter._inputs")
             self._same_data = SameData(state.processes, given, arrays)
-        compat.replace(stock, _DATASET, self)
+        private.replace(stock, _DATASET, self)
         own = [stock.steps_per_epoch, stock.data_adapter.num_batches]
         steps, lengths = zip(*state.exchange("the epoch's length", own), strict=True)
         self.ends_together = bool(steps[0]) and len(set(steps)) == 1
@@ -117,7 +117,7 @@ class Epochs:
         same_data, self._same_data = self._same_data, None
         if same_data:
             same_data.end_pass()
-        reader, kept = feed.reader(), compat.get(stock, _ITERATOR)
+        reader, kept = feed.reader(), private.get(stock, _ITERATOR)
         if not (stock.steps_per_epoch and reader and kept is reader):
             feed.end_pass()
         self._has_unopened = isinstance(kept, Reader) and kept.batches is None
@@ -146,8 +146,8 @@ class Epochs:
             return batch if passed_over is None else passed_over
         batches = feed.place.batches
         done = max(batches) if self.ends_together else batches[self._state.rank]
-        compat.replace(stock, _ITERATOR, reader)
-        compat.replace(stock, "EpochIterator._steps_seen", done + -done % together - batch)
+        private.replace(stock, _ITERATOR, reader)
+        private.replace(stock, "EpochIterator._steps_seen", done + -done % together - batch)
         return batch
 
     def _catch_up(self, stock: EpochIterator, epochs: int, passes: int) -> None:
@@ -174,7 +174,7 @@ class Epochs:
 
     def _set_length(self) -> None:
         """Overrules Keras's guess, for the reason that `forget_length` gives."""
-        compat.replace(self._stock(), _LENGTH, None if self.feed.is_rest else self._length)
+        private.replace(self._stock(), _LENGTH, None if self.feed.is_rest else self._length)
 
     def _sample_count(self, batch: Nest) -> int:
         local = self._state.model.distribute_strategy.experimental_local_results
@@ -183,20 +183,20 @@ class Epochs:
 
 def forget_length(stock: EpochIterator) -> None:
     """Keras cuts each pass to the length of the first, but a rank's part may differ each time."""
-    compat.replace(stock, _LENGTH, stock.data_adapter.num_batches)
+    private.replace(stock, _LENGTH, stock.data_adapter.num_batches)
 
 
 def _source(
     given: Nest,
     adapter: Adapter,
     batches: Nest,
-    ranks: Ranks,
+    ranks: Communicator,
     strategy: tf.distribute.Strategy,
     is_saved: bool,
 ) -> Source:
-    data, arrays = (compat.get(adapter, f"DataAdapter.{name}") for name in ("_dataset", "_inputs"))
+    data, arrays = (private.get(adapter, f"DataAdapter.{name}") for name in ("_dataset", "_inputs"))
     distribute: Callable[[Nest], Nest] = strategy.experimental_distribute_dataset
-    shuffle = arrays is not None and compat.get(adapter, "DataAdapter._shuffle")
+    shuffle = arrays is not None and private.get(adapter, "DataAdapter._shuffle")
     if worker_count(strategy) > 1:  # Each worker reads all the data, and keeps a part of a batch.
         if arrays is None or not shuffle:
             return Source(batches)

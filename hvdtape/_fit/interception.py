@@ -1,7 +1,6 @@
 """Gets at the arguments of Keras's own `fit` and `evaluate`, also where a subclass calls them."""
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -22,8 +21,7 @@ def intercepting(trainer: Trainer, name: str, replacement: Replacement) -> Calla
 
     def call_keras(*args: Keyword, **kwargs: Keyword) -> Nest:
         arguments = dict(**dict(zip(names, args, strict=False)), **kwargs)
-        scope = dataclasses.replace(trainer.scope, awaited_call=None)
-        with _of_class(model, kind), trainer.within(scope):
+        with _of_class(model, kind), trainer.within(awaited_call=None):
             return replacement(trainer.follow_job(), stock.__get__(model), arguments)
 
     if getattr(kind, name) is stock:
@@ -34,8 +32,7 @@ def intercepting(trainer: Trainer, name: str, replacement: Replacement) -> Calla
 
     @functools.wraps(getattr(kind, name).__get__(model))
     def call_subclass(*args: Keyword, **kwargs: Keyword) -> Nest:
-        scope = dataclasses.replace(trainer.scope, awaited_call=name)
-        with _of_class(model, joined), trainer.within(scope):
+        with _of_class(model, joined), trainer.within(awaited_call=name):
             return getattr(kind, name)(model, *args, **kwargs)
 
     return call_subclass

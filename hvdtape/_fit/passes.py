@@ -5,22 +5,25 @@ stopped. That note travels a step ahead, in the header of the gradients. A rank 
 ended goes on with a weight of zero.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from hvdtape._comm.calls import Call
 from hvdtape._comm.communicator import alone
+from hvdtape._comm.consensus import require_same
 from hvdtape._comm.engines.strategy import replica_count
 from hvdtape._comm.job import current
 from hvdtape._comm.job.step_times import times
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat.types import Json, Nest
+from hvdtape._compat.types import Nest
 from hvdtape._data.batches import row_counts, sample_count
 from hvdtape._fit.batches import Batch, fetch
+from hvdtape._fit.epochs import EpochIterator, Epochs
 from hvdtape._fit.metrics import logs as log_tools
+from hvdtape._fit.options import CollectiveDecision
+from hvdtape._fit.rates import Rates
 from hvdtape._fit.state import ModelState
 from hvdtape._fit.step import Step
 from hvdtape._fit.step_notes import StepNotes, step_note
@@ -28,40 +31,21 @@ from hvdtape._fit.step_notes import StepNotes, step_note
 _TRAINING_STEP, _TEST_STEP = Call("a training step"), Call("a test step")
 
 
-class CollectiveDecision(Protocol):
-    """Something that the ranks decide together before each execution."""
+class PassData(NamedTuple):
+    """What is known of a pass's data. Its references are weak, so the data ends with the pass."""
 
-    def propose(self, position: int) -> Json: ...
-
-    def decide(self, proposals: dict[int, Json], leader: int | None, position: int) -> None:
-        """Runs on every rank. `leader` is the first that has data for the execution, or None if a
-        broadcast has just made the ranks' state equal. `proposals` is by rank, and may leave out
-        any other whose proposal an earlier rank has made."""
-
-
-@dataclasses.dataclass(frozen=True)
-class PassOptions:
-    method: str
-    exact_batch_logs: bool
-    decisions: Sequence[CollectiveDecision]
-    looks_ahead: bool
-    """Whether a note may leave before the callbacks between two executions have run."""
-    step_limit: int | None
-    """After how many steps Keras will end the pass, if it knows."""
-    check: Callable[[Step, str, Batch], None] | None = None
-    """Gets the method and this rank's first batch, once the ranks' state is equal."""
-    before_step: Callable[[Batch | None, bool], None] | None = None
-    """Gets this rank's batch, and whether the step is the epoch's first."""
-    on_step: Callable[[np.ndarray], None] | None = None
-    """Gets each rank's samples, which are -1 if it had no batch."""
-    ends_together: bool = False
-    """Whether Keras learns that the data has ended only once every rank's has."""
+    epoch: Callable[[], EpochIterator | None] = lambda: None
+    element_spec: Nest = None
+    epochs: Callable[[], Epochs | None] = lambda: None
+    """Only for the training data of a distributed model's `fit`."""
+    is_single_batch: bool = False
+    """As in `train_on_batch` and `test_on_batch`."""
 
 
 class Pass:
     """`execute` runs for each execution of an epoch, and `finish` at the epoch's end."""
 
-    def __init__(self, step: Step, state: ModelState) -> None:
+    def __init__(self, step: Step, state: ModelState, rates: Rates) -> None:
         self.step, training = step, step.training
         self.needs_broadcast = True
         self.executions_to_skip = 0
@@ -71,7 +55,7 @@ class Pass:
         self._restore: Callable[[], None] | None = None
         self._has_compared = False
         self.logs: Nest = {}
-        self._state = state
+        self._state, self._rates = state, rates
         self._model = state.model
         self._training = training
         self._stop_flag = "stop_training" if training else "stop_evaluating"
@@ -103,13 +87,10 @@ class Pass:
         self._next_batches: list[Batch] | None = None
         self._next_notes: StepNotes | None = None
 
-    def execute(self, iterator: Iterator[Nest], options: PassOptions) -> Nest:
+    def execute(self, iterator: Iterator[Nest], data: PassData) -> Nest:
         self._spec = getattr(iterator, "element_spec", None)
-        is_single = self._spec is None  # From train_on_batch or test_on_batch.
-        if is_single:
-            options = dataclasses.replace(
-                options, exact_batch_logs=True, looks_ahead=False, before_step=None, on_step=None
-            )
+        if self._spec is None:
+            data = PassData(is_single_batch=True)
         self.is_skipping = self.will_skip
         if self.is_skipping:
             if self._reads_skipped and not self._fetch(iterator):
@@ -118,67 +99,77 @@ class Pass:
             return self.logs
         batches, self._next_batches = self._next_batches, None
         batches = self._fetch(iterator) if batches is None else batches
-        has_run = (batches or options.ends_together) and self._run_execution(
-            batches, iterator, options
+        epochs = data.epochs()
+        has_run = (batches or (epochs and epochs.ends_together)) and self._run_execution(
+            batches, iterator, data
         )
         if not (batches or has_run or self._stopped):
             raise StopIteration
-        if is_single:
+        if data.is_single_batch:
             self.restart()
         return self.logs
 
-    def finish(self, logs: Nest, element_spec: Nest, options: PassOptions) -> Nest:
+    def finish(self, logs: Nest, data: PassData) -> Nest:
         """Takes part in the steps that other ranks still have, and returns the pass's logs."""
         self._position = max(self._position, self.executions_to_skip)
         self.executions_to_skip = 0
-        self._spec = element_spec if self._spec is None else self._spec
-        if self._runs_in_step(None, options):
+        self._spec = data.element_spec if self._spec is None else self._spec
+        if self._runs_in_step(None, data):
             batches = self._next_batches or []  # The others count on those that it announced.
-            while not self._stopped and self._run_execution(batches, None, options):
+            while not self._stopped and self._run_execution(batches, None, data):
                 batches = []
             if self.needs_broadcast:  # No step has run, so its variables may not all exist yet.
                 self._synchronize()
         elif self._last is None:  # Its metrics must exist, and it must get the broadcast.
-            self._run_step(self._prepare(None, options), [0] * self._replicas, np.zeros(1, int))
+            self._run_step(self._prepare(None), [0] * self._replicas, np.zeros(1, int))
             self._steps_run = 0
         if self._last is not None:
-            logs = self._combine(options, keep_state=True)
+            logs = self._combine(keep_state=True)
         self.restart()
         return logs
+
+    @property
+    def _decisions(self) -> list[CollectiveDecision]:
+        return [self._rates, *self._state.options.decisions] if self._training else []
+
+    def _has_exact_logs(self, data: PassData) -> bool:
+        options = self._state.options
+        is_asked_for = options.exact_train_logs if self._training else options.exact_test_logs
+        return is_asked_for or data.is_single_batch
 
     def _fetch(self, iterator: Iterator[Nest]) -> list[Batch]:
         with times.waiting_for_data(is_typical=self._steps_run > 0):
             return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
 
-    def _runs_in_step(self, batch: Batch | None, options: PassOptions) -> bool:
+    def _runs_in_step(self, batch: Batch | None, data: PassData) -> bool:
         """Otherwise each rank evaluates at its own pace, and they meet at the end."""
         if not self._training and not self._is_prepared:
-            self._prepare(batch, options)
-        in_step = self._training or options.exact_batch_logs or self.step.needs_all_ranks
+            self._prepare(batch)
+        in_step = self._training or self._has_exact_logs(data) or self.step.needs_all_ranks
         if in_step and not self._has_compared:
             self._has_compared = True
-            steps = self._state.exchange(
-                "steps_per_execution", int(self._model.steps_per_execution)
+            require_same(  # The ranks meet once per execution, so those must be equally long.
+                self._state.exchange,
+                "steps_per_execution",
+                int(self._model.steps_per_execution),
+                "The ranks compiled the model with steps_per_execution={}. Pass the same on every "
+                "rank.",
             )
-            if len(set(steps)) > 1:  # Ranks meet once per execution.
-                raise ValueError(
-                    f"The ranks compiled the model with steps_per_execution={steps}. Pass the "
-                    "same on every rank."
-                )
         return in_step
 
     def _run_execution(
-        self, batches: list[Batch], iterator: Iterator[Nest] | None, options: PassOptions
+        self, batches: list[Batch], iterator: Iterator[Nest] | None, data: PassData
     ) -> bool:
         """Returns whether any rank ran a step."""
-        in_step = self._runs_in_step(batches[0] if batches else None, options)
+        in_step = self._runs_in_step(batches[0] if batches else None, data)
         workers = self._state.workers if in_step else alone()
         carrier = workers if self._training and isinstance(workers, ProcessCommunicator) else None
         steps, steps_before = self._model.steps_per_execution, self._steps_run
+        epochs = data.epochs() if self._state.options.in_fit else None
         for index in range(steps):
             notes, self._next_notes = self._next_notes, None
             if notes is None:
-                own = self._note(batches[index:], options, self._position if index == 0 else None)
+                own = self._note(batches[index:], self._position if index == 0 else None)
                 call = _TRAINING_STEP if self._training else _TEST_STEP
                 notes = StepNotes(workers.exchange(call, own))
             if notes.stop:
@@ -188,13 +179,13 @@ class Pass:
                 break
             batch = batches[index] if index < len(batches) else None
             leader = None if self.needs_broadcast else notes.leader
-            if options.before_step:
-                options.before_step(batch, self._steps_run == 0)
-            filled = self._prepare(batch, options)
+            if epochs:
+                epochs.check(batch, self._steps_run == 0)
+            filled = self._prepare(batch)
             if index == 0:
-                for decision, proposals in zip(options.decisions, notes.proposals(), strict=False):
+                for decision, proposals in zip(self._decisions, notes.proposals(), strict=False):
                     decision.decide(proposals, leader, self._position)
-            ahead = carrier and self._note_ahead(batches, index + 1, iterator, options)
+            ahead = carrier and self._note_ahead(batches, index + 1, iterator, data)
             if carrier and ahead:
                 carrier.headers.attach(ahead)
             counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
@@ -202,8 +193,8 @@ class Pass:
             if self._replicas == 1:  # Only the others' sizes may show which input has the rows.
                 counts = [int(samples[workers.rank])]
             self._run_step(filled, counts, samples, notes.rows_match)
-            if options.on_step:
-                options.on_step(notes.samples)
+            if epochs:
+                epochs.feed.count(notes.samples)
             # A step that only accumulates makes no call, and so has carried nothing.
             if carrier and ahead and (carried := carrier.headers.attached_notes()):
                 self._next_notes = StepNotes(carried)
@@ -211,19 +202,21 @@ class Pass:
             return False
         self._position += 1
         assert self._last is not None
-        if options.exact_batch_logs:
-            self.logs = self._combine(options, keep_state=False)
+        if self._has_exact_logs(data):
+            self.logs = self._combine(keep_state=False)
         else:
-            self.logs = log_tools.running_logs(self._last[0], self.step.sources, options.method)
+            self.logs = log_tools.running_logs(
+                self._last[0], self.step.sources, self._state.reduction_method
+            )
         return True
 
-    def _note(self, batches: list[Batch], options: PassOptions, position: int | None) -> bytes:
+    def _note(self, batches: list[Batch], position: int | None) -> bytes:
         """For the first of `batches`. `position` is given if that one begins an execution."""
         return step_note(
             np.sum(list(map(row_counts, batches[0])), axis=0) if batches else (-1, -1),
             self.step.row_shapes(batches[0] if batches else None),
             not batches and bool(getattr(self._model, self._stop_flag, False)),
-            [] if position is None else [d.propose(position) for d in options.decisions],
+            [] if position is None else [d.propose(position) for d in self._decisions],
         )
 
     def _note_ahead(
@@ -231,28 +224,31 @@ class Pass:
         batches: list[Batch],
         index: int,
         iterator: Iterator[Nest] | None,
-        options: PassOptions,
+        data: PassData,
     ) -> bytes | None:
         steps, position = self._model.steps_per_execution, self._position + 1
         if index < steps:
-            return self._note(batches[index:], options, None)
-        if not options.looks_ahead:
+            return self._note(batches[index:], None)
+        if not (self._state.options.looks_ahead and (epoch := data.epoch())):
             return None
-        goes_on = options.step_limit is None or position * steps < options.step_limit
+        goes_on = epoch.num_batches is None or position * steps < epoch.num_batches
         self._next_batches = self._fetch(iterator) if iterator is not None and goes_on else None
-        return self._note(self._next_batches or [], options, position)
+        return self._note(self._next_batches or [], position)
 
-    def _prepare(self, batch: Batch | None, options: PassOptions) -> Batch:
+    def _prepare(self, batch: Batch | None) -> Batch:
         filled = self.step.fill(batch, self._spec)
         self.step.build(
-            filled, options.method, needs_metrics=bool(self._restore and self._position)
+            filled,
+            self._state.reduction_method,
+            needs_metrics=bool(self._restore and self._position),
         )
         self._is_prepared = True
         if self.needs_broadcast:
             self.needs_broadcast = False
             self._synchronize()
-            if options.check:
-                options.check(self.step, options.method, batch or ())
+            options = self._state.options
+            if self._training and options.verify and options.first_step_check:
+                options.first_step_check(self.step, self._state.reduction_method, batch or ())
         return filled
 
     def _synchronize(self) -> None:
@@ -272,7 +268,7 @@ class Pass:
         if self._training:
             self._state.samples_since_averaging += sum(counts)
 
-    def _combine(self, options: PassOptions, keep_state: bool) -> Nest:
+    def _combine(self, keep_state: bool) -> Nest:
         assert self._last is not None
         return log_tools.combine(
             self._model,
@@ -281,6 +277,6 @@ class Pass:
             self.step.whole_metrics,
             *self._last,
             position=self._steps_run,
-            method=options.method,
+            method=self._state.reduction_method,
             keep_state=keep_state,
         )

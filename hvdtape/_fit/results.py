@@ -1,6 +1,7 @@
 """Predictions and metrics over the data of all ranks."""
 
 import contextlib
+import functools
 import itertools
 import types
 from collections.abc import Iterator
@@ -10,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.calls import Call
+from hvdtape._comm.consensus import run_on_all
 from hvdtape._comm.job import current
 from hvdtape._comm.notes import of_arrays
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat import compat, keras2
+from hvdtape._compat import keras2, private
 from hvdtape._compat.types import Keyword, Nest
 from hvdtape._data import lineage
 from hvdtape._data.batches import sample_count
@@ -55,8 +57,8 @@ def predict(
     if processes.is_alone:
         return model.predict(data, **options)
     assert isinstance(processes, ProcessCommunicator)
-    if obstacle := next(filter(None, processes.exchange_json("predict", _obstacle(data))), None):
-        raise ValueError(f"hvd.predict cannot tell the order of the rows, because {obstacle}.")
+    check = functools.partial(_require_known_order, data)
+    run_on_all(processes.exchange_json, "predict", check, ValueError)
     check_pipelines(processes, None, data)
     by_batch, outputs = is_sharded_by_batch(data), None
     by_rank = isinstance(data, Records)
@@ -142,6 +144,11 @@ def metric_result(metric: keras.Metric, *, process_set: Among = None) -> Nest:
     return metric.stateless_result(list(total_states([metric], copies).values()))
 
 
+def _require_known_order(data: Nest) -> None:
+    if obstacle := _obstacle(data):
+        raise ValueError(f"hvd.predict cannot tell the order of the rows, because {obstacle}.")
+
+
 def _obstacle(data: Nest) -> str | None:
     stage: str | None = None
     if isinstance(data, Records):
@@ -200,5 +207,5 @@ def _batch_sizes(model: keras.Model) -> Iterator[list[int]]:
         sizes.extend(sum(map(sample_count, local(batch))) for batch in batches)
         return stock(batches)
 
-    with compat.replacing(model, "Model.predict_function", count):
+    with private.replacing(model, "Model.predict_function", count):
         yield sizes

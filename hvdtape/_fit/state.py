@@ -10,21 +10,23 @@ from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
-from hvdtape._compat import compat
-from hvdtape._compat.compat import leaves
+from hvdtape._compat import keras_compat
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.layers import is_synchronized, note_as_known
 from hvdtape._compat.log import logger
 from hvdtape._compat.types import Json, Nest, RankSet, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_seed
 from hvdtape._data.check import check_pipelines, require_one_order
 from hvdtape._fit.layers.aggregation import has_aggregation, layer_variables
+from hvdtape._fit.metrics.logs import parse_method
+from hvdtape._fit.options import FitOptions
 from hvdtape._ops.collectives.variables import assign_from
 from hvdtape._training.batch_norm import synchronize_layers
 from hvdtape._training.hook import Hook, hook_of
 from hvdtape._training.optimizers import build
 from hvdtape._training.sharded.update import Sharding
 from hvdtape._training.state import sync
-from hvdtape._training.state.compare import differences
+from hvdtape._training.state.compare import require_close
 from hvdtape._training.state.inventory import Entry, Inventory, Kind, Placement, take_inventory
 from hvdtape._training.state.preprocessing import (
     caching_layers,
@@ -42,7 +44,9 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """The outermost optimizers that it and its layers hold, such as the two of a GAN."""
     own = getattr(model, "optimizer", None)
     found = {id(own): own} if own is not None else {}
-    for value in (value for layer in compat.layers_of(model) for value in vars(layer).values()):
+    for value in (
+        value for layer in keras_compat.layers_of(model) for value in vars(layer).values()
+    ):
         held = value.values() if isinstance(value, dict) else value
         for item in held if isinstance(value, dict | list | tuple) else [value]:
             if isinstance(item, keras.optimizers.Optimizer):
@@ -64,8 +68,14 @@ class ModelState:
         """Grows when a broadcast changes values that traces hold as constants."""
         self.passes_done = 0
         """Over arrays and files, whose order depends on it."""
-        self.verifies = self.syncs_batch_norm = False
-        """As `distribute` was told. Horovod's callbacks ask for neither."""
+        self.options = FitOptions()
+
+    @property
+    def reduction_method(self) -> str:
+        """`distribute`'s argument or, if that is "auto", the model's attribute."""
+        given = self.options.reduction_method
+        attribute = getattr(self.model, "distribute_reduction_method", "auto")
+        return parse_method(attribute if given == "auto" else given)
 
     @property
     def hooks(self) -> list[Hook]:
@@ -111,7 +121,7 @@ class ModelState:
             local=self.local,
             averaged=self.moving_statistics(),
             metrics=model.metrics,
-            others=[Entry("seed.global", Placement.PER_RANK, compat.global_seed_state())],
+            others=[Entry("seed.global", Placement.PER_RANK, keras_compat.global_seed_state())],
             callbacks=callbacks,
         )
 
@@ -124,7 +134,7 @@ class ModelState:
         """Those of plain batch norm, which each rank learns from its own batches."""
         return [
             variable
-            for layer in compat.layers_of(self.model)
+            for layer in keras_compat.layers_of(self.model)
             if isinstance(layer, keras.layers.BatchNormalization)
             if layer.built and layer.trainable and not is_synchronized(layer)
             for variable in layer.non_trainable_weights
@@ -136,32 +146,32 @@ class ModelState:
 
         def is_wanted(layer: keras.Layer) -> bool:
             is_shared = not any(weight in local for weight in layer.weights)
-            return bool(layer.synchronized or (self.syncs_batch_norm and is_shared))
+            return bool(layer.synchronized or (self.options.sync_batch_norm and is_shared))
 
         has_changed = synchronize_layers(self.model, self.process_set, is_wanted)
         note_as_known(self.model.weights)
         return has_changed
 
     def separate_seeds(self) -> None:
-        held = (v for layer in compat.layers_of(self.model) for v in vars(layer).values())
+        held = (v for layer in keras_compat.layers_of(self.model) for v in vars(layer).values())
         generators = [found.state for found in held if isinstance(found, tf.random.Generator)]
         sync.separate_seeds(self.workers, [*filter(is_seed, self.model.variables), *generators])
 
     def require_adapted_alike(self) -> None:
-        if self.verifies and not self.workers.is_alone:
-            require_adapted_alike(self.workers, compat.layers_of(self.model), self.root)
+        if self.options.verify and not self.workers.is_alone:
+            require_adapted_alike(self.workers, keras_compat.layers_of(self.model), self.root)
 
     def check_pipelines(self, training_data: Nest, other_data: Nest) -> None:
         if processes := self.processes:
-            processes.shard_log.verify = self.verifies
+            processes.shard_log.verify = self.options.verify
             check_pipelines(processes, training_data, other_data)
-        elif self.verifies and not self.workers.is_alone:
+        elif self.options.verify and not self.workers.is_alone:
             require_one_order(self.workers, training_data, other_data)
 
     def built_for(self) -> BuiltFor:
         places = {identity(variable): index for index, variable in enumerate(self.model.weights)}
         return [
-            [places.get(identity(v)) for v in compat.optimized_variables(optimizer)]
+            [places.get(identity(v)) for v in keras_compat.optimized_variables(optimizer)]
             for optimizer in optimizers_of(self.model)
         ]
 
@@ -187,7 +197,7 @@ class ModelState:
             self.separate_seeds()
         else:
             inventory = self.inventory().of(Kind.WEIGHT)
-        layers = compat.layers_of(self.model)
+        layers = keras_compat.layers_of(self.model)
         assign_from(workers, sync.shared_variables(inventory), self.root)
         if any(list(map(refresh, caching_layers(layers)))):
             self.generation += 1
@@ -220,7 +230,7 @@ class ModelState:
 
     def repeat_samples(self, reason: str) -> None:
         """Raises, unless the user has accepted that. An elastic job cannot choose its ranks."""
-        if self.verifies and not (current.is_initialized() and current.job().membership):
+        if self.options.verify and not current.in_elastic_job():
             raise ValueError(
                 f"The backup cannot be resumed exactly, and nothing was changed. {reason} Resume "
                 "with the same data, ranks and batch size until that pass has ended, or accept "
@@ -254,26 +264,26 @@ class ModelState:
 
     def _undo_rounding(self, inventory: Inventory) -> None:
         """GPUs that tune their kernels separately may round the same update differently."""
-        found = differences(self.workers, self._replicated(self.model.trainable_weights, inventory))
-        if far := [str(difference) for difference in found if not difference.is_rounding]:
-            raise RuntimeError(
-                f"These variables differ between ranks: {', '.join(far)}. The step or a callback "
-                "changes them on some ranks only, or by gradients that were not reduced. Change "
-                "them alike on all ranks, or register them as local variables."
-            )
+        found = require_close(
+            self.workers,
+            self._replicated(self.model.trainable_weights, inventory),
+            "These variables differ between ranks: {}. The step or a callback changes them on some "
+            "ranks only, or by gradients that were not reduced. Change them alike on all ranks, "
+            "or register them as local variables.",
+        )
         if found:
             slots = sync.shared_variables(inventory.of(Kind.OPTIMIZER))
-            assign_from(self.workers, [*(d.variable for d in found), *slots], self.root)
+            assign_from(self.workers, [*found, *slots], self.root)
 
     def _require_equal_layers(self, inventory: Inventory) -> None:
         own = [v for v in layer_variables(self.model) if not has_aggregation(v)]
-        watched = self._replicated(own, inventory) if self.verifies else []
-        if far := [str(d) for d in differences(self.workers, watched) if not d.is_rounding]:
-            raise RuntimeError(
-                f"Each rank has updated these non-trainable variables in its own way: "
-                f"{', '.join(far)}. To combine them, pass aggregation='sum' or 'mean' to "
-                "add_weight. One that is meant to differ needs optimizer.register_local_var."
-            )
+        require_close(
+            self.workers,
+            self._replicated(own, inventory) if self.options.verify else [],
+            "Each rank has updated these non-trainable variables in its own way: {}. To combine "
+            "them, pass aggregation='sum' or 'mean' to add_weight. One that is meant to differ "
+            "needs optimizer.register_local_var.",
+        )
 
     @staticmethod
     def _replicated(variables: Sequence[Variable], inventory: Inventory) -> list[Variable]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from hvdtape._comm.engines.strategy import distribute_values, replica_count
 from hvdtape._comm.sample_weights import Factors, Purpose, SampleWeights, Share
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.errors import raising_interrupts
 from hvdtape._compat.ops import Adasum, Average, Sum
 from hvdtape._compat.seeds import seeded_by_rank
@@ -131,7 +131,7 @@ class Step:
     def _build_symbolically(self, batch: Batch) -> None:
         if type(self._model).call is not keras.Model.call:
             with self._strategy.scope():
-                compat.get(self._model, "Model._symbolic_build")(data_batch=batch[0])
+                private.get(self._model, "Model._symbolic_build")(data_batch=batch[0])
 
     def _trace(self, batch: Batch) -> bool:
         """Returns whether the step turned out to reduce its gradients in another way."""
@@ -198,7 +198,7 @@ class Step:
         if self.is_mean_of_replica:
             default = of_replica
         elif self._loss.is_keras_mean:
-            divided = compat.loss_divides_by_replicas()
+            divided = keras_compat.loss_divides_by_replicas()
             divisor = 1 if divided else self._strategy.num_replicas_in_sync
             default = tuple(factor / divisor for factor in of_replica)
         else:

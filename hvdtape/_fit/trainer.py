@@ -4,57 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import keras
 
 from hvdtape._comm.engines.strategy import worker_count
 from hvdtape._comm.job import current
-from hvdtape._compat import compat
-from hvdtape._compat.types import Nest
-from hvdtape._fit.batches import Batch
-from hvdtape._fit.epochs import EpochIterator, Epochs, forget_length
+from hvdtape._compat import private, tf_compat
+from hvdtape._compat.types import Keyword, Nest
+from hvdtape._fit.epochs import EpochIterator, forget_length
 from hvdtape._fit.iterators import Iterators
 from hvdtape._fit.metrics.logs import parse_method
-from hvdtape._fit.passes import CollectiveDecision, Pass, PassOptions
+from hvdtape._fit.options import FitOptions
+from hvdtape._fit.passes import Pass, PassData
 from hvdtape._fit.rates import Rates
 from hvdtape._fit.state import ModelState, optimizers_of
 from hvdtape._fit.step import Step
 from hvdtape._ops.arguments import Among
-from hvdtape._training.hook import HookOptions, hook_of
+from hvdtape._training.hook import hook_of
 from hvdtape._training.optimizer import hook
 
 StepFunction = Callable[[Iterator[Nest]], Nest]
-
-
-class _Data(NamedTuple):
-    """What is known of a pass's data, without keeping that alive after the pass."""
-
-    epoch: Callable[[], EpochIterator | None] = lambda: None
-    element_spec: Nest = None
-    epochs: Callable[[], Epochs | None] = lambda: None
-
-
-@dataclasses.dataclass(frozen=True)
-class Scope:
-    """What the `fit` or `evaluate` under way has settled. It ends with that call."""
-
-    in_fit: bool = False
-    in_evaluate: bool = False
-    evaluates_together: bool | None = None
-    """None does so if `distribute` was called."""
-    all_validate: bool = True
-    same_callbacks: bool = True
-    exact_train_logs: bool = False
-    exact_test_logs: bool = False
-    looks_ahead: bool = False
-    decisions: Sequence[CollectiveDecision] = ()
-    after_steps: Callable[[], None] | None = None
-    """Runs after an epoch's last training step."""
-    take_data: Callable[[EpochIterator], Epochs] | None = None
-    awaited_call: str | None = None
-    """The method of Keras's that a subclass has yet to call."""
 
 
 def attach(model: keras.Model) -> "Trainer":
@@ -65,14 +35,14 @@ def process_set_of(model: keras.Model) -> Among:
     """That of its optimizer, or else the one that `distribute` was given."""
     optimizer, trainer = getattr(model, "optimizer", None), _trainer_of(model)
     own = hook_of(optimizer) if optimizer is not None else None
-    options = own.options if own else trainer.hook_options if trainer else None
+    options = own.options if own else trainer.options.hook if trainer else None
     return options.process_set if options else None
 
 
 def is_unchecked(model: keras.Model) -> bool:
     """Whether `distribute` was given verify=False."""
     trainer = _trainer_of(model)
-    return bool(trainer and trainer.hook_options and not trainer.state.verifies)
+    return bool(trainer and trainer.options.hook and not trainer.state.options.verify)
 
 
 def _trainer_of(model: keras.Model) -> "Trainer | None":
@@ -86,25 +56,23 @@ class Trainer:
         self.model = model
         self.state = ModelState(model, current.members(strategy))
         self.rates = Rates(model)
-        self.hook_options: HookOptions | None = None
-        """Set by `distribute`. Horovod's callbacks leave the hooking to the script."""
-        self.method = "auto"
-        self.check: Callable[[Step, str, Batch], None] | None = None
-        """For the first training step."""
         self.trains_together = True
         """After an elastic change, Horovod's callbacks must ask again. A newcomer's `fit` that has
         none of them is stock Keras's, so the others' must be too."""
-        self.scope = Scope()
         self._passes: dict[bool, Pass] = {}
-        self._data = {training: _Data() for training in (False, True)}
+        self._data = {training: PassData() for training in (False, True)}
         self._iterators = Iterators()
-        self._stock_logs = compat.replace(model, "Model._get_metrics_result_or_logs", self._finish)
-        compat.replace(model, "Model.make_train_function", self._make_train_function)
-        compat.replace(model, "Model.make_test_function", self._make_test_function)
-        compat.replace(model, "Model.evaluate", self.evaluate)
-        self._stock_build = compat.replace(model, "Model._maybe_symbolic_build", self._see_data)
+        self._stock_logs = private.replace(model, "Model._get_metrics_result_or_logs", self._finish)
+        private.replace(model, "Model.make_train_function", self._make_train_function)
+        private.replace(model, "Model.make_test_function", self._make_test_function)
+        private.replace(model, "Model.evaluate", self.evaluate)
+        self._stock_build = private.replace(model, "Model._maybe_symbolic_build", self._see_data)
         for entry in ("Model.save", "Model.save_weights"):
-            compat.replace(model, entry, self._saving(compat.get(model, entry)))
+            private.replace(model, entry, self._saving(private.get(model, entry)))
+
+    @property
+    def options(self) -> FitOptions:
+        return self.state.options
 
     def follow_job(self) -> "Trainer":
         """After `shutdown` and `init`, drops what was traced for the ranks of before."""
@@ -125,25 +93,28 @@ class Trainer:
     def prepare_parts(self) -> bool:
         """Hooks the optimizers and synchronises the layers. Returns whether any were new."""
         new = [found for found in optimizers_of(self.model) if not hook_of(found)]
-        if self.hook_options:
+        if self.options.hook:
             for optimizer in new:
-                hook(optimizer, self.hook_options)
-        return self.state.synchronize_layers() or bool(new and self.hook_options)
+                hook(optimizer, self.options.hook)
+        return self.state.synchronize_layers() or bool(new and self.options.hook)
 
     def evaluate(self, *args: object, **kwargs: object) -> Nest:
-        with self.within(dataclasses.replace(self.scope, in_evaluate=True)):
+        with self.within(in_evaluate=True):
             return type(self.model).evaluate(self.model, *args, **kwargs)
 
     @contextlib.contextmanager
-    def within(self, scope: Scope) -> Iterator[None]:
-        previous, self.scope = self.scope, scope
+    def within(self, **changes: Keyword) -> Iterator[None]:
+        """Changes these options for one call of `fit` or `evaluate`."""
+        state, previous = self.state, self.options
+        during = state.options = dataclasses.replace(previous, **changes)
         try:
             yield
         finally:
-            self.scope = previous
+            undone = {name: getattr(previous, name) for name in changes}
+            state.options = dataclasses.replace(state.options, **undone)
             # A pass that ends early leaves its iterator in a cycle, for any thread to collect.
-            if epoch := self._data[not scope.in_evaluate].epoch():
-                compat.replace(epoch, "EpochIterator._epoch_iterator", None)
+            if epoch := self._data[not during.in_evaluate].epoch():
+                setattr(epoch, private.attribute_name("EpochIterator._epoch_iterator"), None)
             if not (previous.in_fit or previous.in_evaluate):
                 self._iterators.free_all()
 
@@ -154,7 +125,7 @@ class Trainer:
                 found.require_whole()
             # A file includes the metrics' variables, and reading those would wait for every worker.
             has_workers = worker_count(self.model.distribute_strategy) > 1
-            with compat.reading_local_copies() if has_workers else contextlib.nullcontext():
+            with tf_compat.reading_local_copies() if has_workers else contextlib.nullcontext():
                 return stock(*args, **kwargs)
 
         return save
@@ -162,7 +133,7 @@ class Trainer:
     def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
         """Under a strategy Keras builds from the mean of the replicas' first batches, which fails
         if their sizes differ. So with several members, the step builds the model."""
-        if (name := self.scope.awaited_call) and iterator is not None and self.state.members.hops:
+        if (name := self.options.awaited_call) and iterator is not None and self.state.members.hops:
             raise ValueError(
                 f"This model's `{name}` reaches Keras's in a way that hvdtape cannot follow. Call "
                 f"super().{name} in it."
@@ -170,10 +141,10 @@ class Trainer:
         if not self.state.members.hops:
             self._stock_build(iterator=iterator, data_batch=data_batch)
         if iterator is not None:
-            spec = compat.get(iterator, "EpochIterator._distributed_dataset").element_spec
-            training, data = not self.scope.in_evaluate, _Data(weakref.ref(iterator), spec)
-            if training and self.scope.take_data and self._runs_together(training):
-                data = data._replace(epochs=weakref.ref(self.scope.take_data(iterator)))
+            spec = private.get(iterator, "EpochIterator._distributed_dataset").element_spec
+            training, data = not self.options.in_evaluate, PassData(weakref.ref(iterator), spec)
+            if training and self.options.take_data and self._runs_together(training):
+                data = data._replace(epochs=weakref.ref(self.options.take_data(iterator)))
             self._data[training] = data
 
     def _make_train_function(self, force: bool = False) -> StepFunction:
@@ -186,70 +157,48 @@ class Trainer:
     def _make_function(self, kind: str, force: bool) -> StepFunction:
         self.follow_job()
         model, training, entry = self.model, kind == "train", f"Model.{kind}_function"
-        ours = isinstance(compat.get(model, entry), _Dispatch) and training in self._passes
+        ours = isinstance(private.get(model, entry), _Dispatch) and training in self._passes
         if force or not ours:
             self.state.synchronize_layers()
             getattr(type(model), f"make_{kind}_function")(model, force=True)
             self._passes[training] = Pass(
-                Step(self.state, training, self.prepare_parts), self.state
+                Step(self.state, training, self.prepare_parts), self.state, self.rates
             )
-            compat.replace(model, entry, _Dispatch(self._run, training, compat.get(model, entry)))
-        self.log_method()  # A bad one raises before any step.
-        return compat.get(model, entry)
-
-    def log_method(self) -> str:
-        # The public property raises until it has been set.
-        attribute = compat.get(self.model, "Model._distribute_reduction_method") or "auto"
-        return parse_method(attribute if self.method == "auto" else self.method)
+            private.replace(model, entry, _Dispatch(self._run, training, private.get(model, entry)))
+        parse_method(self.state.reduction_method)  # A bad one raises before any step.
+        return private.get(model, entry)
 
     def _runs_together(self, training: bool) -> bool:
         """Otherwise Keras's own function runs, at no cost."""
-        several, together = bool(self.state.members.hops), self.scope.evaluates_together
+        several, together = bool(self.state.members.hops), self.options.evaluates_together
         if training:
-            is_asked = self.trains_together or self.hook_options is not None
-            return (several and is_asked) or bool(self.scope.decisions)
-        return several and (self.hook_options is not None if together is None else together)
-
-    def _options(self, training: bool) -> PassOptions:
-        scope, data = self.scope, self._data[training]
-        epoch, epochs = data.epoch(), data.epochs() if scope.in_fit else None
-        decisions: list[CollectiveDecision] = [self.rates, *scope.decisions]
-        return PassOptions(
-            self.log_method(),
-            scope.exact_train_logs if training else scope.exact_test_logs,
-            decisions if training else [],
-            looks_ahead=scope.looks_ahead and epoch is not None,
-            step_limit=epoch.num_batches if epoch else None,
-            check=self.check if training and self.state.verifies else None,
-            before_step=epochs.check if epochs else None,
-            on_step=epochs.feed.count if epochs else None,
-            ends_together=bool(epochs and epochs.ends_together),
-        )
+            is_asked = self.trains_together or self.options.hook is not None
+            return (several and is_asked) or bool(self.options.decisions)
+        return several and (self.options.hook is not None if together is None else together)
 
     def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:
         if not self._runs_together(training):
             return stock(iterator)
-        if self.scope.in_fit or self.scope.in_evaluate:
+        if self.options.in_fit or self.options.in_evaluate:
             self._iterators.hold(iterator, training)
-        return self._passes[training].execute(iterator, self._options(training))
+        return self._passes[training].execute(iterator, self._data[training])
 
     def _finish(self, logs: Nest) -> Nest:
-        training = not self.scope.in_evaluate
+        training = not self.options.in_evaluate
         if not self._runs_together(training):
             return self._stock_logs(logs)
         # Keras never calls the step function of a rank whose data is known to be empty.
-        spec = self._data[training].element_spec
-        logs = self._passes[training].finish(logs, spec, self._options(training))
+        logs = self._passes[training].finish(logs, self._data[training])
         if training:
             if epochs := self._data[training].epochs():
                 epochs.end_epoch()
             self.state.end_epoch()
-            if self.scope.after_steps:
-                self.scope.after_steps()
+            if self.options.after_steps:
+                self.options.after_steps()
         else:
             if validation := self._data[training].epoch():
                 forget_length(validation)
-            if self.state.verifies and self.state.processes:
+            if self.state.options.verify and self.state.processes:
                 self.state.processes.shard_log.compare()
         return logs
 

@@ -9,15 +9,19 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.job import current, topology
-from hvdtape._compat import compat, keras2
+from hvdtape._compat import keras2
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._fit.metrics.logs import to_json
 from hvdtape._horovod.script_fit import ScriptFit
 
 
-class JoinsRanks(compat.AlsoForKeras2, keras.callbacks.Callback):
+class JoinsRanks(keras2.AlsoForKeras2, keras.callbacks.Callback):
     def on_train_begin(self, logs: Nest = None) -> None:
-        kind = keras2.support().ScriptFit if keras2.owns(self.model) else ScriptFit
+        kind: type = ScriptFit
+        if keras2.owns(self.model):
+            from hvdtape._horovod.keras2.fit import ScriptFit2
+
+            kind = ScriptFit2
         self._fit: ScriptFit = kind(self.model)
 
 
@@ -222,7 +226,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
             print(f"\nEpoch {epoch + 1}: the warm-up has ended at a rate of {logs['lr']:g}.")
 
 
-class BestModelCheckpoint(compat.AlsoForKeras2, keras.callbacks.ModelCheckpoint):
+class BestModelCheckpoint(keras2.AlsoForKeras2, keras.callbacks.ModelCheckpoint):
     """A `ModelCheckpoint` that keeps only the best model. Rank 0 writes it.
 
     Args:

@@ -64,8 +64,8 @@ def allreduce(
 ) -> Gradient:
     """Reduces `tensor` over all ranks. Integers can be scaled, and are rounded towards zero.
 
-    It takes the arguments of `hvdtape.grouped_allreduce`, and ignores `device_dense`,
-    `device_sparse` and `ignore_name_scope`.
+    It takes the arguments of `hvdtape.grouped_allreduce`, and `average` in place of `op`. It
+    ignores `device_dense`, `device_sparse` and `ignore_name_scope`.
 
     Returns:
         The same value on every rank.
@@ -96,8 +96,8 @@ def grouped_allreduce(
 ) -> list[Gradient]:
     """Does an `allreduce` of each tensor, in one call.
 
-    It takes the arguments of `hvdtape.grouped_allreduce`, and ignores `device_dense`,
-    `device_sparse` and `ignore_name_scope`.
+    It takes the arguments of `hvdtape.grouped_allreduce`, and `average` in place of `op`. It
+    ignores `device_dense`, `device_sparse` and `ignore_name_scope`.
 
     Returns:
         The results, which are the same on every rank.

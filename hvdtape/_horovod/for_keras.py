@@ -35,7 +35,7 @@ def allreduce(
 ) -> np.ndarray | tf.Tensor:
     """Reduces `value` over all ranks. By default, it takes the average.
 
-    It takes the arguments of `hvdtape.grouped_allreduce`.
+    It takes the arguments of `hvdtape.grouped_allreduce`, and `average` in place of `op`.
 
     Returns:
         The same value on every rank. Outside a graph it is a NumPy array.

@@ -60,7 +60,9 @@ def load_hooked(
     current.processes()
     known = {kind.__name__: kind for kind in custom_optimizers or ()} | (custom_objects or {})
     if options.reduction.horovod_style and keras2.is_tf_keras() and not _is_of_keras_3(filepath):
-        return keras2.support().load_model(filepath, known, options)
+        from hvdtape._horovod.keras2 import loading
+
+        return loading.load_model(filepath, known, options)
     if legacy_opts:
         raise ValueError("legacy_opts=True cannot work on Keras 3. Leave it out.")
     in_parts = options.shard_optimizer_state and zipfile.is_zipfile(filepath)

@@ -18,7 +18,7 @@ class ScriptFit:
         self._trainer = attach(model)
         self._pass = self._trainer.current_pass(training=True)
         self._trainer.trains_together = True
-        if not self._trainer.scope.in_fit:  # `distribute` has not prepared this fit.
+        if not self._trainer.options.in_fit:  # `distribute` has not prepared this fit.
             self._pass.restart()
 
     @property

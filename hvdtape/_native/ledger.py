@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.errors import raising_interrupts
 from hvdtape._compat.placement import current_device
 from hvdtape._native import ops
@@ -110,7 +110,7 @@ class Ledger:
         if tf.executing_eagerly():
             return None if self._join_factor == 1 else tf.constant(self._join_factor)
         if (device := current_device()) not in self._join_factors:
-            self._join_factors[device] = compat.plain_variable(self._join_factor, device)
+            self._join_factors[device] = tf_compat.plain_variable(self._join_factor, device)
         with tf.control_dependencies(after):
             return self._join_factors[device].read_value()
 

@@ -13,8 +13,7 @@ from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._comm.wire import reducible
-from hvdtape._compat import compat
-from hvdtape._compat.numbers import switch
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import Adasum, Average, Product, Sum, parse_op
 from hvdtape._compat.types import Gradient, Keyword
 from hvdtape._ops import integers
@@ -23,7 +22,7 @@ from hvdtape._ops.codecs import Compression, CompressionLike, parse_compression
 from hvdtape._ops.cotangents import across, linear, on_present, reducing
 from hvdtape._ops.reduction.adjoint import with_adjoint
 from hvdtape._ops.reduction.joined import neutral, take_part
-from hvdtape._ops.reduction.options import ReduceOptions, check_horovod_keywords
+from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors, scale
 from hvdtape._ops.tensors import allgather_over
 
@@ -32,7 +31,7 @@ _HALF_CODECS = {tf.float16: Compression.fp16, tf.bfloat16: Compression.bf16}
 
 
 @tf.autograph.experimental.do_not_convert
-def allreduce(tensor: Reducible, op: str | None = None, **options: Keyword) -> Gradient:
+def allreduce(tensor: Reducible, op: str = Average, **options: Keyword) -> Gradient:
     """Reduces a tensor over all ranks. By default, it takes the average.
 
     Args:
@@ -55,15 +54,13 @@ def allreduce(tensor: Reducible, op: str | None = None, **options: Keyword) -> G
 @tf.autograph.experimental.do_not_convert
 def grouped_allreduce(
     tensors: Sequence[Reducible],
-    op: str | None = None,
+    op: str = Average,
     *,
-    average: bool | None = None,
     compression: CompressionLike = Compression.none,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     name: str | None = None,
     process_set: Among = None,
-    **horovod_keywords: object,
 ) -> list[Gradient]:
     """Reduces several tensors in one call, packing the small ones.
 
@@ -71,13 +68,11 @@ def grouped_allreduce(
         tensors: Tensors or `tf.IndexedSlices`, of the same shapes and dtypes on every rank.
         op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`. An average of
             integers rounds down.
-        average: The older way to choose between `Average` (True) and `Sum` (False).
         compression: The wire format of floats that are summed or averaged.
         prescale_factor: Multiplies each tensor before the reduction.
         postscale_factor: Multiplies each result.
         name: Lets the ranks notice that they have swapped two calls.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The results, which are the same on every rank.
@@ -86,11 +81,6 @@ def grouped_allreduce(
         >>> [int(total) for total in hvd.grouped_allreduce([1, hvd.rank()], op=hvd.Sum)]
         [2, 1]
     """
-    check_horovod_keywords("allreduce", horovod_keywords)
-    if op is not None and average is not None:
-        raise ValueError("`op` and `average` say the same thing. Pass only `op`.")
-    if op is None:
-        op = Average if average is None or switch("average", average) else Sum
     op = parse_op(op)
     values = [t if isinstance(t, tf.IndexedSlices) else tf.convert_to_tensor(t) for t in tensors]
     for value in values:
@@ -122,7 +112,7 @@ def grouped_allreduce(
         return [c if c is None else c * _product_of_others(route, v) for c, v in pairs]
 
     if op in (Sum, Average):
-        with compat.stop_recording():
+        with tf_compat.stop_recording():
             totals = reduce_tensors(route, values, options, weight)
         again = on_present(lambda own: reduce_tensors(route, own, ReduceOptions(op), weight))
         totals = linear(route, again, weighed, values, totals)
@@ -138,7 +128,7 @@ def grouped_allreduce(
 
 def _product_of_others(route: Route, own: tf.Tensor) -> tf.Tensor:
     """Zeros are counted apart, because they could not be divided out again."""
-    if route.hops and compat.a_tape_watches([own]):  # Only this form has a gradient of its own.
+    if route.hops and tf_compat.a_tape_watches([own]):  # Only this form has a gradient of its own.
         (rows,), _ = allgather_over(route, [own[None]])
         place = sum(
             hop.engine.rank * math.prod(h.size for h in route.hops[:i])

@@ -7,7 +7,7 @@ import tensorflow as tf
 from hvdtape._comm.communicator import Tensors
 from hvdtape._comm.job import current
 from hvdtape._comm.wire import reducible
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.errors import bad_argument
 from hvdtape._compat.ops import Average, Sum, parse_op
 from hvdtape._compat.types import Gradient, Keyword
@@ -18,7 +18,6 @@ from hvdtape._ops.codecs.codec import Codec
 from hvdtape._ops.collectives import exchanges
 from hvdtape._ops.collectives.tensors import allgather
 from hvdtape._ops.cotangents import linear, on_present
-from hvdtape._ops.reduction.options import check_horovod_keywords
 from hvdtape._ops.reduction.reducer import scale
 
 
@@ -29,7 +28,6 @@ def alltoall(
     name: str | None = None,
     *,
     process_set: Among = None,
-    **horovod_keywords: object,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
     """Sends each rank some of the tensor's rows, in rank order, and joins the rows received.
 
@@ -38,7 +36,6 @@ def alltoall(
         splits: How many rows go to each rank. By default, all get equally many.
         name: Lets the ranks notice that they have swapped two calls.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The rows. With `splits`, a pair of those and of how many came from each rank, as int32.
@@ -48,7 +45,6 @@ def alltoall(
         >>> hvd.allgather_object(received.numpy().tolist())
         [[0, 10], [1, 11]]
     """
-    check_horovod_keywords("alltoall", horovod_keywords)
     rows = _with_rows("alltoall", tensor)
     given = None if splits is None else tf.convert_to_tensor(splits)
     if given is not None and not given.dtype.is_integer:
@@ -98,7 +94,6 @@ def grouped_reducescatter(
     postscale_factor: float = 1.0,
     name: str | None = None,
     process_set: Among = None,
-    **horovod_keywords: object,
 ) -> list[tf.Tensor]:
     """Does a `reducescatter` of each tensor, in one call.
 
@@ -110,7 +105,6 @@ def grouped_reducescatter(
         postscale_factor: Multiplies each result.
         name: Lets the ranks notice that they have swapped two calls.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         This rank's rows of each.
@@ -119,7 +113,6 @@ def grouped_reducescatter(
         >>> [len(part) for part in hvd.grouped_reducescatter([tf.ones([2]), tf.ones([6])])]
         [1, 3]
     """
-    check_horovod_keywords("reducescatter", horovod_keywords)
     parsed, codec = parse_op(op, (Sum, Average)), parse_compression(compression)
     values = [_with_rows("reducescatter", tensor) for tensor in tensors]
     for value in values:
@@ -144,7 +137,7 @@ def grouped_reducescatter(
             for whole, value in zip(wholes, values, strict=True)
         ]
 
-    with compat.stop_recording():
+    with tf_compat.stop_recording():
         parts = scatter(values, codec, name)
     parts = linear(route, on_present(scatter), gather, values, parts)
     parts = integers.narrow(parts, given, route) if parsed is Average else parts

@@ -13,7 +13,6 @@ from hvdtape._comm.job import current
 from hvdtape._compat.types import Keyword
 from hvdtape._ops.arguments import Among
 from hvdtape._ops.collectives.tensors import broadcast_bytes
-from hvdtape._ops.reduction.options import check_horovod_keywords
 
 Object = TypeVar("Object")
 
@@ -25,7 +24,6 @@ def broadcast_object(
     name: str | None = None,
     *,
     process_set: Among = None,
-    **horovod_keywords: object,
 ) -> Object:
     """Sends one rank's Python object to all. In a `tf.function`, it runs once, during tracing.
 
@@ -34,7 +32,6 @@ def broadcast_object(
         root_rank: The rank whose value counts.
         name: Horovod's; it changes nothing.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The object of `root_rank`.
@@ -43,7 +40,6 @@ def broadcast_object(
         >>> hvd.broadcast_object({"from": hvd.rank()}, root_rank=1)
         {'from': 1}
     """
-    check_horovod_keywords("broadcast_object", horovod_keywords)
     workers = current.workers(process_set=process_set)
     root = current.place_of_root(root_rank, workers, process_set)
     if workers.is_alone:  # It need not be picklable.
@@ -75,7 +71,7 @@ def broadcast_object_fn(
 
 @tf.autograph.experimental.do_not_convert
 def allgather_object(
-    obj: Object, name: str | None = None, *, process_set: Among = None, **horovod_keywords: object
+    obj: Object, name: str | None = None, *, process_set: Among = None
 ) -> list[Object]:
     """Gives every rank all ranks' Python objects. In a `tf.function`, it runs during tracing.
 
@@ -83,7 +79,6 @@ def allgather_object(
         obj: Anything that pickle or cloudpickle takes.
         name: Horovod's; it changes nothing.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The objects, in rank order.
@@ -92,7 +87,6 @@ def allgather_object(
         >>> hvd.allgather_object("ab"[hvd.rank()])
         ['a', 'b']
     """
-    check_horovod_keywords("allgather_object", horovod_keywords)
     workers = current.workers(process_set=process_set)
     if workers.is_alone:  # It need not be picklable.
         return [obj]

@@ -15,7 +15,6 @@ from hvdtape._compat.variables import is_variable
 from hvdtape._ops import cotangents
 from hvdtape._ops.arguments import Among, TensorLike
 from hvdtape._ops.collectives import tensors as moves
-from hvdtape._ops.reduction.options import check_horovod_keywords
 
 
 @tf.autograph.experimental.do_not_convert
@@ -43,7 +42,6 @@ def grouped_allgather(
     name: str | None = None,
     *,
     process_set: Among = None,
-    **horovod_keywords: object,
 ) -> list[tf.Tensor]:
     """Does an `allgather` of each tensor, in one call.
 
@@ -51,7 +49,6 @@ def grouped_allgather(
         tensors: This rank's rows of each.
         name: Lets the ranks notice that they have swapped two calls.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         All ranks' rows of each.
@@ -60,7 +57,6 @@ def grouped_allgather(
         >>> [rows.numpy().tolist() for rows in hvd.grouped_allgather([hvd.rank(), 7])]
         [[0, 1], [7, 7]]
     """
-    check_horovod_keywords("allgather", horovod_keywords)
     tensors = list(tensors)
     values = [t[None] if t.shape.rank == 0 else t for t in map(tf.convert_to_tensor, tensors)]
     route = current.route(process_set)
@@ -108,7 +104,6 @@ def broadcast(
     name: str | None = None,
     *,
     process_set: Among = None,
-    **horovod_keywords: object,
 ) -> tf.Tensor:
     """Sends one rank's tensor to all.
 
@@ -117,7 +112,6 @@ def broadcast(
         root_rank: The rank whose value counts.
         name: Lets the ranks notice that they have swapped two calls.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The tensor of `root_rank`.
@@ -126,7 +120,6 @@ def broadcast(
         >>> int(hvd.broadcast(hvd.rank(), root_rank=1))
         1
     """
-    check_horovod_keywords("broadcast", horovod_keywords)
     tensor, route = tf.convert_to_tensor(tensor), current.route(process_set)
     root = current.place_of_root(root_rank, (route.hops or [route.workers])[-1], process_set)
     roots = [(hop, root if hop is route.hops[-1] else 0) for hop in route.hops]
@@ -145,17 +138,15 @@ def broadcast(
 
 
 @tf.autograph.experimental.do_not_convert
-def barrier(*, process_set: Among = None, **horovod_keywords: object) -> None:
+def barrier(*, process_set: Among = None) -> None:
     """Waits until every rank has called it.
 
     Args:
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Examples:
         >>> hvd.barrier()
     """
-    check_horovod_keywords("barrier", horovod_keywords)
     call = Call("barrier", on_host=True)
     for communicator in current.route(process_set).hops:
         communicator.run(call, lambda wire, _: [wire.allreduce(tf.ones([1]), Sum).done()], [])

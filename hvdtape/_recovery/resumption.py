@@ -12,7 +12,7 @@ from typing import TypedDict
 
 import keras
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Json, Keyword
 from hvdtape._fit.call import FitCall
 from hvdtape._fit.state import BuiltFor, ModelState
@@ -76,8 +76,8 @@ class Resumption:
         """For `on_train_begin`, after the user's callbacks have reset themselves."""
         call, progress, model = self._call, self._progress, self._state.model
         epoch = call.epochs if progress.is_stopped else progress.epoch
-        compat.replace(model, "Model._initial_epoch", epoch)
-        call.cleanup.callback(compat.replace, model, "Model._initial_epoch", None)
+        private.replace(model, "Model._initial_epoch", epoch)
+        call.cleanup.callback(private.replace, model, "Model._initial_epoch", None)
         if epoch >= call.epochs:
             self.restore()
             return
@@ -121,14 +121,14 @@ class Resumption:
         self, callback: keras.callbacks.Callback, hook: str, is_replay: Callable[[], bool]
     ) -> None:
         """The callback has seen the batches that are passed over."""
-        stock = compat.get(callback, hook)
+        stock = private.get(callback, hook)
 
         @functools.wraps(stock)
         def unless_replayed(*args: Keyword, **kwargs: Keyword) -> None:
             if not is_replay():
                 stock(*args, **kwargs)
 
-        self._call.cleanup.enter_context(compat.replacing(callback, hook, unless_replayed))
+        self._call.cleanup.enter_context(private.replacing(callback, hook, unless_replayed))
 
 
 def _signature(entry: Entry) -> tuple[str, Placement]:

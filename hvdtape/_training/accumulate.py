@@ -12,9 +12,9 @@ import keras
 import tensorflow as tf
 
 from hvdtape._comm.communicator import Communicator
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.checks import require
-from hvdtape._compat.compat import leaves
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import assign_locally, identity, is_overwritten, label, unwrap
 from hvdtape._ops.reduction.given_weights import Weighing
@@ -39,10 +39,12 @@ class Window:
         self._leaves = [leaf for leaf in leaves(optimizer) if leaf.built]
         self._in_keras = keras_steps(optimizer) > 1
         self._updating, self._plain_update = 0, contextlib.ExitStack()
-        self.variables = [v for leaf in self._leaves for v in compat.optimized_variables(leaf)]
+        self.variables = [
+            v for leaf in self._leaves for v in keras_compat.optimized_variables(leaf)
+        ]
         if self._in_keras:
-            sums = [unwrap(s) for leaf in self._leaves for s in compat.accumulators(leaf)]
-            self._counters = [unwrap(compat.call_counter(leaf)) for leaf in self._leaves]
+            sums = [unwrap(s) for leaf in self._leaves for s in keras_compat.accumulators(leaf)]
+            self._counters = [unwrap(keras_compat.call_counter(leaf)) for leaf in self._leaves]
         else:
             sums = [_zeros(v.shape, unwrap(v).dtype) for v in self.variables]
             self._counters = [_zeros((), tf.int64)]
@@ -215,20 +217,22 @@ class Window:
 
     def _stop_accumulating(self) -> None:
         for leaf in self._leaves:
-            if compat.learning_rate_variable(leaf) is None:  # Keras's schedules count batches.
+            if (
+                keras_compat.learning_rate_variable(leaf) is None
+            ):  # Keras's schedules count batches.
                 rate = functools.partial(tf.identity, leaf.learning_rate)
                 entry = "Optimizer._get_current_learning_rate"
-                self._plain_update.enter_context(compat.replacing(leaf, entry, rate))
+                self._plain_update.enter_context(private.replacing(leaf, entry, rate))
             leaf.gradient_accumulation_steps = None
             self._plain_update.callback(setattr, leaf, "gradient_accumulation_steps", self._steps)
 
 
 def advance_moving_average(leaf: keras.Optimizer) -> None:
     """Keras does so after every batch, and not only after an update."""
-    variables = compat.built_variables(leaf)
-    compat.get(leaf, "Optimizer._update_model_variables_moving_average")(variables)
+    variables = keras_compat.built_variables(leaf)
+    private.get(leaf, "Optimizer._update_model_variables_moving_average")(variables)
     if frequency := leaf.ema_overwrite_frequency:
-        overwrite = compat.get(leaf, "Optimizer._overwrite_model_variables_with_average_value")
+        overwrite = private.get(leaf, "Optimizer._overwrite_model_variables_with_average_value")
         cond((leaf.iterations + 1) % frequency == 0, functools.partial(overwrite, variables))
 
 

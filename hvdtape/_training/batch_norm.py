@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.layers import MOMENTS, is_synchronized
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.types import Keyword
@@ -46,12 +46,12 @@ def synchronize_layers(
 ) -> bool:
     """Returns whether that has changed any. A layer keeps its process set, unless given another."""
     has_changed = False
-    for layer in compat.layers_of(model):
+    for layer in keras_compat.layers_of(model):
         if not isinstance(layer, keras.layers.BatchNormalization):
             continue
         was_synchronized = is_synchronized(layer)
         if is_wanted(layer) and (process_set or not was_synchronized):
-            compat.replace(layer, MOMENTS, functools.partial(_moments, layer, process_set))
+            private.replace(layer, MOMENTS, functools.partial(_moments, layer, process_set))
         elif was_synchronized and not is_wanted(layer):
             delattr(layer, MOMENTS.partition(".")[2])
         has_changed |= is_synchronized(layer) != was_synchronized
@@ -95,8 +95,8 @@ def _moments(
     layer: keras.Layer, process_set: Among, inputs: tf.Tensor, mask: tf.Tensor | None
 ) -> tuple[tf.Tensor, tf.Tensor]:
     has_others = current.is_initialized() or tf.distribute.has_strategy()
-    if compat.is_saving() or not (has_others and current.route(process_set).hops):
-        return compat.get(type(layer), MOMENTS)(layer, inputs, mask)
+    if tf_compat.is_saving() or not (has_others and current.route(process_set).hops):
+        return private.get(type(layer), MOMENTS)(layer, inputs, mask)
     rank = inputs.shape.rank
     axes = [axis for axis in range(rank) if axis != layer.axis % rank]
     return global_moments(inputs, axes, mask, process_set)

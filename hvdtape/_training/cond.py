@@ -5,7 +5,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hvdtape._comm.engines.strategy import distribute_values
-from hvdtape._compat.compat import leave_unconverted
+from hvdtape._compat.tf_compat import leave_unconverted
 from hvdtape._compat.types import Nest
 
 

@@ -17,9 +17,9 @@ import tensorflow as tf
 from hvdtape._comm.communicator import alone
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
-from hvdtape._compat import compat
-from hvdtape._compat.compat import leaves
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.errors import use_horovod_style
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.numbers import switch
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.types import Gradient, Keyword, RankSet, Variable
@@ -104,9 +104,9 @@ class Hook:
             self.sharding = Sharding(optimizer, self._reduce.local, find_route)
         self._update, self._crossings = Update(optimizer), Crossings()
         self._scaled_losses = ScaledLosses(optimizer) if added_scaling else None
-        self._apply = compat.replace(optimizer, "Optimizer.apply", self.apply)
+        self._apply = private.replace(optimizer, "Optimizer.apply", self.apply)
         entry = "Optimizer.apply_gradients"
-        self._apply_gradients = compat.replace(optimizer, entry, self.apply_gradients)
+        self._apply_gradients = private.replace(optimizer, entry, self.apply_gradients)
         optimizer.aggregate_gradients = self.aggregate_gradients
         optimizer.register_local_var = self.register_local_var
 
@@ -127,7 +127,7 @@ class Hook:
         if trainable_variables is None:
             if not self.optimizer.built:
                 raise ValueError("`apply` needs variables. Pass them, or call `build` first.")
-            trainable_variables = compat.optimized_variables(self.optimizer)
+            trainable_variables = keras_compat.optimized_variables(self.optimizer)
         self._step(list(grads), list(trainable_variables), stock, skip, weight)
         return None
 
@@ -144,7 +144,7 @@ class Hook:
             self._apply_gradients(list(zip(gradients, variables, strict=True)), *args, **options)
 
         self._step(*_unzip(grads_and_vars), update, skip, weight)
-        return compat.call_counter(self.optimizer)
+        return keras_compat.call_counter(self.optimizer)
 
     @tf.autograph.experimental.do_not_convert
     def aggregate_gradients(self, grads_and_vars: Pairs) -> list[tuple[Gradient, Variable]]:
@@ -197,7 +197,7 @@ class Hook:
         if self._window is None and self._steps > 1 and self.optimizer.built:
             with contextlib.ExitStack() as stack:
                 if not tf.distribute.has_strategy():  # Each replica needs sums of its own.
-                    stack.enter_context(compat.optimizer_strategy(self.optimizer).scope())
+                    stack.enter_context(keras_compat.optimizer_strategy(self.optimizer).scope())
                 self._window = Window(self.optimizer, self._steps, self._average)
         return self._window
 
@@ -339,7 +339,7 @@ class Hook:
         found = [leaf for leaf in leaves(self.optimizer) if leaf.built]
         if keras_steps(self.optimizer) == 1:
             for leaf in found if self.options.reduction.horovod_style else ():
-                compat.call_counter(leaf).assign_add(1)
+                keras_compat.call_counter(leaf).assign_add(1)
         elif averaging := [leaf for leaf in found if leaf.use_ema]:
             changes = any(leaf.ema_overwrite_frequency for leaf in averaging)
             with self.sharding.editing(changes) if self.sharding else contextlib.nullcontext():

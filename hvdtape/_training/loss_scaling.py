@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import identity
 
 
 class ScaledLosses:
     def __init__(self, optimizer: keras.Optimizer) -> None:
-        self._stock = compat.replace(optimizer, "Optimizer.scale_loss", self._scale_loss)
+        self._stock = private.replace(optimizer, "Optimizer.scale_loss", self._scale_loss)
         self._eager_losses = 0
         self._eager_updates: collections.Counter[int] = collections.Counter()
         self._applies_its_own: weakref.WeakKeyDictionary[tf.Graph, bool] = (

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import keras
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat, keras2
+from hvdtape._compat import keras2, keras_compat
 from hvdtape._compat.numbers import switch, whole_number
 from hvdtape._compat.types import Keyword
 from hvdtape._ops.arguments import Among, Layers, weights_of
 from hvdtape._ops.codecs import Compression, CompressionLike
-from hvdtape._ops.reduction.options import check_horovod_keywords, gradient_options
+from hvdtape._ops.reduction.options import gradient_options
 from hvdtape._training.hook import Hook, HookOptions, hook_of, sharding_of
 from hvdtape._training.optimizers import scales_loss
 from hvdtape._training.state.inventory import take_inventory
@@ -32,7 +32,6 @@ def DistributedOptimizer(
     process_set: Among = None,
     scale_local_gradients: bool = False,
     shard_optimizer_state: bool = False,
-    **horovod_keywords: object,
 ) -> keras.Optimizer:
     """Hooks a Keras optimizer, so that it reduces its gradients before it clips or applies them.
 
@@ -55,7 +54,6 @@ def DistributedOptimizer(
         scale_local_gradients: As for the tape.
         shard_optimizer_state: Whether each rank keeps and updates only its part of the optimizer's
             state. To save it, see `gathered_state`.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Returns:
         The optimizer to use. Under a `mixed_float16` policy it is a `LossScaleOptimizer`
@@ -79,7 +77,6 @@ def DistributedOptimizer(
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
         shard_optimizer_state=shard_optimizer_state,
-        **horovod_keywords,
     )
     return hook_outermost(optimizer, options)
 
@@ -143,7 +140,9 @@ def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass model.optimizer.")
     if (found := hook_of(optimizer)) and found.window:
-        workers = current.workers(compat.optimizer_strategy(optimizer), found.options.process_set)
+        workers = current.workers(
+            keras_compat.optimizer_strategy(optimizer), found.options.process_set
+        )
         settle_windows(workers, take_inventory([], [optimizer]), root=0)
     sharding = sharding_of(optimizer)
     with sharding.state.gathered() if sharding else contextlib.nullcontext():
@@ -152,13 +151,15 @@ def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
 
 def hook_outermost(optimizer: keras.Optimizer, options: HookOptions) -> keras.Optimizer:
     if keras2.owns(optimizer):
-        return keras2.support().hook(optimizer, options)
+        from hvdtape._training.keras2 import hook as for_keras_2
+
+        return for_keras_2.hook(optimizer, options)
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise TypeError(
             f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass an instance, such as "
             "keras.optimizers.Adam()."
         )
-    current.processes(compat.optimizer_strategy(optimizer))
+    current.processes(keras_compat.optimizer_strategy(optimizer))
     mixed = keras.mixed_precision.global_policy().name == "mixed_float16"
     add_scaling = mixed and not scales_loss(optimizer) and not hook_of(optimizer)
     if add_scaling:
@@ -174,12 +175,12 @@ def hook(optimizer: keras.Optimizer, options: HookOptions, added_scaling: bool =
 
 
 def _require_steady_ranks(optimizer: keras.Optimizer) -> None:
-    if compat.optimizer_strategy(optimizer).num_replicas_in_sync > 1:
+    if keras_compat.optimizer_strategy(optimizer).num_replicas_in_sync > 1:
         raise ValueError(
             "shard_optimizer_state cannot work under a tf.distribute strategy, whose replicas all "
             "hold the same variables. Start one process per device with horovodrun."
         )
-    if current.is_initialized() and current.job().membership:
+    if current.in_elastic_job():
         raise ValueError(
             "shard_optimizer_state cannot work in an elastic job, because a lost worker's part of "
             "the state would be lost with it. Leave it out, or restart from BackupAndRestore, "
@@ -199,9 +200,7 @@ def hook_options(
     process_set: Among = None,
     scale_local_gradients: bool = False,
     shard_optimizer_state: bool = False,
-    **horovod_keywords: object,
 ) -> HookOptions:
-    check_horovod_keywords("DistributedOptimizer", horovod_keywords)
     return HookOptions(
         gradient_options(op, compression, sparse_as_dense, bucket_bytes),
         whole_number("backward_passes_per_step", backward_passes_per_step),

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import compat
-from hvdtape._compat.compat import leaves
+from hvdtape._compat import keras_compat
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import identity, is_overwritten, is_variable
 from hvdtape._ops.reduction.reducer import scale
@@ -34,7 +34,7 @@ def scales_loss(optimizer: keras.Optimizer) -> bool:
 def loss_scale(optimizer: keras.Optimizer) -> tf.Tensor | float | None:
     """The factor that the optimizer expects its gradients to carry."""
     if scales_loss(optimizer):
-        return keras.ops.convert_to_tensor(compat.scale_variable(optimizer))
+        return keras.ops.convert_to_tensor(keras_compat.scale_variable(optimizer))
     return optimizer.loss_scale_factor
 
 
@@ -67,13 +67,17 @@ def owners_of(leaf: keras.Optimizer) -> dict[int, int]:
     It is found by its place: in a list with an entry for each variable that the optimizer was built
     for, or in a dict under the variable's path or id.
     """
-    built, owners = compat.built_variables(leaf), {}
-    sums = compat.accumulators(leaf) if leaf.built and leaf.gradient_accumulation_steps else []
+    built, owners = keras_compat.built_variables(leaf), {}
+    sums = (
+        keras_compat.accumulators(leaf) if leaf.built and leaf.gradient_accumulation_steps else []
+    )
 
     def search(held: object) -> None:
         entries = []
         if isinstance(held, Mapping):
-            keys = [(v, key) for v in built for key in compat.keys_for(leaf, v) if key in held]
+            keys = [
+                (v, key) for v in built for key in keras_compat.keys_for(leaf, v) if key in held
+            ]
             entries = [(variable, held[key]) for variable, key in keys]
             for inner in () if keys else held.values():
                 search(inner)
@@ -83,7 +87,7 @@ def owners_of(leaf: keras.Optimizer) -> dict[int, int]:
             found = filter(is_variable, tf.nest.flatten(entry))
             owners.update(dict.fromkeys(map(id, found), identity(variable)))
 
-    for attribute in compat.optimizer_attributes(leaf):
+    for attribute in keras_compat.optimizer_attributes(leaf):
         search(attribute)
     for total in sums:
         owners.pop(id(total), None)

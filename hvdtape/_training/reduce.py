@@ -11,7 +11,7 @@ from hvdtape._comm.calls import Call
 from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.route import Route
 from hvdtape._comm.weights import Weight
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import VariableSet, label
@@ -84,7 +84,7 @@ class Reduce:
     ) -> list[Gradient]:
         """A `codec` stands in for that of the options. Its results have no gradients."""
         chosen = [index for index, flag in enumerate(pending) if flag]
-        with compat.stop_recording() if codec else contextlib.nullcontext():
+        with tf_compat.stop_recording() if codec else contextlib.nullcontext():
             totals = reduce_gradients(
                 route,
                 [gradients[i] for i in chosen],

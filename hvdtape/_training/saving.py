@@ -6,7 +6,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.types import Keyword
 
 _METHODS = ("Model.save", "Model.save_weights", "Model.get_state_tree")
@@ -22,19 +22,20 @@ def guard_models(optimizer: keras.Optimizer, require_whole: Callable[[], None]) 
         if holds(model):  # It may have been compiled anew.
             require_whole()
 
-    for model in filter(holds, compat.instances_of(keras.Model, frozen_too=False)):
+    for model in filter(holds, tf_compat.instances_of(keras.Model, frozen_too=False)):
         for entry in _METHODS:
-            if stock := compat.get(model, entry):
-                compat.replace(model, entry, _after(functools.partial(check, model), stock))
+            if private.has(model, entry):  # Early releases have no state tree.
+                stock = private.get(model, entry)
+                private.replace(model, entry, _after(functools.partial(check, model), stock))
 
 
 def guard_sums(leaf: keras.Optimizer, require_whole: Callable[[], None]) -> None:
     """For Keras's files, and for `tf.train.Checkpoint`, which asks each variable."""
-    entry, first = "Optimizer.save_own_variables", compat.accumulators(leaf)[0]
-    compat.replace(leaf, entry, _after(require_whole, compat.get(leaf, entry)))
+    entry, first = "Optimizer.save_own_variables", keras_compat.accumulators(leaf)[0]
+    private.replace(leaf, entry, _after(require_whole, private.get(leaf, entry)))
     read = _after(require_whole, first.value.read_value)
-    tensors = functools.partial(compat.checkpoint_entry, read, first.dtype)
-    compat.replace(first, "Variable._serialize_to_tensors", tensors)
+    tensors = functools.partial(keras_compat.checkpoint_entry, read, first.dtype)
+    private.replace(first, "Variable._serialize_to_tensors", tensors)
 
 
 def _after(check: Callable[[], None], stock: Callable[..., Keyword]) -> Callable[..., Keyword]:

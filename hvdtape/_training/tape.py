@@ -15,7 +15,7 @@ from hvdtape._ops.arguments import Among, Layers, weights_of
 from hvdtape._ops.codecs import Compression, CompressionLike
 from hvdtape._ops.reduction import crossings
 from hvdtape._ops.reduction.given_weights import Weighing, weighing, without_zero
-from hvdtape._ops.reduction.options import check_horovod_keywords, gradient_options
+from hvdtape._ops.reduction.options import gradient_options
 from hvdtape._ops.reduction.reducer import (
     local_factor,
     reduce_gradients,
@@ -43,7 +43,6 @@ class DistributedGradientTape(tf.GradientTape):
         process_set: The ranks that train together, if not all do.
         scale_local_gradients: Whether a local source's gradient is divided by the number of
             ranks. That suits a variable which all of them use, such as a part of a table.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Examples:
         >>> w = tf.Variable(1.0)
@@ -66,9 +65,7 @@ class DistributedGradientTape(tf.GradientTape):
         bucket_bytes: int | None = None,
         process_set: Among = None,
         scale_local_gradients: bool = False,
-        **horovod_keywords: object,
     ) -> None:
-        check_horovod_keywords("DistributedGradientTape", horovod_keywords)
         self._options = gradient_options(op, compression, sparse_as_dense, bucket_bytes)
         if gradtape is None:
             gradtape = tf.GradientTape(persistent, watch_accessed_variables)

@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from hvdtape._comm.engines.strategy import once_per_process
-from hvdtape._compat import compat
-from hvdtape._compat.compat import leaves
+from hvdtape._compat import keras_compat, private
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import unwrap
 from hvdtape._ops.codecs.state import follow_loss_scale, newest_states
@@ -29,10 +29,10 @@ class Update:
         self._threads: list[int] = []
         """Those in an update. A strategy's replicas take turns, each in a thread of its own."""
         self._checked = False
-        self._stock_build = compat.replace(optimizer, "Optimizer.build", self._build)
+        self._stock_build = private.replace(optimizer, "Optimizer.build", self._build)
         for leaf in leaves(optimizer):
             if leaf is not optimizer:
-                compat.replace(leaf, "Optimizer.apply", functools.partial(self._inner, leaf.apply))
+                private.replace(leaf, "Optimizer.apply", functools.partial(self._inner, leaf.apply))
 
     @property
     def is_calling(self) -> bool:
@@ -48,7 +48,7 @@ class Update:
             with tf.init_scope():
                 build(optimizer, variables)
         for leaf in leaves(optimizer):
-            compat.disable_replica_sum(leaf)
+            keras_compat.disable_replica_sum(leaf)
 
     def run(self, stock: Stock, gradients: list[Gradient], variables: list[Variable]) -> None:
         after = []
@@ -63,7 +63,7 @@ class Update:
         if not scales_loss(self._optimizer):
             yield
             return
-        factor = unwrap(compat.scale_variable(self._optimizer))
+        factor = unwrap(keras_compat.scale_variable(self._optimizer))
         states = list(newest_states(variables).values())
         before = factor.read_value() if states else None
         yield
@@ -94,7 +94,7 @@ class Update:
 
 
 def _refuse_wrapper(optimizer: keras.Optimizer) -> None:
-    if compat.is_inside_another_optimizer(optimizer):
+    if keras_compat.is_inside_another_optimizer(optimizer):
         raise ValueError(
             "A hooked optimizer was wrapped in a LossScaleOptimizer or its like, which could skip "
             "the reduction on some ranks. Wrap first and hook the result, or pass a plain "

@@ -9,16 +9,16 @@ from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.engines.strategy import once_per_process
 from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat
 from hvdtape._compat.layers import is_synchronized, owners_of
 from hvdtape._compat.placement import outside_xla
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import VariableSet, is_seed, is_variable, unwrap
 from hvdtape._ops.arguments import Among
-from hvdtape._ops.collectives.variables import assign_from, require_equal
-from hvdtape._ops.reduction.options import check_horovod_keywords
+from hvdtape._ops.collectives.variables import assign_from
 from hvdtape._training.batch_norm import synchronize_layers
 from hvdtape._training.sharded.whole_state import whole_state_of
+from hvdtape._training.state.compare import require_equal
 from hvdtape._training.state.preprocessing import caching_layers, refresh
 from hvdtape._training.state.sync import separate_seeds
 
@@ -30,7 +30,6 @@ def broadcast_variables(
     inplace: bool = False,
     *,
     process_set: Among = None,
-    **horovod_keywords: object,
 ) -> None:
     """Assigns the values of `root_rank` to every rank's variables.
 
@@ -43,7 +42,6 @@ def broadcast_variables(
         root_rank: The rank whose value counts.
         inplace: Horovod's; it changes nothing.
         process_set: The ranks that take part, if not all do.
-        **horovod_keywords: Horovod's tuning arguments, which change nothing.
 
     Examples:
         >>> w = tf.Variable(hvd.rank() + 5)
@@ -51,7 +49,6 @@ def broadcast_variables(
         >>> int(w)
         5
     """
-    check_horovod_keywords("broadcast_variables", horovod_keywords)
     variables = _listed(variables)
     for state in dict.fromkeys(filter(None, map(whole_state_of, variables))):
         with tf.init_scope():
@@ -105,7 +102,7 @@ def _broadcast(
     owners = [
         layer
         for layer in owners
-        if len(compat.layers_of(layer)) == 1 and any(w in wanted for w in layer.weights)
+        if len(keras_compat.layers_of(layer)) == 1 and any(w in wanted for w in layer.weights)
     ]
     for layer in owners:
         if getattr(layer, "synchronized", False) and not is_synchronized(layer):

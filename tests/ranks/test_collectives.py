@@ -29,10 +29,9 @@ def test_the_world_is_the_one_that_was_launched():
 def test_each_op(any_mode):
     @any_mode
     def step(x):
-        ops = (None, hvd.Sum, "min", hvd.Max)
-        return [*(hvd.allreduce(x, op=op) for op in ops), hvd.allreduce(x, average=False)]
+        return [hvd.allreduce(x, op=op) for op in (None, hvd.Sum, "min", hvd.Max)]
 
-    assert_close(step(tf.constant(OWN)), [MEAN, TOTAL, 1, 2 * SIZE - 1, TOTAL])
+    assert_close(step(tf.constant(OWN)), [MEAN, TOTAL, 1, 2 * SIZE - 1])
 
 
 def test_allreduce_keeps_dtypes_and_takes_empty_and_scalar_tensors(mode):

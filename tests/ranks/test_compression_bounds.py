@@ -61,14 +61,19 @@ def test_ranks_whose_gradients_agree_neither_overflow_nor_leave_the_bound(compre
     assert_bounded(step(inputs(RANK)), inputs, 1e-3)
 
 
+@several_ranks
 def test_the_worst_case_of_a_sum_in_float16():
-    """Each tensor is one number, so no errors average out."""
+    """Each tensor is one number next to a rounding boundary, so no errors average out."""
 
     def inputs(rank):
-        return list(np.random.default_rng(rank).uniform(1, 1.1, (300, 1)).astype("float32"))
+        places = np.add(np.random.default_rng(rank).integers(0, 4, (100, 1)), [0.499, 0.501, 0.999])
+        return 1 + places.reshape(-1, 1).astype("float32") * 2**-10
 
-    results = hvd.grouped_allreduce(inputs(RANK), compression=FP16_BY_ALLREDUCE)
-    assert_bounded(results, inputs, (SIZE + 3) / 2 * 2**-11)
+    results = hvd.grouped_allreduce(list(inputs(RANK)), compression=FP16_BY_ALLREDUCE)
+    worst = np.abs(np.array(results) / np.mean([inputs(r) for r in range(SIZE)], axis=0) - 1).max()
+    # Two ranks just meet the promise of 1e-3. The lower limit shows that the case is a hard one.
+    least, most = (0.97e-3, 1e-3) if SIZE == 2 else (0.97 * 2**-11, (SIZE + 3) / 2 * 2**-11)
+    assert least < worst <= most
 
 
 # Seeded, and with no shrinking, so that every rank draws the same examples.

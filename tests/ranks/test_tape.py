@@ -38,7 +38,7 @@ def test_structure_names_and_tensors(mode):
         with tf.GradientTape() as tape:
             tape.watch(x)
             loss = OWN * (v + 10 * u + x)
-        tape = hvd.DistributedGradientTape(tape, device_dense="", num_groups=2)
+        tape = hvd.DistributedGradientTape(tape)
         return tape.gradient(loss, {"a": v, "b": [u, x]}, output_gradients=tf.constant(2.0))
 
     result, expected = step(), {"a": 2 * MEAN, "b": [20 * MEAN, 2 * OWN]}

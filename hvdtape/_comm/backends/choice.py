@@ -10,8 +10,9 @@ from hvdtape._comm.backends.mpi import MpiBackend
 from hvdtape._comm.backends.nccl import NcclBackend
 from hvdtape._comm.backends.nccl_check import check_handlers
 from hvdtape._comm.backends.shared_memory import SharedMemoryBackend
+from hvdtape._comm.consensus import Exchange
 from hvdtape._comm.engines.protocol import ProcessEngine
-from hvdtape._comm.locality import Exchange, find_locality
+from hvdtape._comm.locality import find_locality
 from hvdtape._compat.log import logger
 from hvdtape._native import nccl
 from hvdtape._native.ledger import Ledger

@@ -17,9 +17,9 @@ from hvdtape._comm.backends.nccl_transports import (
     NcclTransport,
 )
 from hvdtape._comm.calls import Call
+from hvdtape._comm.consensus import Exchange
 from hvdtape._comm.gpus import Gpu
 from hvdtape._comm.host import as_one_op, call_from
-from hvdtape._comm.locality import Exchange
 from hvdtape._comm.programs import ProgramCall
 from hvdtape._comm.transport import Checks, GraphTransport, Transport
 from hvdtape._comm.weights import Weight, weigh

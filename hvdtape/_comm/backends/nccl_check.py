@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.backends.nccl import NcclBackend
-from hvdtape._comm.locality import Exchange
+from hvdtape._comm.consensus import Exchange, run_on_all
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.programs import ProgramCall
 from hvdtape._comm.wire import Wire
@@ -70,13 +70,16 @@ def check_handlers(backend: NcclBackend, exchange: Exchange) -> None:
     with tf.device(backend.device):
         (phase,) = ops.run_on_device("Recall", 0, [0, 7], [tf.constant(12, tf.int64)])
     found += ["a counter"] * (int(phase) != 12 % 7)
-    for member, names in enumerate(exchange("the check of NCCL", found)):
-        if names:
+
+    def report() -> None:
+        if found:
             raise WrongValuesError(
-                f"NCCL has given rank {member} wrong values in a test of {', '.join(names)}. Do "
+                f"NCCL has given rank {rank} wrong values in a test of {', '.join(found)}. Do "
                 "not train this way. Set HVDTAPE_NCCL=0 to use Horovod's NCCL instead, after "
                 "`hvdtape install-horovod --nccl`, and report this."
             )
+
+    run_on_all(exchange, "the check of NCCL", report, WrongValuesError)
 
 
 def _cases(values: np.ndarray, rank: int) -> dict[str, _Case]:

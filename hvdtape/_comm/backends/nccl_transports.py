@@ -15,7 +15,7 @@ from hvdtape._comm.messages import Message
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.programs import ProgramCall
 from hvdtape._comm.transport import Transport
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import Max, Min, Product, Sum
 from hvdtape._compat.placement import HOST
 from hvdtape._native import custom_calls, ops
@@ -204,7 +204,7 @@ class NcclProgramTransport(NcclTransport):
         # If an input comes from outside XLA, the step is cut before the call and not within it.
         with self._call.marking(op), tf.control_dependencies(self._inputs if is_first else []):
             version = custom_calls.MODULE_VERSION
-            self._token, *found = compat.call_module(module, version, platform, inputs, results)
+            self._token, *found = tf_compat.call_module(module, version, platform, inputs, results)
         return found
 
 

@@ -19,7 +19,7 @@ from hvdtape._comm.engines.launcher import is_elastic
 from hvdtape._comm.engines.mpi import load_mpi, yield_when_idle
 from hvdtape._comm.engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
 from hvdtape._comm.engines.roll_calls import MpiRollCall, RendezvousRollCall
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import ReduceOp
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.traces import Traces, trace
@@ -229,7 +229,7 @@ class HorovodEngine:
                     **options,
                 )
             result = tf.nest.flatten(results)[0]
-            compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
+            tf_compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
             return result
 
         if not tf.executing_eagerly():
@@ -238,7 +238,7 @@ class HorovodEngine:
         inputs = [tensor, *more]
         specs = [tf.TensorSpec(None, value.dtype) for value in inputs]
         found = (operation, tensor.dtype, key, *options.values())
-        return compat.call_flat(self._traces.get(found, lambda: trace(emit, specs)), inputs)
+        return tf_compat.call_flat(self._traces.get(found, lambda: trace(emit, specs)), inputs)
 
 
 @contextlib.contextmanager

@@ -69,8 +69,8 @@ class RollCall(Protocol):
     def relay(self) -> None:
         """Passes on what others have posted. Every rank calls it often while nothing moves."""
 
-    def gather(self, note: str) -> list[str] | None:
-        """Collective, and with no tensor. Each rank's note, or None on all if it cannot."""
+    def gather(self, note: str) -> list[str]:
+        """Returns every rank's note. Unlike the collectives, it makes no tensor."""
 
     def close(self) -> None: ...
 

@@ -19,10 +19,12 @@ def request(method: str, path: str, body: str | None = None, timeout: float = 10
         return response.read()
 
 
-def require_secret() -> None:
+def require_our_launcher() -> None:
+    """Only a `horovodrun` with hvdtape's fixes makes a secret. The same fixes give it the roll call
+    and the elastic heartbeats, so no other code needs to ask for those."""
     if ADDRESS in os.environ and SECRET not in os.environ:
         raise RuntimeError(
-            "The store of this horovodrun is open to all who reach its port, which lets them take "
-            "over the job and run code. Rebuild it with `hvdtape install-horovod --force`, and "
-            "start the job with that horovodrun, or with mpirun."
+            "This horovodrun lacks hvdtape's fixes, and its store is open to all who reach its "
+            "port, which lets them run code. Rebuild it with `hvdtape install-horovod --force`, "
+            "and start the job with that horovodrun, or with mpirun."
         )

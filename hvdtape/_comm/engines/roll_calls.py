@@ -85,7 +85,7 @@ class MpiRollCall:
                 self._has_news, table, send = False, self._table.copy(), self._communicator.Isend
                 self._sends += [send(table, rank, _TABLE_TAG) for rank in self._neighbours]
 
-    def gather(self, note: str) -> list[str] | None:
+    def gather(self, note: str) -> list[str]:
         own, lengths = note.encode(), np.empty(self._communicator.size, np.int64)
         self._communicator.Allgather(np.array([len(own)], np.int64), lengths)
         joined = np.empty(lengths.sum(), np.uint8)
@@ -138,21 +138,19 @@ class RendezvousRollCall:
 
     def read(self) -> dict[int, int] | None:
         with contextlib.suppress(OSError):
-            if answer := request("GET", f"/{self._scope}/*"):  # An older build has none.
-                return {int(rank): int(position) for rank, position in json.loads(answer).items()}
+            posted = json.loads(request("GET", f"/{self._scope}/*"))
+            return {int(rank): int(position) for rank, position in posted.items()}
         return None
 
     def relay(self) -> None:
         pass
 
-    def gather(self, note: str) -> list[str] | None:
+    def gather(self, note: str) -> list[str]:
         scope = self._new_scope()
         request("PUT", f"/{scope}/{self._rank}", note)
-        while answer := request("GET", f"/{scope}/*"):
-            if len(notes := json.loads(answer)) == self._size:
-                return [notes[str(rank)] for rank in range(self._size)]
+        while len(notes := json.loads(request("GET", f"/{scope}/*"))) < self._size:
             time.sleep(max(0.02, self._size / 500))
-        return None
+        return [notes[str(rank)] for rank in range(self._size)]
 
     def close(self) -> None:
         pass

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import ReduceOp
 from hvdtape._compat.types import Nest
 
@@ -156,7 +156,7 @@ def _alltoall(strategy: tf.distribute.Strategy, per_replica: Nest) -> Nest:
                     parts = tf.raw_ops.CollectiveAllToAllV2(
                         input=tf.reshape(tensors[index], [size, -1]),
                         communication_hint="nccl" if "GPU" in device else "auto",
-                        **compat.next_collective(strategy, index),
+                        **tf_compat.next_collective(strategy, index),
                     )
                     results.append(tf.reshape(parts, tf.shape(tensors[index])))
             return results

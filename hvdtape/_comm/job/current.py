@@ -5,8 +5,7 @@ import contextvars
 import dataclasses
 import numbers
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -15,6 +14,7 @@ from hvdtape._comm.communicator import Communicator, ReplicaCommunicator, alone
 from hvdtape._comm.engines import strategy as strategies
 from hvdtape._comm.engines.launcher import find_launcher
 from hvdtape._comm.engines.protocol import ProcessEngine, Topology
+from hvdtape._comm.job.membership import Membership
 from hvdtape._comm.job.step_times import times
 from hvdtape._comm.job.trace_events import Timeline
 from hvdtape._comm.processes import ProcessCommunicator
@@ -35,18 +35,6 @@ ALONE: RankSet = _Alone()
 """Stands for a set that holds only the calling rank."""
 
 
-class Driven(Protocol):
-    """A worker's link to a driver, which decides who takes part."""
-
-    def join(
-        self, start: Callable[[], ProcessEngine], meanwhile: Callable[[], None] = ...
-    ) -> ProcessEngine: ...
-
-    def has_lost_a_worker(self) -> bool: ...
-
-    def stop(self) -> None: ...
-
-
 @dataclasses.dataclass
 class Job:
     backend: str = "single"
@@ -58,7 +46,7 @@ class Job:
     sets: dict[RankSet, ProcessCommunicator | None] = dataclasses.field(default_factory=dict)
     """Each set's communicator, if it holds this rank and others."""
     timeline: Timeline = dataclasses.field(default_factory=Timeline)
-    membership: Driven | None = None
+    membership: Membership | None = None
     """Only under Horovod's elastic driver."""
 
     @property
@@ -120,6 +108,10 @@ def is_initialized() -> bool:
         True
     """
     return _job is not None
+
+
+def in_elastic_job() -> bool:
+    return is_initialized() and job().membership is not None
 
 
 @contextlib.contextmanager

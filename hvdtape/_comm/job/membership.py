@@ -48,11 +48,9 @@ class Membership:
         self._expires = math.inf
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self.has_heartbeat = self._beat(self._limit)
-        """False under a `horovodrun` that an earlier hvdtape built."""
+        self._beat(self._limit)
         self.holds_state = not self.status.is_latecomer
-        if self.has_heartbeat:
-            threading.Thread(target=self._keep_up, name="hvdtape-heartbeat", daemon=True).start()
+        threading.Thread(target=self._keep_up, name="hvdtape-heartbeat", daemon=True).start()
 
     def join(
         self, start: Callable[[], ProcessEngine], meanwhile: Callable[[], None] = lambda: None
@@ -73,7 +71,7 @@ class Membership:
                 thread.join(0.05)
                 meanwhile()
             self._renew()
-            if not (self.has_heartbeat and isinstance(result.exception(), ValueError)):
+            if not isinstance(result.exception(), ValueError):
                 return result.result()
             stop_horovod()  # A worker was lost while they met.
 
@@ -101,14 +99,12 @@ class Membership:
         with contextlib.suppress(OSError):
             self._beat(self._limit)
 
-    def _beat(self, seconds: float) -> bool:
+    def _beat(self, seconds: float) -> None:
         with self._lock:
             seconds = math.inf if self._stopped.is_set() else seconds
             sent, path = time.monotonic(), f"/heartbeat/{self.worker}:{seconds + 1}"
-            if not (answer := rendezvous.request("GET", path, timeout=self._limit / 5)):
-                return False
+            answer = rendezvous.request("GET", path, timeout=self._limit / 5)
             self.require_place()
             self.status, self._expires = Status(**json.loads(answer)), sent + seconds
         if not self.status.is_member:
             leave(self.status.reasons.get(self.worker, "a worker on its host failed"))
-        return True

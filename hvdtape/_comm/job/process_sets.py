@@ -148,8 +148,7 @@ def _gather_at_start(note: str) -> list[str]:
         return [note]
     if roll_call := world.engine.roll_call:
         with world.ledger.waiting("init"):
-            if notes := roll_call.gather(note):
-                return notes
+            return roll_call.gather(note)
     return world.exchange_json("init", note)
 
 

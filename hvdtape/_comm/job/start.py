@@ -75,7 +75,7 @@ def start(
     first_sets = _choose_sets(process_sets)
     obstacle_in_environment()  # A bad setting raises before the job starts.
     is_turned_off()
-    rendezvous.require_secret()
+    rendezvous.require_our_launcher()
     if current.is_initialized():
         if comm and not _is_the_job(comm):
             raise ValueError(

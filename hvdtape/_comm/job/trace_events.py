@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from hvdtape._comm.communicator import Communicator
+from hvdtape._comm.consensus import run_on_all
 from hvdtape._comm.job.step_times import times
 from hvdtape._compat.types import Json
 from hvdtape._native.ledger import Span
@@ -20,14 +21,17 @@ class Timeline:
     def start(self, path: Path, world: Communicator, sets: Sequence[Communicator]) -> None:
         if self._path:
             raise RuntimeError(f"A timeline for {self._path} is running. Call hvd.stop_timeline().")
-        problem = None
-        if world.rank == 0:
+
+        def touch() -> None:
             try:
-                path.touch()
+                if world.rank == 0:
+                    path.touch()
             except OSError as error:
-                problem = f"Rank 0 cannot write the timeline: {error}. Choose another path."
-        if problem := world.exchange_json("start_timeline", problem)[0]:
-            raise ValueError(problem)
+                raise ValueError(
+                    f"Rank 0 cannot write the timeline: {error}. Choose another path."
+                ) from error
+
+        run_on_all(world.exchange_json, "start_timeline", touch, ValueError)
         # The ranks have just met, so this is one moment, however their clocks differ.
         self._path, self._origin = path.absolute(), time.time()
         times.spans = []

@@ -15,7 +15,7 @@ from hvdtape._comm.backends.backend import Booked
 from hvdtape._comm.calls import NEW_RATE, Call
 from hvdtape._comm.monitors.shard_log import ShardLog
 from hvdtape._comm.notes import Notes, of_arrays
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, tf_compat
 from hvdtape._compat.placement import HOST, Prologue, on_host, run_before_programs
 from hvdtape._compat.traces import Traced, trace
 from hvdtape._compat.types import Variable
@@ -54,8 +54,8 @@ class _Trained:
     """What is known of one list of variables."""
 
     def __init__(self, first: int) -> None:
-        self.steps = compat.plain_variable(np.int64(0), HOST)
-        self.due_after = compat.plain_variable(np.int64(0), HOST)
+        self.steps = tf_compat.plain_variable(np.int64(0), HOST)
+        self.due_after = tf_compat.plain_variable(np.int64(0), HOST)
         """A step calls back into Python once there have been so many."""
         self.first = self.next_check = first
         self.prologue: Prologue | None = None
@@ -163,7 +163,7 @@ class DriftCheck:
     ) -> tf.Tensor:
         graph = tf.compat.v1.get_default_graph()
         handles = [graph.capture(local_copies(variable)[0].handle) for variable in variables]
-        writes = [op for h in handles for op in h.consumers() if compat.writes(op, h)]
+        writes = [op for h in handles for op in h.consumers() if tf_compat.writes(op, h)]
         with tf.control_dependencies(writes):
             compared = self._ranks.keep_books(check)
         if graph in self._graphs or not reduces:  # An update to come may wait for no later call.
@@ -213,14 +213,16 @@ class DriftCheck:
 
         def owners() -> list[keras.Optimizer]:
             built = (found for found in self.optimizers if found.built)
-            return [o for o in built if variables[0] in VariableSet(compat.optimized_variables(o))]
+            return [
+                o for o in built if variables[0] in VariableSet(keras_compat.optimized_variables(o))
+            ]
 
         if not (found := owners()) and self._may_have_new_optimizers:
             self._may_have_new_optimizers = False
-            self.optimizers.update(compat.instances_of(keras.Optimizer, frozen_too=False))
+            self.optimizers.update(tf_compat.instances_of(keras.Optimizer, frozen_too=False))
             found = owners()
-        leaves = (leaf for optimizer in found for leaf in compat.leaves(optimizer))
-        rates = [r for r in map(compat.learning_rate_variable, leaves) if hasattr(r, "path")]
+        leaves = (leaf for optimizer in found for leaf in keras_compat.leaves(optimizer))
+        rates = [r for r in map(keras_compat.learning_rate_variable, leaves) if hasattr(r, "path")]
         trained.rates = list(map(weakref.ref, rates))
         for rate in rates:
             listen_to(rate, trained)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import keras
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Keyword, Nest
 from hvdtape._fit.callbacks.selection import Callbacks, JobCallbacks, checkpoint_kind
 from hvdtape._fit.state import ModelState
@@ -42,14 +42,14 @@ def choose_writers(
     require_own_paths(state, job)
     for callback in callbacks:
         if kind := checkpoint_kind(callback):
-            method = functools.partial(save, kind, compat.get(callback, _SAVES[kind]))
-            cleanup.enter_context(compat.replacing(callback, _SAVES[kind], method))
+            method = functools.partial(save, kind, private.get(callback, _SAVES[kind]))
+            cleanup.enter_context(private.replacing(callback, _SAVES[kind], method))
 
 
 class Checkpoints:
     """Holds back what they save, until all ranks have come to send their parts of the state.
 
-    At an epoch's end that is at once. After a batch it is a collective decision before the next one,
+    At an epoch's end that is at once. After a batch, the ranks decide it together before the next,
     since a rank whose data has ended runs no callbacks for it.
     """
 
@@ -74,10 +74,10 @@ class Checkpoints:
                 # It first decides whether to save at all, which needs no state.
                 give = functools.partial(self._give_model, callback.set_model)
                 cleanup.callback(callback.set_model, self._state.model)
-                cleanup.enter_context(compat.replacing(callback, "Callback.set_model", give))
+                cleanup.enter_context(private.replacing(callback, "Callback.set_model", give))
             elif kind:
-                later = _later(self._saves, compat.get(callback, _SAVES[kind]))
-                cleanup.enter_context(compat.replacing(callback, _SAVES[kind], later))
+                later = _later(self._saves, private.get(callback, _SAVES[kind]))
+                cleanup.enter_context(private.replacing(callback, _SAVES[kind], later))
         return result
 
     def meet(self, *_: Nest) -> None:

@@ -3,7 +3,7 @@
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Nest
 
 
@@ -13,7 +13,7 @@ class RankProfile(keras.callbacks.Callback):
     def __init__(self, stock: keras.callbacks.TensorBoard, rank: int) -> None:
         super().__init__()
         self.first, self._last = (
-            compat.get(stock, f"TensorBoard.{name}") for name in ("_start_batch", "_stop_batch")
+            private.get(stock, f"TensorBoard.{name}") for name in ("_start_batch", "_stop_batch")
         )
         self._folder = tf.io.gfile.join(stock.log_dir, f"rank{rank}")
         self._batches, self._is_running = 0, False

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat
 from hvdtape._compat.types import Keyword, Nest
 from hvdtape._fit.state import ModelState
 from hvdtape._training.state.inventory import Entry, Placement, Stateful
@@ -25,9 +25,9 @@ def callback_entries(state: ModelState, callbacks: Callbacks) -> list[Entry]:
         counts[kind] += 1
 
     for callback in callbacks:
-        for kind, names in compat.CALLBACK_STATE.items():
+        for kind in keras_compat.CALLBACK_STATE:
             if isinstance(callback, getattr(keras.callbacks, kind)):
-                add(kind, _Attributes(callback, names))
+                add(kind, _Attributes(callback, keras_compat.learnt_attributes(kind)))
     stock = state.exchange("the callbacks that keep state", list(holders))
     everywhere = set(holders).intersection(*stock)
     for callback in callbacks:

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import keras
 
-from hvdtape._compat import compat
-from hvdtape._compat.compat import leaves
+from hvdtape._compat import keras_compat, private
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._fit.callbacks.selection import Callbacks, JobCallbacks
 from hvdtape._fit.state import ModelState
 
@@ -25,7 +25,7 @@ def swap_together(
     def together(callback: keras.callbacks.Callback, stock: Callable[[], None]) -> None:
         # Older Keras pairs the averages with the model's variables, so it is shown the parts.
         optimizer = callback.model.optimizer
-        parts = [part for leaf in leaves(optimizer) for part in compat.built_variables(leaf)]
+        parts = [part for leaf in leaves(optimizer) for part in keras_compat.built_variables(leaf)]
         with contextlib.ExitStack() as stack:
             stack.callback(callback.set_model, callback.model)
             callback.set_model(SimpleNamespace(optimizer=optimizer, trainable_variables=parts))
@@ -35,5 +35,5 @@ def swap_together(
 
     for callback in (c for c in callbacks if isinstance(c, keras.callbacks.SwapEMAWeights)):
         for entry in ("SwapEMAWeights._swap_variables", "SwapEMAWeights._finalize_ema_values"):
-            method = functools.partial(together, callback, compat.get(callback, entry))
-            cleanup.enter_context(compat.replacing(callback, entry, method))
+            method = functools.partial(together, callback, private.get(callback, entry))
+            cleanup.enter_context(private.replacing(callback, entry, method))

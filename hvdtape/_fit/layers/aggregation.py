@@ -10,7 +10,7 @@ from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._comm.sample_weights import SampleWeights, Share
 from hvdtape._comm.weights import weigh
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.variables import assign_locally, is_seed, local_copies, unwrap
 from hvdtape._ops.reduction.options import ReduceOptions
@@ -24,9 +24,9 @@ def layer_variables(model: keras.Model, exempt: tuple[type, ...] = _EXEMPT) -> l
     """Those that were made non-trainable. The weights of a frozen layer are not among them."""
     found = {
         id(variable): variable
-        for layer in compat.layers_of(model)
+        for layer in keras_compat.layers_of(model)
         if not isinstance(layer, exempt) and not hasattr(layer, "adapt")
-        for variable in compat.get(layer, "Layer._non_trainable_variables")
+        for variable in private.get(layer, "Layer._non_trainable_variables")
         if not is_seed(variable) and unwrap(variable).dtype.is_numeric
     }
     return list(found.values())

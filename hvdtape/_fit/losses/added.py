@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.types import Nest
 from hvdtape._data.batches import has_rows, sample_count
 from hvdtape._fit.losses.row_mixing import Form, RowTrace
@@ -35,7 +35,9 @@ def find_added_sums(
     keys: list[_Key] = []
     own: list[list[float]] | None = [[], []]
     try:
-        if not traced or any(compat.get(m, "Layer._losses") for m in compat.layers_of(model)):
+        if not traced or any(
+            private.get(m, "Layer._losses") for m in keras_compat.layers_of(model)
+        ):
             first, repeated = (_added(model, data, training, times) for times in (1, _REPEATS))
             keys, own = list(first), [list(first.values()), [repeated[key] for key in first]]
     except Exception:  # A model may take one batch size only, or have no `call`.
@@ -49,8 +51,8 @@ def find_added_sums(
         return sums
     if (forms := _forms(model, data, training, zeros)) is None:
         return None
-    if state.verifies and (pooled := [key for key in zeros if forms[key] is Form.POOLED]):
-        layer = next(m for m in compat.layers_of(model) if id(m) == pooled[0][0])
+    if state.options.verify and (pooled := [key for key in zeros if forms[key] is Form.POOLED]):
+        layer = next(m for m in keras_compat.layers_of(model) if id(m) == pooled[0][0])
         raise ValueError(
             f"The layer {layer.name!r} adds a loss that is no mean and no sum over samples, so "
             "each rank would pool over its own. Compute it from hvd.allgather's rows, and pass "
@@ -84,6 +86,6 @@ def _losses(model: keras.Model, x: Nest, training: bool) -> dict[_Key, tf.Tensor
         model(x, training=training)
         return {
             (id(layer), place): loss
-            for layer in compat.layers_of(model)
-            for place, loss in enumerate(compat.get(layer, "Layer._get_own_losses")())
+            for layer in keras_compat.layers_of(model)
+            for place, loss in enumerate(private.get(layer, "Layer._get_own_losses")())
         }

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from hvdtape._comm.job import current
 from hvdtape._comm.sample_weights import SampleWeights, Share
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.ops import Adasum, Average, ReduceOp, Sum
 from hvdtape._compat.types import Nest
 from hvdtape._fit.losses.pooled import form_of, gathered
@@ -52,7 +52,7 @@ class GlobalLoss:
         self._is_stock = getattr(getattr(model, step), "__func__", 0) is getattr(keras.Model, step)
         self._replicas = model.distribute_strategy.num_replicas_in_sync
         self._members = self._replicas * (workers.size if (workers := state.processes) else 1)
-        self._keras_divisor = self._replicas if compat.loss_divides_by_replicas() else 1
+        self._keras_divisor = self._replicas if keras_compat.loss_divides_by_replicas() else 1
         compiled = [loss for loss in tf.nest.flatten(vars(model).get("loss")) if loss is not None]
         reductions = [getattr(loss, "reduction", "mean") for loss in compiled]
         self.is_sum = set(reductions) == {"sum"}
@@ -89,7 +89,7 @@ class GlobalLoss:
                 self._wrap_attributes(stack)
                 self._wrap_added_losses(stack)
                 stack.enter_context(weighing_trackers(self._model, self.share))
-                if self._is_stock and (tracker := compat.get(self._model, "Model._loss_tracker")):
+                if self._is_stock and (tracker := private.get(self._model, "Model._loss_tracker")):
                     self._weigh_by_rows(stack, tracker)
             yield
         self._rows = None
@@ -111,7 +111,7 @@ class GlobalLoss:
             self._on_keras_mean()
 
     def _wrap_compiled_loss(self, stack: contextlib.ExitStack) -> None:
-        compile_loss = compat.get(self._model, "Model._compile_loss")
+        compile_loss = private.get(self._model, "Model._compile_loss")
         if compile_loss is None:
             return
 
@@ -119,7 +119,7 @@ class GlobalLoss:
             term = functools.partial(
                 _Term, self._compiled_term, self.tokens, stack, compute=self._compute
             )
-            stack.enter_context(compat.wrapping_losses(compile_loss, term))
+            stack.enter_context(keras_compat.wrapping_losses(compile_loss, term))
             for tracker in getattr(compile_loss, "metrics", ()):
                 self._weigh_by_rows(stack, tracker)
 
@@ -131,11 +131,11 @@ class GlobalLoss:
         if compile_loss.built:
             wrap()
         else:
-            stack.enter_context(compat.replacing(compile_loss, "CompileLoss.build", build))
+            stack.enter_context(private.replacing(compile_loss, "CompileLoss.build", build))
 
     def _wrap_attributes(self, stack: contextlib.ExitStack) -> None:
         """A custom step may call `self.loss`, or a Keras loss that the model holds."""
-        attributes, compiled = vars(self._model), compat.get(self._model, "Model._compile_loss")
+        attributes, compiled = vars(self._model), private.get(self._model, "Model._compile_loss")
         for name, value in list(attributes.items()):
             if isinstance(value, keras.losses.Loss) and value is not compiled:
                 correct = self._correct if name == "loss" else self._correct_if_masked
@@ -147,7 +147,7 @@ class GlobalLoss:
         """Keras divides each by a strategy's replicas, as it does a mean."""
 
         def wrap(layer: keras.Layer) -> None:
-            stock = compat.get(layer, "Layer._get_own_losses")
+            stock = private.get(layer, "Layer._get_own_losses")
 
             @tf.autograph.experimental.do_not_convert
             def losses() -> list[tf.Tensor]:
@@ -160,9 +160,9 @@ class GlobalLoss:
                     for place, loss in enumerate(stock())
                 ]
 
-            stack.enter_context(compat.replacing(layer, "Layer._get_own_losses", losses))
+            stack.enter_context(private.replacing(layer, "Layer._get_own_losses", losses))
 
-        for layer in compat.layers_of(self._model) if self.added_sums else ():
+        for layer in keras_compat.layers_of(self._model) if self.added_sums else ():
             wrap(layer)
 
     def _compute(
@@ -177,7 +177,7 @@ class GlobalLoss:
             return None
         self._see_keras_mean()
         self._rows = _rows(y_pred)
-        masks = [compat.get(batch, "Tensor._keras_mask") for batch in tf.nest.flatten(y_pred)]
+        masks = [keras_compat.mask_of(batch) for batch in tf.nest.flatten(y_pred)]
         is_weighted = any(found is not None for found in (sample_weight, *masks))
         if form in (Form.MEAN, Form.MEAN_OF_TOKENS, Form.SUM) and not is_weighted:
             value = loss(y_true, y_pred) / self._keras_divisor  # Keras divides no scalar.
@@ -246,8 +246,8 @@ class GlobalLoss:
     @contextlib.contextmanager
     def _keeping_added_losses(self) -> Iterator[None]:
         """During a collective, the other replicas run the same layers."""
-        layers = compat.layers_of(self._model) if self._replicas > 1 else []
-        added = [(found := compat.get(layer, "Layer._losses"), list(found)) for layer in layers]
+        layers = keras_compat.layers_of(self._model) if self._replicas > 1 else []
+        added = [(found := private.get(layer, "Layer._losses"), list(found)) for layer in layers]
         yield
         for found, own in added:
             found[:] = own
@@ -297,7 +297,7 @@ class GlobalLoss:
             rows = sample_weight if self._rows is None else tf.cast(self._rows, tf.float32)
             stock(values, sample_weight=rows)
 
-        stack.enter_context(compat.replacing(tracker, "Metric.update_state", update))
+        stack.enter_context(private.replacing(tracker, "Metric.update_state", update))
 
 
 class _Term:
@@ -322,7 +322,7 @@ class _Term:
             self._unreduced = call(*args)
             return self._unreduced
 
-        stack.enter_context(compat.replacing(loss, "Loss.call", keep_result))
+        stack.enter_context(private.replacing(loss, "Loss.call", keep_result))
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loss, name)
@@ -339,11 +339,11 @@ class _Term:
         """What the loss divides by, unless that follows from the number of samples."""
         if self._loss.reduction in ("sum", *_UNREDUCED):
             return None
-        masks = (compat.get(t, "Tensor._keras_mask") for t in (y_pred, self._unreduced))
+        masks = (keras_compat.mask_of(t) for t in (y_pred, self._unreduced))
         found = [mask for mask in masks if mask is not None]
         mask = functools.reduce(tf.logical_and, found) if found else None
         by_weight = self._loss.reduction == "mean_with_sample_weight"
-        weights = compat.masked_weights(sample_weight if by_weight else None, mask)
+        weights = keras_compat.masked_weights(sample_weight if by_weight else None, mask)
         if weights is None:
             return self._tokens(self._unreduced)
         return tf.stop_gradient(tf.reduce_sum(tf.cast(weights, tf.float32)))

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat
 from hvdtape._compat.checks import require
 from hvdtape._compat.ops import Max
 from hvdtape._compat.placement import outside_xla_if_split
@@ -33,7 +33,7 @@ _forms: weakref.WeakKeyDictionary[keras.Loss, Form | None] = weakref.WeakKeyDict
 
 def is_from_keras(loss_or_metric: object) -> bool:
     """It may wrap a function of the user's."""
-    wrapped = [vars(loss_or_metric).get(name) for name in compat.WRAPPED_FUNCTION]
+    wrapped = [vars(loss_or_metric).get(name) for name in keras_compat.WRAPPED_FUNCTION]
     parts = [type(loss_or_metric), *filter(None, wrapped)]
     return all(str(getattr(part, "__module__", "")).startswith("keras.") for part in parts)
 
@@ -81,7 +81,7 @@ def gathered(
     If the ranks have padded their rows to different lengths, each token becomes a row. `probe`
     then computes from such arguments, and must show that this changes nothing.
     """
-    masks = [compat.get(batch, "Tensor._keras_mask") for batch in tf.nest.flatten(arguments[1])]
+    masks = [keras_compat.mask_of(batch) for batch in tf.nest.flatten(arguments[1])]
     own = tf.nest.flatten([*arguments, masks])
     has_rows = [part is not None and len(getattr(part, "shape", ())) > 0 for part in own]
     rows = list(itertools.compress(own, has_rows))
@@ -92,7 +92,7 @@ def gathered(
         *repacked, new_masks = tf.nest.pack_sequence_as([*arguments, masks], flat)
         for batch, mask in zip(tf.nest.flatten(repacked[1]), new_masks, strict=True):
             if mask is not None:
-                compat.replace(batch, "Tensor._keras_mask", mask)
+                keras_compat.set_mask(batch, mask)
         return repacked
 
     if probe is None:

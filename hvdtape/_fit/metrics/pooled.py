@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.types import Nest
 from hvdtape._fit.losses.global_loss import GlobalLoss
 from hvdtape._fit.losses.pooled import form_of_function, is_from_keras
@@ -35,13 +35,13 @@ class PooledMetrics:
     def applied(self) -> Iterator[None]:
         """Holds for one trace or one eager step."""
         model = self._state.model
-        compiled = compat.get(model, "Model._compile_metrics")
+        compiled = private.get(model, "Model._compile_metrics")
         with contextlib.ExitStack() as stack:
 
             def wrap(metrics: list[keras.Metric]) -> None:
                 for metric in (found for found in metrics if not is_from_keras(found)):
                     update = functools.partial(self._update, metric, metric.update_state)
-                    stack.enter_context(compat.replacing(metric, "Metric.update_state", update))
+                    stack.enter_context(private.replacing(metric, "Metric.update_state", update))
 
             @tf.autograph.experimental.do_not_convert
             def build(*args: Nest) -> None:
@@ -54,7 +54,7 @@ class PooledMetrics:
                 if compiled is not None and compiled.built:
                     wrap(_outermost(compiled))
                 elif compiled is not None:
-                    stack.enter_context(compat.replacing(compiled, "CompileMetrics.build", build))
+                    stack.enter_context(private.replacing(compiled, "CompileMetrics.build", build))
             yield
 
     @tf.autograph.experimental.do_not_convert
@@ -70,7 +70,7 @@ class PooledMetrics:
             self._forms[metric] = None  # The trial calls this method too.
             self._forms[metric] = _form_of(metric, y_true, y_pred)
         form, loss = self._forms[metric], self._loss
-        masks = [compat.get(batch, "Tensor._keras_mask") for batch in tf.nest.flatten(y_pred)]
+        masks = [keras_compat.mask_of(batch) for batch in tf.nest.flatten(y_pred)]
         is_weighted = any(found is not None for found in (sample_weight, *masks))
         if form in (None, Form.EACH_ROW):
             stock(y_true, y_pred, sample_weight=sample_weight)
@@ -97,8 +97,8 @@ def _wraps_function(metric: keras.Metric) -> bool:
 
 def _form_of(metric: keras.Metric, y_true: Nest, y_pred: Nest) -> Form | None:
     if _wraps_function(metric):
-        options = compat.get(metric, "MeanMetricWrapper._fn_kwargs")
-        function = functools.partial(compat.get(metric, "MeanMetricWrapper._fn"), **options)
+        options = private.get(metric, "MeanMetricWrapper._fn_kwargs")
+        function = functools.partial(private.get(metric, "MeanMetricWrapper._fn"), **options)
         return form_of_function(function, metric.dtype, y_true, y_pred, unknown=Form.POOLED)
     with tf.init_scope():
         return Form.EACH_ROW if splits_by_rows(metric) else Form.POOLED

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Nest
 
 
@@ -47,7 +47,7 @@ class MetricSources:
 
         with contextlib.ExitStack() as stack:
             for metric in metrics:
-                stack.enter_context(compat.replacing(metric, "Metric.result", watch(metric)))
+                stack.enter_context(private.replacing(metric, "Metric.result", watch(metric)))
             yield tf.autograph.experimental.do_not_convert(note)
 
 

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from hvdtape._comm.calls import without_numbers
 from hvdtape._comm.notes import Stack
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.variables import local_copies
 
 _ROWS = 4
@@ -65,7 +65,7 @@ def hold_totals(metrics: Sequence[keras.Metric], totals: dict[int, np.ndarray]) 
     for metric in with_parts(metrics):
         if _HELD not in vars(metric):
             reset = functools.partial(_reset, metric, metric.reset_state)
-            compat.replace(metric, "Metric.reset_state", reset)
+            private.replace(metric, "Metric.reset_state", reset)
             vars(metric)[_HELD] = True
         for variable in metric.variables:
             first, *others = local_copies(variable)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import private
 from hvdtape._compat.types import Nest
 
 
@@ -24,5 +24,5 @@ def weighing_trackers(model: keras.Model, share: Callable[[], tf.Tensor]) -> Ite
         for metric in {id(metric): metric for metric in model.metrics}.values():
             if type(metric).update_state is keras.metrics.Mean.update_state:
                 weighed = functools.partial(update, metric.update_state)
-                stack.enter_context(compat.replacing(metric, "Metric.update_state", weighed))
+                stack.enter_context(private.replacing(metric, "Metric.update_state", weighed))
         yield

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat
 from hvdtape._compat.log import logger
 from hvdtape._fit.batches import Batch
 from hvdtape._fit.losses.pooled import is_from_keras
@@ -73,7 +73,7 @@ class FirstStepCheck:
         if step in self._passed or not (state.members.hops and _is_due(state.model, step)):
             return
         # After an elastic change the step is new, but what it computes is not.
-        is_elastic = current.is_initialized() and current.job().membership
+        is_elastic = current.in_elastic_job()
         if not (is_elastic and any(state.exchange("whether to verify", self._has_passed))):
             with contextlib.suppress(NoReference):
                 self._check(step, method, batch)
@@ -105,14 +105,14 @@ def _is_due(model: keras.Model, step: Step) -> bool:
     ]
     return (
         not (step.knows_added_losses and all(map(is_from_keras, losses)))
-        or any(map(_is_users, compat.layers_of(model)))
+        or any(map(_is_users, keras_compat.layers_of(model)))
         or any(map(has_own_apply, optimizers_of(model)))
     )
 
 
 def _is_users(layer: keras.Layer) -> bool:
     """Whether it runs code that may mix the rows of a batch."""
-    ops = [op for op in compat.operations_of(layer) if not isinstance(op, keras.Layer)]
+    ops = [op for op in keras_compat.operations_of(layer) if not isinstance(op, keras.Layer)]
     ops = [op for op in ops if type(op).__name__ not in _ARITHMETIC]
     functions = (vars(layer).get(name) for name in ("activation", "activity_regularizer"))
     parts = [layer, *(found for found in functions if found is not None)]

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.communicator import Communicator
+from hvdtape._comm.consensus import run_on_all
 from hvdtape._comm.job import current
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._compat.variables import label, local_copies
@@ -93,9 +94,12 @@ def run_experiment(
 
 def require_none(workers: Communicator, obstacle: Unverifiable | str | None) -> None:
     """Collective. Raises on all ranks if one has an obstacle."""
-    own = obstacle and [str(obstacle), isinstance(obstacle, NoReference)]
-    if found := next(filter(None, workers.exchange_json("verify", own)), None):
-        raise (NoReference if found[1] else Unverifiable)(found[0])
+
+    def check() -> None:
+        if obstacle:
+            raise obstacle if isinstance(obstacle, Unverifiable) else Unverifiable(obstacle)
+
+    run_on_all(workers.exchange_json, "verify", check, NoReference, Unverifiable)
 
 
 class _Experiment:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._data.batches import has_rows, sample_count
 from hvdtape._data.digests import plain_tensors
@@ -50,11 +50,11 @@ class Origins:
         self._rows = sample_count(batch)
         for tensor in plain_tensors(batch):
             set_origin(tensor, Origin.ROWS)
-        with compat.seeing_ops(self._see):
+        with tf_compat.seeing_ops(self._see):
             yield
 
     def _see(self, kind: str, inputs: Sequence[object], results: Sequence[tf.Tensor]) -> None:
-        targets, is_for_variables = compat.backward_pass() or ([], False)
+        targets, is_for_variables = tf_compat.backward_pass() or ([], False)
         if is_for_variables:
             self.sums_loss |= Origin.SUM_OF_ROWS in map(origin_of, targets)
             origin = Origin.OWN_GRADIENT
@@ -101,5 +101,5 @@ def _is_our_own_op() -> bool:
     modules = []
     while frame := frame and frame.f_back:
         modules.append(frame.f_globals.get("__name__", ""))
-    callers = (m for m in modules if not m.startswith(("tensorflow", __name__, compat.__name__)))
+    callers = (m for m in modules if not m.startswith(("tensorflow", __name__, tf_compat.__name__)))
     return next(callers, "").startswith("hvdtape.")

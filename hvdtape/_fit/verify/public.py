@@ -9,21 +9,20 @@ import keras
 from hvdtape._comm.engines.strategy import replica_count
 from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat import compat, keras2
+from hvdtape._compat import keras2, keras_compat
 from hvdtape._compat.log import logger
 from hvdtape._compat.types import Keyword, Nest
-from hvdtape._compat.variables import is_seed, label
+from hvdtape._compat.variables import is_seed
 from hvdtape._fit.state import ModelState
 from hvdtape._fit.step import Step
 from hvdtape._fit.trainer import attach, process_set_of
 from hvdtape._fit.verify.automatic import verify_step
 from hvdtape._fit.verify.experiment import Unverifiable, Verdict, require_none, run_experiment
-from hvdtape._fit.verify.outcomes import listed
 from hvdtape._fit.verify.rows import agree_on_parts, first_batch
 from hvdtape._fit.verify.subjects import ModelStep, OwnStep
 from hvdtape._ops.arguments import Among
 from hvdtape._training.hook import hook_of
-from hvdtape._training.state.compare import differences
+from hvdtape._training.state.compare import require_close
 from hvdtape._training.state.inventory import Kind
 from hvdtape._training.state.preprocessing import caching_layers, refresh
 from hvdtape._training.state.snapshot import SnapshotsInPlace, restore
@@ -95,7 +94,7 @@ def verify(
 def _verify_model(model: keras.Model, batch: Nest) -> Verdict:
     trainer = attach(model)
     trainer.current_pass(training=True)  # It hooks optimizers and layers that are new.
-    state, method = trainer.state, trainer.log_method()
+    state, method = trainer.state, trainer.state.reduction_method
     step = Step(state, True, trainer.prepare_parts)  # Not `fit`'s, with its traces.
     if (parts := agree_on_parts(state.workers, [batch])) is None:
         raise Unverifiable("no rank has any rows")
@@ -114,7 +113,9 @@ def _equal_for_now(state: ModelState) -> Iterator[None]:
         yield
     finally:
         restore(weights, snapshot)
-        state.generation += any(list(map(refresh, caching_layers(compat.layers_of(state.model)))))
+        state.generation += any(
+            list(map(refresh, caching_layers(keras_compat.layers_of(state.model))))
+        )
 
 
 def _verify_function(
@@ -130,11 +131,10 @@ def _verify_function(
     require_none(processes, obstacle)
     verdict = run_experiment(processes, subject, parts)
     if verdict.difference:
-        shared = [variable for variable in subject.variables if not is_seed(variable)]
-        if far := [label(d.variable) for d in differences(processes, shared) if not d.is_rounding]:
-            return Verdict(
-                f"These variables differ between ranks: {listed(list(map(repr, far)))}. Call "
-                "hvd.broadcast_variables before the first step, and before hvd.verify.",
-                [],
-            )
+        require_close(
+            processes,
+            [variable for variable in subject.variables if not is_seed(variable)],
+            "These variables differ between ranks: {}. Call hvd.broadcast_variables before the "
+            "first step, and before hvd.verify.",
+        )
     return verdict

@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtape._comm.engines.strategy import replica_count
 from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.layers import is_synchronized
 from hvdtape._compat.ops import Average, Sum
 from hvdtape._compat.types import Keyword, Nest, Variable
@@ -47,7 +47,7 @@ class ModelStep:
         logs, which may be of one rank on purpose, and takes an explicit op at its word."""
         self._state, self._model, self._step, self._method = state, state.model, step, method
         self._compares_logs = is_asked_for and method == "auto"
-        self._layers, inventory = compat.layers_of(state.model), state.inventory()
+        self._layers, inventory = keras_compat.layers_of(state.model), state.inventory()
         held = tf.train.TrackableView(state.model).descendants()
         plain = [found for found in held if isinstance(found, tf.Variable)]
         used = step.graph.variables if step.graph else _small_variables()
@@ -82,7 +82,7 @@ class ModelStep:
     def alone(self, batch: Nest) -> dict[str, Nest]:
         with without_traces(), contextlib.ExitStack() as stack:
             if self._state.members.replicas:  # First, since even resetting a metric reads it.
-                stack.enter_context(compat.as_one_replica(self._model.distribute_strategy))
+                stack.enter_context(tf_compat.as_one_replica(self._model.distribute_strategy))
             stack.enter_context(self._prepared())
             return self._logs(self._model.train_step(batch))
 
@@ -112,10 +112,10 @@ class ModelStep:
         with contextlib.ExitStack() as stack:
             for layer in self.per_rank:
                 call = functools.partial(_as_in_inference, layer.call)
-                stack.enter_context(compat.replacing(layer, "Layer.call", call))
+                stack.enter_context(private.replacing(layer, "Layer.call", call))
             for optimizer in optimizers_of(self._model):
                 if scales_loss(optimizer) and optimizer.built:
-                    for scale in local_copies(compat.scale_variable(optimizer)):
+                    for scale in local_copies(keras_compat.scale_variable(optimizer)):
                         stack.callback(scale.assign, scale.read_value())
                         scale.assign(tf.minimum(scale, _LOSS_SCALE))
             self._model.reset_metrics()
@@ -133,7 +133,7 @@ def _in_a_graph(run: Callable[[], Nest]) -> Nest:
     recorded = trial.current
     assert recorded
 
-    @compat.leave_unconverted
+    @tf_compat.leave_unconverted
     def with_gradients() -> Nest:
         return run(), [gradient for gradient, _ in recorded.applied]
 
@@ -150,8 +150,8 @@ def _in_a_graph(run: Callable[[], Nest]) -> Nest:
 
 def _small_variables() -> list[tf.Variable]:
     """Any counter that an eager step may keep outside its model."""
-    found = compat.instances_of(tf.Variable, frozen_too=False)
-    plain = (v for v in found if type(v).__name__ == "ResourceVariable" and compat.is_eager(v))
+    found = tf_compat.instances_of(tf.Variable, frozen_too=False)
+    plain = (v for v in found if type(v).__name__ == "ResourceVariable" and tf_compat.is_eager(v))
     return [v for v in plain if v.shape.rank == 0]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import VariableSet, is_seed, local_copies
 
@@ -65,7 +65,7 @@ def undoing(
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(compat.keeping_global_seeds())
+        stack.enter_context(keras_compat.keeping_global_seeds())
         stack.enter_context(tf.summary.record_if(False))
         stack.callback(undo, with_seeds=True)
         yield undo

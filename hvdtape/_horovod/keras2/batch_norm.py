@@ -7,7 +7,7 @@ from typing import TypeAlias
 import tensorflow as tf
 import tf_keras
 
-from hvdtape._compat import compat
+from hvdtape._compat import private, tf_compat
 from hvdtape._compat.layers import MOMENTS
 from hvdtape._compat.types import Keyword
 from hvdtape._ops.arguments import Among
@@ -19,8 +19,8 @@ _Stock: TypeAlias = tf_keras.layers.BatchNormalization
 def synchronize_layers(model: tf_keras.layers.Layer, process_set: Among = None) -> None:
     for layer in (model, *model.submodules):
         if isinstance(layer, tf_keras.layers.BatchNormalization) and layer.synchronized:
-            compat.replace(layer, MOMENTS, functools.partial(_moments, layer, process_set))
-            compat.replace(layer, "Layer2.get_config", functools.partial(_config, layer))
+            private.replace(layer, MOMENTS, functools.partial(_moments, layer, process_set))
+            private.replace(layer, "Layer2.get_config", functools.partial(_config, layer))
 
 
 def _config(layer: _Stock) -> dict[str, object]:
@@ -46,8 +46,8 @@ def _moments(
     keep_dims: bool,
     mask: tf.Tensor | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    if compat.is_saving():  # A SavedModel holds a trace of training too, which must be stock.
-        return compat.get(type(layer), MOMENTS)(layer, inputs, reduction_axes, keep_dims, mask)
+    if tf_compat.is_saving():  # A SavedModel holds a trace of training too, which must be stock.
+        return private.get(type(layer), MOMENTS)(layer, inputs, reduction_axes, keep_dims, mask)
     mean, variance = global_moments(inputs, reduction_axes, mask, process_set)
     sizes = [1 if axis in reduction_axes else size for axis, size in enumerate(inputs.shape)]
     shape = [size for axis, size in enumerate(sizes) if keep_dims or axis not in reduction_axes]

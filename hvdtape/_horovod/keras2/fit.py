@@ -36,7 +36,7 @@ class _TrainFunction:
         return self._logs
 
 
-class ScriptFit:
+class ScriptFit2:
     def __init__(self, model: tf_keras.Model) -> None:
         self._model = model
         self._optimizer = adapter_for(model.optimizer)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import local_copies
@@ -25,7 +25,7 @@ Values = Mapping[str, tf.types.experimental.TensorLike]
 class CodecState:
     def __init__(self, values: Values, device: str) -> None:
         self.parts = {
-            name: compat.plain_variable(value, HOST if isinstance(value, int) else device)
+            name: tf_compat.plain_variable(value, HOST if isinstance(value, int) else device)
             for name, value in values.items()
         }
 
@@ -98,7 +98,7 @@ def load_parts(variables: Sequence[Variable], values: Values) -> None:
             if states.newest:
                 states.newest.load({name: value})
             else:
-                states.unclaimed[name] = compat.plain_variable(value, HOST)
+                states.unclaimed[name] = tf_compat.plain_variable(value, HOST)
 
 
 def drop_residuals(variables: Sequence[Variable]) -> None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hvdtape._comm.calls import Call
 from hvdtape._comm.communicator import Communicator
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Nest
 
@@ -27,7 +27,7 @@ def _pack(nest: Nest) -> bytes:
         return None if part is None else tf.type_spec_from_value(part)
 
     tensors = tf.nest.map_structure(as_tensor, nest)
-    parts = [compat.encode_specs(tf.nest.map_structure(spec_of, tensors))]
+    parts = [tf_compat.encode_specs(tf.nest.map_structure(spec_of, tensors))]
     flat = tf.nest.flatten(tensors, expand_composites=True)
     parts += [tf.io.serialize_tensor(tensor).numpy() for tensor in flat if tensor is not None]
     return b"".join([json.dumps(list(map(len, parts))).encode(), b"\n", *parts])
@@ -37,7 +37,7 @@ def _unpack(message: bytes) -> Nest:
     lengths, _, body = message.partition(b"\n")
     edges = np.cumsum([0, *json.loads(lengths)]).tolist()
     parts = (body[start:stop] for start, stop in itertools.pairwise(edges))
-    specs = compat.decode_specs(next(parts))
+    specs = tf_compat.decode_specs(next(parts))
     flat = tf.nest.flatten(specs, expand_composites=True)
     tensors = [
         None if spec is None else tf.io.parse_tensor(next(parts), spec.dtype) for spec in flat

@@ -11,9 +11,7 @@ from hvdtape._comm.communicator import Communicator, Tensors
 from hvdtape._comm.route import Route
 from hvdtape._comm.weights import Weight
 from hvdtape._comm.wire import Wire
-from hvdtape._compat.checks import require
 from hvdtape._compat.ops import Max, ReduceOp
-from hvdtape._compat.placement import HOST, on_host
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import assign_locally, label, local_copies, unwrap
 from hvdtape._ops.collectives.tensors import root_setting
@@ -40,7 +38,7 @@ def assign_from(communicator: Communicator, variables: Sequence[Variable], root:
         for variable, value in zip(group, values, strict=True):
             assign_locally(variable, value)
 
-    whole = _call("broadcast_variables", variables, *root_setting(communicator, root))
+    whole = call_on("broadcast_variables", variables, *root_setting(communicator, root))
     whole = dataclasses.replace(whole, is_static=True)
     for number, group in enumerate(_in_groups(variables)):
         part = (("part", str(number)),) * bool(number)
@@ -76,45 +74,6 @@ def _in_groups(variables: Sequence[Variable]) -> list[list[Variable]]:
     return groups
 
 
-def require_equal(communicator: Communicator, variables: Sequence[Variable]) -> None:
-    alone = communicator.is_alone and all(len(local_copies(v)) == 1 for v in variables)
-    if alone or not variables:
-        return
-    with on_host():
-        labels = tf.constant([repr(label(variable)) for variable in variables])
-        found = tf.boolean_mask(labels, differs(communicator, variables))
-        names = tf.strings.reduce_join(found, separator=", ")
-        message = tf.strings.join([
-            "These variables differ between ranks: ",
-            names,
-            ". Broadcast them before the first step (hvd.broadcast_variables), and reduce every "
-            "gradient, with hvd.DistributedGradientTape or hvd.DistributedOptimizer.",
-        ])  # fmt: skip
-        require(names == "", message, RuntimeError)
-
-
-def differs(communicator: Communicator, variables: Sequence[Variable]) -> tf.Tensor:
-    """For each variable, whether its bits differ between members or replicas."""
-    table = gather_checksums(communicator, variables)
-    with tf.device(HOST):
-        return tf.reduce_any(table != table[:1], axis=0)
-
-
-def gather_checksums(communicator: Communicator, variables: Sequence[Variable]) -> tf.Tensor:
-    """A column for each variable, and a row for each replica of each member."""
-    copies = [local_copies(variable) for variable in variables]
-    replicas = max(map(len, copies))
-    with tf.device(HOST):
-        sums = [[_checksum(copy) for copy in found] * (replicas // len(found)) for found in copies]
-        table = tf.transpose(tf.convert_to_tensor(sums))
-        call = dataclasses.replace(_call("assert_in_sync", variables), on_host=True)
-        return communicator.run(call, lambda wire, own: [wire.gather_rows(*own).done()], [table])[0]
-
-
-def _checksum(variable: tf.Variable) -> tf.Tensor:
-    return tf.bitcast(tf.fingerprint(tf.expand_dims(variable, 0))[0], tf.int64)
-
-
-def _call(name: str, variables: Sequence[Variable], *settings: tuple[str, str]) -> Call:
+def call_on(name: str, variables: Sequence[Variable], *settings: tuple[str, str]) -> Call:
     tensors = tuple(f"{unwrap(v).dtype.name}{list(v.shape)}" for v in variables)
     return Call(name, settings, tensors, labels=tuple(map(label, variables)))

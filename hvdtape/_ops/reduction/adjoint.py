@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.types import Gradient
 
 
@@ -14,9 +14,9 @@ def with_adjoint(
     adjoint: Callable[[list[Gradient]], list[Gradient]],
 ) -> list[Gradient]:
     """Runs `forward`. Its dense float results get `adjoint`, which sees None for the others."""
-    if tf.executing_eagerly() and not compat.a_tape_is_recording():
+    if tf.executing_eagerly() and not tf_compat.a_tape_is_recording():
         return forward()
-    with compat.stop_recording():
+    with tf_compat.stop_recording():
         outputs = forward()
     linked = [
         i

@@ -17,7 +17,7 @@ from hvdtape._comm.engines.strategy import replica_number
 from hvdtape._comm.route import Route
 from hvdtape._comm.sample_weights import Share
 from hvdtape._comm.weights import Weight
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.checks import require
 from hvdtape._compat.ops import ReduceOp, Sum
 from hvdtape._compat.placement import current_device
@@ -80,10 +80,10 @@ def weight_of(route: Route, tensors: Sequence[tf.Tensor]) -> Weight | None:
     """
     if not (route.hops and route.sample_weights):
         return None
-    if compat.tracing_backward_ahead():
+    if tf_compat.tracing_backward_ahead():
         Crossings.total += 1
-        return _weight_at_run_time(route, compat.may_be_differentiated_twice(tensors))
-    if compat.a_tape_watches(tensors) or _is_of_rows():
+        return _weight_at_run_time(route, tf_compat.may_be_differentiated_twice(tensors))
+    if tf_compat.a_tape_watches(tensors) or _is_of_rows():
         return route.weight(Sum)
     if backward := _current.get():
         backward.has_crossed = True
@@ -97,7 +97,7 @@ def _weight_at_run_time(route: Route, may_be_inner: bool) -> Weight:
     assert assumed
     assert active
     if (graph := tf.compat.v1.get_default_graph()) not in _traced_ahead:
-        _traced_ahead[graph] = replica_number(), compat.plain_variable(_UNSET, current_device())
+        _traced_ahead[graph] = replica_number(), tf_compat.plain_variable(_UNSET, current_device())
     told = _traced_ahead[graph][1].read_value()
     checks = require((told != 0) | (active.factor == 0), ZERO_WEIGHT)
     if may_be_inner:
@@ -108,6 +108,6 @@ def _weight_at_run_time(route: Route, may_be_inner: bool) -> Weight:
 
 def _is_of_rows() -> bool:
     """Whether the tape's sources are no variables, and its targets are rows or their sum."""
-    targets, has_variables = compat.backward_pass() or ([], True)
+    targets, has_variables = tf_compat.backward_pass() or ([], True)
     is_sum = (t.shape.rank or (not tf.executing_eagerly() and t.op.type == "Sum") for t in targets)
     return not has_variables and all(is_sum)

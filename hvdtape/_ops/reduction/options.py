@@ -1,26 +1,12 @@
 """The choices that shape a reduction, checked once."""
 
 import dataclasses
-from collections.abc import Mapping
 
 from hvdtape._compat.numbers import switch, whole_number
 from hvdtape._compat.ops import Adasum, Average, ReduceOp, Sum, parse_op
 from hvdtape._ops.codecs import Compression, CompressionLike, parse_compression
 from hvdtape._ops.codecs.codec import Codec
 from hvdtape._ops.reduction.plan import DEFAULT_BUCKET_BYTES
-
-# These tune Horovod. Where they are not named arguments, they do not change results.
-_IGNORED = (
-    "device_dense",
-    "device_sparse",
-    "gradient_predivide_factor",
-    "groups",
-    "ignore_name_scope",
-    "name",
-    "num_groups",
-    "scale_local_gradients",
-    "use_locking",
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +43,3 @@ def gradient_options(
         if bucket_bytes is None
         else whole_number("bucket_bytes", bucket_bytes),
     )
-
-
-def check_horovod_keywords(function: str, keywords: Mapping[str, object]) -> None:
-    for name in keywords:
-        if name not in _IGNORED:
-            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import will_be_split
 
 _REARRANGING = ("Cast", "Identity", "Reshape", "Transpose")
@@ -24,14 +24,14 @@ def deferrable_ops(gradients: Sequence[tf.Tensor]) -> list[tf.Operation | None]:
 
 def defer(ops: Sequence[tf.Operation | None], until: tf.Tensor) -> None:
     for op in filter(None, ops):
-        compat.add_control_input(op, until.op)
+        tf_compat.add_control_input(op, until.op)
 
 
 def _deferrable_op(tensor: tf.Tensor) -> tf.Operation | None:
     is_own = getattr(tensor, "graph", None) is tf.compat.v1.get_default_graph()
-    if not is_own or compat.count_dependents(tensor):
+    if not is_own or tf_compat.count_dependents(tensor):
         return None
-    while tensor.op.type in _REARRANGING and compat.count_dependents(tensor.op.inputs[0]) == 1:
+    while tensor.op.type in _REARRANGING and tf_compat.count_dependents(tensor.op.inputs[0]) == 1:
         tensor = tensor.op.inputs[0]
     op, sizes = tensor.op, [value.shape.num_elements() for value in (tensor, *tensor.op.inputs)]
     if op.op_def.is_stateful or len(op.outputs) > 1 or len(op.inputs) < 2 or None in sizes:

@@ -14,7 +14,7 @@ from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._comm.weights import Weight, weigh
 from hvdtape._comm.wire import Wire
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import Adasum, Average, Max, ReduceOp, Sum
 from hvdtape._compat.placement import outside_xla
 from hvdtape._compat.types import Gradient, Variable
@@ -75,7 +75,7 @@ def reduce_gradients(
         # Uncompressed, because these are no step's gradients, and must not enter a codec's state.
         return reduce(cotangents, dataclasses.replace(options, codec=Compression.none))
 
-    if compat.a_tape_is_recording():
+    if tf_compat.a_tape_is_recording():
         return with_adjoint(lambda: reduce(values), values, adjoint)
     return reduce(values)
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hvdtape._comm.weights import Weight, weigh
 from hvdtape._comm.wire import Wire, reducible
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import outside_xla
 from hvdtape._ops.codecs.codec import Codec
 
@@ -34,7 +34,7 @@ def reduce_sparse(
 
 def merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     """Optimizers that square a gradient would square each repeat of a row by itself."""
-    if not compat.tracing_for_xla():
+    if not tf_compat.tracing_for_xla():
         rows = tf.cast(slices.values, reducible(slices.dtype))
         rows, indices = _merge_rows(rows, slices.indices)
         return tf.IndexedSlices(tf.cast(rows, slices.dtype), indices, slices.dense_shape)

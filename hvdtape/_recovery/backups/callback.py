@@ -22,7 +22,7 @@ _HANDOVER_SECONDS = 600.0
 
 
 class BackupCallback(keras.callbacks.Callback):
-    """It is also a collective decision before each execution: whether to save, and whether to end."""
+    """Before each execution, the ranks also decide through it whether to save, and to stop."""
 
     def __init__(self, call: FitCall, follows_change: bool = False) -> None:
         """Collective. It raises on every rank if the folder is of no use. If this `fit`

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from hvdtape._comm.consensus import run_on_all
 from hvdtape._compat import fork
-from hvdtape._compat.compat import leaves
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.log import logger
 from hvdtape._compat.types import Json, Nest, Variable
 from hvdtape._compat.variables import VariableSet
@@ -168,16 +169,8 @@ class Keeper:
 
     def _on_keeper(self, work: Callable[[], Json]) -> Json:
         """Every rank returns what `work` returns on the keeper, or raises as it does."""
-        result, failure = None, None
-        try:
-            result = work() if self._state.rank == self._rank else None
-        except BackupError as error:
-            failure = error
-        own = [result, failure and str(failure)]
-        result, message = self._state.exchange("the backup", own)[self._rank]
-        if message:
-            raise failure or BackupError(message)
-        return result
+        own = work if self._state.rank == self._rank else lambda: None
+        return run_on_all(self._state.exchange, "the backup", own, BackupError)[self._rank]
 
     def _name_local_variables(self) -> None:
         """Before the optimizers are built, which shard the state of all others."""

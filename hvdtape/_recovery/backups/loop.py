@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.numbers import whole_number
 from hvdtape._compat.types import Json
 from hvdtape._data.feed import Feed
@@ -57,7 +57,7 @@ class Backup:
     ) -> None:
         if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
             raise TypeError(f"folder={folder!r} is no path. Pass the folder first, then the state.")
-        if current.is_initialized() and current.job().membership:
+        if current.in_elastic_job():
             raise ValueError(
                 "hvd.Backup cannot follow the changes of an elastic job. Use hvd.elastic's states, "
                 "or fit with BackupAndRestore."
@@ -145,7 +145,7 @@ class Backup:
     @contextlib.contextmanager
     def _running(self, is_new_loop: bool = True) -> Iterator[None]:
         if is_new_loop:
-            self._loop_began = compat.time_of(tf.data.Dataset.range(0))
+            self._loop_began = tf_compat.time_of(tf.data.Dataset.range(0))
         with contextlib.closing(self._keeper), self._keeper.handling_sigterm():
             yield
             self._keeper.wait()

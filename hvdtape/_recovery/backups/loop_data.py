@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.types import Json, Nest
 from hvdtape._data import lineage
 from hvdtape._data.batches import sample_count
 from hvdtape._data.choice import source_of
 from hvdtape._data.feed import Feed, Reader
-from hvdtape._data.source import Place, Ranks, fill_caches
+from hvdtape._data.source import Place, fill_caches
 from hvdtape._fit.state import ModelState
 from hvdtape._recovery.resumption import ITERATOR
 from hvdtape._training.state.snapshot import Snapshot
@@ -69,8 +69,7 @@ class LoopData:
         self._note(feed)
 
     def _make_feed(self, data: Nest, number: int) -> Feed:
-        state = self._state
-        ranks = Ranks(state.rank, state.workers.size, state.exchange)
+        ranks = self._state.workers
         source = source_of(data, data, ranks, lambda dataset: dataset, is_saved=True)
         feed = Feed(source, getattr(data, "element_spec", None), ranks, number, sample_count)
         feed.keeps_place = True
@@ -86,14 +85,16 @@ class LoopData:
         if feed.source.is_numbered or not isinstance(data, tf.data.Dataset):
             return True
         shuffles = lineage.nodes(data, "Shuffle")
-        lasting = {compat.time_of(s): s for s in shuffles if compat.time_of(s) < self._loop_began}
+        lasting = {
+            tf_compat.time_of(s): s for s in shuffles if tf_compat.time_of(s) < self._loop_began
+        }
         if passes and lasting:
             fill_caches(data)
         for time in lasting.keys() - self._caught_up:
             for _ in range(passes):
                 iter(lasting[time])
         self._caught_up |= lasting.keys()
-        return all(compat.time_of(shuffle) in lasting for shuffle in shuffles)
+        return all(tf_compat.time_of(shuffle) in lasting for shuffle in shuffles)
 
 
 def _seeds(data: Nest) -> Json:

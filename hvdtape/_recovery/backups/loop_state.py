@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat, keras2
+from hvdtape._compat import keras2, keras_compat, tf_compat
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._compat.variables import VariableSet, is_variable, label
 from hvdtape._fit.callbacks.states import UsersState, keeps_state
+from hvdtape._fit.options import FitOptions
 from hvdtape._fit.state import ModelState, optimizers_of
 from hvdtape._fit.trainer import is_unchecked, process_set_of
 from hvdtape._recovery.backups.weights_file import Saved
@@ -34,7 +35,7 @@ class LoopState:
         """Those that were given by themselves. Nothing says whether the ranks have them alike."""
         models = [layer for layer in layers if isinstance(layer, keras.Model)]
         strategies = [
-            *map(compat.optimizer_strategy, given),
+            *map(keras_compat.optimizer_strategy, given),
             *(m.distribute_strategy for m in models),
         ]
         with next(iter(strategies), tf.distribute.get_strategy()).scope():
@@ -44,8 +45,8 @@ class LoopState:
         sets = [hook.options.process_set for hook in map(hook_of, optimizers) if hook]
         process_set = next(filter(None, [*sets, *map(process_set_of, models)]), None)
         self.state = ModelState(whole, current.members(whole.distribute_strategy, process_set))
-        self.state.verifies = not any(map(is_unchecked, models))
-        inside = set(map(id, [*compat.layers_of(first), *optimizers_of(first)]))
+        self.state.options = FitOptions(verify=not any(map(is_unchecked, models)))
+        inside = set(map(id, [*keras_compat.layers_of(first), *optimizers_of(first)]))
         self.saved = Saved(
             first, [part for part in (*layers, *optimizers) if id(part) not in inside]
         )
@@ -80,7 +81,7 @@ class LoopState:
     def require_complete(self) -> None:
         known = VariableSet(self.state.model.weights)
         for optimizer in optimizers_of(self.state.model):
-            for variable in compat.optimized_variables(optimizer):
+            for variable in keras_compat.optimized_variables(optimizer):
                 if variable not in known:
                     raise ValueError(
                         f"The optimizer trains {label(variable)!r}, which no backup would hold. "
@@ -116,13 +117,13 @@ class _GlobalGenerators:
     """Those of Python, of NumPy, and of TensorFlow's eager ops."""
 
     def get_training_state(self) -> Nest:
-        eager = compat.eager_generator()
+        eager = tf_compat.eager_generator()
         return [random.getstate(), np.random.get_state(), eager and eager.getstate()]
 
     def set_training_state(self, state: Nest) -> None:
         random.setstate(state[0])
         np.random.set_state(state[1])
-        if (eager := compat.eager_generator()) and state[2]:
+        if (eager := tf_compat.eager_generator()) and state[2]:
             eager.setstate(state[2])
 
 

@@ -11,7 +11,7 @@ import h5py
 import keras
 import numpy as np
 
-from hvdtape._compat import compat, fork
+from hvdtape._compat import fork, keras_compat, private, tf_compat
 from hvdtape._compat.temporary import writing_temporary_file
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._compat.variables import identity, is_variable, local_copies
@@ -56,17 +56,20 @@ class WeightsFile:
         self.copies: dict[int, np.ndarray] = {}
         """Of the variables that it holds, by their identity."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(compat.reading_local_copies())
+            stack.enter_context(tf_compat.reading_local_copies())
             for optimizer in filter(_is_saved_as_in_keras, optimizers):
                 save = functools.partial(_hand_over_variables, optimizer)
                 stack.enter_context(
-                    compat.replacing(optimizer, "Optimizer.save_own_variables", save)
+                    private.replacing(optimizer, "Optimizer.save_own_variables", save)
                 )
-            self._groups = compat.record_saved_values(
+            self._groups = keras_compat.record_saved_values(
                 stack.enter_context(saved.joined()), self._copy
             )
         holders = (m for m in (saved.model, *saved.others) if isinstance(m, keras.Layer))
-        for owner in (*(layer for m in holders for layer in compat.layers_of(m)), *optimizers):
+        for owner in (
+            *(layer for m in holders for layer in keras_compat.layers_of(m)),
+            *optimizers,
+        ):
             for variable in () if _is_saved_as_in_keras(owner) else own_variables(owner):
                 self.copies.pop(identity(variable), None)
 

@@ -16,19 +16,6 @@ from hvdtape._training.state.snapshot import Snapshot, SnapshotsInPlace, copy_to
 from hvdtape._training.state.sync import broadcast_snapshot, distinct_snapshots
 
 
-def supervise(journal: Journal, call: FitCall) -> keras.callbacks.History:
-    """A rank that gets SIGTERM leaves alone, so the backup does not handle that."""
-    elastic = ElasticFit(journal, call) if journal.is_kept else None
-    if elastic and elastic.progress.is_finished:
-        return elastic.skip()
-    follows_change = elastic.resumes if elastic else journal.has_restarted
-    backup = None if call.keeper is None else BackupCallback(call, follows_change)
-    if elastic:
-        elastic.backup = backup
-    history = call.run([found for found in (backup, elastic) if found])
-    return elastic.end(history) if elastic else history
-
-
 class ElasticFit(keras.callbacks.Callback):
     """The last callback. It is also a collective decision before each execution."""
 

@@ -50,6 +50,9 @@ class Journal:
         self.is_kept = True
         """False once a program that commits its state has taken over."""
         self.has_restarted = False
+        self.follows_fits = True
+        """False during the reset callbacks, whose `fit` matches one that a newcomer makes before it
+        enters `elastic.run`."""
 
     @property
     def progress(self) -> list[int]:

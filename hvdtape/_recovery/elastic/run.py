@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import contextvars
 import functools
 import logging
 import signal
@@ -20,9 +19,7 @@ from hvdtape._comm.job.membership import Membership, leave
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._compat import fork
 from hvdtape._compat.log import logger
-from hvdtape._fit.call import supervisor
 from hvdtape._recovery.elastic.changes import Changes, HostsUpdatedInterrupt
-from hvdtape._recovery.elastic.fit import supervise
 from hvdtape._recovery.elastic.journal import Journal, active_journal
 from hvdtape._recovery.elastic.states import (
     Handover,
@@ -66,14 +63,10 @@ def run(func: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         given = (*args[:1], kwargs.get("state"))
         state = next((found for found in given if isinstance(found, ObjectState)), None)
         job = current.job()
-        if not isinstance(job.membership, Membership) or active_journal.get():
+        if job.membership is None or active_journal.get():
             if state:
                 state.sync()
             return func(*args, **kwargs)
-        if not job.membership.has_heartbeat:
-            raise RuntimeError(
-                "This horovodrun cannot leave a worker behind. Run `hvdtape install-horovod` again."
-            )
         if job.sets:
             raise RuntimeError("Horovod cannot keep process sets in an elastic job. Remove them.")
         return _Run(job, job.membership, state).repeat(lambda: func(*args, **kwargs))
@@ -110,8 +103,6 @@ class _Run:
             stack.enter_context(fork.handling(signal.SIGTERM, self._changes.on_sigterm))
             # A worker that was stopped must not get as far as writing a file.
             check = self._membership.require_place
-            follow = functools.partial(supervise, self._journal)
-            stack.callback(supervisor.reset, supervisor.set(follow))
             stack.enter_context(fork.handling(signal.SIGCONT, lambda *_: check()))
             while True:
                 try:
@@ -226,9 +217,11 @@ class _Run:
 
     def _after_reset(self, world: ProcessCommunicator) -> None:
         if self._state:
-            context = contextvars.copy_context()
-            context.run(supervisor.set, None)  # As for a newcomer, which is not yet in `run`.
-            context.run(call_reset_callbacks, self._state, world)
+            self._journal.follows_fits = False
+            try:
+                call_reset_callbacks(self._state, world)
+            finally:
+                self._journal.follows_fits = True
         self._journal.take_again()
 
     def _report_shortage(self, workers: int) -> None:

@@ -253,7 +253,9 @@ class TensorFlowKerasState(TensorFlowState):
             raise ValueError("Build the model first, and compile it or pass its optimizer.")
         held = self.optimizer
         if keras2.owns(held):
-            held = keras2.support().adapter_for(held)
+            from hvdtape._training.keras2.hook import adapter_for
+
+            held = adapter_for(held)
         if not held.built:
             held.build(model.trainable_variables)
         self._optimizers = [held]

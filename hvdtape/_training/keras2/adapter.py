@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras2, private
 from hvdtape._compat.types import Gradient
 from hvdtape._compat.variables import VariableSet
 
@@ -31,7 +31,7 @@ def scale_momentum(optimizer: Optimizer, factor: float) -> None:
     """Has the effect of multiplying `momentum` for one step."""
     leaf = leaf_of(optimizer)
     if is_legacy(leaf):
-        velocities = [found.get("momentum") for found in compat.legacy_slots(leaf).values()]
+        velocities = [found.get("momentum") for found in keras2.legacy_slots(leaf).values()]
     else:
         velocities = getattr(leaf, "momentums", [])
     for velocity in velocities:
@@ -45,14 +45,14 @@ class Keras2Adapter(keras.optimizers.Optimizer):
     def __init__(self, optimizer: Optimizer) -> None:
         with tf.init_scope():
             super().__init__(learning_rate=0.0)
-            compat.adopt_state(self, [], getattr(optimizer, "learning_rate", None))
+            keras2.adopt_state(self, [], getattr(optimizer, "learning_rate", None))
         self.update: Callable[[Pairs], object] = optimizer.apply_gradients
         self.wrap(optimizer)
 
     def wrap(self, optimizer: Optimizer) -> None:
         self.__dict__["hvdtape_original"] = optimizer  # Past the tracking of attributes.
         with tf.init_scope():
-            compat.adopt_counter(self, optimizer.iterations)
+            keras2.adopt_counter(self, optimizer.iterations)
 
     @property
     def original(self) -> Optimizer:
@@ -62,12 +62,12 @@ class Keras2Adapter(keras.optimizers.Optimizer):
         leaf = leaf_of(self.original)
         with tf.init_scope():
             if is_legacy(leaf):
-                compat.get(leaf, "Optimizer2._create_all_weights")(variables)
+                private.get(leaf, "Optimizer2._create_all_weights")(variables)
             else:
                 leaf.build(variables)
         # The inventory finds a variable's slots in a list with an entry for each.
-        self.__dict__["slots"] = [compat.slots_in_keras_2(leaf, variable) for variable in variables]
-        compat.adopt_state(self, variables, getattr(leaf, "learning_rate", None))
+        self.__dict__["slots"] = [keras2.slots_in_keras_2(leaf, variable) for variable in variables]
+        keras2.adopt_state(self, variables, getattr(leaf, "learning_rate", None))
         self.built = True
 
     def apply(self, grads: Sequence[Gradient], trainable_variables: Sequence[tf.Variable]) -> None:
@@ -78,7 +78,7 @@ class Keras2Adapter(keras.optimizers.Optimizer):
         found = VariableSet([self.original.iterations, *self.original.variables()])
         if scales_loss(self.original) and self.original.dynamic:
             found.add(
-                compat.get(self.original, "LossScaleOptimizer2._loss_scale").current_loss_scale
+                private.get(self.original, "LossScaleOptimizer2._loss_scale").current_loss_scale
             )
             found.add(self.original.dynamic_counter)
         return list(found)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import tensorflow as tf
 
 from hvdtape._comm.job import current
-from hvdtape._compat import compat
+from hvdtape._compat import private, tf_compat
 from hvdtape._compat.placement import will_be_split
 from hvdtape._compat.types import Gradient, Keyword
 from hvdtape._compat.variables import identity
@@ -93,7 +93,7 @@ class _Methods:
         }
         self._stock = {}
         for entry, method in methods.items():
-            self._stock[entry.partition(".")[2]] = compat.replace(optimizer, entry, method)
+            self._stock[entry.partition(".")[2]] = private.replace(optimizer, entry, method)
         optimizer.register_local_var = self._hook.register_local_var
 
     @tf.autograph.experimental.do_not_convert
@@ -154,7 +154,7 @@ class _Methods:
     @property
     def _is_wrapped(self) -> bool:
         entry = "Optimizer2._is_wrapped_by_loss_scale_optimizer"
-        return bool(compat.get(self.adapter.original, entry))
+        return bool(private.get(self.adapter.original, entry))
 
     def _reduce(self, pairs: Pairs) -> Pairs:
         self._require_no_xla()
@@ -165,7 +165,7 @@ class _Methods:
         return (self._stock.get(name) or self._stock[f"_{name}"])(*args, **kwargs)
 
     def _require_no_xla(self) -> None:
-        is_compiled = compat.tracing_for_xla() and not will_be_split()
+        is_compiled = tf_compat.tracing_for_xla() and not will_be_split()
         if is_compiled and current.route(self._hook.options.process_set).hops:
             raise RuntimeError(
                 "XLA cannot compile a collective. In Keras 2, leave jit_compile out of compile(). "

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.types import Variable
 
 _BY_ELEMENT = (
@@ -17,7 +17,7 @@ def updates_by_element(optimizer: keras.Optimizer, variable: Variable) -> bool:
     """Whether each value's update depends on nothing of the variable but that value."""
     name = _stock_name(optimizer)
     if name == "Muon":
-        return bool(compat.get(optimizer, "Muon._should_use_adamw")(variable))
+        return bool(private.get(optimizer, "Muon._should_use_adamw")(variable))
     return name in _BY_ELEMENT
 
 
@@ -28,10 +28,10 @@ def require_separable(optimizer: keras.Optimizer) -> None:
     starts, steps = np.split(np.random.default_rng(0).normal(size=(4, 2, 3, 2)).astype("f4"), [1])
 
     def train(chosen: list[int]) -> list[np.ndarray]:
-        copy = compat.unbuilt_copy(optimizer)
+        copy = keras_compat.unbuilt_copy(optimizer)
         copy.clipnorm = copy.global_clipnorm = copy.gradient_accumulation_steps = None
         variables = [keras.Variable(starts[0, index], name="kernel") for index in chosen]
-        with compat.keeping_global_seeds():
+        with keras_compat.keeping_global_seeds():
             for gradients in steps:
                 copy.apply([tf.constant(gradients[index]) for index in chosen], variables)
         return [v.numpy() - starts[0, index] for v, index in zip(variables, chosen, strict=True)]

@@ -13,7 +13,7 @@ from hvdtape._comm.calls import Call, digest_of
 from hvdtape._comm.communicator import Communicator, Tensors
 from hvdtape._comm.ownership import Part, Piece, join, values_of
 from hvdtape._comm.wire import Wire
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_overwritten, unwrap
 from hvdtape._training.optimizers import owners_of
@@ -42,7 +42,7 @@ class Shards:
                 0 if weight in local or is_overwritten(weight) else int(np.prod(weight.shape)),
                 unwrap(weight).dtype.name,
                 sum(int(np.prod(state.shape)) for state in self._view_states[identity(weight)]),
-                compat.decays(view, weight) if updates_by_element(leaf, weight) else None,
+                keras_compat.decays(view, weight) if updates_by_element(leaf, weight) else None,
             )
             for weight in weights
         ]
@@ -65,7 +65,7 @@ class Shards:
         self._split_places: dict[int, tuple[int, int]] = {}
         """By the `id` of each: its weight's number, and its place among that weight's states."""
         self._connect_view()
-        self._averages = compat.get(leaf, _AVERAGES)
+        self._averages = private.get(leaf, _AVERAGES)
         if self._averages is not None:
             vars(leaf)[_AVERAGES.partition(".")[2]] = _Withheld()
 
@@ -105,7 +105,7 @@ class Shards:
             for part, pieces in missing.items()
             for variable in (self.parts[part], *self.states[identity(self.parts[part])])
         ]
-        stock = compat.get(self.leaf, "Optimizer._backend_update_step")
+        stock = private.get(self.leaf, "Optimizer._backend_update_step")
 
         def update_step(*args: object, **kwargs: object) -> None:
             stock(*args, **kwargs)
@@ -115,7 +115,7 @@ class Shards:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(
-                compat.replacing(self.leaf, "Optimizer._backend_update_step", update_step)
+                private.replacing(self.leaf, "Optimizer._backend_update_step", update_step)
             )
             if self._averages is not None:
                 name = _AVERAGES.partition(".")[2]
@@ -191,8 +191,8 @@ class Shards:
         name = first.name.rpartition("/")[2].replace(":", "_")
         with tf.device(unwrap(first).device):
             variable = _flat_variable(self._values_of(part), name)
-        if not compat.decays(self.view, first):
-            compat.exclude_from_decay(self.leaf, variable)
+        if not keras_compat.decays(self.view, first):
+            keras_compat.exclude_from_decay(self.leaf, variable)
         return variable
 
     def _build(self) -> None:
@@ -202,8 +202,8 @@ class Shards:
         type(leaf).build(leaf, [self.spare, *self.unsharded, *self.parts.values()])
         leaf.gradient_accumulation_steps, leaf.built = steps, True
         if steps:
-            compat.add_accumulators(leaf, self.weights)
-        compat.set_optimized_variables(leaf, self.weights)
+            keras_compat.add_accumulators(leaf, self.weights)
+        keras_compat.set_optimized_variables(leaf, self.weights)
 
     def _connect_view(self) -> None:
         view, leaf, unsharded = self.view, self.leaf, VariableSet(self.unsharded)
@@ -240,7 +240,7 @@ def _flat_variable(values: tf.Tensor, name: str) -> Variable:
 
 
 def _sums(optimizer: keras.Optimizer) -> list[Variable]:
-    return compat.accumulators(optimizer) if optimizer.gradient_accumulation_steps else []
+    return keras_compat.accumulators(optimizer) if optimizer.gradient_accumulation_steps else []
 
 
 def _states(optimizer: keras.Optimizer) -> dict[int | None, list[Variable]]:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.temporary import writing_temporary_file
 from hvdtape._compat.types import Keyword, Variable
@@ -53,7 +53,7 @@ class Spilled(NamedTuple):
         return np.asarray(mapped).view(self.dtype).reshape(self.shape)
 
 
-class ViewVariable(compat.keras_variable_class()):  # type: ignore[misc]
+class ViewVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
     """Stands for one of them. Until it is connected, it is zero and ignores what it is given."""
 
     kept: Variable | None = None
@@ -67,7 +67,7 @@ class ViewVariable(compat.keras_variable_class()):  # type: ignore[misc]
     @classmethod
     def make_of(cls, variable: Variable, shape: Sequence[int], path: str) -> None:
         """In place, because the optimizer holds it in lists of its own."""
-        compat.replace(variable, "Variable._value", None)
+        private.replace(variable, "Variable._value", None)
         variable.__class__ = cls
         variable.whole_shape, variable.stock_path = tf.TensorShape(shape), path
 
@@ -83,7 +83,7 @@ class ViewVariable(compat.keras_variable_class()):  # type: ignore[misc]
     def value(self) -> tf.Variable:
         if self.kept is not None:
             return self.kept.value
-        return compat.plain_variable(self.numpy(), HOST)
+        return tf_compat.plain_variable(self.numpy(), HOST)
 
     def numpy(self) -> np.ndarray:
         if self.kept is not None:
@@ -105,7 +105,7 @@ class ViewVariable(compat.keras_variable_class()):  # type: ignore[misc]
 
     def _serialize_to_tensors(self) -> dict[str, object]:
         """A restore asks for this too, and reads no value."""
-        return compat.checkpoint_entry(lambda: self.value.read_value(), self.dtype)
+        return keras_compat.checkpoint_entry(lambda: self.value.read_value(), self.dtype)
 
     def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
         self.assign(*tensors.values())
@@ -113,7 +113,7 @@ class ViewVariable(compat.keras_variable_class()):  # type: ignore[misc]
 
 def stock_view(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> keras.Optimizer:
     """A copy that is built for these variables."""
-    view = compat.unbuilt_copy(optimizer)
+    view = keras_compat.unbuilt_copy(optimizer)
 
     def add_variable(
         shape: Sequence[int],
@@ -129,8 +129,8 @@ def stock_view(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> ker
         return variable
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(compat.replacing(view, "Optimizer.add_variable", add_variable))
-        stack.enter_context(compat.replacing(view, "Optimizer.assign", lambda *_: None))
+        stack.enter_context(private.replacing(view, "Optimizer.add_variable", add_variable))
+        stack.enter_context(private.replacing(view, "Optimizer.assign", lambda *_: None))
         view.build(list(variables))
     view.built = True
     for variable in view.variables:

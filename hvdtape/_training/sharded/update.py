@@ -11,8 +11,8 @@ import tensorflow as tf
 from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.ownership import Part, Piece
 from hvdtape._comm.route import Route
-from hvdtape._compat import compat
-from hvdtape._compat.compat import leaves
+from hvdtape._compat import keras_compat, private
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.ops import Adasum, Sum
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_overwritten, label, unwrap
@@ -113,7 +113,7 @@ class Sharding:
                 stack.enter_context(found.shards.updating(found.missing))
                 if found.clips:
                     entry = "Optimizer._clip_gradients"
-                    stack.enter_context(compat.replacing(found.shards.leaf, entry, list))
+                    stack.enter_context(private.replacing(found.shards.leaf, entry, list))
             run(functools.partial(self._apply, updates), part_gradients, parts)
         for found in updates:
             found.shards.share(self._processes(), finish)
@@ -163,14 +163,14 @@ class Sharding:
                 end = start + 1 + len(found.variables)
                 found.shards.leaf.apply(grads[start:end], trainable_variables[start:end])
                 start = end
-            compat.call_counter(inner).assign_add(1)
+            keras_compat.call_counter(inner).assign_add(1)
 
         if inner in leaves(inner):
             type(self._optimizer).apply(self._optimizer, gradients, parts)
         elif inner is self._optimizer:
             apply_each(gradients, parts)
         else:
-            with compat.replacing(inner, "Optimizer.apply", apply_each):
+            with private.replacing(inner, "Optimizer.apply", apply_each):
                 type(self._optimizer).apply(self._optimizer, gradients, parts)
 
     def _take_over(self, leaf: keras.Optimizer) -> None:
@@ -182,24 +182,24 @@ class Sharding:
                     shards = Shards(leaf, variables, self._local, self._rank, self._size)
                 self._shards[id(leaf)] = shards
                 self.state.add(shards)
-                compat.checkpoint_as(leaf, shards.view)
+                keras_compat.checkpoint_as(leaf, shards.view)
 
         def finalize_parts(var_list: Sequence[Variable]) -> None:
             if leaf.use_ema:
                 with self.editing():
-                    finalize(compat.built_variables(leaf))
+                    finalize(keras_compat.built_variables(leaf))
 
         def refuse_checkpoint(*args: object, **kwargs: object) -> NoReturn:
             raise RuntimeError(
                 "With shard_optimizer_state=True, build the optimizer before it meets a checkpoint."
             )
 
-        compat.replace(leaf, "Optimizer.build", build)
-        compat.replace(leaf, "Optimizer.finalize_variable_values", finalize_parts)
-        compat.replace(leaf, "Optimizer._trackable_children", refuse_checkpoint)
+        private.replace(leaf, "Optimizer.build", build)
+        private.replace(leaf, "Optimizer.finalize_variable_values", finalize_parts)
+        private.replace(leaf, "Optimizer._trackable_children", refuse_checkpoint)
         if leaf.built:
-            weights, whole = compat.built_variables(leaf), leaf.variables
-            compat.unbuild(leaf)
+            weights, whole = keras_compat.built_variables(leaf), leaf.variables
+            keras_compat.unbuild(leaf)
             with keras.name_scope(leaf.name, caller=leaf):
                 build(weights)
             for view in self._shards[id(leaf)].view.variables:

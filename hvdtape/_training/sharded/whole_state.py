@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.communicator import Communicator
-from hvdtape._compat import compat
+from hvdtape._comm.consensus import require_same, run_on_all
+from hvdtape._compat import keras_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.temporary import TemporaryFolderFull
 from hvdtape._compat.types import Variable
@@ -33,7 +34,7 @@ class WholeState:
         for whole in shards.split:
             whole.take = functools.partial(self._take, shards, whole)
             whole.hvdtape_whole_state = self
-        compat.show_variables_of(shards.leaf, shards.view)
+        keras_compat.show_variables_of(shards.leaf, shards.view)
 
     def require_whole(self) -> None:
         if not self.is_gathered and any(shards.split for shards in self._all):
@@ -41,12 +42,13 @@ class WholeState:
 
     def require_loaded_alike(self) -> None:
         """Collective. No broadcast brings the others their parts of what one rank has loaded."""
-        steps = self._processes().exchange_json("the loaded state", self._loaded_step)
-        if len(set(steps)) > 1:
-            raise ValueError(
-                "Only some ranks have loaded the optimizer's state. With shard_optimizer_state, "
-                "each takes its own part from the file, so load it on every rank."
-            )
+        require_same(
+            self._processes().exchange_json,
+            "the loaded state",
+            self._loaded_step,
+            "Only some ranks have loaded the optimizer's state. With shard_optimizer_state, each "
+            "takes its own part from the file, so load it on every rank.",
+        )
 
     @contextlib.contextmanager
     def gathered(self, receivers: Collection[int] | None = None) -> Iterator[None]:
@@ -55,21 +57,24 @@ class WholeState:
         if processes.exchange_json("gathered_state", self.is_gathered)[0]:
             yield
             return
-        is_receiver, failure = receivers is None or processes.rank in receivers, None
-        spill = Spill() if is_receiver else None
-        try:
+        is_receiver = receivers is None or processes.rank in receivers
+
+        def gather() -> None:
+            spill, failure = Spill() if is_receiver else None, None
             for shards, whole in self._split():
                 with tf.device(HOST):
                     (vector,), _ = allgather(processes, [tf.identity(shards.own_values(whole))])
                 try:
-                    if spill:
+                    if spill and not failure:
                         whole.spilled = spill.add(np.asarray(vector).reshape(whole.shape))
-                except TemporaryFolderFull as error:  # The others must not be left waiting.
-                    spill, failure = None, f"On rank {processes.rank}: {error}"
-            if failure := next(
-                filter(None, processes.exchange_json("gathered_state", failure)), None
-            ):
-                raise TemporaryFolderFull(failure)
+                except TemporaryFolderFull as error:  # The others still expect this rank's parts.
+                    failure = error
+            if failure:
+                raise failure
+
+        try:
+            exchange, prefix = processes.exchange_json, "On rank {}: "
+            run_on_all(exchange, "gathered_state", gather, TemporaryFolderFull, prefix=prefix)
             self.is_gathered = is_receiver
             yield
         finally:
@@ -113,7 +118,7 @@ class WholeState:
             return
         shards.take_own(whole, values)
         whole.spilled = whole.spilled and whole.spilled.spill.add(values)
-        self._loaded_step = int(compat.call_counter(shards.leaf))
+        self._loaded_step = int(keras_compat.call_counter(shards.leaf))
 
 
 def whole_state_of(variable: Variable) -> WholeState | None:

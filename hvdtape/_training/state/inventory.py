@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 
 import keras
 
-from hvdtape._compat import compat
-from hvdtape._compat.compat import leaves
+from hvdtape._compat import keras_compat
+from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.ops import Average, Max, ReduceOp
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_overwritten, is_seed
@@ -161,4 +161,4 @@ def take_inventory(
 
 def rate_variables(optimizers: Iterable[keras.Optimizer]) -> list[keras.Variable]:
     found = (leaf for optimizer in optimizers for leaf in leaves(optimizer))
-    return [v for v in map(compat.learning_rate_variable, found) if v is not None]
+    return [v for v in map(keras_compat.learning_rate_variable, found) if v is not None]

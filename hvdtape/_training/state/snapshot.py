@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.traces import trace
 from hvdtape._compat.types import Nest
 from hvdtape._compat.variables import assign_locally, local_copies, unwrap
@@ -46,7 +46,7 @@ class SnapshotsInPlace:
     @functools.cached_property
     def _traced_read(self) -> Callable[[], list[tf.Tensor]]:
         variables = self._variables
-        return functools.partial(compat.call_flat, trace(lambda: _read(variables), []), [])
+        return functools.partial(tf_compat.call_flat, trace(lambda: _read(variables), []), [])
 
 
 def _read(variables: list[tf.Variable]) -> list[tf.Tensor]:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvdtape._comm.calls import Call
 from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat import compat
+from hvdtape._compat import keras_compat
 from hvdtape._compat.ops import Average, Max
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.seeds import SEED_STRIDE
@@ -17,7 +17,8 @@ from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import is_seed, local_copies
 from hvdtape._ops.collectives.exchanges import alltoall
 from hvdtape._ops.collectives.tensors import broadcast_bytes
-from hvdtape._ops.collectives.variables import assign_from, assign_reduced, gather_checksums
+from hvdtape._ops.collectives.variables import assign_from, assign_reduced
+from hvdtape._training.state.compare import gather_checksums
 from hvdtape._training.state.inventory import SHARED, Inventory, Kind, Placement
 from hvdtape._training.state.packing import pack, unpack
 from hvdtape._training.state.snapshot import Snapshot
@@ -60,7 +61,7 @@ def settle_residuals(workers: Communicator, inventory: Inventory) -> None:
 def separate_seeds(workers: Communicator, states: Sequence[Variable]) -> None:
     """Ranks that were given one seed would draw the same dropout masks. `states` are those of
     Keras's generators or of TensorFlow's."""
-    states = [compat.global_seed_state(), *states]
+    states = [keras_compat.global_seed_state(), *states]
     places = [0 if is_seed(state) else -1 for state in states]  # The rest counts the draws.
     own = [int(local_copies(s)[0].numpy()[place]) for s, place in zip(states, places, strict=True)]
     earlier = [seeds for rank, seeds in workers.poll("seeds", own).items() if rank < workers.rank]

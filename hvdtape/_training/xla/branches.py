@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from hvdtape._comm.programs import is_in_program
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
 from hvdtape._compat.traces import call_as_op
 from hvdtape._training.xla.copier import Copier
@@ -53,7 +53,7 @@ def either(
             return run(branch)
 
         traced = tf.function(
-            hvdtape_outcome, autograph=False, experimental_attributes=compat.NOT_INLINED
+            hvdtape_outcome, autograph=False, experimental_attributes=tf_compat.NOT_INLINED
         ).get_concrete_function(tf.TensorSpec.from_tensor(token))
         tf.compat.v1.add_to_collection("hvdtape_originals", traced)
         results = call_as_op(traced, [token]).outputs
@@ -91,7 +91,7 @@ def _copy(
     for op in in_order(graph):
         if op in bodies:
             arguments = [copier.tensor(tensor) for tensor in op.inputs[op.type.endswith("If") :]]
-            body = compat.function_graph(op, op.get_attr(bodies[op]).name, arguments)
+            body = tf_compat.function_graph(op, op.get_attr(bodies[op]).name, arguments)
             with tf.name_scope("body"):
                 copier.record([op], [], op.outputs, _copy(body, arguments, {}))
         elif op not in given and op.type != "Const":

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
 from hvdtape._training.xla.graphs import controls_of
 from hvdtape._training.xla.overlap import Stretch
@@ -49,7 +49,7 @@ class Copier:
         for op in stretch.ops:
             self.copy(op)
         if handles := list(map(self.tensor, stretch.updated)):
-            specs = map(compat.variable_spec, stretch.updated)
+            specs = map(tf_compat.variable_spec, stretch.updated)
             values = [
                 tf.raw_ops.ReadVariableOp(resource=handle, dtype=spec.dtype)
                 for handle, spec in zip(handles, specs, strict=True)
@@ -60,7 +60,7 @@ class Copier:
             self._token = self.copy(stretch.call, self._token).outputs[0]
 
     def _with_token(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        self._token, *same = compat.optimization_barrier([self._token, *tensors])
+        self._token, *same = tf_compat.optimization_barrier([self._token, *tensors])
         return same
 
     def controls(self, ops: Iterable[tf.Operation]) -> list[tf.Operation]:
@@ -79,16 +79,16 @@ class Copier:
         self._ops.update(dict.fromkeys(ops, made))
         for old, new in zip(originals, copies, strict=True):
             new.set_shape(old.shape)
-            compat.copy_handle_data(old, new)
+            tf_compat.copy_handle_data(old, new)
             self._tensors[old.ref()] = new
 
 
 def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:
     target = tf.compat.v1.get_default_graph()
     node = op.node_def
-    for name in compat.called_functions(node):
-        compat.copy_function(op.graph, name, target)
-    attributes = {name: value for name, value in node.attr.items() if name != compat.COLOCATION}
-    return compat.create_op(
+    for name in tf_compat.called_functions(node):
+        tf_compat.copy_function(op.graph, name, target)
+    attributes = {name: value for name, value in node.attr.items() if name != tf_compat.COLOCATION}
+    return tf_compat.create_op(
         target, op.type, inputs, [t.dtype for t in op.outputs], op.name, attributes
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hvdtape._comm.programs import is_in_program
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import allow_splitting, prologues_of
 from hvdtape._compat.traces import with_stack_room
 from hvdtape._compat.types import Keyword, Nest
@@ -78,7 +78,9 @@ def function(
         )
 
     # Inlined in another graph, it could send a header although its batch never comes.
-    attributes = compat.NOT_INLINED | (tf_function_options.pop("experimental_attributes", {}) or {})
+    attributes = tf_compat.NOT_INLINED | (
+        tf_function_options.pop("experimental_attributes", {}) or {}
+    )
     return tf.function(
         split, autograph=False, experimental_attributes=attributes, **tf_function_options
     )

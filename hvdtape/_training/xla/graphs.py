@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 
 _takes_functions: dict[str, bool] = {}
 
@@ -41,11 +41,11 @@ def calls_any(op: tf.Operation, is_sought: Callable[[str], bool]) -> bool:
 
     def search(functions: Iterable[str]) -> bool:
         return any(
-            is_sought(node.name) or search(compat.called_functions(node))
+            is_sought(node.name) or search(tf_compat.called_functions(node))
             for name in functions
-            for node in compat.function_definition(op.graph, name).node_def
+            for node in tf_compat.function_definition(op.graph, name).node_def
         )
 
     if op.type not in _takes_functions:  # Fetching every op's node would take as long as tracing.
         _takes_functions[op.type] = any("func" in attribute.type for attribute in op.op_def.attr)
-    return _takes_functions[op.type] and search(compat.called_functions(op.node_def))
+    return _takes_functions[op.type] and search(tf_compat.called_functions(op.node_def))

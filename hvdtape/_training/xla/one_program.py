@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import tensorflow as tf
 
 from hvdtape._comm.engines.launcher import is_elastic
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla, runs_on_host
 from hvdtape._compat.traces import Traced
 from hvdtape._compat.types import Nest
@@ -44,11 +44,11 @@ class OneProgram(NamedTuple):
 
     def call(self) -> Nest:
         """Adds it to the current graph."""
-        with compat.stop_recording():
+        with tf_compat.stop_recording():
             results = self.whole()
         operations = tf.compat.v1.get_default_graph().get_operations()
         call = next(op for op in reversed(operations) if op.type == "StatefulPartitionedCall")
-        compat.redirect_call(call, self.whole, self._definition())
+        tf_compat.redirect_call(call, self.whole, self._definition())
         return results
 
     def _definition(self) -> "FunctionDef":
@@ -146,7 +146,7 @@ def _last_call(native: Sequence[tf.Operation]) -> Sequence[tf.Operation]:
 def _written(graph: tf.Graph) -> list[_Written]:
     handles = [(i, tensor) for i, tensor in enumerate(graph.inputs) if tensor.dtype == tf.resource]
     return [
-        _Written(argument, compat.variable_spec(handle), writers)
+        _Written(argument, tf_compat.variable_spec(handle), writers)
         for argument, handle in handles
-        if (writers := [op for op in handle.consumers() if compat.writes(op, handle)])
+        if (writers := [op for op in handle.consumers() if tf_compat.writes(op, handle)])
     ]

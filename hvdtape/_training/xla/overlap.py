@@ -13,7 +13,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from hvdtape._comm.programs import is_in_program, is_start, site_of
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._training.xla.graphs import needs
 
 _Sources = Mapping[tf.Operation, Sequence[tf.Operation]]
@@ -119,5 +119,5 @@ def _early_updates(
         op: follows[op]
         for op in ops
         if 0 < follows[op] <= last_start and chain[follows[op] - 1] in in_waves
-        if op.inputs and op.inputs[0].dtype == tf.resource and compat.writes(op, op.inputs[0])
+        if op.inputs and op.inputs[0].dtype == tf.resource and tf_compat.writes(op, op.inputs[0])
     }

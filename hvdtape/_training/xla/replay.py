@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from hvdtape._comm import programs
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
 from hvdtape._training.xla import branches
 from hvdtape._training.xla.copier import Copier
@@ -90,7 +90,7 @@ def _split_inside(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
 
     def run(attribute: str, arguments: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         like = list(op.outputs) if attribute in ("cond", "body") else list(arguments)
-        return replay(compat.function_graph(op, op.get_attr(attribute).name, like), arguments)
+        return replay(tf_compat.function_graph(op, op.get_attr(attribute).name, like), arguments)
 
     if op.type.endswith("PartitionedCall"):
         return run("f", inputs)

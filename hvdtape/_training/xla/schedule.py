@@ -6,7 +6,7 @@ import dataclasses
 import tensorflow as tf
 
 from hvdtape._comm.programs import is_in_program
-from hvdtape._compat import compat
+from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
 from hvdtape._training.xla.graphs import calls_any, controls_of, in_order, needs
 from hvdtape._training.xla.waves import assign_waves
@@ -88,7 +88,7 @@ def _number(
 
 
 def _writes_a_variable(op: tf.Operation) -> bool:
-    return any(compat.writes(op, tensor) for tensor in op.inputs if tensor.dtype == tf.resource)
+    return any(tf_compat.writes(op, tensor) for tensor in op.inputs if tensor.dtype == tf.resource)
 
 
 def _repeat_cheap_ops(

@@ -1,0 +1,319 @@
+"""What hvdtape does through TensorFlow's private names."""
+
+import contextlib
+import gc
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import tensorflow as tf
+
+from hvdtape._compat.private import get, load, replacing, unsupported
+
+if TYPE_CHECKING:
+    from tensorflow.core.framework.function_pb2 import FunctionDef
+
+NOT_INLINED = {"_noinline": True}
+"""The attributes of a function that starts only once all its arguments exist."""
+
+COLOCATION = "_class"
+"""The attribute that ties an op to another's device."""
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+# Tapes, variables and graphs.
+
+
+def a_tape_is_recording() -> bool:
+    return bool(load("tensorflow.python.eager.record.could_possibly_record")())
+
+
+def a_tape_watches(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether an op on one of these would now be recorded."""
+    return bool(load("tensorflow.python.eager.record.should_record_backprop")(list(tensors)))
+
+
+def may_be_differentiated_twice(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether two tapes watch them, or a persistent one."""
+    find = load("tensorflow.python.ops.gradients_util.PossibleTapeGradientTypes")
+    return bool(find(list(tensors)) > 1)
+
+
+def tracing_backward_ahead() -> bool:
+    """TensorFlow traces the backward pass of a `tf.function` when a tape first records its call."""
+    graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
+    while graph and not getattr(graph, "name", "").startswith("__backward_"):
+        graph = getattr(graph, "outer_graph", None)
+    return graph is not None and backward_pass() is None
+
+
+def backward_pass() -> tuple[list[tf.Tensor], bool] | None:
+    """If a tape is computing gradients: its targets, and whether any source is a variable."""
+    code = load("tensorflow.python.eager.imperative_grad.imperative_grad").__code__
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    targets, sources = (frame.f_locals[name] for name in code.co_varnames[1:3])
+    return list(targets), any(source.dtype == tf.resource for source in sources)
+
+
+@contextlib.contextmanager
+def seeing_ops(see: Callable[[str, Sequence[object], Sequence[tf.Tensor]], None]) -> Iterator[None]:
+    """It gets the type, the inputs and the results of each op that this thread runs or traces."""
+
+    def callback(
+        kind: str,
+        inputs: Sequence[object],
+        _: object,
+        results: Sequence[tf.Tensor],
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        see(kind, inputs, results)
+
+    load("tensorflow.python.framework.op_callbacks.add_op_callback")(callback)
+    try:
+        yield
+    finally:
+        load("tensorflow.python.framework.op_callbacks.remove_op_callback")(callback)
+
+
+def stop_recording() -> contextlib.AbstractContextManager[None]:
+    return load("tensorflow.python.eager.record.stop_recording")()
+
+
+def copy_handle_data(source: tf.Tensor, target: tf.Tensor) -> None:
+    load("tensorflow.python.ops.handle_data_util.copy_handle_data")(source, target)
+
+
+def reading_local_copies() -> contextlib.AbstractContextManager[None]:
+    """In this context, reading a strategy's variable does not wait for the other workers."""
+    saving = load("tensorflow.python.saved_model.save_context.save_context")
+    return saving(tf.saved_model.SaveOptions())
+
+
+@contextlib.contextmanager
+def as_one_replica(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Outside its scope. Its variables act as their first copies, and it counts one replica."""
+    plain = get(tf.distribute.get_strategy(), "Strategy._extended")
+    with reading_local_copies(), replacing(strategy, "Strategy._extended", plain):
+        yield
+
+
+def is_saving() -> bool:
+    return bool(load("tensorflow.python.saved_model.save_context.in_save_context")())
+
+
+def leave_unconverted(function: _Function) -> _Function:
+    """AutoGraph skips this function but, unlike with `do_not_convert`, not its callbacks."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def plain_variable(value: object, device: str) -> tf.Variable:
+    """A variable which no enclosing tf.function or strategy takes over."""
+    kind = load("tensorflow.python.ops.resource_variable_ops.ResourceVariable")
+    with tf.init_scope(), tf.device(None), tf.device(device):
+        return kind(value, trainable=False)
+
+
+def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Any:
+    """The public call binds its arguments anew, which costs more than reducing small tensors."""
+    return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
+
+
+def instances_of(kind: type | tuple[type, ...], frozen_too: bool = True) -> list[Any]:
+    """Searches the heap, which is slow. It is only for the links that the frameworks lack: from a
+    variable to its layer, and from a graph to its `tf.function`."""
+    is_frozen = frozen_too and gc.get_freeze_count() > 0
+    if is_frozen:  # Python lists no frozen object. Garbage must not be frozen with them afterwards.
+        gc.collect()
+        gc.unfreeze()
+    objects = gc.get_objects()
+    kinds = {found for found in set(map(type, objects)) if issubclass(found, kind)}
+    found = [item for item in objects if type(item) in kinds]
+    if is_frozen:
+        gc.freeze()
+    return found
+
+
+def forget_traces_that_use(variable: tf.Variable) -> None:
+    kind = load("tensorflow.core.function.polymorphism.function_cache.FunctionCache")
+    for cache in instances_of(kind):
+        if any(t is variable.handle for trace in cache.values() for t in trace.captured_inputs):
+            cache.clear()
+
+
+def is_eager(variable: tf.Variable) -> bool:
+    """Whether it is whole, and belongs to no graph."""
+    return hasattr(get(variable, "Variable._handle"), "numpy")
+
+
+def creation_number(variable: tf.Variable) -> int:
+    """Grows from each variable that the process makes to the next."""
+    number = get(variable, "Variable._unique_id").rpartition("_")[2]
+    return int(number) if number.isdecimal() else 0
+
+
+def writes(op: tf.Operation, handle: tf.Tensor) -> bool:
+    """Whether the op, or a function that it calls, may change the variable."""
+    find = load(
+        "tensorflow.python.framework.auto_control_deps_utils.get_read_write_resource_inputs"
+    )
+    return handle in find(op)[1]
+
+
+def spec_of_one_replica(spec: tf.TypeSpec) -> tf.TypeSpec:
+    return (get(spec, "TypeSpec._value_specs") or [spec])[0]
+
+
+def next_collective(strategy: tf.distribute.Strategy, device_index: int) -> dict[str, object]:
+    """The arguments that put a raw collective op in line with the strategy's own."""
+    operations = get(strategy.extended, "StrategyExtended._cross_device_ops")
+    launcher = get(operations, "CrossDeviceOps._launchers")[device_index]
+    return {
+        "group_size": get(launcher, "CollectiveLauncher._group_size"),
+        "group_key": get(launcher, "CollectiveLauncher._group_key"),
+        "instance_key": get(launcher, "CollectiveLauncher._next_instance_key")(),
+        "ordering_token": [get(launcher, "CollectiveLauncher._get_ordering_token")()],
+    }
+
+
+def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
+    get(op, "Operation._add_control_input")(earlier)
+
+
+def count_dependents(tensor: tf.Tensor) -> int:
+    """The ops that read it, and those that only wait for it."""
+    return len(tensor.consumers()) + len(get(tensor.op, "Operation._control_outputs"))
+
+
+def keep_in_graph(op: tf.Operation) -> None:
+    """Stops the graph optimizer from dropping a stateless op whose result nothing reads."""
+    get(op, "Operation._set_attr")("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+
+
+def tracing_for_xla() -> bool:
+    in_xla = load("tensorflow.python.ops.control_flow_util.GraphOrParentsInXlaContext")
+    return tf.inside_function() and in_xla(tf.compat.v1.get_default_graph())
+
+
+def call_module(
+    module: str,
+    version: int,
+    platform: str,
+    inputs: Sequence[tf.Tensor],
+    results: Sequence[tf.TensorSpec],
+) -> list[tf.Tensor]:
+    """Adds an op that stands for a module of StableHLO, which only XLA can run."""
+    add_op = load("tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_call_module")
+    shapes, dtypes = [spec.shape for spec in results], [spec.dtype for spec in results]
+    return list(add_op(inputs, version, module, shapes, dtypes, platforms=[platform]))
+
+
+def optimization_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """The same values, none of which XLA lets an op read before all exist."""
+    add_op = load("tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_optimization_barrier")
+    return list(add_op(tensors))
+
+
+def variable_spec(handle: tf.Tensor) -> tf.TensorSpec:
+    find = load("tensorflow.python.ops.handle_data_util.get_resource_handle_data")
+    (found,) = find(handle).shape_and_type
+    return tf.TensorSpec(found.shape, found.dtype)
+
+
+def redirect_call(
+    call: tf.Operation, original: tf.types.experimental.ConcreteFunction, definition: "FunctionDef"
+) -> None:
+    """Has a call of `original` run another function with the same signature."""
+    make = load("tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def")
+    get(call.graph, "Graph._add_function_recursive")(make(definition, original.function_type))
+    name = tf.compat.v1.NameAttrList(name=definition.signature.name)
+    get(call, "Operation._set_attr")("f", tf.compat.v1.AttrValue(func=name))
+
+
+def called_functions(node: tf.compat.v1.NodeDef) -> list[str]:
+    """The names of the functions that a call, a conditional or a loop may run."""
+    attributes = node.attr.values()
+    return [f.name for a in attributes for f in (a.func, *a.list.func) if f.name]
+
+
+def function_definition(graph: tf.Graph, name: str) -> "FunctionDef":
+    return get(_find_function(graph, name), "Function.cached_definition")
+
+
+def function_graph(op: tf.Operation, name: str, inputs: list[tf.Tensor]) -> tf.Graph:
+    """The graph of a function that `op` calls with `inputs`."""
+    find = load("tensorflow.python.ops.control_flow_util_v2.get_func_graph")
+    return find(op, [tensor.shape for tensor in inputs], name)
+
+
+def copy_function(source: tf.Graph, name: str, target: tf.Graph) -> None:
+    get(target, "Graph._add_function_recursive")(_find_function(source, name))
+
+
+def create_op(
+    graph: tf.Graph,
+    kind: str,
+    inputs: list[tf.Tensor],
+    dtypes: list[tf.DType],
+    name: str,
+    attrs: Mapping[str, tf.compat.v1.AttrValue],
+) -> tf.Operation:
+    """Unlike the public `create_op`, this captures inputs that belong to an outer graph."""
+    return get(graph, "Graph._create_op_internal")(kind, inputs, dtypes, name=name, attrs=attrs)
+
+
+def _find_function(graph: tf.Graph, name: str) -> object:
+    return get(graph, "Graph._get_function")(name) or _find_function(graph.outer_graph, name)
+
+
+# Data and seeds.
+
+
+def owned_iterator_class() -> type:
+    return load("tensorflow.python.data.ops.iterator_ops.OwnedIterator")
+
+
+def time_of(dataset: tf.data.Dataset) -> int:
+    """Grows from each dataset that the process makes to the next."""
+    return int(get(tf.data.experimental.to_variant(dataset), "Tensor._id"))
+
+
+def encode_specs(specs: object) -> bytes:
+    """A nest of `TypeSpec`s, as a SavedModel holds it."""
+    encode = load("tensorflow.python.saved_model.nested_structure_coder.encode_structure")
+    return bytes(encode(specs).SerializeToString())
+
+
+def decode_specs(encoded: bytes) -> Any:
+    message = load("tensorflow.core.protobuf.struct_pb2.StructuredValue").FromString(encoded)
+    return load("tensorflow.python.saved_model.nested_structure_coder.decode_proto")(message)
+
+
+def with_no_draws(state: bytes) -> bytes:
+    """Takes the state of a shuffle's unread iterator, and says in it that no seed was drawn.
+
+    TensorFlow writes no such state. But the count next to that of the seeds is still zero.
+    """
+    keys = [b"epoch_num_random_samples", b"num_random_samples"]
+    if b"@@".join(keys) not in state:
+        raise unsupported(keys[0].decode())
+    return state.replace(b"@@".join(keys), b"@@".join(reversed(keys)))
+
+
+def holder_of_seed() -> tuple[object, str]:
+    """What the ops of `tf.random` now take their seed from, and the entry for that attribute."""
+    if tf.inside_function():
+        return tf.compat.v1.get_default_graph(), "Graph.seed"
+    return load("tensorflow.python.eager.context.context")(), "Context._seed"
+
+
+def eager_generator() -> random.Random | None:
+    """Once there is a global seed, each eager random op takes its own from this."""
+    return get(load("tensorflow.python.eager.context.context")(), "Context._rng")
