@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parent.parent))
-from tests.elastic import HOSTS, Cluster
+from tests.recovery.cluster import HOSTS, Cluster
 
 KILLS, times = 5, []
 with (

@@ -33,8 +33,8 @@ grep --quiet --extended-regexp "^path +(hvdtape's own NCCL|the NCCL of Horovod)"
 export TEST_ENGINE=horovod-mpi
 grep --quiet "engine horovod$" <<<"$report" || TEST_ENGINE=mpi4py
 # One job for each file, the largest first.
-find tests/ranks -name 'test_*.py' -printf '%s %p\n' | sort --numeric-sort --reverse | cut -d' ' -f2 |
-    TEST_RANKS=2 xargs --max-args 1 --max-procs "$((($(nproc) + 1) / 2))" \
+find tests/*/ranks -name 'test_*.py' -printf '%s %p\n' | sort --numeric-sort --reverse | cut -d' ' -f2 |
+    TEST_SUITE=ranks TEST_RANKS=2 xargs --max-args 1 --max-procs "$((($(nproc) + 1) / 2))" \
         "${launch[@]}" python -m pytest -xsq -W ignore -p no:cacheprovider
 
 echo "All GPU checks passed."

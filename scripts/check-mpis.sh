@@ -14,13 +14,13 @@ for wheel; do (
     own=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     printf '%s\n' "$checkout" "$root" >"$own/checkout.pth"
     export I_MPI_ROOT=$VIRTUAL_ENV LD_LIBRARY_PATH=$VIRTUAL_ENV/lib
-    export HVDTAPE_SHARED_MEMORY=0 TEST_RANKS=2
+    export HVDTAPE_SHARED_MEMORY=0 TEST_SUITE=ranks TEST_RANKS=2
     python -c 'from mpi4py import MPI; print(MPI.Get_library_version().splitlines()[0])'
     python -m hvdtape install-horovod
     for engine in mpi4py:mpi horovod-mpi:horovod; do
         export TEST_ENGINE=${engine%:*} HVDTAPE_BACKEND=${engine#*:}
         timeout 1800 mpiexec -n 2 python -m pytest -xq -W ignore -p no:cacheprovider \
-            tests/ranks -m "contract and not slow"
+            -m "contract and not slow"
         echo "A stall names the missing rank."
         output=$(HVDTAPE_TIMEOUT=8 timeout 200 mpiexec -n 2 python tests/programs/faulty.py 600 2>&1) && exit 1
         grep "Ending the job: .* Missing ranks: 1" <<<"$output"

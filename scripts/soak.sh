@@ -6,5 +6,5 @@ source "$(dirname "$0")/common.sh"
 
 set_up
 for way in loop fit; do
-    python -m tests.soak --way "$way" "$@"
+    python -m tests.recovery.soak --way "$way" "$@"
 done

@@ -1,3 +1,8 @@
+"""Tests in a folder that is named after a suite need ranks or devices from the start.
+
+`test_launches.py` starts each suite as a job, and names it in `TEST_SUITE`.
+"""
+
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -6,12 +11,17 @@ if "TEST_NCCL" in os.environ:
 
     stand_in.install()
 
-# These need ranks or devices from the start, so test_launches.py runs them.
-_NEEDS = {"ranks": "TEST_RANKS", "strategies": "TEST_STRATEGY", "keras2": "TEST_RANKS"}
-_NEEDS["simulated"] = "TEST_SIMULATOR"
-collect_ignore = [folder for folder, variable in _NEEDS.items() if variable not in os.environ]
+SUITES = ("ranks", "strategies", "simulated", "keras2")
+SUITE = os.environ.get("TEST_SUITE")
+pytest_plugins = [f"tests.support.{SUITE}_suite"] if SUITE else []
+
+
+def pytest_ignore_collect(collection_path):
+    folder = collection_path.parent.name
+    is_of_another = (folder if folder in SUITES else None) != SUITE
+    return (collection_path.is_file() and is_of_another) or None
 
 
 def pytest_collection_modifyitems(items):
-    """The longest launch starts first, so that the other tests run beside it and not before."""
-    items.sort(key=lambda item: item.name != "test_the_behaviour_on_two_ranks")
+    """The longest launches start first, so that the other tests run beside them."""
+    items.sort(key=lambda item: not item.name.startswith("test_the_semantics"))

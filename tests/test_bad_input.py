@@ -7,8 +7,8 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._compat import keras_compat
-from tests import jobs
-from tests.models import compiled, mlp
+from tests.support import jobs
+from tests.support.models import compiled, mlp
 
 SGD, LossScale = keras.optimizers.SGD, keras.optimizers.LossScaleOptimizer
 Tape, Hook = hvd.DistributedGradientTape, hvd.DistributedOptimizer

@@ -7,10 +7,10 @@ import pytest
 import tensorflow as tf
 
 from examples import task
-from tests import jobs
 from tests.gpu import libraries
 from tests.gpu.libraries import needs_own_nccl
-from tests.jobs import quietly
+from tests.support import jobs
+from tests.support.jobs import quietly
 
 
 def figure(output, name):
@@ -35,7 +35,7 @@ def test_custom_loop(over_nccl):
 @needs_own_nccl
 def test_custom_loop_on_the_simulator():
     """Its values are garbage there, so the ranks' weights cannot be compared."""
-    program = ("-m", "tests.simulated.example", "examples/custom_loop.py", "--epochs", 2)
+    program = ("-m", "tests.programs.on_the_simulator", "examples/custom_loop.py", "--epochs", 2)
     output = jobs.succeed("horovodrun", 2, *program, **libraries.simulator())
     assert output.count("each step went through NCCL") == 2
     assert "test accuracy" in output

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from tests import jobs
 from tests.gpu import libraries
 from tests.gpu.libraries import needs_own_nccl
-from tests.jobs import SUITE_DEADLINE
+from tests.support import jobs
+from tests.support.jobs import SUITE_DEADLINE
 
 # Without -s, pytest would swallow what the watchdog says of a hang.
 PYTEST = [
@@ -130,7 +130,7 @@ def test_two_sets_of_two_ranks(engine, hosts):
 @slow
 @pytest.mark.parametrize("engine", jobs.ENGINES)
 def test_one_rank_under_a_launcher(engine):
-    run_suite(engine, 1, "tests/ranks/test_collectives.py", EVERYTHING)
+    run_suite(engine, 1, "tests/ops/ranks/test_collectives.py", EVERYTHING)
 
 
 @slow

@@ -9,8 +9,8 @@ import yaml
 
 import hvdtape as hvd
 from hvdtape._compat.versions import NEWEST_TESTED
-from tests import jobs
-from tests.docstrings import HOROVOD, PUBLIC
+from tests.support import jobs
+from tests.support.docstrings import HOROVOD, PUBLIC
 
 PAGES = [*jobs.ROOT.glob("*.md"), *sorted(jobs.ROOT.glob("docs/*.md"))]
 SOURCES = sorted((jobs.ROOT / "hvdtape").rglob("*.py"))

@@ -20,7 +20,7 @@ from hvdtape._comm.backends.nccl import NcclBackend
 from hvdtape._native import exports
 from hvdtape._native.ledger import Ledger
 from tests.gpu import stand_in
-from tests.models import dense
+from tests.support.models import dense
 
 STEPS = 3
 CHECKED = {

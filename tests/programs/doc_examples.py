@@ -11,7 +11,7 @@ from pathlib import Path
 import keras
 
 import hvdtape as hvd
-from tests import docstrings
+from tests.support import docstrings
 
 sys.path.append(str(Path("examples").resolve()))
 hvd.init(process_sets="dynamic")

@@ -16,9 +16,9 @@ from hvdtape._comm import gpus, locality
 from hvdtape._comm.engines.horovod import HorovodEngine
 from hvdtape._comm.job import current
 from hvdtape._recovery.backups.files import BackupFiles
-from tests.elastic import BATCH, build, data, flat
 from tests.gpu import stand_in
-from tests.records import parse
+from tests.recovery.cluster import BATCH, build, data, flat
+from tests.support.records import parse
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from tests.models import Scalar, assert_close, compiled
+from tests.support.models import Scalar, assert_close, compiled
 
 hvd.init()
 OWN = 2.0 * hvd.rank() + 1

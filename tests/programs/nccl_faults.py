@@ -8,7 +8,7 @@ import numpy as np
 
 import hvdtape as hvd
 from tests.gpu import stand_in
-from tests.models import compiled, mlp, regression
+from tests.support.models import compiled, mlp, regression
 
 stand_in.install()
 hvd.init()

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from hvdtape._recovery.backups.weights_file import WeightsFile
-from tests.models import Rows, compiled, mlp, regression
+from tests.support.models import Rows, compiled, mlp, regression
 
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)

@@ -5,7 +5,14 @@ import socket
 import sys
 
 import hvdtape as hvd
-from tests.models import assert_close, assert_same_weights, batches, compiled, mlp, regression
+from tests.support.models import (
+    assert_close,
+    assert_same_weights,
+    batches,
+    compiled,
+    mlp,
+    regression,
+)
 
 hvd.init(timeout=300)
 rank, hosts = hvd.rank(), sys.argv[1]

@@ -5,7 +5,7 @@ import sys
 import tempfile
 
 import hvdtape as hvd
-from tests import jobs
+from tests.support import jobs
 
 EXAMPLES = [  # Each with that line's start, and the arguments for `verify`.
     ("anywhere", "model.fit(", "model, train"),
