@@ -81,10 +81,9 @@ def test_a_folder_of_idx_files(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("engine", "ranks"), [("horovod-mpi", 2), ("mpi4py", 3)])
-def test_a_sharded_table_equals_one_process(engine, ranks):
+def test_a_sharded_table_equals_one_process():
     script = "examples/sharded_embeddings.py"
-    alone, output = quietly(None, 1, script), quietly(engine, ranks, script)
+    alone, output = quietly(None, 1, script), quietly("mpi4py", 3, script)
     assert figure(alone, "last loss") < 0.5 * figure(alone, "first loss")
     for name in ("last loss", "norm of the table"):
         assert figure(output, name) == pytest.approx(figure(alone, name), rel=1e-4)

@@ -1,6 +1,7 @@
 """Holds the docs and the package's layout to what they say."""
 
 import ast
+import collections
 import inspect
 import re
 
@@ -64,13 +65,28 @@ def test_troubleshooting_quotes_real_messages():
 
 
 def test_imports_point_down_the_map_of_the_code():
-    rows = re.findall(r"^\| (`.*?) \|", (jobs.ROOT / "CONTRIBUTING.md").read_text(), re.M)
-    level = {name: i for i, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
-    for path in SOURCES:
-        owner = path.relative_to(jobs.ROOT / "hvdtape").parts[0].removesuffix(".py")
-        if not owner.startswith("__"):
-            imported = re.findall(r"(?:from hvdtape\.|from hvdtape import )(\w+)", path.read_text())
-            assert [name for name in imported if level[name] < level[owner]] == [], path
+    """So there is no circle between folders. The modules that only list public names are above."""
+    rows = re.findall(r"^\| `(_\w+)/` \|", (jobs.ROOT / "CONTRIBUTING.md").read_text(), re.M)
+    folders = {path.parent.name for path in jobs.ROOT.glob("hvdtape/_*/__init__.py")}
+    assert (len(rows), set(rows)) == (10, folders)
+    for level, folder in enumerate(rows):
+        assert (jobs.ROOT / "tests" / folder.lstrip("_")).is_dir()
+        for path in (jobs.ROOT / "hvdtape" / folder).rglob("*.py"):
+            imported = re.findall(r"^ *from hvdtape(?:\.| import )(\w+)", path.read_text(), re.M)
+            imported += re.findall(r'import_module\("hvdtape\.(\w+)', path.read_text())
+            assert set(imported) <= {*rows[level:], *["_api"] * (folder == "_cli")}, path
+
+
+def test_no_two_classes_have_one_name():
+    """Only Horovod's modules repeat names: those of the classes that they adapt."""
+    names = collections.Counter(
+        node.name
+        for path in SOURCES
+        if "_horovod" not in path.parts
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_recipes_give_a_rank_what_it_needs():
@@ -91,10 +107,6 @@ def test_the_newest_tested_versions_are_those_in_the_manual():
     assert " | ".join(f"{major}.{minor}" for major, minor in NEWEST_TESTED.values()) in row
 
 
-def test_nothing_imports_the_support_for_keras_2():
-    importers = {
-        p.parent.name
-        for p in SOURCES
-        if re.search(r"(import|from) (tf_keras|hvdtape\._keras2)", p.read_text())
-    }
-    assert importers == {"_keras2"}
+def test_tf_keras_is_imported_only_by_the_support_for_keras_2():
+    importers = [p for p in SOURCES if re.search(r"^ *(import|from) tf_keras", p.read_text(), re.M)]
+    assert {path.parent.name for path in importers} == {"keras2"}

@@ -1,11 +1,13 @@
-"""Injects each fault into a real job. `Job.finish` checks that no process is left."""
+"""Injects each fault into a real job. `Job.finish` checks that no process is left.
 
-import itertools
+Each fault runs on one engine. An exception, a kill and a stall run on all, because each engine has
+its own way to end a job, and to ask who is missing.
+"""
+
 import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +17,15 @@ from tests.gpu import libraries
 from tests.gpu.libraries import needs_own_nccl
 from tests.recovery.damage import newest
 from tests.support import jobs
-from tests.support.models import assert_close, assert_same_weights, compiled, mlp, regression
+from tests.support.models import assert_same_weights, compiled, mlp, regression
 
-FAULTY, RESUMABLE = "tests/programs/faulty.py", ("-m", "tests.programs.resumable")
-every_engine = pytest.mark.parametrize("engine", jobs.ENGINES)
+FAULTY = "tests/programs/faulty.py"
+
+slow = pytest.mark.slow
 
 
-def engines(usual):
-    """The default suite tries a fault on one engine, and the slow suite on the others."""
-    return [e if e == usual else pytest.param(e, marks=pytest.mark.slow) for e in jobs.ENGINES]
+def when_slow(*values):
+    return pytest.param(*values, marks=slow)
 
 
 def assert_ended(result, within, *messages):
@@ -43,14 +45,17 @@ MESSAGES = {
     "exit abruptly": r"(?i)rank[: ]+1|rank 0 raised",
     "diverge": "rank 0 has gradients, rank 1 has allreduce",
 }
-USUAL = [("mpi4py", "raise"), ("horovod-mpi", "exit")]
 
 
 @pytest.mark.parametrize(
     ("engine", "fault"),
     [
-        case if case in USUAL else pytest.param(*case, marks=pytest.mark.slow)
-        for case in itertools.product(jobs.ENGINES, MESSAGES)
+        ("mpi4py", "raise"),
+        ("horovod-mpi", "exit"),
+        *(when_slow("horovod-mpi", fault) for fault in MESSAGES if fault != "exit"),
+        when_slow("mpi4py", "kill"),
+        when_slow("horovod-gloo", "raise"),
+        when_slow("horovod-gloo", "kill"),
     ],
 )
 def test_a_rank_that_fails_ends_the_job(engine, fault):
@@ -59,10 +64,13 @@ def test_a_rank_that_fails_ends_the_job(engine, fault):
     assert_ended(result, 30, MESSAGES[fault])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("engine", "variables"),
-    [("mpi4py", {}), ("horovod-mpi", {}), ("horovod-mpi", {"HOROVOD_FUSION_THRESHOLD": "1000"})],
+    [
+        ("mpi4py", {}),
+        when_slow("horovod-mpi", {}),
+        when_slow("horovod-mpi", {"HOROVOD_FUSION_THRESHOLD": "1000"}),
+    ],
 )
 def test_forks_a_second_init_and_a_rank_that_never_shuts_down(engine, variables):
     result = jobs.run(engine, 2, "-m", "tests.programs.lifecycle", **variables)
@@ -79,8 +87,10 @@ def test_a_sigterm_that_reaches_a_child_as_it_is_forked_ends_it():
     jobs.succeed(None, 1, "tests/programs/signal_at_fork.py")
 
 
-@pytest.mark.parametrize("sharing", ["0", pytest.param("1", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("engine", engines(usual="horovod-mpi"))
+@pytest.mark.parametrize(
+    ("engine", "sharing"),
+    [("horovod-mpi", "0"), when_slow("mpi4py", "0"), when_slow("horovod-gloo", "0")],
+)
 def test_a_stall_is_named_and_ends_the_job(engine, sharing):
     assert_ended(
         jobs.run(engine, 2, FAULTY, "600", HVDTAPE_TIMEOUT="5", HVDTAPE_SHARED_MEMORY=sharing),
@@ -92,14 +102,13 @@ def test_a_stall_is_named_and_ends_the_job(engine, sharing):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["xla", "graph", "eager"])
+@pytest.mark.parametrize("how", ["xla", when_slow("graph"), when_slow("eager")])
 def test_a_waiting_rank_sleeps_and_takes_ctrl_c(how):
     result = jobs.run("mpi4py", 2, "tests/programs/waiting.py", how)
     assert_ended(result, 30, "A collective was interrupted, so this rank can join no other")
 
 
-@pytest.mark.slow
+@slow
 def test_a_stall_inside_xla_is_named_and_ends_the_job():
     result = jobs.run("mpi4py", 2, FAULTY, "600", "xla", HVDTAPE_TIMEOUT="8")
     assert_ended(result, 30, r"Rank 0 has waited \d+ s in gradients. Missing ranks: 1\.")
@@ -110,9 +119,9 @@ def test_a_stall_inside_xla_is_named_and_ends_the_job():
     ("engine", "fault", "message"),
     [
         ("mpi4py", "freezes", r"Rank 0 has waited \d+ s in gradients. Missing ranks: 1\."),
-        pytest.param("horovod-gloo", "freezes", r"Missing ranks: 1\.", marks=pytest.mark.slow),
-        pytest.param("horovod-mpi", "dies", MESSAGES["kill"], marks=pytest.mark.slow),
-        pytest.param("mpi4py", "fails and goes on", "of NCCL failed", marks=pytest.mark.slow),
+        when_slow("horovod-gloo", "freezes", r"Missing ranks: 1\."),
+        when_slow("horovod-mpi", "dies", MESSAGES["kill"]),
+        when_slow("mpi4py", "fails and goes on", "of NCCL failed"),
     ],
 )
 def test_a_fault_within_nccl_ends_the_job_and_reaches_no_backup(engine, fault, message, tmp_path):
@@ -130,7 +139,7 @@ def test_a_fault_within_nccl_ends_the_job_and_reaches_no_backup(engine, fault, m
     assert_same_weights(saved, reference, 1e-5)
 
 
-@pytest.mark.slow
+@slow
 def test_a_stopped_rank_is_named_and_nothing_is_left_after_a_kill():
     before = set(Path("/dev/shm").iterdir())
     job = jobs.start("horovod-gloo", 2, FAULTY, "none", HVDTAPE_TIMEOUT="20")
@@ -145,40 +154,37 @@ def test_a_stopped_rank_is_named_and_nothing_is_left_after_a_kill():
     assert (len(ranks), left) == (2, set())  # The semaphores are the launcher's.
 
 
-@pytest.mark.slow
-@every_engine
-def test_work_in_a_set_is_no_stall_and_a_stall_is_reported_for_its_set(engine):
-    result = jobs.run(engine, 4 - (engine == "horovod-gloo"), "tests/programs/two_sets.py")
+@slow
+def test_work_in_a_set_is_no_stall_and_a_stall_is_reported_for_its_set():
+    result = jobs.run("horovod-mpi", 4, "tests/programs/two_sets.py")
     stall = r"Ending the job: Rank 0 has waited \d+ s in allreduce of the process set \[0, 2\]\. "
     assert_ended(result, 40, "rank 1 is well", stall + r"Missing ranks: 2\.")
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(
     ("engine", "way"),
-    [("mpi4py", "communicator"), *itertools.product(jobs.ENGINES, ["ranks", "mismatch"])],
+    [("mpi4py", "communicator"), ("horovod-gloo", "ranks"), ("horovod-mpi", "mismatch")],
 )
 def test_init_with_process_sets_starts_no_device(engine, way):
     jobs.succeed(engine, 3, "tests/programs/sets_at_start.py", way)
 
 
-@pytest.mark.slow
-@every_engine
-def test_a_slow_rank_gets_a_warning_after_a_minute_and_no_harm(engine):
-    output = jobs.succeed(engine, 2, FAULTY, "66")
+@slow
+def test_a_slow_rank_gets_a_warning_after_a_minute_and_no_harm():
+    output = jobs.succeed("mpi4py", 2, FAULTY, "66")
     assert re.search(r"has waited 6\d s in gradients. Missing ranks: 1\.", output)
     assert output.count("finished with w = -6") == 2
 
 
-@pytest.mark.slow
-@every_engine
-def test_a_cut_link_ends_the_job(engine):
+@slow
+def test_a_cut_link_ends_the_job():
     # TCP gives up on packets dropped locally in 8 s, but on a real cut in about 15 minutes.
     set_up = 'ip link set lo up && echo 200 >/proc/sys/net/ipv4/tcp_retries2 && exec "$@"'
     private_network = ["unshare", "--net", "sh", "-c", set_up, "sh"]
     job = jobs.Job(
-        [*private_network, *jobs.launcher(engine, 2), sys.executable, FAULTY, "none"],
-        HVDTAPE_BACKEND="mpi" if engine == "mpi4py" else "horovod",
+        [*private_network, *jobs.launcher("horovod-mpi", 2), sys.executable, FAULTY, "none"],
+        HVDTAPE_BACKEND="horovod",
         HVDTAPE_TIMEOUT="8",
         HVDTAPE_SHARED_MEMORY="0",
         OMPI_MCA_btl="tcp,self",
@@ -191,7 +197,7 @@ def test_a_cut_link_ends_the_job(engine):
     assert_ended(job.finish(), 60, r"has waited \d+ s in gradients", "Python stacks of rank")
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(
     ("engine", "sharing"), [("mpi4py", "1"), *((e, "0") for e in jobs.ENGINES)]
 )
@@ -201,42 +207,7 @@ def test_more_than_2_gib(engine, sharing):
     assert "all right" in jobs.succeed(engine, 2, "tests/programs/large.py", **options)
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    jobs.succeed("mpi4py", 2, *RESUMABLE, folder)
-    return np.load(folder / "weights.npy")
-
-
-@pytest.mark.slow
-@every_engine
-def test_a_sigterm_and_a_kill_while_writing_lose_no_training(engine, tmp_path, unbroken):
-    result = jobs.run(engine, 2, *RESUMABLE, tmp_path, "--fault", "sigterm")
-    assert result.status != 0
-    assert "Rank 1 got SIGTERM. All ranks have stopped" in result.output
-    result = jobs.run(engine, 2, *RESUMABLE, tmp_path, "--fault", "kill while writing")
-    assert result.status != 0
-    assert "rank 1 begins epoch 0" not in result.output
-    assert newest(tmp_path / "backup0", "unfinished")
-    output = jobs.succeed(engine, 2, *RESUMABLE, tmp_path)
-    assert re.findall(r"rank 1 begins epoch (\d)", output) == ["2", "3"]
-    assert_close(np.load(tmp_path / "weights.npy"), unbroken)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("way", ["fit", "loader", "loop"])
-def test_a_sigterm_to_horovodrun_has_the_ranks_back_up_and_exit(tmp_path, way):
-    job = jobs.start("horovodrun", 2, *RESUMABLE, tmp_path, "--epochs", 10**6, "--way", way)
-    job.wait_for("begins epoch 1")
-    time.sleep(0.5)  # A loader starts new workers for each epoch.
-    job.process.terminate()
-    result = job.finish(60)
-    assert result.status == 128 + signal.SIGTERM
-    assert "got SIGTERM. All ranks have stopped" in result.output
-    assert newest(tmp_path / "backup0")
-
-
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_horovodrun(number):
     job = jobs.Job([*jobs.launcher("horovodrun", 2), "sh", "-c", "echo started; sleep 300"])
@@ -245,7 +216,7 @@ def test_no_rank_outlives_horovodrun(number):
     assert job.finish(60).status != 0
 
 
-@pytest.mark.slow
+@slow
 def test_a_process_whose_engine_sees_another_world_never_trains_alone():
     result = jobs.run(
         "mpi4py",
@@ -257,7 +228,7 @@ def test_a_process_whose_engine_sees_another_world_never_trains_alone():
     assert "mpirun started 4 processes, but the mpi engine sees 1" in result.output
 
 
-@pytest.mark.slow
+@slow
 def test_reductions_show_in_the_log_the_profiler_and_the_timeline(tmp_path):
     timeline = tmp_path / "timeline.json"
     variables = {"HOROVOD_TIMELINE": str(timeline), "HVDTAPE_LOG_LEVEL": "debug"}

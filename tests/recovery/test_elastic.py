@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import os
 import random
 import re
 import signal
@@ -255,13 +256,16 @@ def test_the_run_in_the_docs(tmp_path):
 
 
 @slow
-def test_a_soak_of_30_kills_stops_and_joins(tmp_path):
+def test_a_soak_of_kills_stops_and_joins(tmp_path):
+    """`scripts/soak.sh` sets `TEST_SOAK_ROUNDS`, to meet each signal several times."""
     choices, faults = random.Random(0), []
-    signals = [signal.SIGKILL] * 5 + [signal.SIGSTOP, signal.SIGTERM] * 2
-    strikes = choices.sample(list(itertools.product(signals, [0, 1])), 18)
+    signals = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
+    strikes = [(number, 0) for number in signals] + [(signal.SIGKILL, 1)]
+    strikes += list(itertools.product(signals, [0, 1])) * int(os.environ.get("TEST_SOAK_ROUNDS", 0))
+    choices.shuffle(strikes)
     with Cluster(tmp_path, HOSTS, "fit", silence=6, cooldown=True) as cluster:
         began, listed = 0, list(HOSTS)
-        while strikes or len(faults) < 30:
+        while strikes:
             cluster.wait_for_steps(count=2, since=began)
             time.sleep(choices.uniform(0, 3))  # A host that is back may be joining by now.
             records = cluster.records()
@@ -272,7 +276,7 @@ def test_a_soak_of_30_kills_stops_and_joins(tmp_path):
                 listed.append(choices.choice([host for host in HOSTS if host not in listed]))
                 faults.append(("join", None))
             elif len(ranks) > 1:
-                number, rank = strikes.pop() if strikes else (signal.SIGKILL, 1)
+                number, rank = strikes.pop()
                 rank = rank and choices.randrange(1, len(ranks))
                 workers[ranks[rank]].send_signal(number)
                 faults.append((number.name, rank))

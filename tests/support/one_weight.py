@@ -4,15 +4,13 @@ import contextlib
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
 from tests.support.models import Scalar, compiled
-from tests.support.world import RANK, SIZE, logged
+from tests.support.world import RANK, logged
 
 QUIET = {"verbose": 0, "shuffle": False}
-two_ranks = pytest.mark.skipif(SIZE != 2, reason="its values are those of two ranks")
 
 
 def column(values):

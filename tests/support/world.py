@@ -19,7 +19,9 @@ from hvdtape._ops.codecs.int8 import Int8
 RANK, SIZE = hvd.rank(), hvd.size()
 OWN, MEAN, TOTAL = 2.0 * RANK + 1, float(SIZE), float(SIZE**2)
 LAST = RANK == SIZE - 1
+two_ranks = pytest.mark.skipif(SIZE != 2, reason="its values are those of two ranks")
 several_ranks = pytest.mark.skipif(SIZE == 1, reason="needs ranks that can differ")
+three_ranks = pytest.mark.skipif(SIZE < 3, reason="needs a set of several that is not the world")
 DEVICE = "GPU:0" if tf.config.get_visible_devices("GPU") else "CPU:1"
 # Each engine picks one of the two exchanges, so these name them.
 FP16_BY_ALLREDUCE = HalfPrecision("fp16_by_allreduce", tf.float16, by_allreduce=True)

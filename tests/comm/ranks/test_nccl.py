@@ -32,6 +32,7 @@ from tests.support.world import (
     programs_and_the_rest,
     sgd,
     slow,
+    three_ranks,
     weight,
 )
 
@@ -165,6 +166,7 @@ def test_ranks_may_differ_in_compiling_one_call_and_are_told_if_they_do_in_more(
         run(2)
 
 
+@three_ranks
 @pytest.mark.process_sets
 def test_a_program_with_calls_in_a_set_and_in_the_whole_job():
     with process_set([0, 1]) as pair:

@@ -26,12 +26,13 @@ from tests.support.world import (
     communicator,
     gradient,
     mismatch,
-    several_ranks,
+    sgd,
     slow,
+    three_ranks,
     weight,
 )
 
-pytestmark = [pytest.mark.contract, pytest.mark.process_sets, several_ranks]
+pytestmark = [pytest.mark.process_sets, three_ranks]
 MEMBERS = list(range(RANK % 2, SIZE, 2))
 VALUES, PLACE = 2.0 * np.array(MEMBERS) + 1, RANK // 2
 
@@ -116,6 +117,15 @@ def test_a_rank_outside_gets_an_error_but_in_horovods_modules_keeps_its_gradient
     assert gradient(tape, w, OWN) == OWN
 
 
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+def test_a_tape_over_a_set_and_a_hook_over_all_count_each_rank_once(halves, op):
+    w, optimizer = weight(), hvd.DistributedOptimizer(sgd(), op=op)
+    tape = hvd.DistributedGradientTape(op=op, process_set=halves[0])
+    optimizer.apply([gradient(tape, w, OWN**2)], [w])
+    total = sum((2 * rank + 1) ** 2 for rank in range(SIZE))
+    assert_close(w.numpy(), -total / (SIZE if op is hvd.Average else 1))
+
+
 def test_bad_input_raises_on_every_rank(halves):
     with pytest.raises(tf.errors.InvalidArgumentError, match="Pass one of the process set"):
         hvd.broadcast(1.0, halves[1].ranks[0], process_set=halves[0])
@@ -129,7 +139,6 @@ def test_bad_input_raises_on_every_rank(halves):
             hvd.allreduce(tf.ones([1 + PLACE]), process_set=halves[0])
 
 
-@pytest.mark.skipif(SIZE < 3, reason="needs a third set of several ranks")
 def test_a_graph_that_was_traced_before_a_set_changed(halves):
     included = tf.function(lambda: hvd.process_set_included_op(3))
     assert included() == -3
@@ -180,7 +189,7 @@ def test_a_roll_call_names_those_that_have_posted_and_their_last_position():
     roll_call.close()
 
 
-@pytest.mark.skipif(SIZE < 3 or not hvd.mpi_enabled(), reason="needs MPI and a set of several")
+@pytest.mark.skipif(not hvd.mpi_enabled(), reason="needs MPI")
 def test_a_removed_set_leaves_no_communicator_or_group_of_mpi():
     from mpi4py import MPI
 

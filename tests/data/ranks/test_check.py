@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import hvdtape as hvd
 from tests.support.models import Rows, assert_close
-from tests.support.one_weight import QUIET, column, prepared, silence, two_ranks
-from tests.support.world import RANK, mismatch, slow
+from tests.support.one_weight import QUIET, column, prepared, silence
+from tests.support.world import RANK, mismatch, slow, two_ranks
 from tests.training.ranks.test_loops import stepper
 
 pytestmark = two_ranks

@@ -19,9 +19,8 @@ from tests.support.one_weight import (
     rows,
     silence,
     summed_error,
-    two_ranks,
 )
-from tests.support.world import RANK, mismatch, slow
+from tests.support.world import RANK, mismatch, slow, two_ranks
 
 pytestmark = two_ranks
 layers = keras.layers

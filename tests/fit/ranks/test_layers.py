@@ -15,9 +15,8 @@ from tests.support.one_weight import (
     rows,
     silence,
     summed_error,
-    two_ranks,
 )
-from tests.support.world import RANK, as_one_program, programs_and_the_rest, sgd, slow
+from tests.support.world import RANK, as_one_program, programs_and_the_rest, sgd, slow, two_ranks
 
 pytestmark = two_ranks
 layers = keras.layers

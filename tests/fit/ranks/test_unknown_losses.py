@@ -18,11 +18,10 @@ from tests.support.models import (
     mlp,
     regression,
 )
-from tests.support.world import RANK, SIZE, several_ranks, slow
+from tests.support.world import RANK, SIZE, several_ranks, slow, two_ranks
 
 QUIET = {"verbose": 0, "shuffle": False}
 do_not_convert = tf.autograph.experimental.do_not_convert
-two_ranks = pytest.mark.skipif(SIZE != 2, reason="its values are those of two ranks")
 
 
 def masked_mean(y, prediction):

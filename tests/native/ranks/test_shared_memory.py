@@ -39,6 +39,7 @@ from tests.support.world import (
     on_one_host,
     programs_and_the_rest,
     several_ranks,
+    three_ranks,
     weight,
 )
 
@@ -160,9 +161,11 @@ def test_if_one_rank_cannot_open_the_segment_all_go_on_without_it(monkeypatch):
 
 
 @on_one_host
+@three_ranks
+@pytest.mark.process_sets
 def test_a_set_that_is_removed_gives_its_segment_back():
-    before, pair = len(segments()), hvd.add_process_set([0, 1] if SIZE > 2 else [0])
-    assert len(segments()) == before + (SIZE > 2 and RANK < 2)
+    before, pair = len(segments()), hvd.add_process_set([0, 1])
+    assert len(segments()) == before + (RANK < 2)
     hvd.remove_process_set(pair)
     assert len(segments()) == before
 

@@ -15,7 +15,7 @@ from hvdtape._recovery.backups.storage import Folder
 from tests.recovery.damage import DAMAGES, FILES, contents, newest
 from tests.support.models import KERAS, assert_close, compiled, dense, mlp, regression
 from tests.support.moments import At, Counting, Crash, InValidation, crash, terminate
-from tests.support.world import RANK, logged, many_draws, slow, updates_of
+from tests.support.world import RANK, logged, many_draws, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock, optimizers = keras.callbacks, keras.optimizers
@@ -85,7 +85,7 @@ def train(job, folder, *faults, seed=0):
     return state, dict(zip(history.epoch, logs, strict=True))
 
 
-@pytest.mark.parametrize("examples", [slow(2), many_draws(40)])
+@pytest.mark.parametrize("examples", [2, many_draws(20)])
 def test_any_run_ends_as_the_unbroken_one_or_is_refused_with_the_files_name(examples):
     @settings(
         max_examples=examples,

@@ -25,7 +25,7 @@ from tests.support.models import (
     with_step,
 )
 from tests.support.moments import At, Counting, Crash, InValidation, Signalling, crash, terminate
-from tests.support.world import RANK, SIZE, slow, updates_of
+from tests.support.world import RANK, SIZE, slow, two_ranks, updates_of
 
 QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock = keras.callbacks
@@ -317,7 +317,7 @@ def test_local_variables_that_only_a_tape_names_resume_with_their_window(tmp_pat
     assert_same_weights(*resumed_and_unbroken(tmp_path, train, At(terminate, 0)))
 
 
-@pytest.mark.skipif(SIZE != 2, reason="two ranks wrote these")
+@two_ranks
 @pytest.mark.parametrize("version", [slow(2), 3, 4])
 def test_a_stored_backup_of_two_ranks_resumes(tmp_path, version):
     shutil.copytree(jobs.ROOT / "tests/recovery/stored" / f"format_{version}", tmp_path / "backup")

@@ -8,8 +8,18 @@ import tensorflow as tf
 import hvdtape as hvd
 import hvdtape.tensorflow.keras as horovod
 from tests.support.models import Scalar, assert_close, batches, compiled, mlp, regression
-from tests.support.one_weight import QUIET, column, mean_error, prepared, rows, silence, two_ranks
-from tests.support.world import OWN, RANK, gradient, mismatch, process_set, sgd, slow, weight
+from tests.support.one_weight import QUIET, column, mean_error, prepared, rows, silence
+from tests.support.world import (
+    OWN,
+    RANK,
+    gradient,
+    mismatch,
+    process_set,
+    sgd,
+    slow,
+    two_ranks,
+    weight,
+)
 
 pytestmark = two_ranks
 
@@ -151,15 +161,6 @@ def test_changed_gradients_are_not_summed_again(mode):
         mode(step)()
     mode(step)(skip_gradients_aggregation=True)
     assert w.numpy() == -2
-
-
-@pytest.mark.parametrize(("op", "expected"), [(hvd.Average, -2), (hvd.Sum, -4)])
-def test_a_tape_over_a_process_set_and_a_hook_over_all(op, expected):
-    w, optimizer = weight(), hvd.DistributedOptimizer(sgd(), op=op)
-    with process_set([0]) as first, process_set([1]) as second:
-        tape = hvd.DistributedGradientTape(op=op, process_set=[first, second][RANK])
-        optimizer.apply([gradient(tape, w, OWN)], [w])
-    assert w.numpy() == expected
 
 
 def test_op_is_the_second_argument():
