@@ -50,8 +50,8 @@ def test_many_draws_of_the_property_tests():
 @pytest.mark.parametrize(
     ("engine", "markers"),
     [
-        ("horovod-mpi", "(contract or graph_ops) and not slow"),
-        slow("horovod-mpi", "(contract or graph_ops) and slow"),
+        ("horovod-mpi", CONTRACT),
+        slow("horovod-mpi", f"(contract or graph_ops) and not ({CONTRACT})"),
         slow("horovod-gloo", CONTRACT),
         slow("mpi4py", CONTRACT),
     ],
@@ -149,7 +149,9 @@ def test_mirrored_strategy(devices, markers):
     jobs.succeed(None, 1, *PYTEST, "-m", markers, deadline=SUITE_DEADLINE, **variables)
 
 
-@pytest.mark.parametrize("markers", ["core and not slow", slow("not core")])
+@pytest.mark.parametrize(
+    "markers", ["core and not (contract or slow)", slow("contract or not core")]
+)
 def test_multi_worker_mirrored_strategy(markers):
     variables = {"TEST_SUITE": "strategies", "TEST_STRATEGY": "workers:2"}
     jobs.succeed_on_workers(*PYTEST, "-m", markers, deadline=SUITE_DEADLINE, **variables)

@@ -28,7 +28,8 @@ def _horovod_names():
         module = importlib.import_module(f"hvdtape.{path}")
         for name in module.__all__:
             value = getattr(module, name)
-            if getattr(value, "__module__", "").startswith("hvdtape._horovod"):
+            is_horovods = getattr(value, "__module__", "").startswith("hvdtape._horovod")
+            if is_horovods and value not in PUBLIC.values():
                 names.setdefault(value, f"{path}.{name}")
     names[hvd.tensorflow.compression.Compressor] = "tensorflow.compression.Compressor"
     return {name: value for value, name in names.items()}

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import shutil
 import tempfile
 from pathlib import Path
@@ -24,6 +25,12 @@ tf.config.set_logical_device_configuration(
 tf.config.experimental.enable_tensor_float_32_execution(False)  # The tests compare to 1e-6.
 gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
 gc.set_threshold(50_000)  # A trace makes many objects, and frees few.
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """Keras seeds its initializers from `random`. So weights differ by rank, but not by run."""
+    random.seed(f"{request.node.name} {hvd.rank()}")
 
 
 @pytest.fixture(autouse=True)

@@ -96,7 +96,7 @@ def _cause_by_parts(
     mean = (counts[0] * first + counts[1] * second) / sum(counts)
     if _is_close(theirs, first + second):
         return SUMMED
-    if not _is_close(theirs, mean):
+    if not _is_close(theirs, mean) or _distance(ours, mean) < _distance(theirs, mean) / 10:
         return NOT_SEPARABLE
     if _is_close(ours, first + second):
         return "The ranks' means are added, which gives N times too much. Leave out op=hvd.Sum."

@@ -32,6 +32,7 @@ def test_a_rank_that_has_joined_is_left_out(xla_when_slow):
     assert_close(hvd.allreduce(OWN, op=hvd.Max, name="y"), 2 * SIZE - 1)
 
 
+@pytest.mark.slow
 def test_a_rank_with_no_data_and_a_weight_that_leaves_it_out(mode):
     w, optimizer = weight(), hvd.DistributedOptimizer(sgd(), compression="int8")
     step = mode(lambda: optimizer.apply([tf.constant(2.0)], [w], weight=1))

@@ -79,7 +79,8 @@ def test_every_collective_stays_in_its_set(halves, xla_when_slow):
     assert hvd.allgather_object(RANK, **among) == MEMBERS
     assert hvd.broadcast_object(RANK, MEMBERS[-1], **among) == MEMBERS[-1]
     assert_close(hvd.unshard(hvd.shard(np.arange(5), **among), **among), np.arange(5))
-    assert list(hvd.lockstep(range(RANK + 1), **among)) == list(range(MEMBERS[0] + 1))
+    turns = hvd.lockstep(range(RANK + 1), drop_remainder=True, **among)
+    assert list(turns) == list(range(MEMBERS[0] + 1))
     assert hvd.join(**among) == MEMBERS[-1]
 
 

@@ -86,6 +86,7 @@ def test_a_step_is_timed_although_ops_must_be_deterministic():
         config.disable_op_determinism()
 
 
+@pytest.mark.slow
 def test_a_loop_that_waits_for_its_input_says_so_once():
     def slowly():
         for number in range(30):

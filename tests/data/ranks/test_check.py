@@ -229,6 +229,7 @@ def test_shard_files_caches_each_ranks_part_apart(files):
     assert everyones(records) == everyones(records) == sorted(b"%d" % n for n in range(24))
 
 
+@pytest.mark.slow
 def test_what_goes_by_position_is_refused_after_shard_files(files):
     records, others = (hvd.shard_files(paths, READERS["lines"]) for paths in (files, files[:1]))
     for cut in (records.take, records.skip, records.batch(2).take, records.batch(2).skip):

@@ -139,6 +139,7 @@ def test_shard_still_takes_several_splits_at_once():
         assert [len(parts[0][1]), len(parts[1][0])] == [4, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "fraction"), [(10, 0.3), (5, 0.1)])
 def test_validation_split_holds_out_the_rows_that_one_process_does(rows, fraction):
     data, options = regression(rows), {"validation_split": fraction, "epochs": 2, **QUIET}
@@ -148,6 +149,7 @@ def test_validation_split_holds_out_the_rows_that_one_process_does(rows, fractio
     assert_same_weights(model, reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["arrays", "dataset", "dataset of unknown length"])
 @pytest.mark.parametrize(("rows", "steps"), [(SIZE + 1, 1), slow(4 * SIZE + 1, 2)])
 def test_with_steps_per_epoch_all_ranks_start_their_data_again_together(kind, rows, steps):

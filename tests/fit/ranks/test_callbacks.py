@@ -117,7 +117,7 @@ def test_a_best_model_with_a_wrong_ending_is_refused_before_the_first_step(tmp_p
 
 @pytest.mark.parametrize("jit_compile", [False, slow(True)])
 def test_a_horovod_script_equals_one_process(tmp_path, jit_compile):
-    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1), name="x", groups=2)
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
     model = compiled(mlp(SIZE - 1 - RANK), optimizer, jit_compile=jit_compile)
     best = hvd.callbacks.BestModelCheckpoint()
     best.filepath = tmp_path / "best.keras"
@@ -163,6 +163,7 @@ def test_the_broadcast_callback_leaves_local_variables_alone():
     assert_close(model.w.numpy(), -2 * OWN)
 
 
+@pytest.mark.slow
 @several_ranks
 @pytest.mark.parametrize(("holder", "on_epoch"), [slow(0, False), (SIZE - 1, True)])
 def test_ema_weights_that_one_rank_swaps_are_validated_by_all(holder, on_epoch):

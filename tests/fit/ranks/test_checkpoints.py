@@ -13,7 +13,7 @@ import tensorflow as tf
 import hvdtape as hvd
 from hvdtape._training.sharded import stock_view
 from tests.support.models import Scalar, assert_close, compiled, mlp, regression, with_step
-from tests.support.world import MEAN, OWN, RANK, SIZE, several_ranks, sgd, slow
+from tests.support.world import MEAN, OWN, RANK, SIZE, several_ranks, sgd
 
 pytestmark = several_ranks
 QUIET = {"verbose": 0, "shuffle": False}
@@ -110,8 +110,9 @@ def optimizer_state(model):
         return {v.path: v.numpy() for v in model.optimizer.variables}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(keras.Model, "get_state_tree"), reason="this Keras has none")
-@pytest.mark.parametrize("shards", [slow(False), True])
+@pytest.mark.parametrize("shards", [False, True])
 def test_a_state_tree_passes_to_and_from_stock_keras(shards):
     ours, expected = trained(shards, epochs=2), optimizer_state(trained(None, epochs=2))
     if shards:
@@ -149,6 +150,7 @@ def test_orbax_on_every_rank_writes_once_and_loses_nothing(shared_folder, shards
     hvd.barrier()
 
 
+@pytest.mark.slow
 def test_backups_of_sharded_state_leave_no_file_open(tmp_path):
     def deleted_files(*_):
         links = (Path("/proc/self/fd", name) for name in os.listdir("/proc/self/fd"))  # noqa: PTH208

@@ -260,6 +260,7 @@ def with_replaced_method(name, **options):
     return optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 2])
 @pytest.mark.parametrize("way", ["subclass", "apply_gradients", "apply"])
 def test_an_optimizers_own_method_gets_each_batchs_reduced_gradients(way, steps):

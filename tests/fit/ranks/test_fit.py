@@ -213,6 +213,7 @@ def test_an_overflow_on_one_rank_under_mixed_float16(mixed_float16, jit_compile)
     hvd.assert_in_sync([*model.weights, *model.optimizer.variables])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run_eagerly", [False, True])
 def test_after_fit_plain_gradients_are_not_taken_for_scaled(mixed_float16, run_eagerly):
     optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.01))

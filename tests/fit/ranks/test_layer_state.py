@@ -30,6 +30,7 @@ def normalizing(adapt_to=None, **options):
     return compiled(keras.Sequential([keras.Input((4,)), norm, dense(1, 0)]), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["broadcast_variables", "frozen heap", "fit"])
 def test_a_normalization_that_rank_0_alone_loaded(way, tmp_path):
     x, y = regression(4 * SIZE)

@@ -125,6 +125,7 @@ def test_a_custom_step_with_a_masked_loss_of_its_own(passes_weight):
     assert_like_one_process(make, *both_ways(padded_text([1, 6, 2] * SIZE)), logs=False)
 
 
+@pytest.mark.slow
 def test_a_mask_costs_a_step_one_more_message_and_a_sum_none():
     def collectives_per_step(model, data):
         def count(steps):

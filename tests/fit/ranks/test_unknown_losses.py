@@ -173,6 +173,7 @@ COLLECTIVES = {  # Each with what it does to the matrices of all ranks, stacked.
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COLLECTIVES)
 def test_each_collective_is_right_to_second_order(name, xla_when_slow):
     def penalty_gradient(collective, x, scale):

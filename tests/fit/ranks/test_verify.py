@@ -183,6 +183,7 @@ class HoldsASum(keras.Model):
         return self.criterion(y, y_pred)
 
 
+@pytest.mark.slow
 def test_fit_stops_as_often_as_it_is_called():
     model = compiled(mlp(kind=HoldsASum), run_eagerly=True)
     model.criterion = MSE(reduction="sum")

@@ -246,6 +246,7 @@ def test_the_warm_up_corrects_the_momentum_as_horovod_does(kind):
     assert_close(model.get_weights(), reference.get_weights(), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name"),
     [

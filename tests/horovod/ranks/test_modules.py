@@ -177,6 +177,7 @@ def test_the_keras_modules_return_arrays(module):
     assert_close(tf.function(module.allreduce)(OWN), MEAN)
 
 
+@pytest.mark.slow
 def test_a_keras_script_with_only_its_imports_changed(tmp_path):
     class Subclass(horovod.SyncBatchNormalization):
         pass

@@ -29,7 +29,7 @@ def test_the_world_is_the_one_that_was_launched():
 def test_each_op(any_mode):
     @any_mode
     def step(x):
-        return [hvd.allreduce(x, op=op) for op in (None, hvd.Sum, "min", hvd.Max)]
+        return [hvd.allreduce(x, op=op) for op in (hvd.Average, hvd.Sum, "min", hvd.Max)]
 
     assert_close(step(tf.constant(OWN)), [MEAN, TOTAL, 1, 2 * SIZE - 1])
 

@@ -13,7 +13,6 @@ from tests.support.world import (
     RANK,
     SIZE,
     several_ranks,
-    slow,
 )
 
 pytestmark = pytest.mark.many_ranks
@@ -121,10 +120,11 @@ def test_int8_is_unbiased(compression):
     assert np.abs(mean[1:] - 0.0031).max() < 0.002
 
 
+@pytest.mark.slow
 @several_ranks
 @pytest.mark.graph_ops
 @pytest.mark.parametrize("compression", INT8, ids=str)
-@pytest.mark.parametrize("any_mode", [slow("eager"), "graph", "xla"], indirect=True)
+@pytest.mark.parametrize("any_mode", ["eager", "graph", "xla"], indirect=True)
 def test_the_noise_of_int8_is_new_in_every_call(compression, any_mode):
     values = np.random.default_rng(0).standard_normal(4096, np.float32)
     step = any_mode(lambda own: hvd.allreduce(own, compression=compression))

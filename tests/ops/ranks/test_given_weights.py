@@ -35,6 +35,7 @@ def through(way, w, **options):
     "way", [pytest.param("tape", marks=pytest.mark.contract), "apply", slow("apply_gradients")]
 )
 def test_the_average_is_weighted_in_one_round(any_mode, way):
+    through(way, weight())(1.0, 1)  # A first step may also compare the data of earlier tests.
     w = weight()
     step, before = any_mode(through(way, w)), hvd.stats().collectives
     step(tf.constant(GRADIENTS[RANK], tf.float32), tf.constant(WEIGHTS[RANK]))

@@ -103,7 +103,8 @@ def test_what_was_applied_adds_up_to_the_true_gradients_with_uneven_weights():
     assert_close(applied, true, 0.05)
 
 
-@pytest.mark.parametrize("through", ["hook", slow("tape")])
+@pytest.mark.slow
+@pytest.mark.parametrize("through", ["hook", "tape"])
 def test_the_residual_follows_the_loss_scale_and_ignores_an_overflow(through):
     w, bias, table = weight(np.zeros(SHAPE, "float32")), weight([0.0]), weight([[0.0]] * 4)
     codec = hvd.Compression.powersgd(2, start_step=0)
@@ -132,6 +133,7 @@ def test_the_residual_follows_the_loss_scale_and_ignores_an_overflow(through):
     assert_close(w, -sum(paper(good, 2)), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_window_is_compressed_once_and_the_name_keeps_its_state():
     w = weight(np.zeros(SHAPE, "float32"))
     codec = hvd.Compression.powersgd(2, start_step=0)

@@ -143,7 +143,8 @@ def job(shared_folder):
     return run
 
 
-@pytest.mark.parametrize("is_made_anew", [False, slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("is_made_anew", [False, True])
 @pytest.mark.parametrize("source", ["shuffled", *map(slow, ["files", "grain", "cached", "list"])])
 def test_the_batches_are_those_of_an_unbroken_run(job, source, is_made_anew):
     def run(*args, **kwargs):
@@ -155,8 +156,9 @@ def test_the_batches_are_those_of_an_unbroken_run(job, source, is_made_anew):
     assert is_made_anew or source in ("grain", "list") or unbroken[0] != unbroken[epoch]
 
 
+@pytest.mark.slow
 @several_ranks
-@pytest.mark.parametrize("source", ["files", "in order", slow("grain")])
+@pytest.mark.parametrize("source", ["files", "in order", "grain"])
 def test_on_other_ranks_every_sample_comes_once(job, source):
     legs = [(2, SIZE, 2), (3, 1, 3), (1, SIZE, 4), (4, SIZE, 2), (None, 1, 7)]
     steps = [step for leg in legs for step in job(SOURCES[source], *leg)]
@@ -165,6 +167,7 @@ def test_on_other_ranks_every_sample_comes_once(job, source):
         assert sorted(seen[start : start + SAMPLES]) == list(range(SAMPLES))
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_shuffled_without_a_seed_resumes(job):
     def make(shard, files, size):
         return shard(Dataset.range(SAMPLES)).cache().shuffle(SAMPLES).batch(size)
@@ -183,6 +186,7 @@ def test_a_place_that_cannot_be_found_is_refused_and_nothing_changes(job):
     assert RANK or contents(job.folder) == before
 
 
+@pytest.mark.slow
 def test_files_that_were_moved_are_named(tmp_path, shared_folder):
     def read(name):
         (shared_folder / name).mkdir(exist_ok=True)
@@ -196,6 +200,7 @@ def test_files_that_were_moved_are_named(tmp_path, shared_folder):
         read("after")
 
 
+@pytest.mark.slow
 def test_stages_breaks_and_second_passes_are_not_repeated(tmp_path):
     def run(folder, after_step):
         value, data = tf.Variable(0.0), Dataset.range(3, output_type=tf.float32).shuffle(3, 1)

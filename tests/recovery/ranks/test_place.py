@@ -149,7 +149,8 @@ def test_on_the_same_ranks_the_steps_are_those_of_an_unbroken_run(job, source):
     assert "endless" in source or len(set(collections.Counter(flat(unbroken)).values())) == 1
 
 
-@pytest.mark.parametrize("options", [{}, slow({"steps_per_epoch": 2})])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 2}])
 def test_a_resume_between_two_passes_has_the_seeds_of_an_unbroken_run(job, options):
     def make(tools):
         return tools.shard(Dataset.range(2 * SIZE).shuffle(9, seed=1).repeat(2)).batch(2)
@@ -199,10 +200,11 @@ def test_validation_data_that_is_longer_than_at_first_is_read_whole():
     assert RANK or batches == [1, 5, 9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source", ["arrays", *map(slow, ["files", "two shuffles", "grain", "repeated twice"])]
 )
-@pytest.mark.parametrize("together", [1, slow(2)])
+@pytest.mark.parametrize("together", [1, 2])
 def test_a_pass_that_spans_epochs_resumes(job, source, together):
     options = {"batch": 5, "epochs": 5, "steps_per_epoch": 2, "together": together}
     unbroken = job(SOURCES[source], **options)
@@ -287,6 +289,7 @@ def test_on_other_ranks_no_sample_is_skipped_or_repeated(job, source):
     assert_no_sample_is_skipped_or_repeated(job, source, legs)
 
 
+@pytest.mark.slow
 @pytest.mark.many_ranks
 @pytest.mark.parametrize("seed", [0, *map(many_draws, range(1, 24))])
 def test_every_sample_is_counted_over_files_shuffles_stops_and_ranks(job, seed, monkeypatch):

@@ -121,6 +121,7 @@ def test_an_older_backup_with_another_number_of_steps_is_refused_or_starts_again
     assert updates_of(model.optimizer) == (0 if verify else 3)
 
 
+@pytest.mark.slow
 def test_a_sigterm_that_travels_a_step_ahead_loses_nothing(tmp_path):
     def train(action, *callbacks):
         model = hvd.distribute(compiled(mlp(kind=Signalling), run_eagerly=True))
@@ -210,9 +211,8 @@ class Remembering(keras.layers.Layer):
         return result
 
 
-@pytest.mark.parametrize(
-    "layer", [lambda: dense(4, 3, lora_rank=4), slow(Forgetful), slow(Remembering)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [lambda: dense(4, 3, lora_rank=4), Forgetful, Remembering])
 def test_what_keras_weights_file_loses_is_kept(tmp_path, layer):
     def train(callbacks, seed):
         keras.utils.set_random_seed(seed)
@@ -224,7 +224,8 @@ def test_what_keras_weights_file_loses_is_kept(tmp_path, layer):
     assert_same_weights(*resumed_and_unbroken(tmp_path, train, At(terminate, 0)))
 
 
-@pytest.mark.parametrize("batch", [0, slow(None)])
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [0, None])
 def test_a_schedule_acts_once_in_each_epoch(tmp_path, batch):
     def train(callbacks, seed):
         model = eager(mlp(seed))
@@ -255,6 +256,7 @@ def test_a_fit_that_had_decided_to_stop_stays_stopped(tmp_path):
     assert longer.history.epoch[0] == 2
 
 
+@pytest.mark.slow
 def test_a_users_callback_keeps_its_state_and_sees_each_batch_once(tmp_path):
     def train(callbacks, seed):
         model, counting = eager(mlp(seed)), Counting()

@@ -16,7 +16,6 @@ from tests.support.world import (
     mismatch,
     process_set,
     sgd,
-    slow,
     two_ranks,
     weight,
 )
@@ -197,7 +196,8 @@ def test_a_schedule_counts_batches_as_in_keras():
     assert_close(model.w.numpy(), 1 + 0.125)
 
 
-@pytest.mark.parametrize("options", [{"run_eagerly": True}, slow({}), slow({"jit_compile": True})])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"run_eagerly": True}, {}, {"jit_compile": True}])
 @pytest.mark.parametrize(("sharded", "frequency"), [(False, None), (False, 2), (True, 2)])
 def test_a_moving_average_counts_batches_as_in_keras(options, sharded, frequency):
     def train(data, size, wrap):

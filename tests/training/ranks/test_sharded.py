@@ -122,6 +122,7 @@ def assert_as_in_one_process(make, steps=3, wrap=None, constraint=None, rtol=2e-
     hvd.assert_in_sync([*variables, *optimizer.variables])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_optimizer_gives_the_one_process_result_and_state(kind):
     assert_as_in_one_process(lambda _: KINDS[kind](learning_rate=0.05))
@@ -325,6 +326,7 @@ def test_model_checkpoint_writes_stock_files(tmp_path, save_freq):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [(True, True), slow(True, False), slow(False, True)])
 def test_a_backup_resumes_with_and_without_sharding(tmp_path, first, second):
     def train(seed, shards, *callbacks):
@@ -339,6 +341,7 @@ def test_a_backup_resumes_with_and_without_sharding(tmp_path, first, second):
     assert_close(whole_state(resumed.optimizer), unbroken.optimizer.variables, 1e-4)
 
 
+@pytest.mark.slow
 @several_ranks
 @pytest.mark.parametrize("sizes", [slow((SIZE, 1)), (1, SIZE)])
 def test_a_backup_resumes_on_another_number_of_ranks(tmp_path, sizes):

@@ -123,6 +123,7 @@ def test_powersgd_sends_twice_and_the_host_reads_nothing(xla):
     assert graph.crossing[DEVICE] == []
 
 
+@pytest.mark.slow
 @on_horovod
 @pytest.mark.parametrize("compression", ["none", FP16_BY_ALLREDUCE], ids=str)
 @pytest.mark.parametrize("xla", [False, True])

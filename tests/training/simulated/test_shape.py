@@ -129,6 +129,7 @@ def test_a_step_of_fit(compression, number, size):
     assert ours.collectives["allreduce", number] == STEPS * WEIGHT_BYTES * size // 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -153,6 +154,7 @@ def test_a_model_whose_weights_outweigh_its_activations_holds_few_gradients():
     assert_as_stock(fit(hvd.distribute, **options), stock_fit(**options))
 
 
+@pytest.mark.slow
 def test_synchronised_batch_norm_takes_a_message_each_way_and_no_cut():
     ours = fit(hvd.distribute, norm=hvd.SyncBatchNormalization)
     assert_as_stock(ours, stock_fit(norm=keras.layers.BatchNormalization))
@@ -160,6 +162,7 @@ def test_synchronised_batch_norm_takes_a_message_each_way_and_no_cut():
     assert_leaves_during_the_backward_pass(ours)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [pytest.param("none", marks=slow), "fp16"])
 def test_sharded_optimizer_state(compression):
     ours = fit(lambda m: hvd.distribute(m, compression=compression, shard_optimizer_state=True))

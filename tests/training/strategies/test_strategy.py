@@ -224,6 +224,7 @@ def test_shuffled_data_gives_every_row_once_or_stops(strategy, kind):
         assert_everywhere(model.w, 255 / 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reduction",
     [
