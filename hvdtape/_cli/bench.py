@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     from hvdtape._comm.locality import expects_shared_memory_alone
 
     backends = ["horovod"] * horovod_is_installed() + ["mpi"] * (launcher.name != GLOO)
-    if arguments.backend or arguments.step:  # A step is timed on the engine that a job would use.
+    if arguments.backend or arguments.step:  # A step is timed on the backend that a job would use.
         backends = [arguments.backend]
     elif len(backends) > 1:
         # If Horovod started MPI it would also end it, and MPI cannot start twice.

@@ -46,15 +46,17 @@ def transformer(shape: Shape) -> keras.Model:
 
 
 def steady_codecs() -> dict[str, Codec]:
-    """Each compresses from its first step on."""
+    """Returns the codecs, each set to compress from its first step on."""
     return BY_NAME | {"powersgd": hvd.Compression.powersgd(start_step=0)}
 
 
 def make_steps(shape: Shape) -> dict[str, Step]:
-    """Each trains one shared model under XLA, and in mixed precision on a GPU."""
+    """Returns a step for each way to communicate. All train one model under XLA, in mixed precision
+    on a GPU."""
     if tf.config.get_visible_devices("GPU"):
         keras.mixed_precision.set_global_policy("mixed_bfloat16")
-    # At a rate of zero the work is the same, and steps with no communication part no weights.
+    # A rate of zero costs the same work, and keeps the ranks equal in steps that do not
+    # communicate.
     model, optimizer = transformer(shape), keras.optimizers.Adam(0.0)
     variables = model.trainable_variables
     optimizer.build(variables)

@@ -169,7 +169,8 @@ def _check_job(report: _Report, versions: dict[str, str], backend: str | None) -
 
 
 def _check_keras(report: _Report) -> None:
-    """Each part of this model is right only if Keras calls a method that hvdtape replaces."""
+    """Verifies a model whose every part is right only if Keras calls a method that hvdtape
+    replaces."""
     import keras
     import numpy as np
 
@@ -222,7 +223,7 @@ def _collective_checks() -> dict[str, Callable[[], bool]]:
         return found.shape == expected.shape and np.allclose(found, expected, rtol=1e-5)
 
     def within_bound(compression: str, bound: float) -> bool:
-        """As the manual states it. Single values may stray further."""
+        """Checks the L2 error that the manual states. Single values may be further off."""
         if tf.config.get_visible_devices("GPU"):
             bound = max(bound, error_of_float16_sum(hvd.size()))
         error = np.linalg.norm(gradient(compression) - mean)

@@ -47,7 +47,7 @@ def mpi_version() -> str:
 
 
 def nccl_switches(links: Path) -> dict[str, str]:
-    """The switches of a NCCL build. `links` is a folder that it may make."""
+    """Returns the environment for an NCCL build. It may create the folder `links`."""
     switches = {"HOROVOD_GPU_OPERATIONS": "NCCL", "HOROVOD_NCCL_LINK": "SHARED"}
     if "HOROVOD_CUDA_HOME" not in os.environ:
         nvcc = find_program("nvcc")

@@ -22,7 +22,7 @@ _SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 _BUILD_TOOLS = ["cmake", "setuptools", "wheel", "packaging", "cloudpickle", "psutil", "pyyaml"]
 _PIP = [sys.executable, "-m", "pip"]
 _UNISOLATED = ["--no-deps", "--no-build-isolation"]
-# How gcc, pip, Python and CMake report one. The bare word is also in file names and warnings.
+# How gcc, pip, Python and CMake report an error. The bare word also occurs in warnings.
 _ERROR = r"\b(error|ERROR|\w+Error):|CMake Error"
 _PROOF = """
 import horovod.tensorflow as h

@@ -22,7 +22,7 @@ def _end_with_parent(work: Path) -> None:
 
 
 def _write(path: Path, value: object) -> None:
-    """All or nothing, because the launcher may kill this rank at any moment."""
+    """Writes atomically, because the launcher may kill this rank at any moment."""
     draft = path.with_name(f"draft.{path.name}")
     draft.write_bytes(cloudpickle.dumps(value))
     draft.rename(path)

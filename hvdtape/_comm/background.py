@@ -40,7 +40,8 @@ class Background:
     def run_if(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor:
         """Adds an op that runs `work` if the predicate holds. Returns an int32 zero."""
         self._works[id(work)] = work
-        tf.compat.v1.add_to_collection("hvdtape_works", work)  # It lives as long as the graph.
+        # This keeps `work` alive with the graph.
+        tf.compat.v1.add_to_collection("hvdtape_works", work)
         if (style := is_horovod_style()) not in self._branches:
             self._branches[style] = self._trace_branches(style)
         with on_host():

@@ -19,15 +19,15 @@ def digest_of(facts: Json) -> int:
 
 
 def without_numbers(name: str) -> str:
-    """Keras numbers the names that it makes up, and ranks may have counted differently."""
+    """Strips the numbers that Keras appends to names, since ranks may have counted differently."""
     return re.sub(r"_?\d+", "", name)
 
 
 class TensorOrder(NamedTuple):
-    """Digests that show when ranks pass the same things in different orders.
+    """Digests that show when ranks pass the same tensors in different orders.
 
-    Names and the order of creation may each differ between ranks for harmless reasons. So it
-    takes equal `members`, and a difference in both of the others.
+    Names and the order of creation may each differ between ranks for harmless reasons. So two
+    orders contradict only if `members` is equal, and both other digests differ.
     """
 
     members: int = 0
@@ -47,7 +47,8 @@ class TensorOrder(NamedTuple):
         return [a == b for a, b in zip(self, other, strict=True)] == [True, False, False]
 
     def then(self, name: str) -> "TensorOrder":
-        """That of the next call that the user has named. Its members are all names so far."""
+        """Returns the order of the user's named calls, once the call with this name has been
+        added."""
         own = digest_of(name)
         return TensorOrder((self.members + own) % 2**48, own, own)
 
@@ -63,24 +64,26 @@ class Call:
     kinds: str = ""
     """A letter for each gradient: dense, sparse or none."""
     labels: tuple[str, ...] = dataclasses.field(default=(), compare=False)
-    """Names for messages alone: they differ between ranks and repeat within a model."""
+    """The tensors' names, for error messages only. They differ between ranks, and may repeat."""
     given_name: str | None = dataclasses.field(default=None, compare=False)
     order: TensorOrder = dataclasses.field(default=TensorOrder(), compare=False)
     join_plan: str | None = dataclasses.field(default=None, compare=False)
-    """How a rank that has joined takes part. Empty if it need not, and None if it cannot."""
+    """What a rank that has joined must send. It is empty if nothing, and None if joining is an
+    error."""
 
     is_static: bool = dataclasses.field(default=False, compare=False)
     """Whether a trace knows the length of every message, so that XLA could send them."""
     on_host: bool = dataclasses.field(default=False, compare=False)
     """Whether its tensors stay in host memory, also in a job with GPUs."""
     parts: tuple["Call", ...] = ()
-    """The calls of one program, if it stands for several."""
+    """If this stands for a whole XLA program, the calls in it."""
     turns: tuple[int, ...] = ()
-    """For each wave of messages that the program starts, the part that it belongs to."""
+    """For each wave of messages in the program, the index of the part that sends it."""
 
     @classmethod
     def of_program(cls, calls: Sequence["Call"], turns: Sequence[int]) -> "Call":
-        """The ranks agree on all of them at once, before the program starts."""
+        """Combines a program's calls into one, on which the ranks agree before the program
+        starts."""
         if len(calls) == 1:
             return calls[0]
         order = TensorOrder(*map(digest_of, zip(*(call.order for call in calls), strict=True)))
@@ -106,7 +109,7 @@ class Call:
 
     @property
     def key(self) -> str:
-        """Horovod caches its negotiation by key, so a call that recurs gets keys of its own."""
+        """A name that is unique to this call, under which Horovod can cache its negotiation."""
         return f"{self.slug}_{self.digest:x}"
 
     def to_json(self) -> Json:
@@ -122,7 +125,7 @@ class Call:
 
 SHUTDOWN, JOIN = Call("shutdown"), Call("join")
 JOIN_WITH_ZEROS = Call("join", given_name="with zeros")
-"""Horovod's. It equals `JOIN`, but an average still divides by the rank that makes it."""
+"""Horovod's `join`. It matches `JOIN`, but a rank that has joined still counts in an average."""
 NEW_RATE = Call("a change of the learning rate", join_plan="")
 _KINDS = {"d": "a dense gradient", "s": "a sparse gradient", "n": "no gradient"}
 
@@ -131,7 +134,8 @@ class MismatchError(tf.errors.FailedPreconditionError, RuntimeError):
     """The ranks asked for different collectives. Raised on all of them; nothing was reduced."""
 
     kinds: Sequence[str] = ()
-    """The ranks' kinds of gradient, if nothing else differs and all of them can adapt."""
+    """Each rank's `Call.kinds`, if nothing else differs, and all ranks are eager and so can
+    retry."""
 
 
 class RefusalError(MismatchError, ValueError):
@@ -139,7 +143,8 @@ class RefusalError(MismatchError, ValueError):
 
 
 def find_mismatch(calls: Mapping[int, Call], all_eager: bool) -> MismatchError | None:
-    """`calls` holds each under a rank that makes it. Joining agrees with any that allows it."""
+    """Compares the calls, each given under one rank that makes it. `JOIN` agrees with any call that
+    has a `join_plan`."""
     active = {rank: call for rank, call in calls.items() if call != JOIN}
     (rank, first), *others = active.items()
     for other, second in others:

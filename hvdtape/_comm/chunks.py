@@ -9,13 +9,13 @@ from hvdtape._compat.placement import HOST
 
 
 def cut(length: int, item_bytes: int, max_bytes: int = MAX_COUNTED_BYTES) -> list[slice]:
-    """For a length that a trace knows. The other functions move rows whose number it does not."""
+    """Splits a length that is known at trace time into slices of at most `max_bytes`."""
     step = max_bytes // item_bytes
     return [slice(start, min(start + step, length)) for start in range(0, length, step)]
 
 
 def allgather(engine: Engine, tensor: tf.Tensor, key: str, incoming: tf.Tensor) -> tf.Tensor:
-    """`incoming` holds each member's number of rows."""
+    """Gathers rows whose number is known only at run time. `incoming` has each member's count."""
     flat = _flatten(tensor)
     with tf.device(HOST):
         longest = tf.reduce_max(incoming)
@@ -34,7 +34,8 @@ def alltoall(
     incoming: tf.Tensor,
     longest: tf.Tensor,
 ) -> tf.Tensor:
-    """The arguments count rows. `longest` is the most that any member sends to any other."""
+    """Exchanges rows. `outgoing` and `incoming` count them, and `longest` is the most that any
+    member sends to any other."""
     flat, width = _flatten(tensor), _width(tensor)
     with tf.device(HOST):
         lengths = outgoing * width
@@ -55,7 +56,8 @@ def _in_pieces(
     longest: tf.Tensor,
     send: Callable[[slice | None], tf.Tensor],
 ) -> tf.Tensor:
-    """`send` moves this part, or all, of the values that go from each member to each other."""
+    """Calls `send` once, or once for each slice of the values if they are too many for the
+    engine."""
     shape = tf.shape(like, tf.int64)
     with tf.device(HOST):
         result_shape = tf.concat([tf.reduce_sum(incoming, keepdims=True), shape[1:]], 0)

@@ -1,4 +1,4 @@
-"""A communicator runs calls among its members, and owns all that those leave behind."""
+"""A communicator runs collective calls among its members, and owns their caches and counts."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ class Signature(Hashable, Protocol):
 
 
 class Communicator:
-    """Takes its members' word that they make the same calls, as a strategy's workers do."""
+    """The base class does not compare its members' calls, and so serves a strategy's workers."""
 
     default_op = Average
     """How gradients are reduced, unless the user says otherwise."""
@@ -47,11 +47,11 @@ class Communicator:
         """Each member's rank in the job."""
         self.traces = Traces(capacity=512)
         self.codecs: dict[str, object] = {}
-        """Those used so far, by name, for when this rank has joined."""
+        """The codecs used so far, by name. A rank that has joined needs them to take part."""
 
     @property
     def rank(self) -> int:
-        """This process's place among the members. Replicas have `engine.rank`, a tensor."""
+        """This process's index among the members. A replica's index is `engine.rank`, a tensor."""
         return int(self.engine.rank)
 
     def run(
@@ -78,7 +78,8 @@ class Communicator:
         return [json.loads(text) for text in self.exchange(Call(name), json.dumps(note).encode())]
 
     def poll(self, name: str, note: Json) -> dict[int, Json]:
-        """For each step: only the different notes, each under the first member that sent it."""
+        """Gathers notes, but returns each distinct one only once, under the first member that sent
+        it. That is cheap enough for every step."""
         distinct = self.exchange(Call(name), json.dumps(note).encode()).distinct()
         return {member: json.loads(text) for member, text in distinct.items()}
 
@@ -97,25 +98,28 @@ class Communicator:
         return False
 
     def require(self, condition: tf.Tensor, message: str) -> list[tf.Operation]:
-        """For a condition that is the same on all members. Returns what results must wait for."""
+        """Raises unless `condition` holds, which is equal on all members. Returns the ops to wait
+        for."""
         return self.backend.require(condition, message)
 
     def is_cycle_ending(
         self, counter: tf.Variable, period: int
     ) -> contextlib.AbstractContextManager[tf.Tensor]:
-        """For a counter whose remainder decides whether a step makes a call."""
+        """Yields whether the counter's next value is a multiple of `period`, as at a window's
+        end."""
         return self.backend.is_cycle_ending(counter, period)
 
     def join_factor(self, after: Sequence[tf.Tensor]) -> tf.Tensor | None:
-        """The members, over those that had not joined in the call that gave these tensors. None
-        stands for 1."""
+        """Returns the number of members divided by the number that had not joined, in the call that
+        gave these tensors. None stands for 1."""
         return None
 
     def watch(self, variables: Sequence[Variable], horovod_style: bool) -> None:
-        """Learns which variables the next reduction trains."""
+        """Registers the variables whose gradients are reduced next, for the drift and NaN
+        checks."""
 
     def count_reduced_by_hand(self, values: int) -> None:
-        """Learns of a reduction that may be of gradients, though it names no variables."""
+        """Registers a plain allreduce, which may be of gradients although it names no variables."""
 
     def close(self) -> None:
         self.traces.clear()

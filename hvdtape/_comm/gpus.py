@@ -23,7 +23,7 @@ class Gpu(NamedTuple):
 
 
 def own_gpu() -> Gpu | None:
-    """The first that TensorFlow uses. A script may have chosen it after `init`."""
+    """Returns the first GPU that TensorFlow uses now. A script may have chosen it after `init`."""
     if not (gpus := tf.config.get_visible_devices("GPU")):
         return None
     driver, device, uuid = ctypes.CDLL(nccl.DRIVER), ctypes.c_int(), (ctypes.c_char * 16)()
@@ -33,12 +33,12 @@ def own_gpu() -> Gpu | None:
         raise RuntimeError(
             f"CUDA cannot identify {gpus[0].name}: error {status}. Run hvdtape doctor."
         )
-    # NCCL takes ranks with different NCCL_HOSTIDs for different hosts, and lets them be.
+    # NCCL lets two ranks share a GPU if their NCCL_HOSTIDs differ.
     return Gpu(GPU, ordinal, bytes(uuid).hex() + os.environ.get("NCCL_HOSTID", ""))
 
 
 def is_turned_off() -> bool:
-    """Raises for a bad setting."""
+    """Whether HVDTAPE_NCCL is 0. Raises for an unknown value."""
     setting = os.environ.get(SETTING, "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"{SETTING}={setting!r} is unknown. Use 0 to turn it off, or 1.")
@@ -46,7 +46,8 @@ def is_turned_off() -> bool:
 
 
 def obstacle_to_own_nccl(engine_has_nccl: bool) -> str:
-    """Empty if this process may call NCCL itself. It starts no device."""
+    """Returns why this process cannot call NCCL itself, or an empty string. It initializes no
+    GPU."""
     if is_turned_off():
         return f"{SETTING} is 0"
     if engine_has_nccl and os.environ.get("HOROVOD_TIMELINE") and not os.environ.get(SETTING):
@@ -57,7 +58,7 @@ def obstacle_to_own_nccl(engine_has_nccl: bool) -> str:
 
 
 def obstacle_among(gpus: Sequence[str | None]) -> str:
-    """Why no NCCL can join the ranks that have these GPUs, and the remedy. Empty if one can."""
+    """Returns why NCCL cannot join ranks with these GPUs, with the remedy, or an empty string."""
     ranks = collections.defaultdict(list)
     for rank, gpu in enumerate(gpus):
         ranks[gpu].append(rank)

@@ -1,10 +1,10 @@
-"""With each call the ranks gather a header, so that none uses data that it has misread.
+"""Before each call the ranks gather a header, which shows whether they all make the same call.
 
-A header has one key and one shape for every call. So ranks that disagree still meet, and Horovod
-answers from its cache. Its int64 words are the call's digest, the three of its `TensorOrder`,
-whether its messages have keys of their own, the microseconds that the rank has waited so far, the
-collectives that it has launched on its GPU, whether a check has failed there, a note's serial
-number and length, and the note if it fits. The ledger makes them.
+A header has the same key and shape for every call. So ranks that disagree still meet, and Horovod
+answers from its cache. The ledger writes it, as int64 words: the call's digest, the three digests
+of its `TensorOrder`, whether its messages have their own keys, the microseconds that the rank has
+waited so far, the collectives launched on its GPU, whether a check has failed there, a note's
+serial number and length, and the note if it fits.
 """
 
 import json
@@ -33,14 +33,14 @@ _OUT_OF_STEP = (
 class Headers:
     def __init__(self, engine: Engine, members: Sequence[int], ledger: Ledger) -> None:
         self.engine = engine
-        """What carries the headers."""
+        """The engine that carries the headers."""
         self.members = members
         self._ledger = ledger
         self._serial = 0
         library.reviewers[ledger.number] = self
 
     def attach(self, note: bytes) -> None:
-        """Has the next calls carry a short note, which saves it a round of its own."""
+        """Sends a short note along with the next calls' headers, which saves a round trip."""
         assert len(note) <= notes.SHORT_BYTES
         self._serial += 1
         self._ledger.attach(_words(note, self._serial))
@@ -52,7 +52,7 @@ class Headers:
         return self._notes(headers, b"") if has_it else None
 
     def seconds_waited(self) -> np.ndarray:
-        """By each rank, up to the last call."""
+        """Returns how long each rank has waited in collectives, up to the last call."""
         return np.asarray(self._ledger.last_headers(self.engine.size)[:, _WAITED] / 1e6)
 
     def agree(self, call: Call, own_keys: bool, eager: bool) -> bool:
@@ -66,7 +66,8 @@ class Headers:
         return self._notes(self._gather(call, note, False, eager=True)[0], note)
 
     def follow(self, join: Call) -> tuple[Call, bool]:
-        """For a rank that has joined: the others' next call, and whether it has its own keys."""
+        """On a rank that has joined, returns the others' next call, and whether that has its own
+        keys."""
         headers, call = self._gather(join, b"", own_keys=False, eager=True)
         self._notes(headers, b"")
         return call, bool(headers[:, _OWN_KEYS].any())
@@ -78,15 +79,16 @@ class Headers:
             return self._ledger.compare(token, self._send(tf.reshape(header, [1, -1]))), ticket
 
     def review(self, call: bytes, ranks_disagree: bool) -> None:
-        """For a native op that has gathered the headers."""
+        """Called back by a native op that has gathered the headers, to explain a mismatch or to
+        log."""
         own = Call.from_json(json.loads(call))
         if ranks_disagree:
             self.resolve(own, (), eager=False)
         log_call(own)
 
     def resolve(self, call: Call, early: Sequence[EarlyMessage], eager: bool) -> Call:
-        """Every rank runs this if the headers differ. Returns the call that goes on although
-        some ranks have joined, or raises and leaves no message under way."""
+        """Handles headers that differ, on every rank. If the cause is that some ranks have joined,
+        returns the others' call. Otherwise it completes all early messages, and raises."""
         totals = self._ledger.read()
         own = [call.to_json(), early, eager, totals.refusal, totals.collectives_launched]
         everyones = notes.gather(self.engine, json.dumps(own).encode())
@@ -108,20 +110,20 @@ class Headers:
             absent = sum(map(gone.__contains__, everyones))
             self._ledger.set_join_factor(self.engine.size / (self.engine.size - absent))
             return next(found for found in calls.values() if found != JOIN)
-        self._ledger.set_join_factor(1.0)  # The error ends each `join`.
+        self._ledger.set_join_factor(1.0)  # The error also ends every rank's `join`.
         sent = {entry.message.key for entry in early}
         for entry in (EarlyMessage.from_json(fields) for found in lists for fields in found):
             if entry.message.key not in sent:
                 sent.add(entry.message.key)
                 entry.answer(self.engine)
-        if any(lists):  # An error cancels its step, so none raises until all have answered.
+        if any(lists):  # Raising cancels the step, so no rank raises until all have answered.
             notes.gather(self.engine, b"")
         raise error
 
     def _gather(
         self, call: Call, note: bytes | None, own_keys: bool, eager: bool
     ) -> tuple[np.ndarray, Call]:
-        """A `note` takes the place of the attached one."""
+        """Gathers the headers eagerly. If there is a `note`, it replaces the attached one."""
         header = self._ledger.header(identity_of(call, own_keys))
         if note is not None:
             header[_SERIAL:] = _words(note)
@@ -145,5 +147,5 @@ def identity_of(call: Call, own_keys: bool) -> list[int]:
 
 
 def _words(note: bytes, serial: int = 0) -> np.ndarray:
-    """A header's last words."""
+    """Encodes a note as the last words of a header."""
     return np.append(serial, notes.first_words(note))

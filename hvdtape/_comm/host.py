@@ -13,7 +13,8 @@ from hvdtape._compat.traces import Traced, call_as_op, trace
 
 
 class HostVariable:
-    """Made when a graph first needs it: after any tensor, a user can no longer set up the GPUs."""
+    """A variable that is created only when a graph first needs it. Creating any tensor initializes
+    the devices, after which a user can no longer configure the GPUs."""
 
     def __init__(self, value: np.ndarray) -> None:
         self._value = value
@@ -60,7 +61,7 @@ def branch(
 
 
 def as_one_op(add_ops: Callable[[], object]) -> Traced:
-    """For `call_from`. The ops are those of the host, and have no result."""
+    """Traces host ops that have no result into a function, for `call_from`."""
     horovod_style = is_horovod_style()
 
     def hvdtape_bookkeeping() -> None:
@@ -72,11 +73,12 @@ def as_one_op(add_ops: Callable[[], object]) -> Traced:
 
 
 def call_from(device: str, function: Traced) -> tf.Operation:
-    """Runs the host's ops as one op of the device.
+    """Runs a function of host ops as if it were one op on the device.
 
-    A graph's results wait for all its ops with effects, and each edge between the host and a GPU
-    waits for the GPU's stream. So without this, no step could return before the GPU has ended it.
+    A graph's results wait for all its stateful ops, and each edge between the host and a GPU waits
+    for the GPU's stream. Without this, a step could not return before the GPU had finished it.
     """
-    tf.compat.v1.add_to_collection("hvdtape_originals", function)  # It owns its Python ops.
+    # This keeps its Python ops alive.
+    tf.compat.v1.add_to_collection("hvdtape_originals", function)
     with outside_xla(), tf.device(device):
         return call_as_op(function)

@@ -20,7 +20,7 @@ SETTING = "HVDTAPE_SHARED_MEMORY"
 
 @dataclasses.dataclass(frozen=True)
 class Locality:
-    """The same on all members, except for `group`."""
+    """Which members share memory. All fields but `group` are the same on every member."""
 
     hosts: Sequence[Sequence[int]] = ()
     """The members on each host. Empty if none share memory."""
@@ -35,7 +35,8 @@ class Locality:
 
 
 def obstacle_in_environment() -> str:
-    """Empty if this process may share memory. Raises for a bad setting."""
+    """Returns why this process may not share memory, or an empty string. Raises for a bad
+    setting."""
     setting = os.environ.get(SETTING, "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"{SETTING}={setting!r} is unknown. Use 0 to turn it off, or 1.")
@@ -45,13 +46,15 @@ def obstacle_in_environment() -> str:
 
 
 def expects_shared_memory_alone() -> bool:
-    """A guess, for before the ranks can talk."""
+    """Guesses, before the ranks can talk, whether shared memory will carry all of their
+    messages."""
     may_change = is_elastic() or tf.config.list_physical_devices("GPU")
     return is_on_one_host() and not (may_change or obstacle_in_environment())
 
 
 def find_locality(engine: ProcessEngine, exchange: Exchange, silence_limit: float) -> Locality:
-    """Collective. Either the members of every host share memory, or none do."""
+    """Connects the ranks of each host, on all ranks together. If one host fails, none shares
+    memory."""
     own = _host()
     names, obstacles = zip(
         *exchange("the search for hosts", [own, obstacle_in_environment()]), strict=True
@@ -79,7 +82,7 @@ def find_locality(engine: ProcessEngine, exchange: Exchange, silence_limit: floa
 
 
 def _host() -> str:
-    """Containers on one machine count as hosts, and so do the names given to `horovodrun`."""
+    """Names this host. Containers, and the names given to `horovodrun`, count as separate hosts."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
     return f"{os.environ.get('HOROVOD_HOSTNAME') or socket.gethostname()} {boot}"
 

@@ -27,7 +27,8 @@ class Message(NamedTuple):
     """The rows for each member in an alltoall, or from each in an allgather, if they are known."""
 
     def send(self, engine: Engine, tensor: tf.Tensor, *counts: tf.Tensor) -> tf.Tensor:
-        """The collectives that end in "v" take the counts of rows that `chunks` needs."""
+        """Runs the collective. Those that end in "v" also take the row counts that `chunks`
+        needs."""
         match self.collective:
             case "allreduce":
                 return engine.allreduce(tensor, self.key, self.op, self.divisor)
@@ -50,7 +51,7 @@ class Message(NamedTuple):
 
 
 class EarlyMessage(NamedTuple):
-    """One that leaves before the ranks have agreed on its call."""
+    """A message that is sent before the ranks have agreed on its call."""
 
     message: Message
     dtype: str
@@ -63,6 +64,6 @@ class EarlyMessage(NamedTuple):
         return cls(Message(collective, key, ReduceOp(op), *options), *rest)
 
     def answer(self, engine: Engine) -> None:
-        """Takes part with zeros, because nothing else ends a message that is under way."""
+        """Completes another rank's message with zeros, since Horovod cannot cancel one."""
         with tf.device(self.device):
             self.message.send(engine, tf.zeros(self.shape, self.dtype))

@@ -1,4 +1,4 @@
-"""A note of bytes from each member, and ways to read them all with no loop over the members."""
+"""Notes are small byte strings, one from each member. NumPy reads them all with no Python loop."""
 
 import hashlib
 import json
@@ -14,13 +14,13 @@ from hvdtape._comm.engines.protocol import Engine
 from hvdtape._compat.placement import HOST
 
 WORDS = 15
-"""Of int64, in a first message: the note's length, and the note if it fits."""
+"""The number of int64 words in a first message, which holds the note's length, and a short note."""
 SHORT_BYTES = 8 * (WORDS - 1)
 _DIGEST_BYTES = 8
 
 
 class Stack(NamedTuple):
-    """The arrays of members that sent the same shapes. Each has a first axis for those."""
+    """The arrays of all members that sent the same shapes, stacked along a new first axis."""
 
     members: np.ndarray
     arrays: list[np.ndarray]
@@ -42,16 +42,17 @@ class Notes:
         return self._data[start : start + self._lengths[member]].tobytes()
 
     def __iter__(self) -> Iterator[bytes]:
-        """For what is rare, and so may take a turn for each member."""
+        """Yields each member's note. This takes a Python step for each, so keep it out of hot
+        paths."""
         return map(self.__getitem__, range(len(self)))
 
     def without_empty(self) -> "Notes":
-        """A rank that has joined sends an empty one."""
+        """Drops the empty notes, which come from ranks that have joined."""
         chosen = self._lengths > 0
         return Notes(self._data, self._starts[chosen], self._lengths[chosen])
 
     def heads(self, dtype: np.dtype) -> np.ndarray:
-        """The value with which each note begins."""
+        """Returns the first value of each note."""
         return self._columns(0, dtype.itemsize, np.arange(len(self))).view(dtype)[:, 0]
 
     def distinct(self, start: int = 0) -> dict[int, bytes]:
@@ -60,7 +61,7 @@ class Notes:
         return {member: self[member][start:] for member in firsts}
 
     def stacks(self) -> list[Stack]:
-        """For notes from `of_arrays`."""
+        """Decodes notes that were made by `of_arrays`."""
         stacks = []
         for members in self._groups(0, _DIGEST_BYTES):
             first = self[members[0]]
@@ -74,7 +75,8 @@ class Notes:
         return stacks
 
     def _groups(self, start: int, stop: int | None) -> list[np.ndarray]:
-        """Members whose notes are equally long and agree in these bytes, by their first."""
+        """Groups the members whose notes have one length and agree in these bytes, in order of
+        rank."""
         groups = []
         for length in np.unique(self._lengths):
             members = np.flatnonzero(self._lengths == length)
@@ -108,7 +110,8 @@ def first_words(note: bytes) -> np.ndarray:
 
 
 def complete(engine: Engine, words: np.ndarray, own: bytes) -> Notes:
-    """From every member's `first_words`. If a note is longer, it gathers them all."""
+    """Builds the notes from every member's `first_words`. If one did not fit, gathers all in
+    full."""
     lengths = words[:, 0]
     if lengths.max() <= SHORT_BYTES:
         texts = np.ascontiguousarray(words[:, 1:]).view(np.uint8)
@@ -123,7 +126,7 @@ def complete(engine: Engine, words: np.ndarray, own: bytes) -> Notes:
 
 
 def gather(engine: Engine, own: bytes) -> Notes:
-    """Eagerly, and with no header."""
+    """Gathers a note from each member, eagerly and without a header."""
     with tf.device(HOST):
         words = engine.allgather(tf.constant(first_words(own)[None]), "hvdtape_bytes").numpy()
     return complete(engine, words, own)

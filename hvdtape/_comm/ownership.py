@@ -7,11 +7,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 Wholes = Mapping[int, tf.Tensor]
-"""Tensors of one dtype, by the numbers that pieces know them by."""
+"""Tensors of one dtype, by the numbers that `Piece.whole` refers to."""
 
 
 class Piece(NamedTuple):
-    """A stretch of a tensor's values."""
+    """A range of values in a flattened tensor."""
 
     whole: int
     start: int
@@ -19,12 +19,12 @@ class Piece(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Pieces that their owner holds as one vector. A list of parts is in the order of owners."""
+    """Pieces that their owner holds as one vector. Lists of parts are sorted by owner."""
 
     owner: int
     pieces: tuple[Piece, ...]
     is_flat: bool = False
-    """Whether the owner keeps it apart from the tensors. Otherwise it is all of one."""
+    """Whether the owner keeps it in a separate flat variable. Otherwise it is one whole tensor."""
 
     @property
     def size(self) -> int:
@@ -49,7 +49,8 @@ def is_even(parts: Sequence[Part], members: int) -> bool:
 
 
 def awaited_by(member: int, parts: Sequence[Part]) -> dict[int, list[Piece]]:
-    """The pieces of each tensor, in order, unless the tensor itself is that member's part."""
+    """Returns the pieces that a member needs of each tensor, in order. It leaves out the tensors
+    that the member updates in place."""
     kept = {p.pieces[0].whole for p in parts if p.owner == member and not p.is_flat}
     found: dict[int, list[Piece]] = {}
     for piece in itertools.chain(*(part.pieces for part in parts)):
@@ -59,7 +60,8 @@ def awaited_by(member: int, parts: Sequence[Part]) -> dict[int, list[Piece]]:
 
 
 def in_rows(rows: Sequence[Sequence[Piece]], wholes: Wholes, block: int) -> tf.Tensor:
-    """A matrix, in which zeros fill up each piece's last block, and each row."""
+    """Packs pieces into a matrix. Zeros pad each piece to whole blocks, and each row to one
+    width."""
     dtype, flat = next(iter(wholes.values())).dtype, []
     width = max(sum(_padded(row, block)) for row in rows)
     for row in rows:

@@ -9,7 +9,7 @@ Next = TypeVar("Next")
 
 
 class Pending(Generic[Result]):
-    """What is computed between the start and `done` runs while the collective travels."""
+    """The handle of a started collective. Whatever is computed before `done` overlaps with it."""
 
     def __init__(
         self, finish: Callable[[], Result], advance: Callable[[], object] = lambda: None
@@ -17,7 +17,8 @@ class Pending(Generic[Result]):
         self.done = functools.cache(finish)
         """Waits, and returns the result."""
         self.advance = advance
-        """Starts the second message, if it takes two. Otherwise `done` does."""
+        """Starts the second message of a collective that has two. `done` does so if this was not
+        called."""
 
     def then(self, decode: Callable[[Result], Next]) -> "Pending[Next]":
         return Pending(lambda: decode(self.done()), self.advance)

@@ -116,7 +116,8 @@ class ProcessCommunicator(Communicator):
     def with_known_shapes(
         self, function: Callable[[Tensors], Tensors], inputs: Tensors, results: list[tf.TensorSpec]
     ) -> Tensors:
-        """A header holds a digest of the shapes, so such a call runs eagerly in each step."""
+        """Runs `function` eagerly in each step, since a header holds a digest of the real
+        shapes."""
 
         def add_to_graph(first: Tensors) -> Tensors:
             self.connect()
@@ -142,7 +143,7 @@ class ProcessCommunicator(Communicator):
     def is_cycle_ending(
         self, counter: tf.Variable, period: int
     ) -> contextlib.AbstractContextManager[tf.Tensor]:
-        self.compiles_calls()  # A step that is compiled must know its backend by now.
+        self.compiles_calls()  # This connects, since a compiled step must know its backend by now.
         return super().is_cycle_ending(counter, period)
 
     def join_factor(self, after: Sequence[tf.Tensor]) -> tf.Tensor | None:
@@ -180,7 +181,8 @@ class ProcessCommunicator(Communicator):
         return add_ops() if tf.executing_eagerly() else self.backend.keep_books(add_ops)
 
     def join(self, join: Call, take_part: Callable[[Call, Wire], None]) -> int:
-        """Has `take_part` make the others' calls until all have joined. Returns the last to."""
+        """Calls `take_part` for each of the other ranks' calls until all have joined. Returns the
+        rank that joined last."""
         self.connect()
         for missed in itertools.count():  # noqa: B007
             with self.ledger.waiting(JOIN.name), self._scope(JOIN):
@@ -205,7 +207,8 @@ class ProcessCommunicator(Communicator):
         self.exchange(SHUTDOWN, b"")
         if self.engine.roll_call:
             self.engine.roll_call.close()
-        # Once one rank has stopped Horovod, that may end MPI on all, so none may still use it.
+        # Once one rank has stopped Horovod, MPI may end on all. So none may still use the roll
+        # call.
         self.exchange(SHUTDOWN, b"")
         with self.ledger.waiting(SHUTDOWN.name, begins=False):
             self._drop_traces()
@@ -214,7 +217,8 @@ class ProcessCommunicator(Communicator):
 
     @contextlib.contextmanager
     def recovering(self, leave: Callable[[str], NoReturn]) -> Iterator[None]:
-        """A stall makes the calls raise, and the rank that causes it calls `leave`."""
+        """Within this, a stall fails the calls instead of the job, and the stalled rank calls
+        `leave`."""
         self._watchdog.leave = leave
         try:
             yield
@@ -222,7 +226,8 @@ class ProcessCommunicator(Communicator):
             self._watchdog.leave = None
 
     def abandon(self) -> None:
-        """Closes without the other ranks. Their successors' steps must be traced again."""
+        """Closes without waiting for the other ranks. Steps must be traced again for the next
+        communicator."""
         self._watchdog.abandon()
         self.backend.leave()
         self._drop_traces()
@@ -239,8 +244,8 @@ class ProcessCommunicator(Communicator):
         self._refusal = reason
 
     def connect(self) -> None:
-        """Collective the first time. That is not at the start, because it needs tensors, and after
-        the first of those a user can no longer set up the GPUs."""
+        """Chooses the backend, on all ranks together, the first time that it is called. `init`
+        cannot do that, because making a tensor would stop the user from configuring the GPUs."""
         if self._refusal:
             raise RuntimeError(self._refusal)
         refuse_v1_graph()
@@ -252,7 +257,8 @@ class ProcessCommunicator(Communicator):
                 choice.choose(
                     self.engine, self.ledger, self.exchange_json, self._silence_limit, self._adopt
                 )
-        except WrongValuesError as error:  # Not even a script that catches it may go on.
+        # A script that catches this must not go on with wrong sums.
+        except WrongValuesError as error:
             self.refuse_calls(str(error))
             raise
 
@@ -264,19 +270,21 @@ class ProcessCommunicator(Communicator):
         return self.backend.on_host if call.on_host else self.backend
 
     def _follow_sigint_handler(self) -> None:
-        """A script with a handler of its own wants to finish the step."""
+        """Lets Ctrl-C end a wait, unless the script has its own handler and so wants to finish the
+        step."""
         raises = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         self.backend.set_interruptible(raises)
 
     def _free_device_from_lost_rank(self) -> None:
-        """A kernel waits for a dead peer without end, and the host may be waiting for it."""
+        """Aborts NCCL if a rank is lost, since its kernels would wait for that rank forever."""
         if self.ledger.read().device_in and (
             self._has_lost_a_rank() or self.backend.find_failure()
         ):
             self.backend.leave()
 
     def _end_calls(self) -> None:
-        """For the watchdog. Those under way raise, as they would if a rank were lost."""
+        """Makes the calls that are under way raise, as if a rank were lost. The watchdog calls
+        this."""
         self.backend.leave()
         self.engine.shutdown()
 
@@ -301,7 +309,8 @@ class ProcessCommunicator(Communicator):
             results = body(wire := backend.wire(prefix), list(tensors))
             if not (sealed := backend.seal(wire.transport.received())):
                 return [*results, wire.bytes_sent]
-            with tf.device(HOST), tf.control_dependencies(sealed):  # A graph must not drop it.
+            # This keeps the seal from being pruned.
+            with tf.device(HOST), tf.control_dependencies(sealed):
                 return [*results, tf.identity(tf.convert_to_tensor(wire.bytes_sent, tf.int64))]
 
         graph = signature and self._graph_if_recurring(signature, functools.partial(send, call.key))
@@ -312,11 +321,13 @@ class ProcessCommunicator(Communicator):
             try:
                 own_keys = self.headers.agree(call, own_keys=graph is not None, eager=True)
             except MismatchError:
-                self._named_calls = TensorOrder()  # The ranks go on from a common start.
+                # Reset, so that the ranks agree again after the error.
+                self._named_calls = TensorOrder()
                 raise
             if graph:
                 *results, bytes_sent = tf_compat.call_flat(graph, inputs)
-            else:  # Each new key costs Horovod a graph, so a call that may not recur shares keys.
+            # Each new key costs Horovod a graph, so calls that may not recur share their keys.
+            else:
                 *results, bytes_sent = send(call.key if own_keys else call.slug, *inputs)
         log_call(call)
         self.ledger.count(Cost(is_reduction, bytes_sent))
@@ -325,7 +336,8 @@ class ProcessCommunicator(Communicator):
     def _graph_if_recurring(
         self, signature: Signature, send: Callable[..., Sequence[tf.Tensor | int]]
     ) -> Traced | None:
-        """Packing op by op is slow, but tracing pays only for a call that comes again."""
+        """Returns a traced graph from the second call with a signature on, and None for the first.
+        Packing op by op is slow, but tracing pays only for a call that recurs."""
         graphs: list[Traced | None] = self._eager_graphs.get(signature, list)
         if len(graphs) < 2:
             graphs.append(trace(lambda *t: send(*t), signature.specs()) if graphs else None)

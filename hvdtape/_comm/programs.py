@@ -41,7 +41,7 @@ class Announcer(Protocol):
 class ProgramCall:
     announcer: Announcer
     checks: Checks | None = None
-    """None for what needs no header."""
+    """None for a check that needs no header."""
     call: Call = dataclasses.field(default_factory=lambda: Call("a check"))
     cost: Cost = dataclasses.field(default_factory=Cost)
     is_horovod_style: bool = dataclasses.field(default_factory=is_horovod_style)
@@ -52,12 +52,14 @@ class ProgramCall:
         keep_until_split(self)
 
     def marking(self, op: str) -> contextlib.AbstractContextManager[object]:
-        """For its custom calls, each of which takes a token first and returns one first."""
+        """Returns the name scope that marks the call's ops. Each takes and returns a token
+        first."""
         return tf.name_scope(f"{_MARK}{self._number}_{op}")
 
 
 class CallSite(NamedTuple):
-    """One making of a call. A function that is inlined twice makes each of its calls twice."""
+    """One occurrence of a call in a step. A function that is inlined twice has two for each
+    call."""
 
     scope: str
     call: ProgramCall
@@ -82,8 +84,8 @@ def launch(
     chain: Sequence[tf.Operation],
     program: Callable[[], tuple[Results, tf.Operation]],
 ) -> tuple[Results, tf.Operation]:
-    """Adds a header for each communicator that `ops` use, and then the op of their `program`.
-    `chain` has their custom calls in the order in which they will run."""
+    """Adds a header for each communicator that `ops` use, and then the op that launches `program`.
+    `chain` lists the custom calls in the order in which they will run."""
     uses = list(dict.fromkeys(site_of(op) for op in ops if is_in_program(op.name)))
     if not uses:
         return program()

@@ -15,7 +15,7 @@ def python_op(
     horovod_style: bool,
     name: str | None = None,
 ) -> list[tf.Tensor]:
-    """Unlike `numpy_function`, this copies nothing. It is stateful, which keeps the order."""
+    """Adds a stateful op that calls `function`. Unlike `numpy_function`, it copies no tensor."""
     if not horovod_style:
         results = tf.py_function(lambda *values: function(*values) or None, inputs, dtypes, name)
         return list(results) if dtypes else []
@@ -38,14 +38,16 @@ def message_op(
     name: str,
     horovod_style: bool = False,
 ) -> tf.Tensor:
-    """For an engine that blocks. The result has the dtype of the first input."""
+    """Adds a Python op that sends a message by a blocking engine. Its dtype is the first
+    input's."""
     with tf.device(HOST):
         dtypes = [inputs[0].dtype]
         return python_op(lambda *values: [send(*values)], inputs, dtypes, horovod_style, name)[0]
 
 
 def _fail_precondition_unless_empty(message: tf.Tensor) -> tf.Operation:
-    """Python cannot fail a step with this status. A table that gets two values for a key can."""
+    """Fails the step with `FailedPreconditionError`, which a Python op cannot do. A hash table
+    does, when it gets two values for one key."""
     with tf.device(HOST):
         table = tf.raw_ops.AnonymousHashTable(key_dtype=tf.string, value_dtype=tf.int32)
         values = tf.stack([0, tf.strings.length(message)])

@@ -1,4 +1,4 @@
-"""The way of a collective, from a strategy's replica to the job's workers."""
+"""The route of a collective, from a strategy's replica to the job's workers."""
 
 import math
 from typing import NamedTuple
@@ -18,13 +18,13 @@ class Route(NamedTuple):
     workers: Communicator
     """The processes that train together, whether a launcher or a strategy joined them."""
     replicas: Communicator | None = None
-    """Only under a strategy that has several."""
+    """The replicas of a strategy, if it has several."""
     sample_weights: SampleWeights | None = None
-    """Without them, every member counts alike, also during `fit`."""
+    """The weight of each member's batch. If None, all members count alike, even in `fit`."""
 
     @property
     def hops(self) -> list[Communicator]:
-        """Innermost first. A world of one is none."""
+        """The communicators that have several members, innermost first."""
         return [hop for hop in (self.replicas, self.workers) if hop and not hop.is_alone]
 
     @property
@@ -36,7 +36,7 @@ class Route(NamedTuple):
         return self.sample_weights.read(op) if self.sample_weights else None
 
     def counted_rows(self, tensor: tf.Tensor) -> tf.Tensor:
-        """None of them on a member whose data has ended, and which runs a stand-in batch."""
+        """Returns the tensor's rows, or none of them on a member that is running a filler batch."""
         if self.sample_weights is None:
             return tensor
         self.sample_weights.gathers += 1
@@ -48,7 +48,8 @@ class Route(NamedTuple):
             return tensor[:end]
 
     def gradient_weight(self, op: ReduceOp | None) -> Weight | None:
-        """As `weight`. It also tells `fit` how the step reduces its gradients."""
+        """As `weight`, but also records the op, so that `fit` knows how the step reduces
+        gradients."""
         if self.sample_weights:
             self.sample_weights.gradient_reductions[op] += 1
         return self.weight(op)

@@ -17,12 +17,12 @@ from hvdtape._compat.placement import current_device, on_host, outside_xla_if_sp
 
 
 class Share(enum.Enum):
-    """Factors that belong to no op."""
+    """The factors that are not those of a reduction op."""
 
     OF_REPLICA = enum.auto()
-    """The replica's samples, over the mean of all replicas'."""
+    """The replica's number of samples, divided by the mean over all replicas."""
     OF_RANK = enum.auto()
-    """The same for a rank."""
+    """The rank's number of samples, divided by the mean over all ranks."""
     OF_LOSS = enum.auto()
     """The factor of the op by which the hook will reduce a plain tape's gradients."""
     IS_FIRST_RANK = enum.auto()
@@ -35,10 +35,10 @@ Factors = Mapping[Purpose, tuple[float, ...]]
 
 
 class SampleWeights:
-    """All are 1, except during a step of `fit` or `lockstep` whose batches differ in size.
+    """Holds the factors, which are all 1 except in a step whose batches differ in size.
 
-    The user's own step calls the reductions, maybe from a function that was traced before `fit`.
-    So every graph reads these from variables.
+    The user's own step calls the reductions, maybe in a function that was traced before `fit` or
+    `lockstep` began. So every graph reads the factors from variables.
     """
 
     def __init__(self) -> None:
@@ -54,7 +54,8 @@ class SampleWeights:
 
     @contextlib.contextmanager
     def during_step(self, factors: Factors) -> Iterator[None]:
-        """Loops may be nested or zipped. The one that has begun its step last counts."""
+        """Sets the factors for one step. If loops are nested or zipped, the latest step's factors
+        apply."""
         key = object()
         self._steps[key] = factors
         self.set(factors)
@@ -72,7 +73,8 @@ class SampleWeights:
             self._write_variables()
 
     def weigh_loss_for(self, op: ReduceOp | None) -> bool:
-        """Returns False if that is too late, since the step has already used another factor."""
+        """Sets the op by which the loss is weighed. Returns False if the step has already used a
+        different factor."""
         before, self._loss_op = self._loss_op, op
         if self._factors.get(op) == self._factors.get(before):
             return True

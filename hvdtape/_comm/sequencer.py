@@ -16,16 +16,17 @@ CLOSED = (
 
 
 class CallSequencer:
-    """TensorFlow orders the uses of a variable, so each call reads one first and writes it last."""
+    """Chains calls through a variable, whose uses TensorFlow keeps in program order. Each call
+    reads it first, and writes it last."""
 
     def __init__(self) -> None:
         self._closed = HostVariable(np.array(0, np.int32))
 
     def enter(self) -> tf.Tensor:
-        """An int32 zero that exists once the call before has ended.
+        """Returns an int32 zero that exists once the previous call has ended.
 
-        The assertion also waits for the user's earlier ones, so a step that fails on one of
-        those has sent nothing.
+        The assertion in it also waits for the user's earlier assertions, so a step that fails on
+        one of those has sent nothing.
         """
         with on_host():
             closed = self._closed.in_graph.read_value()
@@ -38,7 +39,7 @@ class CallSequencer:
             self._closed.in_graph.assign_add(0, read_value=False)
 
     def token(self) -> tf.Tensor:
-        """As `enter`, for native ops: they are stateful, and know when they are closed."""
+        """As `enter`, but with no assertion, since a native op knows when its group is closed."""
         return self._closed.in_graph.read_value()
 
     def pass_on(self, token: tf.Tensor) -> None:

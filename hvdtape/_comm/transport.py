@@ -1,4 +1,4 @@
-"""When the messages of one call leave, and what keeps them behind the call's header."""
+"""A transport decides when a call's messages are sent, and orders them behind its header."""
 
 import abc
 import contextlib
@@ -20,14 +20,15 @@ from hvdtape._compat.placement import HOST, cut_after, outside_xla, will_be_spli
 from hvdtape._native.ledger import Cost, Ledger
 
 HostCollective = Callable[[tf.Tensor | int], list[tf.Tensor]]
-"""A native op that waits for this host's ranks. It takes a token, and its first result is one."""
+"""A native op over this host's ranks. It takes a token, and returns the next as its first
+result."""
 
 
 class Transport:
-    """Sends at once. The members have agreed already, or cannot disagree."""
+    """The base class sends at once. Its members have already agreed, or cannot disagree."""
 
     gate: tf.Tensor | int = 0
-    """An int32 zero. In a graph, it exists once the call before has ended."""
+    """An int32 zero. In a graph, it is computed only after the previous call has ended."""
 
     def __init__(self, engine: Engine, has_graph_ops: bool = True) -> None:
         self.engine = engine
@@ -36,39 +37,41 @@ class Transport:
         self._flushed = 0
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
-        """That of the messages' ops."""
+        """Returns the context in which the messages' ops are to be made."""
         return outside_xla()
 
     def start(
         self, message: Message, inputs: Sequence[tf.Tensor], early: bool
     ) -> Pending[tf.Tensor]:
-        """`early` lets it leave before the ranks have agreed. Its result then needs `confirm`."""
+        """Starts a message. An `early` one may leave before the ranks have agreed on the call, and
+        its result must then pass through `confirm`."""
         self._received.append(self._send(message, inputs, early))
         return finished(self._received[-1])
 
     def flush(self) -> None:
-        """Under XLA, lets what has been started leave while the step goes on."""
+        """Under XLA, ends the program here, so that the messages leave while the step goes on."""
         if will_be_split() and (messages := self._received[self._flushed :]):
             cut_after(messages)
         self._flushed = len(self._received)
 
     def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Runs it in its turn, and returns all but the token. If the header has yet to leave, that
-        waits until the `ready` tensors exist."""
+        """Runs a native collective in its turn, and returns its results without the token. If the
+        header has not been sent yet, it is sent once the `ready` tensors exist."""
         results = self._among_host(collective, ready)
         self._received += results[:1]
         return results
 
     def confirm(self, tensor: tf.Tensor) -> tf.Tensor:
-        """The tensor, once the ranks are known to agree."""
+        """Returns the tensor, delayed until the ranks are known to agree."""
         return tensor
 
     def agreed(self) -> Sequence[tf.Tensor | tf.Operation]:
-        """What an op must wait for, to run after the ranks have agreed. No message may follow."""
+        """Returns what an op must depend on to run after the ranks have agreed. No message may
+        follow."""
         return []
 
     def received(self) -> list[tf.Tensor]:
-        """What the end of the call must wait for."""
+        """Returns the tensors that the end of the call must wait for."""
         return self._received
 
     def end(self, after: Sequence[tf.Tensor], cost: Cost) -> None:
@@ -96,7 +99,7 @@ class Checks(NamedTuple):
 
 
 class GraphTransport(Transport, abc.ABC):
-    """Adds one call of a launcher's processes to a graph, with its header."""
+    """The transport of one call in a graph, between a launcher's processes. It adds the header."""
 
     def __init__(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> None:
         super().__init__(checks.headers.engine)
@@ -110,8 +113,8 @@ class GraphTransport(Transport, abc.ABC):
 
     @abc.abstractmethod
     def agreement(self, ready: Sequence[tf.Tensor]) -> tf.Tensor:
-        """An int32 zero that exists once the ranks have agreed.
+        """Returns an int32 zero that is computed once the ranks have agreed.
 
-        If the header has yet to leave, it waits for the `ready` tensors. So a step that fails
+        If the header has not been sent yet, it waits for the `ready` tensors. So a step that fails
         before it has anything to send, as when its data ends, sends no header.
         """

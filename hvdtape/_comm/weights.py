@@ -9,11 +9,12 @@ import tensorflow as tf
 class Weight(NamedTuple):
     factor: tf.Tensor
     is_needed: Callable[[], tf.Tensor] | None = None
-    """A boolean on the host. While it is false the factor is 1, and a graph may skip it."""
+    """Returns a boolean on the host. While that is false the factor is 1, and a graph may skip
+    it."""
 
 
 def weigh(tensor: tf.Tensor, factor: tf.Tensor | None) -> tf.Tensor:
-    """A factor of zero gives zero, also for the NaN that an empty batch can produce."""
+    """Multiplies by the factor. A factor of zero gives zero, even for the NaN of an empty batch."""
     if factor is None:
         return tensor
     if tensor.dtype.is_integer:

@@ -1,8 +1,8 @@
-"""The seam between the collectives and a backend: what the body of one call sends with.
+"""The wire is the seam between the collectives and a backend. A call sends all through one.
 
-Each collective is started, and returns a `Pending`. This class makes them of an engine's plain
-messages: it gives each a key, takes any dtype, and counts the bytes. A backend that can do better
-has a subclass.
+Each method starts a collective, and returns a `Pending`. This class builds them from an engine's
+plain messages: it gives each a key, handles any dtype, and counts the bytes. A backend that can do
+better subclasses it.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ from hvdtape._native.ledger import Ledger
 
 _WORDS = {1: tf.uint8, 2: tf.float16, 4: tf.float32, 8: tf.float64}
 _REDUCIBLE = (tf.int32, tf.int64, tf.float32, tf.float64)
-_WORTH_A_BRANCH = 1 << 16  # Fewer values are multiplied faster than a branch is taken.
+_WORTH_A_BRANCH = 1 << 16  # Below this size, multiplying is faster than a branch that skips it.
 
 
 def reducible(dtype: tf.DType) -> tf.DType:
@@ -47,15 +47,17 @@ class Pacing(NamedTuple):
     """How a backend wants a call's buckets grouped into waves, and spread over the step."""
 
     most_waves: int = 8
-    """Where each wave ends an XLA program, more of them also cost more launches."""
+    """The limit is low by default, because each wave may end an XLA program, and so cost a
+    launch."""
     least_wave_bytes: int | None = None
-    """By default, those of a bucket."""
+    """The least size of a wave. None stands for the size of a bucket."""
     waves_under_way: float = math.inf
     bytes_under_way: int = 0
-    """An earlier wave is awaited, which frees its memory, once both of these have followed it."""
+    """A wave is awaited, which frees its memory, once this many bytes and `waves_under_way` waves
+    have started after it."""
     closes_buckets: bool = False
-    """Whether small tensors leave with their wave. While one waits, so do the activations that it
-    is computed from."""
+    """Whether a wave closes its half-filled buckets. A gradient that waits for a later wave keeps
+    alive the activations that it is computed from."""
 
     def wave_bytes(self, total_bytes: int, bucket_bytes: int) -> float:
         return max(total_bytes / self.most_waves, self.least_wave_bytes or bucket_bytes)
@@ -93,7 +95,7 @@ class Wire:
 
     @contextlib.contextmanager
     def sending_early(self) -> Iterator[None]:
-        """Messages need not wait for the header. What they give must pass through `confirm`."""
+        """Lets messages leave before the header. Their results must then pass through `confirm`."""
         before, self._early = self._early, True
         try:
             yield
@@ -101,7 +103,8 @@ class Wire:
             self._early = before
 
     def flush(self) -> None:
-        """Ends a wave. What has been started leaves, together where the backend can do that."""
+        """Ends a wave. The messages started so far are sent, together if the backend can do
+        that."""
         self.transport.flush()
 
     # Reductions in a codec's format.
@@ -111,19 +114,19 @@ class Wire:
         return True
 
     def reduce(self, codec: Format, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
-        """Every member gets the same bits."""
+        """Reduces values in the codec's format. Every member gets the same bits."""
         return codec.reduce(self, values, terms)
 
     def join_factor(self) -> tf.Tensor | None:
-        """For an average that has arrived. It leaves out the ranks that have joined."""
+        """Returns the factor that corrects a finished average for the ranks that have joined."""
         return self._ledger.join_factor(self.transport.agreed())
 
     def applies_join_factor(self, codec: Format) -> bool:
-        """Whether `reduce` does so by itself."""
+        """Whether `reduce` applies the join factor itself."""
         return False
 
     def scatters_well(self, parts: Sequence[Part]) -> bool:
-        """Otherwise `reduce` sends less than `reduce_to_owners`."""
+        """Whether `reduce_to_owners` sends less for these parts than `reduce` would."""
         return ownership.is_even(parts, self.size)
 
     def reduce_to_owners(
@@ -134,8 +137,9 @@ class Wire:
         wholes: Wholes,
         terms: Terms,
     ) -> Pending[list[tf.Tensor]]:
-        """For each of this member's parts, a vector with its pieces' sums."""
-        # No two tensors have one scale, unless the codec has none.
+        """A reducescatter. Returns, for each of this member's parts, a vector of its pieces'
+        sums."""
+        # Each piece starts a new block, so that no two tensors share a scale.
         block = 1 if codec.encoding == "exact" else ops.BLOCK
         rows = ownership.pieces_by_owner(parts, self.size)
         matrix = ownership.in_rows(rows, wholes, block)
@@ -158,7 +162,8 @@ class Wire:
     def share(
         self, parts: Sequence[Part], own: Sequence[tf.Tensor], dtype: tf.DType
     ) -> Pending[Wholes]:
-        """From the values of this member's parts to a vector for each tensor that it awaits."""
+        """An allgather of the parts. Takes this member's, and returns a vector for each whole
+        tensor."""
         rank, sizes = int(self.rank), ownership.sizes_by_owner(parts, self.size)
         # NCCL has a faster collective for equal lengths.
         lengths = [max(sizes)] * self.size if ownership.is_even(parts, self.size) else sizes
@@ -181,12 +186,13 @@ class Wire:
 
         return Pending(finish)
 
-    # Plain messages, of which codecs make those.
+    # Plain messages, from which the codecs build their reductions.
 
     def allreduce(
         self, tensor: tf.Tensor, op: ReduceOp, divisor: int = 1, *, narrow: bool = False
     ) -> Pending[tf.Tensor]:
-        """Reduces in a wide dtype, unless `narrow` asks for one that the backend has."""
+        """Reduces in a dtype of 32 bits or more. With `narrow`, float16 and uint8 travel as they
+        are, if the backend can reduce them."""
         if tensor.dtype.is_integer and divisor != 1:
             return self.allreduce(tensor, op).then(lambda total: total // divisor)
         has_it = tensor.dtype == (tf.float16 if op is Sum else tf.uint8)
@@ -197,18 +203,18 @@ class Wire:
         return total.then(functools.partial(tf.cast, dtype=tensor.dtype))
 
     def reducescatter(self, tensor: tf.Tensor) -> Pending[tf.Tensor]:
-        """The sum of this member's rows. All have equally many, of a dtype that can be summed."""
+        """Splits the rows evenly between the members, and returns the sum of this member's rows."""
         message = Message("reducescatter", f"{next(self._keys)}_reducescatter")
         shape = tf.TensorShape([tensor.shape[0] // self.size, *tensor.shape[1:]])
         return self._start(message, [tensor], (self.size - 1) / self.size, shape)
 
     def allgather(self, tensor: tf.Tensor, rows: Sequence[int] = ()) -> Pending[tf.Tensor]:
-        """`rows` holds each member's number of them, unless all have equally many."""
+        """Concatenates the members' tensors. `rows` has their lengths, if those differ."""
         total = sum(rows) if rows else tensor.shape[0] and tensor.shape[0] * self.size
         return self._move("allgather", tensor, self.size - 1, [total], splits=tuple(rows))
 
     def alltoall(self, tensor: tf.Tensor, counts: Sequence[tf.Tensor] = ()) -> Pending[tf.Tensor]:
-        """The parts are equal, unless there are `counts`, which are those of `chunks.alltoall`."""
+        """Sends equal parts, or with `counts` those that `chunks.alltoall` describes."""
         copies = (self.size - 1) / self.size
         if counts:
             return self._move("alltoallv", tensor, copies, [None], counts=counts)
@@ -225,7 +231,8 @@ class Wire:
     # Rows whose number a trace does not know.
 
     def gather_rows(self, tensor: tf.Tensor, most_rows: int | None = None) -> Pending[tf.Tensor]:
-        """If `most_rows` of each member could be too many for one message, counts go first."""
+        """Gathers rows. If `most_rows` from each member might not fit one message, it counts them
+        first."""
         row_bytes = (tensor.shape[1:].num_elements() or math.inf) * tensor.dtype.size
         if (most_rows or math.inf) * row_bytes * self.size > self._most_uncounted_bytes:
             return self.gather_counted([tensor])[0][0]
@@ -234,7 +241,8 @@ class Wire:
     def gather_counted(
         self, tensors: Sequence[tf.Tensor]
     ) -> tuple[list[Pending[tf.Tensor]], tf.Tensor]:
-        """Also returns how many rows each member had, with a column for each tensor."""
+        """Gathers rows, and also returns each member's count of them, with a column for each
+        tensor."""
         with outside_xla():
             shapes = [tf.shape(tensor, tf.int64) for tensor in tensors]
             with tf.device(HOST):
@@ -260,7 +268,8 @@ class Wire:
     # For the stages of a codec.
 
     def call_number(self) -> tf.Tensor:
-        """A uint32 that differs between members, and from one call to the next."""
+        """Returns a uint32 that differs between members and between calls, to seed rounding
+        noise."""
         if self._calls_before is None:
             with on_host():
                 self._calls_before = self._ledger.calls_ended()
@@ -269,7 +278,8 @@ class Wire:
     def compiled(
         self, stage: Callable[..., tf.Tensor], *constants: Hashable, also_eagerly: bool = False
     ) -> Callable[..., tf.Tensor]:
-        """`stage`, with its first arguments given. In a graph, XLA compiles it."""
+        """Binds `constants` as the first arguments of `stage`. In a graph, XLA compiles the
+        result."""
 
         def call(*tensors: tf.Tensor) -> tf.Tensor:
             known = all(tensor.shape.is_fully_defined() for tensor in tensors)

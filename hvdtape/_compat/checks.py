@@ -13,7 +13,8 @@ def require(
     message: str | tf.Tensor,
     error: Callable[[str], Exception] = bad_argument,
 ) -> list[tf.Operation]:
-    """Returns the ops that a result must wait for. A graph can raise only TensorFlow's errors."""
+    """Raises unless `condition` holds. In a graph, returns the assertion that results must wait
+    for, which raises TensorFlow's own error in place of `error`."""
     if not tf.executing_eagerly():
         with outside_xla_if_split():
             return [tf.raw_ops.Assert(condition=condition, data=[message])]

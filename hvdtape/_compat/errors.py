@@ -9,7 +9,8 @@ _HOROVOD_STYLE = "hvdtape_horovod_style"
 
 
 class NotInitializedError(RuntimeError, ValueError):
-    __init__ = Exception.__init__  # Only then does AutoGraph raise it again as this class.
+    # AutoGraph keeps an error's class only if it has this `__init__`.
+    __init__ = Exception.__init__
 
 
 class BadArgumentError(tf.errors.InvalidArgumentError, ValueError):
@@ -22,7 +23,8 @@ def bad_argument(message: str) -> BadArgumentError:
 
 @contextlib.contextmanager
 def raising_interrupts() -> Iterator[None]:
-    """A native wait that takes Ctrl-C can only fail its op."""
+    """Turns a cancelled native op back into a `KeyboardInterrupt`. The op cannot raise that
+    itself."""
     try:
         yield
     except tf.errors.CancelledError as error:

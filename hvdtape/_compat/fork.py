@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 undo_in_child: list[Callable[[], object]] = []
-"""Whoever changes the process, by a handler or a hook, lists here how to take that back."""
+"""Functions that a forked child runs, to remove the handlers and hooks that hvdtape installed."""
 _handled: list[int] = []
 _forking = threading.local()
 _no_fork = threading.RLock()
@@ -30,12 +30,13 @@ def handling(number: int, handler: Callable[[int, FrameType | None], None]) -> I
 
 
 def holding_off() -> contextlib.AbstractContextManager[object]:
-    """For a thread that takes a library's lock, which a child would inherit locked for good."""
+    """Blocks forks while a thread holds a library's lock, which a child would inherit locked."""
     return _no_fork
 
 
 def _hold_signals() -> None:
-    """One that reached the child before its handler was restored would be lost."""
+    """Blocks signals during a fork. One that reached the child before its handler had been restored
+    would be lost."""
     _no_fork.acquire()
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _handled)
 

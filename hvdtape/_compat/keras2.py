@@ -14,7 +14,7 @@ def owns(value: object) -> bool:
 
 
 def is_tf_keras() -> bool:
-    """Whether `tf.keras` stands for it."""
+    """Whether `tf.keras` is Keras 2 in this process."""
     return os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1")
 
 
@@ -28,7 +28,7 @@ def refuse(value: object, feature: str) -> None:
 
 
 class AlsoForKeras2:
-    """What its `fit` asks of a callback, beyond the methods that one of Keras 3 has."""
+    """Adds to a Keras 3 callback the private methods that Keras 2's `fit` calls."""
 
     _supports_tf_logs = True
 
@@ -42,7 +42,7 @@ class AlsoForKeras2:
 
 
 def adopt_state(adapter: keras.Optimizer, variables: Sequence[tf.Variable], rate: object) -> None:
-    """Has an optimizer of Keras 3 count as built for these, and as having this learning rate."""
+    """Marks a Keras 3 optimizer as built for `variables`, with `rate` as its learning rate."""
     vars(adapter)[attribute_name("Optimizer._trainable_variables")] = list(variables)
     vars(adapter)[attribute_name("Optimizer._learning_rate")] = rate
 
@@ -52,7 +52,7 @@ def adopt_counter(adapter: keras.Optimizer, counter: tf.Variable) -> None:
 
 
 def legacy_slots(optimizer: object) -> dict[str, dict[str, tf.Variable]]:
-    """Those of an optimizer from `optimizers.legacy`, by their variable's key and their name."""
+    """Returns the slots of an optimizer from `optimizers.legacy`, by variable key and slot name."""
     return get(optimizer, "LegacyOptimizer2._slots")
 
 

@@ -38,7 +38,7 @@ _Value = TypeVar("_Value")
 
 
 def keras_variable_class() -> type:
-    """In Keras 3.5, a layer's weights are no instances of the public `keras.Variable`."""
+    """Returns the class of a layer's weights, which in Keras 3.5 is not `keras.Variable`."""
     return load("keras.src.backend.Variable")
 
 
@@ -48,8 +48,11 @@ def disable_replica_sum(optimizer: keras.Optimizer) -> None:
 
 
 def is_inside_another_optimizer(optimizer: keras.Optimizer) -> bool:
-    """Whether one is building it or applying gradients. No optimizer has a link to its wrapper,
-    but a `LossScaleOptimizer` builds with tracking off, and others open a name scope."""
+    """Whether an outer optimizer is now building this one, or applying gradients through it.
+
+    An optimizer has no link to its wrapper. But a `LossScaleOptimizer` builds with tracking off,
+    and other wrappers open a name scope.
+    """
     scopes = load("keras.src.backend.common.global_state.get_global_attribute")("name_scope_stack")
     owners = [scope.caller for scope in scopes or () if scope.caller is not optimizer]
     is_tracking = load("keras.src.utils.tracking.is_tracking_enabled")()
@@ -75,7 +78,7 @@ def built_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 def set_optimized_variables(
     optimizer: keras.Optimizer, variables: Sequence[keras.Variable]
 ) -> None:
-    """It is built for parts of these."""
+    """Records the model's variables, for an optimizer that is built only for shards of them."""
     vars(optimizer)["hvdtape_optimized"] = tuple(variables)
 
 
@@ -89,14 +92,15 @@ def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 
 def optimizer_attributes(optimizer: keras.Optimizer) -> list[object]:
-    """All that an optimizer holds, but for the base class's two lists of variables."""
+    """Returns the optimizer's attributes, except for the base class's two lists of variables."""
     lists = [get(optimizer, f"Optimizer.{name}") for name in ("_variables", "_trainable_variables")]
     held = (v for name, v in vars(optimizer).items() if not name.startswith(("_self_", "hvdtape_")))
     return [value for value in held if not any(value is v for v in lists)]
 
 
 def unbuilt_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """With all its settings, of which a config would lose some, and with no method replaced."""
+    """Copies an optimizer without its state or its hook. A copy made from its config would lose
+    settings, such as the exclusions from weight decay."""
     rate = get(optimizer, "Optimizer._learning_rate")
     other = object.__new__(type(optimizer))
     is_variable = learning_rate_variable(optimizer) is not None
@@ -136,7 +140,8 @@ def unbuild(optimizer: keras.Optimizer) -> None:
 
 
 def show_variables_of(optimizer: keras.Optimizer, other: keras.Optimizer) -> None:
-    """It goes on updating its own, which are then under `hvdtape_parts`."""
+    """Makes `optimizer.variables` list those of `other`. The variables that it really updates are
+    kept in `hvdtape_parts`."""
     vars(optimizer)["hvdtape_parts"] = tuple(optimizer.variables)
     vars(optimizer)[attribute_name("Optimizer._variables")] = other.variables
 
@@ -148,24 +153,25 @@ def checkpoint_as(optimizer: keras.Optimizer, other: keras.Optimizer) -> None:
 
 
 def checkpoint_entry(read: Callable[[], tf.Tensor], dtype: str) -> dict[str, object]:
-    """That of a variable in host memory, which is read only when it is saved."""
+    """Returns a checkpoint entry that looks like a host variable's, and calls `read` when saved."""
     make = load("tensorflow.python.checkpoint.tensor_callable.Callable")
     return {"VARIABLE_VALUE": make(read, tf.as_dtype(dtype), plain_variable(0, "CPU:0").device)}
 
 
 def keys_for(optimizer: keras.Optimizer, variable: keras.Variable) -> list[object]:
-    """Those under which an optimizer may keep a variable's state."""
+    """Returns the keys under which an optimizer may keep a variable's state."""
     own = get(optimizer, "Optimizer._var_key")(variable)
     return [own, id(variable), getattr(variable, "path", None) or variable.name]
 
 
 def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
-    """Unless the user has excluded it. The optimizer is built for it."""
+    """Whether weight decay applies to this variable, for which the optimizer must be built."""
     return bool(get(optimizer, "Optimizer._use_weight_decay")(variable))
 
 
 def exclude_from_decay(optimizer: keras.Optimizer, variable: keras.Variable) -> None:
-    """Unlike Keras's method, it adds to the earlier exclusions."""
+    """Adds a variable to those that are excluded from weight decay. Keras's method replaces
+    them."""
     key = get(optimizer, "Optimizer._var_key")(variable)
     get(optimizer, "Optimizer._exclude_from_weight_decay").add(key)
 
@@ -246,7 +252,7 @@ def masked_weights(weights: tf.Tensor | None, mask: tf.Tensor | None) -> tf.Tens
 
 
 def is_constructed(layer: keras.Layer) -> bool:
-    """The heap also holds layers whose constructor has raised."""
+    """Whether the layer's constructor has finished. A search of the heap also finds others."""
     return get(layer, "Layer._non_trainable_variables") is not None
 
 
@@ -279,12 +285,13 @@ def record_saved_values(
 
 
 def operations_of(model: keras.Layer) -> list[object]:
-    """Of a functional model: its layers, and ops such as `keras.ops.mean` between them."""
+    """Returns a functional model's layers, and the ops between them, such as `keras.ops.mean`."""
     return list(model.operations) if isinstance(model, keras.Function) else []
 
 
 def global_seed_state() -> keras.Variable:
-    """That of `keras.random`. Making it must not use up a number that seeds a later layer."""
+    """Returns the state of the global generator of `keras.random`. Creating that must not advance
+    Python's generator, which seeds later layers."""
     before = random.getstate()
     with tf.init_scope():
         state = load("keras.src.random.seed_generator.global_seed_generator")().state
@@ -294,7 +301,7 @@ def global_seed_state() -> keras.Variable:
 
 @contextlib.contextmanager
 def keeping_global_seeds() -> Iterator[None]:
-    """Those from which Keras's and TensorFlow's eager random ops draw, if they are given none."""
+    """Restores, on exit, the global generators from which unseeded eager random ops draw."""
     state = global_seed_state()
     generator = eager_generator()
     with contextlib.ExitStack() as stack:
@@ -312,7 +319,8 @@ def is_validation(evaluate_arguments: Mapping[str, object]) -> bool:
 
 
 def learnt_attributes(kind: str) -> tuple[str, ...]:
-    """Those of `CALLBACK_STATE`. One that Keras had renamed would be missing from every backup."""
+    """Returns a callback's entry in `CALLBACK_STATE`. It raises if Keras has renamed an attribute,
+    which would otherwise be missing from every backup."""
     for name in CALLBACK_STATE[kind]:
         require_in_source(getattr(keras.callbacks, kind).__module__, name)
     return CALLBACK_STATE[kind]
@@ -322,7 +330,7 @@ def learnt_attributes(kind: str) -> tuple[str, ...]:
 
 
 def row_gatherer(arrays: object) -> Callable[[tf.Tensor], object]:
-    """Takes rows by their indices, from arrays that are converted as `fit` converts them."""
+    """Converts arrays as `fit` does, and returns a function that takes their rows by index."""
     module = "keras.src.trainers.data_adapters.array_slicing"
     converted = load(f"{module}.convert_to_sliceable")(arrays, target_backend="tensorflow")
     sparse = load(f"{module}.TensorflowSparseWrapper")

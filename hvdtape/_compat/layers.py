@@ -18,7 +18,8 @@ def is_synchronized(layer: keras.Layer) -> bool:
 
 
 def owners_of(variables: Sequence[Variable], frozen_too: bool = True) -> list[keras.Layer]:
-    """With the layers inside them. A variable has no link to its layer, so this is slow."""
+    """Returns the layers that own these variables, and their sublayers. It searches the heap, since
+    a variable has no link to its layer."""
     wanted = VariableSet(variables)
     found: dict[int, keras.Layer] = {}
     for layer in tf_compat.instances_of(keras.Layer, frozen_too):
@@ -29,13 +30,13 @@ def owners_of(variables: Sequence[Variable], frozen_too: bool = True) -> list[ke
 
 
 def note_as_known(variables: Sequence[Variable]) -> None:
-    """Their layers are synchronised as they should be."""
+    """Marks variables whose batch norm layers need no further check."""
     for variable in variables:
         vars(variable)[_KNOWN] = True
 
 
 def require_synchronized(variables: Sequence[Variable]) -> None:
-    """Keras's `synchronized=True` knows only a strategy's replicas."""
+    """Refuses Keras's `synchronized=True`, which spans a strategy's replicas but not the ranks."""
     new = [v for v in variables if hasattr(v, "path") and _KNOWN not in vars(v)]
     layers = owners_of(new, frozen_too=False) if new else []
     for layer in layers:

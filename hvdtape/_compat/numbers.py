@@ -10,7 +10,7 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
 
 
 def switch(name: str, value: object) -> bool:
-    """Python would take any text for True, "no" included."""
+    """Checks a boolean option. Plain `bool` would take any text for True, "no" included."""
     if isinstance(value, str) or value not in (True, False, None):
         raise ValueError(f"{name}={value!r} cannot be used. Pass True or False.")
     return bool(value)

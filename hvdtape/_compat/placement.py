@@ -14,7 +14,7 @@ from hvdtape._compat import tf_compat
 HOST, GPU = "/device:CPU:0", "/device:GPU:0"
 _UNCOMPILED, _CUT, _SPLITTABLE = "hvdtape_uncompiled", "hvdtape_cut", "hvdtape_splittable"
 Prologue = Callable[[], tf.Tensor]
-"""Adds ops to the current graph, and returns what the step must wait for."""
+"""A function that adds ops in front of a step, and returns a tensor that the step waits for."""
 _prologues: weakref.WeakValueDictionary[int, Prologue] = weakref.WeakValueDictionary()
 
 
@@ -37,18 +37,18 @@ def outside_xla() -> Iterator[None]:
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    """For bookkeeping, which a device would have to stop for."""
+    """Places ops on the host and outside XLA, so that bookkeeping never stalls a GPU."""
     with outside_xla(), tf.device(HOST):
         yield
 
 
 def outside_xla_if_split() -> contextlib.AbstractContextManager[None]:
-    """For ops that plain XLA can compile, but that do better outside it."""
+    """Keeps ops out of XLA if `hvd.function` will split the step. Plain XLA still compiles them."""
     return outside_xla() if will_be_split() else contextlib.nullcontext()
 
 
 def refuse_v1_graph() -> None:
-    """State that was made in such a graph would be of no use to any later call."""
+    """Refuses a TensorFlow 1 graph. Variables that were made in one would be useless afterwards."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         raise RuntimeError(
             "hvdtape's collectives do not run in a TensorFlow 1 graph. Call them eagerly or in a "
@@ -84,7 +84,7 @@ def allow_splitting() -> None:
 
 
 def keep_until_split(record: object) -> None:
-    """Keeps it alive for as long as the graph being traced, or the step around that."""
+    """Keeps `record` alive for as long as the graph being traced, and the step that contains it."""
     tf.compat.v1.get_collection(_SPLITTABLE)[0].append(record)
     tf.compat.v1.add_to_collection("hvdtape_originals", record)
 

@@ -90,8 +90,8 @@ SET_IN = {
         "tf_keras.src.mixed_precision.loss_scale_optimizer"
     ),
 }
-"""Attributes that only some objects have, and the module that sets each. An object's lack of one
-proves nothing if the name has changed, so it is believed only while that module has the name."""
+"""Attributes that only some objects have, and the module that sets each. If the framework renamed
+one, every object would seem to lack it. So `get` also checks that the module has the name."""
 
 
 def get(owner: object, entry: str) -> Any:
@@ -107,7 +107,8 @@ def get(owner: object, entry: str) -> Any:
 
 
 def has(owner: object, entry: str) -> bool:
-    """For an attribute that only some releases have, where hvdtape has another way without it."""
+    """Whether an attribute exists. Use it only where hvdtape has another way in releases without
+    it."""
     return hasattr(owner, attribute_name(entry))
 
 

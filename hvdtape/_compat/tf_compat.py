@@ -42,7 +42,8 @@ def may_be_differentiated_twice(tensors: Sequence[tf.Tensor]) -> bool:
 
 
 def tracing_backward_ahead() -> bool:
-    """TensorFlow traces the backward pass of a `tf.function` when a tape first records its call."""
+    """Whether TensorFlow is tracing a backward pass before any gradient was asked for. It does so
+    when a tape first records a call of a `tf.function`."""
     graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
     while graph and not getattr(graph, "name", "").startswith("__backward_"):
         graph = getattr(graph, "outer_graph", None)
@@ -50,7 +51,8 @@ def tracing_backward_ahead() -> bool:
 
 
 def backward_pass() -> tuple[list[tf.Tensor], bool] | None:
-    """If a tape is computing gradients: its targets, and whether any source is a variable."""
+    """Returns the targets of the gradient that a tape is computing now, and whether any of its
+    sources is a variable. Returns None outside a backward pass."""
     code = load("tensorflow.python.eager.imperative_grad.imperative_grad").__code__
     frame = inspect.currentframe()
     while frame and frame.f_code is not code:
@@ -63,7 +65,7 @@ def backward_pass() -> tuple[list[tf.Tensor], bool] | None:
 
 @contextlib.contextmanager
 def seeing_ops(see: Callable[[str, Sequence[object], Sequence[tf.Tensor]], None]) -> Iterator[None]:
-    """It gets the type, the inputs and the results of each op that this thread runs or traces."""
+    """Calls `see` with the type, inputs and results of each op that this thread runs or traces."""
 
     def callback(
         kind: str,
@@ -98,7 +100,8 @@ def reading_local_copies() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def as_one_replica(strategy: tf.distribute.Strategy) -> Iterator[None]:
-    """Outside its scope. Its variables act as their first copies, and it counts one replica."""
+    """Makes a strategy act as one replica, whose variables are their first copies. Enter this
+    outside the strategy's scope."""
     plain = get(tf.distribute.get_strategy(), "Strategy._extended")
     with reading_local_copies(), replacing(strategy, "Strategy._extended", plain):
         yield
@@ -122,7 +125,8 @@ def plain_variable(value: object, device: str) -> tf.Variable:
 
 
 def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Any:
-    """The public call binds its arguments anew, which costs more than reducing small tensors."""
+    """Calls a traced function without binding its arguments, which would cost more than reducing a
+    small tensor does."""
     return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
 
 
@@ -149,12 +153,12 @@ def forget_traces_that_use(variable: tf.Variable) -> None:
 
 
 def is_eager(variable: tf.Variable) -> bool:
-    """Whether it is whole, and belongs to no graph."""
+    """Whether the variable is fully constructed, and belongs to no graph."""
     return hasattr(get(variable, "Variable._handle"), "numpy")
 
 
 def creation_number(variable: tf.Variable) -> int:
-    """Grows from each variable that the process makes to the next."""
+    """Returns a number that orders the process's variables by when they were made."""
     number = get(variable, "Variable._unique_id").rpartition("_")[2]
     return int(number) if number.isdecimal() else 0
 
@@ -188,7 +192,7 @@ def add_control_input(op: tf.Operation, earlier: tf.Operation) -> None:
 
 
 def count_dependents(tensor: tf.Tensor) -> int:
-    """The ops that read it, and those that only wait for it."""
+    """Counts the ops that read the tensor, and those that have a control dependency on its op."""
     return len(tensor.consumers()) + len(get(tensor.op, "Operation._control_outputs"))
 
 
@@ -216,7 +220,7 @@ def call_module(
 
 
 def optimization_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    """The same values, none of which XLA lets an op read before all exist."""
+    """Returns the same values, but XLA lets no op read one before all have been computed."""
     add_op = load("tensorflow.compiler.tf2xla.ops.gen_xla_ops.xla_optimization_barrier")
     return list(add_op(tensors))
 
@@ -281,7 +285,7 @@ def owned_iterator_class() -> type:
 
 
 def time_of(dataset: tf.data.Dataset) -> int:
-    """Grows from each dataset that the process makes to the next."""
+    """Returns a number that orders the process's datasets by when they were made."""
     return int(get(tf.data.experimental.to_variant(dataset), "Tensor._id"))
 
 
@@ -297,9 +301,10 @@ def decode_specs(encoded: bytes) -> Any:
 
 
 def with_no_draws(state: bytes) -> bytes:
-    """Takes the state of a shuffle's unread iterator, and says in it that no seed was drawn.
+    """Edits the saved state of an unread shuffle iterator to say that it has drawn no seed yet.
 
-    TensorFlow writes no such state. But the count next to that of the seeds is still zero.
+    TensorFlow never writes such a state. The neighbouring counter in it is still zero, so this
+    swaps the names of the two.
     """
     keys = [b"epoch_num_random_samples", b"num_random_samples"]
     if b"@@".join(keys) not in state:
@@ -308,12 +313,14 @@ def with_no_draws(state: bytes) -> bytes:
 
 
 def holder_of_seed() -> tuple[object, str]:
-    """What the ops of `tf.random` now take their seed from, and the entry for that attribute."""
+    """Returns the graph or context that now holds `tf.random`'s seed, and the entry to read it
+    by."""
     if tf.inside_function():
         return tf.compat.v1.get_default_graph(), "Graph.seed"
     return load("tensorflow.python.eager.context.context")(), "Context._seed"
 
 
 def eager_generator() -> random.Random | None:
-    """Once there is a global seed, each eager random op takes its own from this."""
+    """Returns the generator that seeds each eager random op, which exists once a global seed is
+    set."""
     return get(load("tensorflow.python.eager.context.context")(), "Context._rng")

@@ -11,7 +11,7 @@ _Value = TypeVar("_Value")
 
 
 class Traces:
-    """Drops the least recently used beyond `capacity`."""
+    """A cache that drops its least recently used entry when it exceeds `capacity`."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -31,9 +31,11 @@ class Traces:
 
 
 def with_stack_room(work: Callable[[], _Value]) -> _Value:
-    """CPython keeps frames in chunks of 16 KB, and maps and unmaps one for each call that crosses
-    into the next. A trace whose inner loop lies on such a border takes twice as long. This frame
-    is so large that its chunk has room for all of a trace's."""
+    """Runs `work` with a large block of Python stack, which makes tracing up to twice as fast.
+
+    CPython allocates frames in chunks of 16 KB, and maps and unmaps a chunk each time that a call
+    crosses into it. This function's frame is so large that its chunk holds all of a trace's frames.
+    """
     return work()
 
 
@@ -46,7 +48,7 @@ def trace(
     jit_compile: bool = False,
     attributes: Mapping[str, bool] | None = None,
 ) -> Traced:
-    """A graph of its own, which takes over nothing from the one being traced."""
+    """Traces a function as a separate graph, with no device or scope from the one being traced."""
     with tf.init_scope(), tf.device(None):
         wrapped = tf.function(
             function, autograph=False, jit_compile=jit_compile, experimental_attributes=attributes

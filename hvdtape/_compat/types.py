@@ -16,7 +16,7 @@ Keyword: TypeAlias = Any
 
 
 class RankSet(Protocol):
-    """What the lower layers see of a `ProcessSet`."""
+    """The part of a `ProcessSet` that the lower folders use."""
 
     process_set_id: int | None
     ranks: list[int] | None

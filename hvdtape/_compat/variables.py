@@ -31,7 +31,7 @@ def identity(variable: Variable) -> int:
 
 
 class VariableSet:
-    """In the order of adding. A Keras variable and the TensorFlow one in it are the same member."""
+    """An ordered set, in which a Keras variable and the TensorFlow variable inside it are equal."""
 
     def __init__(self, variables: Iterable[Variable] = ()) -> None:
         self._members = {identity(variable): variable for variable in variables}
@@ -65,13 +65,15 @@ def creation_number(variable: Variable) -> int:
 
 
 def is_seed(variable: Variable) -> bool:
-    """A seed generator's state has no link to its owner, so its name and form must tell."""
+    """Whether it is a seed generator's state. That has no link to its owner, so its name must
+    tell."""
     named = variable.name == "seed_generator_state"
     return named and tuple(variable.shape) == (2,) and unwrap(variable).dtype.is_integer
 
 
 def is_overwritten(variable: Variable) -> bool:
-    """Its "gradient" is its next value, as for a float8 scale, and takes a maximum."""
+    """Whether the variable's "gradient" is really its next value, as for a float8 scale. Such
+    gradients are reduced by their maximum."""
     return getattr(variable, "overwrite_with_gradient", False)
 
 
@@ -82,7 +84,8 @@ def assign_locally(variable: Variable, value: tf.types.experimental.TensorLike) 
 
 
 def listen_to(variable: Variable, listener: Listener) -> None:
-    """Tells it of each eager assignment to a Keras variable, for as long as it lives."""
+    """Tells `listener` of each eager assignment to a Keras variable. It holds the listener
+    weakly."""
     if _LISTENERS not in vars(variable):
         vars(variable)[_LISTENERS] = weakref.WeakSet()
 

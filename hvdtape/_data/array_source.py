@@ -60,7 +60,8 @@ class ArraySource(Source):
         rank, size, exchange = self._ranks.rank, self._ranks.size, self._ranks.exchange_json
         if not strided.is_same_whole(before, exchange("the rows", self.layout)):
             return None
-        # Equally many rows could also have been divided in another way than `shard` does.
+        # The same row counts could come from another split than `shard`'s, so compare some rows
+        # too.
         lasts = {(old["rows"] - 1) * len(before) + r: old["last"] for r, old in enumerate(before)}
         own = {row // size: mark for row, mark in lasts.items() if row >= 0 and row % size == rank}
         fits = len(before) == size or all(self._mark(row) == mark for row, mark in own.items())
@@ -77,7 +78,7 @@ class ArraySource(Source):
 
 
 class WholeArraySource(ArraySource):
-    """For the workers of a strategy, which must all have one order."""
+    """The source for a strategy's workers, each of which reads all rows, in the same order."""
 
     def __init__(
         self, arrays: Nest, batch_size: int, shuffle: bool, distribute: Distribute
@@ -89,7 +90,8 @@ class WholeArraySource(ArraySource):
 
 
 def _order(number: int, layout: Json, rank: int, turn: int) -> np.ndarray:
-    """The first pass has the order that Keras gives it."""
+    """Returns the order of a rank's rows in a pass. The first pass has the order that Keras gives
+    it."""
     if not layout["shuffle"]:
         return np.arange(layout["rows"])
     with tf.device(HOST):

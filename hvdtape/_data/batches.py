@@ -10,9 +10,10 @@ from hvdtape._compat.types import Nest
 
 
 def row_counts(batch: Nest) -> tuple[int, int]:
-    """The likelier number of rows, and the other. Read from shapes, so nothing waits for a device.
+    """Returns two candidates for the batch's number of rows, the likelier first.
 
-    An input need not have a row for each sample, as a grid does not. Labels settle that.
+    An input need not have a row for each sample, so only labels settle it. This reads shapes alone,
+    and so never waits for a device.
     """
     has_labels = isinstance(batch, tuple) and len(batch) in (2, 3) and batch[1] is not None
     sizes = [
@@ -31,8 +32,8 @@ def sample_count(batch: Nest) -> int:
 
 
 def choose_counts(likelier: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """From each rank's `row_counts`, which are -1 if it has no batch. A size that is the same on
-    all ranks, while another is not, belongs to no batch."""
+    """Picks each rank's number of rows from its two `row_counts`, which are -1 if it has no batch.
+    If only the likelier is the same on all ranks, it is a fixed size and not the batch's."""
     if (likelier == others).all():
         return likelier
     present = likelier >= 0
@@ -41,7 +42,7 @@ def choose_counts(likelier: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def has_fixed_rows(element_spec: Nest) -> bool:
-    """A step may then take no other number of rows."""
+    """Whether the batch size is static, so that a step can take no other."""
     shapes = [getattr(spec, "shape", None) for spec in tf.nest.flatten(element_spec)]
     found = [shape for shape in shapes if shape is not None and shape.rank is not None]
     return bool(found) and all(shape.rank == 0 or shape[0] is not None for shape in found)
@@ -52,7 +53,8 @@ def has_rows(part: Nest, rows: int) -> bool:
 
 
 def without_rows(batch: Nest, count: int | None = None) -> Nest:
-    """Without its first `count` rows, or with none at all. What is no array stays as it is."""
+    """Drops a batch's first `count` rows, or all of them. Parts that are not arrays stay as they
+    are."""
     rows = sample_count(batch)
     start = rows if count is None else min(count, rows)
 

@@ -20,7 +20,8 @@ _OFF = "hvd.distribute(model, verify=False) turns this check off."
 
 
 def check_pipelines(ranks: ProcessCommunicator, training_data: Nest, other_data: Nest) -> None:
-    """Collective, before any of the data is read. The other data need not be divided."""
+    """Refuses pipelines that would mix up the ranks' rows. All ranks call it before they read any
+    data. `other_data`, such as validation data, need not be sharded."""
     if ranks.shard_log.verify is False:
         return
     ranks.shard_log.begin_loop()
@@ -43,7 +44,8 @@ def check_pipelines(ranks: ProcessCommunicator, training_data: Nest, other_data:
 
 
 def require_one_order(workers: Communicator, *data: Nest) -> None:
-    """Collective. Each worker of a strategy reads all the data, and keeps a part of each batch."""
+    """Refuses shuffles that differ between a strategy's workers, each of which reads all the data
+    and keeps a part of each batch."""
     datasets = (found for found in data if isinstance(found, tf.data.Dataset))
     own = [seeds for found in datasets for seeds in lineage.seeds_that_workers_share(found)]
     problem = (
@@ -56,14 +58,14 @@ def require_one_order(workers: Communicator, *data: Nest) -> None:
 
 
 class SameData:
-    """Notices that all ranks train on the same finite data. Every method is collective.
+    """Notices that all ranks train on the same finite data. All ranks call each method together.
 
-    The data in memory or the first batch shows that at once. Any other data that each rank
-    shuffles for itself shows it at the end of its first pass.
+    Data in memory, or the first batch, shows that at once. Other data, which each rank may shuffle
+    in its own way, shows it at the end of the first pass.
     """
 
     def __init__(self, ranks: ProcessCommunicator, data: Nest, arrays: Nest = None) -> None:
-        """`arrays` are those that the batches are taken from, if they are known."""
+        """`arrays` are the arrays that the batches come from, if those are known."""
         self._ranks, self._is_sharded, is_endless = ranks, _is_sharded(data), False
         if isinstance(data, tf.data.Dataset):
             is_endless, arrays = lineage.is_endless(data), lineage.tensors_in_memory(data)
@@ -73,7 +75,7 @@ class SameData:
         self._sums: list[_Rows] = []
 
     def see(self, batch: Nest) -> None:
-        """For each batch of the first pass, or None if this rank has none."""
+        """Takes each batch of the first pass, or None when this rank has none."""
         if self._heads is None:
             pairs = self._samples or [
                 (t, t[:2]) for t in _as_tensors(batch) if not self._is_sharded
@@ -120,7 +122,7 @@ class _Rows:
 
 def _is_sharded(data: Nest) -> bool:
     if isinstance(data, tf.data.Dataset):
-        # Hosts that share a disk may all read one rank's cache.
+        # With a cache file, hosts that share a disk may all read one rank's part.
         is_divided = lineage.nodes(data, "Shard") and not lineage.cache_files(data)
         return bool(is_divided or lineage.nodes(data, "Records"))
     if is_grain(data):
@@ -140,12 +142,12 @@ def _zips_records(dataset: tf.data.Dataset) -> bool:
 
 
 def _is_filler(dataset: tf.data.Dataset) -> bool:
-    """Such as endless noise, of which any element suits any record."""
+    """Whether it is endless data, such as noise, of which any element goes with any record."""
     return lineage.is_endless(dataset) and not lineage.nodes(dataset, "Records")
 
 
 def _samples(arrays: Nest) -> Iterator[tuple[tf.Tensor, tf.Tensor]]:
-    """Of each, rows that stand for it, and its first rows."""
+    """Yields, for each array, a sample of its rows, and its first rows."""
     for array in tf.nest.flatten(arrays):
         if rows := row_count(array):
             chosen = sample_of(rows, int(np.prod([size or 1 for size in array.shape[1:]])))

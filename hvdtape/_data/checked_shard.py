@@ -1,7 +1,7 @@
-"""`Dataset.shard`, with digests of the elements before it.
+"""`Dataset.shard`, which also records digests of the elements that come before it.
 
-A function for each element would cost more than reading a small one. So the elements pass in
-windows, which copy nothing, and only the first few of each are looked at.
+Calling a function for each element would cost more than reading a small one. So the elements pass
+in windows, which copy nothing, and only the first few of each window are hashed.
 """
 
 import collections
@@ -24,7 +24,7 @@ _GUESSED_SIZE, _GUESSED_STRING_BYTES = 128, 8 << 10
 
 
 class CheckedShard(Dataset):
-    """`lineage` sees one stage, whose input is the whole data."""
+    """To `lineage`, this is a single shard stage whose input is the whole data."""
 
     def __init__(self, whole: Dataset, rank: int, size: int, log: ShardLog) -> None:
         self._whole, self._window = whole, _window_size(whole.element_spec)
@@ -34,7 +34,7 @@ class CheckedShard(Dataset):
             # Two iterators may be read at once, so each marks its windows.
             marks = Dataset.range(1).map(_unconverted(recorder.begin_pass))
             marks = marks.flat_map(_unconverted(lambda mark: Dataset.from_tensors(mark).repeat()))
-            # The next window fills meanwhile, or a slow source would deliver in bursts.
+            # Prefetch the next window, or a slow source would deliver in bursts.
             marked = Dataset.zip((marks, windows)).prefetch(1)
             part = marked.flat_map(_unconverted(recorder.open_window)).shard(size, rank)
             if (count := int(whole.cardinality())) >= 0:
@@ -60,7 +60,8 @@ class _Recorder:
         self._may_be_endless = lineage.may_be_endless(whole)
         self._may_be_augmented = lineage.may_be_augmented(whole)
         self._passes: dict[int, str] = {}
-        """By their marks. An iterator from a backup has one that this process does not know."""
+        """Each pass's name, by its iterator's mark. A restored iterator has a mark that is not
+        here."""
         self._begun: collections.Counter[int] = collections.Counter()
 
     def begin_pass(self, _: tf.Tensor) -> tf.Tensor:

@@ -13,7 +13,8 @@ from hvdtape._data.source import DatasetSource, Distribute, Source
 def source_of(
     data: Nest, batches: Nest, ranks: Communicator, distribute: Distribute, is_saved: bool
 ) -> Source:
-    """`batches` is the data as its loop would read it. It `is_saved` if there are backups."""
+    """Returns the source for `data`. `batches` is what its loop reads, and `is_saved` says whether
+    the loop has backups."""
     if isinstance(data, Records) and (data.files.rank, data.files.size) == (ranks.rank, ranks.size):
         return FileSource(data, distribute)
     if isinstance(data, tf.data.Dataset):

@@ -1,4 +1,4 @@
-"""Deals the records of files to ranks, each of which gets one stretch of them all."""
+"""Deals the records of files to the ranks. Each gets one contiguous range of all the records."""
 
 import bisect
 import itertools
@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 END = 2**62
-"""A run's `stop`, where the file's length is not known."""
+"""The `stop` of a run that reaches the end of a file whose length is not known."""
 _SLACK = 0.04
-"""By how much of a share a cut may move, to spare a rank some reading."""
+"""How far a cut may move to spare a rank some reading, as a fraction of a rank's share."""
 _MOST_READING = 1.25
 
 
@@ -23,9 +23,9 @@ class Run(NamedTuple):
 def hand(
     runs: Sequence[Run], lengths: Sequence[int], rank: int, size: int, head_start: int = 0
 ) -> list[Run]:
-    """One rank's part. A wrong guess in `lengths` costs balance, but never a record.
+    """Returns one rank's runs. A wrong guess in `lengths` costs balance, but never a record.
 
-    `head_start` is what rank 0 has read besides.
+    `head_start` is the number of records that rank 0 has already read, to guess the lengths.
     """
     sizes = [max(min(run.stop, lengths[run.file]) - run.start, 1) for run in runs]
     edges = [0, *itertools.accumulate(sizes)]
@@ -40,7 +40,8 @@ def hand(
 
 
 def _cuts(edges: Sequence[int], size: int, head_start: int) -> list[int]:
-    """A rank that starts inside a file must read its beginning too, and so may stop earlier."""
+    """Returns where each rank's range begins. A rank that starts inside a file must also read the
+    file's beginning, so its range may be shorter."""
     share, cuts, reads_from = edges[-1] / size, [0], -head_start
     for rank in range(1, size):
         even = rank * share

@@ -14,7 +14,7 @@ _MOST_ROWS, _MOST_VALUES, _VALUES_OF_A_ROW = 1024, 1 << 18, 4096
 
 
 def digests_of(batch: Nest) -> list[int | None]:
-    """One for each tensor. None where all its rows are equal, which says nothing of the order."""
+    """Returns a digest for each tensor, or None if all its rows are equal, which shows no order."""
 
     def digest(tensor: tf.Tensor) -> int:
         return zlib.crc32(tf.io.serialize_tensor(tensor).numpy())
@@ -27,7 +27,7 @@ def digests_of(batch: Nest) -> list[int | None]:
 
 
 def as_tensors(batch: Nest) -> list[tf.Tensor]:
-    """Its plain tensors, with those of NumPy and of a strategy's replicas."""
+    """Returns a batch's dense tensors, with NumPy arrays and per-replica values converted."""
 
     def convert(part: Nest) -> Nest:
         is_array = hasattr(part, "__array__") and not tf.is_tensor(part)
@@ -45,12 +45,12 @@ def plain_tensors(batch: Nest) -> list[tf.Tensor]:
 
 
 def digest_of_value(value: object) -> int:
-    """Of anything that data may hold. Objects whose content it cannot see all get the same."""
+    """Hashes anything that data may hold. Objects whose content it cannot read all hash to 0."""
     if isinstance(value, str | bytes):
         return zlib.crc32(value.encode(errors="replace") if isinstance(value, str) else value)
     if isinstance(value, tf.RaggedTensor | tf.SparseTensor):
         return digest_of_value(value.values)
-    if hasattr(value, "tocsr"):  # SciPy's.
+    if hasattr(value, "tocsr"):  # A sparse matrix of SciPy.
         return digest_of_value(value.tocsr().data)
     if isinstance(value, list | tuple | dict):
         items = value.values() if isinstance(value, dict) else value
@@ -64,13 +64,13 @@ def digest_of_value(value: object) -> int:
 
 
 def sample_of(rows: int, values_each: int) -> slice:
-    """Evenly spaced rows that stand for an array."""
+    """Returns a slice of evenly spaced rows, few enough to hash quickly."""
     count = max(min(_MOST_ROWS, _MOST_VALUES // max(values_each, 1)), 16)
     return slice(0, None, -(-rows // count) or 1)
 
 
 def digest_of_head(rows: Nest) -> int:
-    """Of the first two rows. `fit` may have changed their type."""
+    """Hashes the first two rows, as float32, since `fit` may have changed their dtype."""
     head = np.asarray(rows[:2])
     return digest_of_value(head.astype(np.float32) if head.dtype.kind in "biuf" else head)
 

@@ -19,7 +19,7 @@ from hvdtape._data.source import Batches, Place, Source, skip
 from hvdtape._training.state.packing import copy_of
 
 _MOST_STATE = 256 << 20
-"""Bytes of all ranks' iterators in one backup. A shuffle's buffer is a part of them."""
+"""The most bytes of iterator state, of all ranks, in one backup. It includes shuffle buffers."""
 
 
 class Reader:
@@ -29,9 +29,9 @@ class Reader:
         self.element_spec = feed.element_spec
         self.batches: Batches | None = None
         self.waiting: collections.deque[Nest] = collections.deque()
-        """Those that it gives before any other."""
+        """Restored batches, which are yielded before any from the iterator."""
         self.given: collections.deque[Nest] = collections.deque()
-        """Those that it has given, and that no step has used yet."""
+        """Batches that have been yielded, but that no step has used yet."""
         self._open, self._feed = open_batches, feed
 
     def __iter__(self) -> "Reader":
@@ -43,7 +43,7 @@ class Reader:
         return self.given[-1]
 
     def unrecorded(self) -> Batches:
-        """The same batches, for a caller that only passes over them."""
+        """Yields the same batches, for a caller that skips them instead of training on them."""
         for batch in self:
             self.given.pop()
             yield batch
@@ -63,10 +63,10 @@ class Feed:
         number: int,
         count_samples: Callable[[Nest], int],
     ) -> None:
-        """Collective. The greatest `number` of any rank is that of the first pass."""
+        """All ranks make it together. The first pass gets the greatest `number` of any rank."""
         self.source, self.element_spec, self._ranks = source, element_spec, ranks
         self.reader: Callable[[], Reader | None] = lambda: None
-        """The one that was last read."""
+        """Returns the reader that was last read from."""
         self.keeps_place = False
         self._count_samples = count_samples
         abilities = [source.keeps_order_of_whole, source.seeks, source.layout is not None]
@@ -76,7 +76,7 @@ class Feed:
         self._keeps_order, self._seeks, self._has_rest = map(all, able)
         self._tries_to_save, self._repeated = True, 0
         self._seeds: Nest = None
-        """The source's, from before this pass's iterator drew any."""
+        """The source's seed counts from before this pass's iterator was made."""
         self._begin(Place(max(numbers)))
 
     def __iter__(self) -> Reader:
@@ -96,7 +96,8 @@ class Feed:
         return self._start.rest is not None
 
     def count(self, samples: np.ndarray) -> None:
-        """Collective after a pass's first step. `samples` is -1 for a rank that had no batch."""
+        """Counts a step, in which each rank had so many `samples`, or -1 if it had no batch. After
+        a pass's first step, it is a collective."""
         reader = self.reader()
         has_batch = reader and reader.given and samples[self._ranks.rank] >= 0
         batch = reader.given.popleft() if reader and has_batch else None
@@ -111,7 +112,8 @@ class Feed:
         self._seeds = self.source.save_seeds()
 
     def state(self) -> Nest:
-        """This rank's iterator's, or None if its place must be found in another way."""
+        """Returns the state of this rank's iterator, or None if its place must be found another
+        way."""
         if not self._batches.any():
             return self._seeds and {"seeds": self._seeds}
         reader = self.reader()
@@ -120,7 +122,7 @@ class Feed:
         state = self.source.save(reader.batches)
         size = sum(getattr(part, "nbytes", 0) for part in tf.nest.flatten(state))
         if state is None or size * self._ranks.size > _MOST_STATE:
-            self._tries_to_save = False  # Finding that out can be slow.
+            self._tries_to_save = False  # Do not try again, since a failed attempt can be slow.
             return None
         unused = [*reader.given, *reader.waiting]
         if self.element_spec is None:
@@ -135,10 +137,12 @@ class Feed:
     def resume(
         self, place: Place, state: Nest, multiple: int, repeat_samples: Callable[[str], None]
     ) -> tuple[Reader, int | None] | None:
-        """Collective. Returns a reader at that place, unless it is the start of a pass.
+        """Goes to a stored place, on all ranks together. Returns None if that is the start of a
+        pass.
 
-        With it comes a number if the ranks now count their batches in another way: those that
-        they pass over, which is a `multiple`. `repeat_samples` is told if some must come again.
+        Otherwise it returns a reader, and, if the ranks or the batch size have changed, the number
+        of batches that now count as done, which is a `multiple`. If some samples would be repeated,
+        it first calls `repeat_samples` with the reason.
         """
         source = self.source
         rank, size, exchange = self._ranks.rank, self._ranks.size, self._ranks.exchange_json
@@ -152,7 +156,8 @@ class Feed:
         is_same = len(place.batches) == size and place.layouts in (None, self._layouts)
         if is_same:
             self._begin(place)
-            # Loading moves the seeds on, which would mislead ranks that then read up to the place.
+            # Load only if all ranks can. Loading advances the seeds, which would spoil reading up
+            # to the place.
             have_all = all(exchange("the iterators that were kept", bool(state)))
             batches = source.load(place, state["iterator"]) if have_all else None
             if all(exchange("the iterators' states", batches is not None)) and batches:
@@ -204,7 +209,8 @@ class Feed:
     def _pass_over(
         self, batches: Batches, samples: int, sizes: Sequence[int], multiple: int
     ) -> str | None:
-        """The first samples of the whole data are done. Says so if it cannot find their end."""
+        """Skips the first `samples` of the whole data. Returns a message if it cannot stop exactly
+        there."""
         count = samples // max(sum(sizes), 1)
         count -= count % multiple
         left, own = samples - count * sum(sizes), sizes[self._ranks.rank]
@@ -214,7 +220,7 @@ class Feed:
         is_even, can_cut = map(
             all, zip(*self._ranks.exchange_json("the place", [is_even, can_cut]), strict=True)
         )
-        # Ranks that make no step must not hand on the place as they rounded it.
+        # Keep the exact count of samples, in case the ranks change again before they make a step.
         counts, rows_done = [count] * len(sizes), left * can_cut
         self._begin(
             dataclasses.replace(self._start, batches=counts, samples=samples, rows_done=rows_done)
@@ -273,6 +279,7 @@ def _is_distributed(spec: object) -> bool:
 
 
 def _may_be_same(digests: Sequence[int | None], others: Sequence[int | None]) -> bool:
-    """A random augmentation changes some tensors of a batch, but hardly all."""
+    """Whether two batches may hold the same rows. Augmentation changes some tensors, but seldom
+    all."""
     pairs = [pair for pair in zip(digests, others, strict=False) if pair != (None, None)]
     return not pairs or any(first == second for first, second in pairs)

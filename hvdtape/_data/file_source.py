@@ -56,7 +56,8 @@ class FileSource(Source):
         )
 
     def rest(self, place: Place) -> Place | None:
-        """Each rank follows some of the earlier ones, and counts the files that they opened."""
+        """Works out which records are left. Each rank replays some of the earlier ranks'
+        pipelines."""
         files, before = self._files, place.layouts or ()
         fits = all(old and old.get("files") == files.digest and old["stages"] for old in before)
         if not all(files.exchange(fits and self._outline is not None)):
@@ -91,7 +92,8 @@ class FileSource(Source):
 
 
 class _EarlierRank:
-    """Runs a rank's stages on numbers that stand for its records, in the order of reading."""
+    """Replays an earlier rank's pipeline on record numbers, to find which records it has trained
+    on."""
 
     def __init__(self, files: Files, place: Place, rank: int) -> None:
         assert place.layouts
@@ -99,12 +101,12 @@ class _EarlierRank:
         self._size = len(place.layouts)
         self._stages = [Stage(*fields) for fields in place.layouts[rank]["stages"]]
         self._hands: list[list[Run]] = []
-        """What it has not opened yet, of each pass that it has begun."""
+        """For each pass that it has begun, the runs that it has not opened yet."""
         self._opened: list[Run] = []
         self._records = 0
 
     def hand(self, turn: int) -> list[Run]:
-        """In the pass that is so many after that of the place."""
+        """Returns the rank's runs in the pass that comes `turn` passes after that of the place."""
         place = self._place
         if place.rest and not turn:
             return _hand_of_rest(place.rest, self.rank, self._size)
@@ -116,7 +118,7 @@ class _EarlierRank:
     def follow(self) -> tuple[int, list[Run]]:
         """Returns how many passes it has begun, and what it has left of them."""
         place, options = self._place, tf.data.Options()
-        options.autotune.enabled = False  # It would read ahead.
+        options.autotune.enabled = False  # Autotuning would read ahead.
         with tf.device(HOST):
             batches = compose(self._read, self._stages, self.rank, place.number, bool(place.rest))
             numbers = batches.take(place.batches[self.rank]).unbatch().batch(1 << 16)
@@ -142,7 +144,8 @@ class _EarlierRank:
         self._hands.append(runs := self.hand(len(self._hands)))
         done = 0
         while runs:
-            if runs[0].file not in self._files.counts:  # At most twice as many as are needed.
+            # Count ahead in growing groups, which counts at most twice the files that are needed.
+            if runs[0].file not in self._files.counts:
                 self._files.count_all(run.file for run in runs[: done + 1])
             (file, start, stop), done = runs.pop(0), done + 1
             stop = max(start, min(stop, self._files.count(file)))

@@ -21,7 +21,7 @@ from hvdtape._data.lineage import has_op
 from hvdtape._data.patterns import AT_A_TIME, Paths, find_files
 
 _QUICK_TO_COUNT = 256 << 20
-"""Bytes for each rank."""
+"""Up to this many bytes for each rank, counting every record is quick enough."""
 _FIRST_RECORDS = 8
 
 
@@ -34,7 +34,7 @@ class Files:
         seed: int,
         ranks: Communicator,
     ) -> None:
-        """Collective. Whatever is wrong on one rank raises on all."""
+        """All ranks make it together, and an error on one is raised on all."""
         self.seed, self._shuffle = seed, shuffle
         self.rank, self.size = ranks.rank, ranks.size
         self._ranks = ranks
@@ -48,15 +48,17 @@ class Files:
         """The exact numbers of records, as far as they are known."""
         self._count_empty_files()
         self.is_ordered = self._reads_in_order()
-        """Otherwise a record has no number that the ranks agree on, and no file is cut."""
+        """Whether `read` is deterministic. If not, records have no fixed numbers, and no file is
+        split."""
         self.lengths, self.head_start = self._estimate()
-        """The number for every file, and how many records rank 0 has read to guess them."""
+        """Each file's guessed number of records, and how many rank 0 has read to guess them."""
 
     def deal(self, number: int, lengths: Sequence[int]) -> list[Run]:
-        """All the runs of one pass."""
+        """Returns the runs of one pass, for all ranks, in that pass's order of files."""
         order = np.arange(len(self.paths))
         if self._shuffle:
-            np.random.RandomState([self.seed, number]).shuffle(order)  # Its stream is frozen.
+            # RandomState gives the same order in every NumPy release.
+            np.random.RandomState([self.seed, number]).shuffle(order)
         return [Run(file, 0, END) for file in order.tolist() if lengths[file]]
 
     def hand(self, number: int) -> list[Run]:
@@ -69,7 +71,8 @@ class Files:
         return self.counts[file]
 
     def count_all(self, files: Iterable[int]) -> None:
-        """Reads many at a time, since a bucket takes long to answer each request."""
+        """Counts the files' records, many files at a time, since a bucket is slow to answer a
+        request."""
         if not (unknown := [file for file in dict.fromkeys(files) if file not in self.counts]):
             return
         try:
@@ -77,7 +80,7 @@ class Files:
                 counts = self._count([self.paths[file] for file in unknown])
             self.counts.update(zip(unknown, counts.tolist(), strict=True))
         except tf.errors.OpError as error:
-            if half := len(unknown) // 2:  # TensorFlow's error names no file.
+            if half := len(unknown) // 2:  # TensorFlow's error names no file, so bisect to find it.
                 self.count_all(unknown[:half])
                 self.count_all(unknown[half:])
             elif isinstance(error, tf.errors.NotFoundError):
@@ -94,7 +97,8 @@ class Files:
                 ) from None
 
     def _count(self, paths: Sequence[str]) -> np.ndarray:
-        """In one pipeline, because starting another takes longer than reading a small file."""
+        """Counts in one pipeline, because starting a pipeline takes longer than reading a small
+        file."""
 
         @tf.autograph.experimental.do_not_convert
         def with_place(place: tf.Tensor, path: tf.Tensor) -> tf.data.Dataset:
@@ -132,7 +136,7 @@ class Files:
 
     @contextlib.contextmanager
     def naming_damage(self) -> Iterator[None]:
-        """TensorFlow's error names no file, and the reading has gone on since."""
+        """Adds the damaged file's name to a `DataLossError`, by reading the latest files again."""
         try:
             yield
         except tf.errors.DataLossError:
@@ -145,7 +149,7 @@ class Files:
         return self._ranks.exchange_json("shard_files", note)
 
     def together(self, work: Callable[[], Json]) -> list[Json]:
-        """Collective. Returns each rank's result, or raises on all ranks."""
+        """Runs `work` on each rank. Returns all ranks' results, or raises a file's error on all."""
         errors = FileNotFoundError, tf.errors.DataLossError
         exchange = self._ranks.exchange_json
         return run_on_all(exchange, "shard_files", work, *errors, prefix="On rank {}, ")
@@ -181,9 +185,11 @@ class Files:
         return [path for path, _ in own], [size for _, size in own]
 
     def _count_empty_files(self) -> None:
-        """A reader may give a record for each file, whatever that holds. One stands for all."""
+        """Counts empty files as having no records, unless `read` yields some for the first of
+        them."""
         empty = [file for file, size in enumerate(self._bytes) if not size]
-        with contextlib.suppress(tf.errors.DataLossError):  # As for a missing header.
+        # A reader may raise for the missing header.
+        with contextlib.suppress(tf.errors.DataLossError):
             if empty and self.count(empty[0]):
                 return
         self.counts.update(dict.fromkeys(empty, 0))
@@ -203,8 +209,12 @@ class Files:
         return len({digest for own in looks for digest in own}) == 1
 
     def _estimate(self) -> tuple[list[int], int]:
-        """Counting every file would read it twice, so one that is typical stands for the rest.
-        Bytes are a poor guide where a few small files make up a share, and those are counted."""
+        """Guesses each file's length from its bytes and one typical file, to avoid reading all
+        twice.
+
+        If a rank's share is only a few small files, a guess would be too rough, and all are
+        counted.
+        """
         sizes, share = self._bytes, sum(self._bytes) / self.size
         if self.size == 1 or not share:
             return [size or self.counts.get(file, 1) for file, size in enumerate(sizes)], 0
@@ -230,7 +240,8 @@ class Files:
 def as_function(
     make: Callable[..., tf.data.Dataset], spec: tf.TypeSpec
 ) -> tf.types.experimental.ConcreteFunction:
-    """Traced now and never again, because what a user's lambda refers to may change."""
+    """Traces `make` once, now, because the variables that a user's lambda refers to may change
+    later."""
 
     @tf_compat.leave_unconverted
     def call(argument: object) -> tf.data.Dataset:
@@ -241,7 +252,7 @@ def as_function(
 
 
 def _same_on_all(notes: list[Json]) -> list[tuple[str, int]]:
-    """The first rank's files, if the others have them too, in whatever order."""
+    """Returns rank 0's list of files, after checking that all ranks have the same, in any order."""
     listed, *options = notes[0]
     first = dict(listed)
     for rank, (own_listed, *own_options) in enumerate(notes):

@@ -40,7 +40,7 @@ def part_of_stream(whole: grain.IterDataset, rank: int, size: int) -> grain.Iter
 
 
 def note_whole(log: ShardLog, whole: Dataset) -> None:
-    """Grain gives the same elements whenever it is read, so they can be looked at beforehand."""
+    """Records digests of the data's start. Grain is deterministic, so it can be read beforehand."""
     lengths = [len(node) for node in _chain(whole) if isinstance(node, grain.MapDataset)]
     if sys.maxsize in lengths:
         return
@@ -65,7 +65,7 @@ def is_sharded(dataset: Dataset) -> bool:
 
 
 def stage_that_reorders(dataset: Dataset) -> str | None:
-    """The first after the shard that may not give each element once, and in its order."""
+    """Names the first stage after the shard that may drop, repeat or reorder elements, if any."""
     later = itertools.takewhile(lambda kind: kind not in _SHARDS, map(_kind, _chain(dataset)))
     harmless = (*_KEEP_ORDER, "Batch", "Source", "Range", "")
     return next((kind for kind in later if kind not in harmless), None)
@@ -86,7 +86,7 @@ class GrainSource(Source):
         shard = next((i for i, kind in enumerate(kinds) if kind in _SHARDS), None)
         self.is_sharded_by_batch = is_sharded_by_batch(dataset)
         self._stream = 0
-        """The place in the chain of the last dataset that has this rank's samples by index."""
+        """The index in the chain of the last dataset that gives this rank's samples by index."""
         if shard is not None:
             self.keeps_order_of_whole = set(kinds[:shard]) <= {*_KEEP_ORDER, "Batch"}
             self.layout = self._describe(chain[:shard], chain[shard])
@@ -118,7 +118,8 @@ class GrainSource(Source):
         return strided.with_another_leg(place) if strided.is_same_whole(before, now) else None
 
     def _describe(self, later: Sequence[Dataset], shard: Dataset) -> Json:
-        """None unless the stages are a shuffle, a repeat and a batch, in that order."""
+        """Returns the layout, or None if the stages are not a shuffle, a repeat and a batch, in
+        order."""
         moving = {kind: node for node in later if (kind := _kind(node)) not in _KEEP_ORDER}
         order = [kind for kind in map(_kind, later) if kind not in _KEEP_ORDER]
         if order != [kind for kind in ("Batch", "Repeat", "Shuffle") if kind in moving]:
@@ -147,7 +148,7 @@ class GrainSource(Source):
         return layout | {"repeats": repeats, "seeds": _seeds(later), "reshuffles": bool(reshuffles)}
 
     def _with_only(self, rest: Json) -> Dataset:
-        """A copy of the chain, whose stream leaves out what is done."""
+        """Returns a copy of the pipeline that leaves out the samples that are done."""
         stream, layout = self._chain[self._stream], self.layout
         rank, size = self._ranks.rank, self._ranks.size
         if layout["kind"] == "endless grain":
@@ -164,7 +165,7 @@ class GrainSource(Source):
 
 
 class _Remainder(grain.MapDataset):
-    """Some chosen elements, and then all from `tail` on."""
+    """The `chosen` elements of a stream, followed by all from `tail` on."""
 
     def __init__(self, stream: grain.MapDataset, chosen: np.ndarray, tail: int) -> None:
         super().__init__(stream)
@@ -181,7 +182,8 @@ class _Remainder(grain.MapDataset):
 
 
 class _Tensors:
-    """Keras's own iterator would hide Grain's, and run ahead of its state."""
+    """Converts Grain's batches to tensors. Keras's adapter would read ahead of the iterator's
+    state."""
 
     def __init__(self, iterator: grain.DatasetIterator, spec: Nest) -> None:
         self.iterator, self._spec = iterator, spec
@@ -199,7 +201,7 @@ class _Tensors:
 
 
 def _with_parent(dataset: Dataset, parent: Dataset) -> Dataset:
-    """Gives a copy of a dataset another input. Some kinds cache their length."""
+    """Replaces the input of a copied dataset, and updates the length that some kinds cache."""
     private.replace(dataset, "GrainDataset._parents", (parent,))
     if private.has(dataset, "GrainDataset._update_length"):
         private.get(dataset, "GrainDataset._update_length")()
@@ -207,7 +209,7 @@ def _with_parent(dataset: Dataset, parent: Dataset) -> Dataset:
 
 
 def _chain(dataset: Dataset) -> list[Dataset]:
-    """It and its inputs, the last made first, up to a source or a mixture."""
+    """Returns the dataset and its inputs, outermost first, up to a source or a mixture."""
     return [dataset, *(_chain(dataset.parents[0]) if len(dataset.parents) == 1 else ())]
 
 

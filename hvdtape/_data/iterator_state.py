@@ -14,7 +14,7 @@ def save_iterator(batches: object) -> np.ndarray | None:
         return None
     try:
         return _save(batches)
-    except tf.errors.OpError:  # A generator, or over 2 GiB.
+    except tf.errors.OpError:  # It reads a Python generator, or its state exceeds 2 GiB.
         return None
 
 
@@ -35,13 +35,15 @@ def to_bytes(tensor: tf.Tensor) -> np.ndarray:
 class SeedCounter:
     """Reads and sets how many seeds a shuffle has drawn, which decides its next order.
 
-    All iterators of a shuffle share that count. It is in the state of each, but only until that
-    one has ended. So this keeps one that is never read. Make it while no other is being read.
+    All iterators of a shuffle share that count, and it is in the saved state of each until that
+    iterator ends. So this class keeps a probe, an iterator that it never reads. Create it only
+    while no other iterator of the shuffle is being read.
     """
 
     def __init__(self, shuffle: tf.data.Dataset) -> None:
         self._probe = _plain_iterator(shuffle)
-        # A state has an entry for each place in the buffer, so it is passed through an empty one.
+        # A saved state grows with the shuffle's buffer, so counts are copied to a shuffle of size
+        # 1.
         with tf.device(HOST):
             empty = tf.data.Dataset.range(0).shuffle(1, seed=1)
         self._empty, self._empty_probe = _plain_iterator(empty), _plain_iterator(empty)
@@ -75,7 +77,7 @@ class SeedCounter:
 
 
 def _plain_iterator(dataset: tf.data.Dataset) -> tf.data.Iterator:
-    """With nothing put on top, so that the state of one shuffle fits any other."""
+    """Makes an iterator with no optimizations, so that the state of one shuffle fits any other."""
     options = tf.data.Options()
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
@@ -85,7 +87,8 @@ def _plain_iterator(dataset: tf.data.Dataset) -> tf.data.Iterator:
 
 
 def _save(iterator: tf.data.Iterator) -> np.ndarray:
-    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE  # Such as a random augmentation's.
+    # A random augmentation has state that cannot be saved.
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
     state = tf.raw_ops.SerializeIterator(
         resource_handle=private.get(iterator, "Iterator._iterator_resource"),
         external_state_policy=ignore.value,

@@ -20,11 +20,12 @@ _KEEP_ORDER = (*_BATCHES, "Map", "ParallelMap", "Prefetch", "Cache", "Options", 
 _READERS = "TFRecord|TextLine|FixedLengthRecord"
 BY_ELEMENT = tf.data.experimental.AutoShardPolicy.DATA
 MOST_BUFFERED = 1 << 20
-"""Places in shuffles' buffers. Even an empty one takes 150 bytes of a state, and time to save."""
+"""The largest total size of shuffle buffers whose state is saved. Even an empty slot takes 150
+bytes."""
 
 
 def nodes(dataset: Dataset, kind: str = "") -> list[Dataset]:
-    """It and its inputs, the last made first. `kind` is a part of their classes' names."""
+    """Returns the dataset and its inputs, outermost first, whose class names contain `kind`."""
     own = [dataset] if kind in type(dataset).__name__ else []
     return own + [node for found in inputs(dataset) for node in nodes(found, kind)]
 
@@ -42,12 +43,14 @@ def keeps_order_of_whole(dataset: Dataset, size: int) -> bool:
     before = nodes(shards[0]) if shards else nodes(dataset)
     later = (node for node in nodes(dataset) if all(node is not found for found in before))
     keeps_rows = all(_kind(node) in (*_KEEP_ORDER, "Repeat", "TensorSlice") for node in later)
-    shuffles = nodes(dataset, "Shuffle")  # Of batches, the order would change with their size.
+    # A shuffle of batches would give another order with another batch size.
+    shuffles = nodes(dataset, "Shuffle")
     return keeps_rows and all(any(seeds(found)) and not nodes(found, "Batch") for found in shuffles)
 
 
 def seeds_that_workers_share(dataset: Dataset) -> list[list[int]]:
-    """Those of its shuffles, if a strategy would divide one pass between workers by element."""
+    """Returns the seeds of the shuffles that must agree, if a strategy shards the data by
+    element."""
     policy = dataset.options().experimental_distribute.auto_shard_policy
     has_files = _calls(dataset, _READERS) or any(
         re.match(_READERS, _kind(n)) for n in nodes(dataset)
@@ -58,18 +61,21 @@ def seeds_that_workers_share(dataset: Dataset) -> list[list[int]]:
 
 
 def inner_shuffles(dataset: Dataset) -> list[Dataset]:
-    """An iterator draws their seeds only once it is read, and those of the others at once."""
+    """Returns the shuffles that feed another. These draw a seed when first read, not when
+    opened."""
     found = (inner for outer in nodes(dataset, "Shuffle") for inner in nodes(outer, "Shuffle")[1:])
     return _distinct(found)
 
 
 def counted_shuffles(dataset: Dataset) -> list[Dataset]:
-    """Those that may have ended, and that draw seeds at other times than an iterator's making."""
+    """Returns the shuffles that need a `SeedCounter`. They draw seeds while they are read, and may
+    have ended by the time of a backup."""
     found = inner_shuffles(dataset)
     for node in (*nodes(dataset, "Repeat"), *nodes(dataset, "Concatenate")):
         below = inputs(node)
         if "Repeat" in type(node).__name__ and is_endless(node) and is_endless(dataset):
-            # What it reaches through maps starts again as it ends, and so is in every state.
+            # A shuffle that is repeated endlessly restarts as it ends, so every state holds its
+            # count.
             while _passes_on(below[0]):
                 below = inputs(below[0])
             if "Shuffle" in type(below[0]).__name__:
@@ -79,8 +85,11 @@ def counted_shuffles(dataset: Dataset) -> list[Dataset]:
 
 
 def has_useful_state(dataset: Dataset) -> bool:
-    """A mixture, once loaded, never ends if a part had. A cache's state is all that it holds, which
-    is worth keeping only if no seed could bring the order back."""
+    """Whether to save an iterator's state.
+
+    A restored mixture never ends if one of its parts had ended. A cache's state is all of its data,
+    which is worth saving only if no seed could bring its order back.
+    """
     parts = (part for found in nodes(dataset, "DirectedInterleave") for part in inputs(found))
     buffers = (int(private.get(node, "Dataset._buffer_size")) for node in nodes(dataset, "Shuffle"))
     caches = [private.get(cache, "Dataset._filename").numpy() for cache in nodes(dataset, "Cache")]
@@ -104,7 +113,7 @@ def may_be_augmented(dataset: Dataset) -> bool:
 
 
 def cache_files(dataset: Dataset) -> list[str]:
-    """Those that hold a rank's own part, since no shard follows them."""
+    """Returns the files of caches that hold only this rank's part, since no shard follows them."""
     shared = {id(cache) for shard in nodes(dataset, "Shard") for cache in nodes(shard, "Cache")}
     own = (cache for cache in nodes(dataset, "Cache") if id(cache) not in shared)
     names = (private.get(cache, "Dataset._filename").numpy() for cache in own)
@@ -112,7 +121,8 @@ def cache_files(dataset: Dataset) -> list[str]:
 
 
 def tensors_in_memory(dataset: Dataset) -> list[tf.Tensor] | None:
-    """Those whose rows it gives, in whatever order. None unless it does only that."""
+    """Returns the tensors whose rows the dataset yields, or None if it also computes or drops
+    any."""
     if not all(_kind(node) in (*_KEEP_ROWS, "TensorSlice") for node in nodes(dataset)):
         return None
     return [
@@ -121,7 +131,7 @@ def tensors_in_memory(dataset: Dataset) -> list[tf.Tensor] | None:
 
 
 def tensors_in_order(dataset: Dataset) -> list[tf.Tensor] | None:
-    """As `tensors_in_memory`, if it gives their rows in their own order."""
+    """As `tensors_in_memory`, but None unless the rows come in their own order."""
     tensors = tensors_in_memory(dataset) or []
     is_plain = all(tensor.dtype != tf.variant for tensor in tensors)
     return (
@@ -130,7 +140,7 @@ def tensors_in_order(dataset: Dataset) -> list[tf.Tensor] | None:
 
 
 def stage_that_reorders(dataset: Dataset) -> str | None:
-    """The first after the shard that may not give each element once, and in its order."""
+    """Names the first stage after the shard that may drop, repeat or reorder elements, if any."""
     if (kind := _kind(dataset)) == "ParallelMap" and private.get(
         dataset, "Dataset._deterministic"
     ) == "false":
@@ -144,7 +154,7 @@ def stage_that_reorders(dataset: Dataset) -> str | None:
 
 
 def form(dataset: Dataset) -> Json:
-    """An iterator's state fits another pipeline only if this is the same."""
+    """Describes a pipeline. An iterator's state fits only a pipeline with the same description."""
     sizes = [private.get(node, "Dataset._batch_size") for node in nodes(dataset, "Batch")]
     kinds = [type(node).__name__ for node in nodes(dataset)]
     facts = [tf.__version__, str(dataset.element_spec), int(dataset.cardinality())]
@@ -160,7 +170,7 @@ def _distinct(datasets: Iterable[Dataset]) -> list[Dataset]:
 
 
 def _passes_on(dataset: Dataset) -> bool:
-    """Whether it keeps its input's iterator for as long as it lives."""
+    """Whether the stage keeps one iterator of its input for all of its life."""
     return type(dataset).__name__.strip("_") in ("MapDataset", "ParallelMapDataset")
 
 
@@ -169,12 +179,13 @@ def _reshuffles(shuffle: Dataset) -> bool:
 
 
 def seeds(shuffle: Dataset) -> list[int]:
-    """The global one, and its own. Both are 0 if it has none."""
+    """Returns a shuffle's global seed and its own. Both are 0 if it is unseeded."""
     return [int(private.get(shuffle, f"Dataset.{name}")) for name in ("_seed", "_seed2")]
 
 
 def _sources(dataset: Dataset) -> Iterator[int]:
-    """A digest of each tensor in memory. Of numbers, the first rows stand for all."""
+    """Yields a digest of each tensor in memory. Of a numeric one, only the first rows are
+    hashed."""
     for node in nodes(dataset, "TensorSlice"):
         for tensor in private.get(node, "Dataset._tensors"):
             if tensor.dtype == tf.string:

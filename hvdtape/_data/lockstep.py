@@ -39,7 +39,7 @@ _END = object()
 _TURN = Call("lockstep")
 _COUNTS = np.dtype([("likelier", np.int64), ("other", np.int64), ("proposal", np.int64)])
 Decide = Callable[[dict[int, int], np.ndarray], None]
-"""Gets the proposals by rank, unless they are 0, and each rank's rows, or -1 if it has no batch."""
+"""Gets the nonzero proposals by rank, and each rank's number of rows, or -1 if it has no batch."""
 
 
 def lockstep(
@@ -83,7 +83,8 @@ def in_turns(
     decide: Decide = lambda proposals, rows: None,
     drops: bool = False,
 ) -> Iterator[Nest]:
-    """What each rank `propose`s travels with its rows, and all then `decide` before the turn."""
+    """The loop of `lockstep`. Before each turn, every rank sends what `propose` returns along with
+    its number of rows, and all then call `decide`."""
     if not isinstance(workers, ProcessCommunicator):
         return _among_workers(open_data(), workers, propose, decide, drops)
     check_pipelines(workers, None, data)
@@ -100,7 +101,8 @@ def _among_ranks(
 ) -> Iterator[Nest]:
     log, has_trained = ranks.shard_log, ranks.drift_check.noticing_updates()
     same_data, spare = SameData(ranks, data) if log.verify else None, _END
-    is_fixed = has_fixed_rows(getattr(data, "element_spec", None))  # An idle rank repeats a batch.
+    # If so, an idle rank cannot run an empty batch, and repeats its last.
+    is_fixed = has_fixed_rows(getattr(data, "element_spec", None))
     for turn in itertools.count():
         batch = _next(iterator, turn)
         own = (-1, -1) if batch is _END else row_counts(batch)
@@ -138,7 +140,8 @@ def _among_workers(
     decide: Decide,
     drops: bool,
 ) -> Iterator[Nest]:
-    """A strategy's datasets give each worker equally many batches."""
+    """The loop for a strategy's workers, whose datasets must give each the same number of
+    batches."""
     for turn in itertools.count():
         batch = _next(iterator, turn)
         own = [-1 if batch is _END else sample_count(batch), propose()]
@@ -166,15 +169,16 @@ def _timed(workers: Communicator) -> contextlib.AbstractContextManager[None]:
 
 
 def _borrow(ranks: ProcessCommunicator, own: Nest, giver: int, is_fixed: bool) -> Nest:
-    """For a rank that has no batch at all."""
+    """Gives a rank that has no batch at all a filler batch from the rank `giver`."""
     offer = None if ranks.rank != giver else own if is_fixed else without_rows(own)
-    offers = gather_nests(ranks, "a batch to stand in", offer)
+    offers = gather_nests(ranks, "a filler batch", offer)
     return offers[giver] if own is _END else own
 
 
 @contextlib.contextmanager
 def _weighted(ranks: ProcessCommunicator, counts: np.ndarray) -> Iterator[None]:
-    """In reductions among these ranks, and in any process set within them."""
+    """Weights each rank by its rows, in reductions among these ranks and any process set of
+    them."""
     with contextlib.ExitStack() as stack:
         if counts.min() != counts.max():
             rows = dict(zip(ranks.members, counts.tolist(), strict=True))
@@ -191,7 +195,7 @@ def _weighted(ranks: ProcessCommunicator, counts: np.ndarray) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """The mean of an empty batch is NaN, which metrics and moving statistics would keep."""
+    """Undoes an idle turn's changes to metrics and moving statistics, which would be NaN."""
     owners = tf_compat.instances_of(
         (keras.Metric, keras.layers.BatchNormalization), frozen_too=False
     )
@@ -201,7 +205,8 @@ def _leaving_no_trace() -> Iterator[None]:
     ]
     yield
     for state in kept:
-        if any(variable.numpy().any() for variable, _ in state):  # Unless the loop has reset it.
+        # If the loop has reset it, that stands.
+        if any(variable.numpy().any() for variable, _ in state):
             for variable, value in state:
                 assign_locally(variable, value)
 

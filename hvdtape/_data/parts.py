@@ -18,7 +18,7 @@ from hvdtape._data.sightings import digest_of_items, first_rows, note_rows, note
 
 
 def part_of(whole: Nest, rank: int, size: int, log: ShardLog | None) -> Nest:
-    """The `log` learns what this rank sees of the whole."""
+    """Returns one rank's part. `log` gets digests of the whole, for the ranks to compare."""
     rows = {row_count(part) for part in _leaves(whole) if part is not None}
     opens_lists = not isinstance(whole, list) and len(rows) == 1 and None not in rows
 
@@ -49,7 +49,7 @@ def rows_of(array: Nest, rows: slice) -> Nest:
 
 
 def is_grain(data: object, *kinds: str) -> bool:
-    """Without importing it."""
+    """Whether it is a Grain dataset. This does not import Grain."""
     classes = (found for found in type(data).__mro__ if found.__module__.startswith("grain."))
     return any(found.__name__ in (kinds or ("MapDataset", "IterDataset")) for found in classes)
 
@@ -82,7 +82,7 @@ class _PyDatasetPart(keras.utils.PyDataset):
             self._reader = log.readers[stream] = functools.partial(self._note, log, stream)
 
     def __getstate__(self) -> dict[str, object]:
-        """For a loader's processes, which note nothing."""
+        """Leaves the log's reader out of the copy that goes to a loader's worker processes."""
         return {name: value for name, value in vars(self).items() if name != "_reader"}
 
     @property
@@ -107,7 +107,8 @@ class _PyDatasetPart(keras.utils.PyDataset):
         self._may_have_changed = True
 
     def _note(self, log: ShardLog, stream: str) -> None:
-        """The ranks share no batch, so each reads the first for this."""
+        """Records a digest of the whole's first batches, which every rank reads for this
+        purpose."""
         count = self._whole.num_batches
         if self._may_have_changed and count:
             self._may_have_changed = False
@@ -164,7 +165,7 @@ def _elements(
     if size == 1:
         return dataset
     if log and log.verify is not False and not lineage.is_endless(dataset):
-        # Looking at the elements as they pass takes time, which rows in a fixed order can spare.
+        # Hashing elements as they pass takes time, so rows in a fixed order are hashed up front.
         if not (tensors := lineage.tensors_in_order(dataset)):
             return CheckedShard(dataset, rank, size, log)
         for tensor in tensors:
@@ -181,7 +182,7 @@ def _leaves(data: Nest) -> Iterator[Nest]:
 
 
 def _require_one_label_each(data: Nest) -> None:
-    """A tuple of tuples, or a longer one, may hold several splits."""
+    """Refuses inputs and labels of unequal length. Other tuples may hold several splits."""
     if len(data) not in (2, 3) or all(isinstance(part, tuple) for part in data):
         return
     lengths = list(filter(None, map(_possible_lengths, data)))
@@ -193,7 +194,7 @@ def _require_one_label_each(data: Nest) -> None:
 
 
 def _possible_lengths(data: Nest) -> set[int]:
-    """A list holds either samples or a model's inputs."""
+    """Returns the lengths that the data could have, since a list holds either samples or inputs."""
     rows = {count for count in map(row_count, _leaves(data)) if count is not None}
     lists = data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]
     return rows | {len(found) for found in lists if isinstance(found, list)}

@@ -14,11 +14,11 @@ Paths: TypeAlias = (
     str | os.PathLike[str] | tf.Tensor | Iterable[str | bytes | os.PathLike[str] | tf.Tensor]
 )
 AT_A_TIME = 32
-"""Requests to the storage. A bucket takes tens of milliseconds to answer each."""
+"""The number of parallel requests. A bucket takes tens of milliseconds to answer each."""
 
 
 def find_files(files: Paths) -> list[tuple[str, int]]:
-    """Each file and its bytes, as often as it is listed."""
+    """Returns each file with its size in bytes, as many times as it is listed."""
     if isinstance(files, tf.Tensor):
         files = files.numpy().ravel().tolist() if files.shape.rank else files.numpy()
     given = [files] if isinstance(files, str | bytes | os.PathLike) else list(files)
@@ -38,7 +38,7 @@ def find_files(files: Paths) -> list[tuple[str, int]]:
 
 
 def _size(path: str) -> int | None:
-    """None unless it is a file."""
+    """Returns a file's size in bytes, or None if the path is not a file."""
     with contextlib.suppress(tf.errors.NotFoundError):
         statistics = tf.io.gfile.stat(path)
         return None if statistics.is_directory else int(statistics.length)
@@ -46,7 +46,8 @@ def _size(path: str) -> int | None:
 
 
 def _matches(pattern: str) -> list[str]:
-    """A folder that exists is meant as it is written, whatever signs its name has."""
+    """Expands a pattern. A folder that exists is taken literally, even with `[` or `*` in its
+    name."""
     folder, _, name = pattern.rpartition("/")
     with contextlib.suppress(tf.errors.NotFoundError):
         if re.search(r"[*?[]", folder) and tf.io.gfile.isdir(folder):

@@ -39,7 +39,7 @@ class Records(Dataset):
     ) -> None:
         self.files, self.stages, self._given_options = files, stages, options
         self.passes = _Counter()
-        """A pass takes its number when it is first read."""
+        """Numbers the passes. A pass takes its number when it is first read."""
         take = self.passes.take
 
         @tf.autograph.experimental.do_not_convert
@@ -65,12 +65,12 @@ class Records(Dataset):
         return _Iterator(self) if tf.executing_eagerly() else super().__iter__()
 
     def one_pass(self, number: int, rest: Sequence[Run] | None = None) -> Dataset:
-        """If `rest` is given, it stands for that pass's records."""
+        """Returns the pass with this number. With `rest`, it reads only those runs."""
         with tf.device(HOST):
             return self._with_options(_compose(self.files, self.stages, number, rest))
 
     def agree_on_next_pass(self) -> None:
-        """Collective. A rank may have had a look at the data by itself."""
+        """Gives all ranks one pass number, in case one has read from the dataset alone."""
         self.passes.number = max(self.files.exchange(self.passes.number))
 
     def shuffle(
@@ -86,7 +86,7 @@ class Records(Dataset):
 
     def repeat(self, count: int | None = None, name: str | None = None) -> "Records":
         count = None if count is None or count < 0 else int(count)
-        # A rank without a record would look for one for ever.
+        # A rank that has no record would search for one forever.
         return self._then(Stage("repeat", [count if self.files.hand(0) else 1]))
 
     def cache(self, filename: str = "", name: str | None = None) -> "Records":
@@ -131,7 +131,8 @@ class Records(Dataset):
 
     @property
     def _is_endless(self) -> bool:
-        """A rank without a record repeats nothing, but must decide as the others do."""
+        """Whether it repeats forever. A rank with no record does not, but must answer as the others
+        do."""
         repeats = [stage.values for stage in self.stages if stage.kind == "repeat"]
         return [None] in repeats or bool(repeats and not self.files.hand(0))
 
@@ -164,7 +165,7 @@ class _Iterator(tf_compat.owned_iterator_class()):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def reading_together(*datasets: object) -> Iterator[None]:
-    """Collective, for those that come from `shard_files`."""
+    """Starts a pass of each dataset from `shard_files`, on all ranks together."""
     with contextlib.ExitStack() as stack:
         for records in (found for found in datasets if isinstance(found, Records)):
             records.agree_on_next_pass()

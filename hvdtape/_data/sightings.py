@@ -18,9 +18,9 @@ _ITEMS_BETWEEN_LOOKS = 64
 
 
 def note_rows(log: ShardLog, rows: Nest, take: Callable[[Nest, slice], Nest]) -> None:
-    """`rows` is an array or a list."""
+    """Records a digest of an array or a list that is about to be sharded."""
     if threading.current_thread() is not threading.main_thread():
-        return  # A loader reads ahead, further on one rank than on another.
+        return  # A loader's thread reads ahead, further on one rank than on another.
     count, *row = getattr(rows, "shape", None) or [len(rows)]
     sample = take(rows, sample_of(count, math.prod(size or 1 for size in row)))
     log.add_array(f"an array with rows of shape {row}", hash((count, digest_of_value(sample))))
@@ -31,7 +31,8 @@ def note_rows(log: ShardLog, rows: Nest, take: Callable[[Nest, slice], Nest]) ->
 
 
 def digest_of_items(items: Sequence[Nest], again: Sequence[Nest] = (), **facts: bool) -> DataDigest:
-    """Items are rows or batches. What differs when the first are read `again` is left out."""
+    """Hashes rows or batches. A tensor that differs when read `again` is random, and is left
+    out."""
     columns = list(zip(*map(tf.nest.flatten, items), strict=False))
     digests = [list(map(digest_of_value, column)) for column in columns]
     random = {
@@ -48,7 +49,7 @@ def digest_of_items(items: Sequence[Nest], again: Sequence[Nest] = (), **facts: 
 
 
 def noted(log: ShardLog, items: Iterable[Nest]) -> Iterator[Nest]:
-    """The same items, of a generator."""
+    """Passes a generator's items through, and records digests of some of them."""
     stream = log.name_stream("a generator")
 
     def passing() -> Iterator[Nest]:
@@ -64,7 +65,8 @@ def noted(log: ShardLog, items: Iterable[Nest]) -> Iterator[Nest]:
 
 
 def first_rows(batches: Iterable[Nest]) -> list[Nest]:
-    """As few batches as make it unlikely that two orders begin alike."""
+    """Returns the first few batches, enough that two different orders are unlikely to share
+    them."""
     found, rows = [], 0
     for batch in itertools.islice(batches, FIRST_ITEMS):
         found.append(batch)

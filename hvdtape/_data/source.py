@@ -22,54 +22,56 @@ class Place:
     """How far the ranks have come in one pass over the data. It is stored and sent as JSON."""
 
     number: int = 0
-    """Of the pass."""
+    """The number of the pass."""
     rest: Json = None
     """What was left of the pass when the ranks last changed, in its source's terms."""
     batches: Sequence[int] = ()
-    """Those that each rank has trained on since."""
+    """The number of batches that each rank has trained on since then."""
     samples: int = 0
-    """In all those batches."""
+    """The number of samples in all those batches."""
     first_batches: Sequence[Json] = ()
-    """The size and the digests of each rank's first."""
+    """The size and the digests of each rank's first batch."""
     layouts: Sequence[Json] | None = None
-    """Each rank's source's."""
+    """Each rank's `Source.layout`."""
     common: Json = None
     keeps_order_of_whole: bool = False
     rows_done: int = 0
-    """Of the next combined batch, if other ranks or other batches have ended within that."""
+    """The rows of the next combined batch that are done, after a change of ranks or batch size."""
 
 
 class Source:
-    """This one can only be read from its start, as a generator."""
+    """The base class can only be read from its start, like a generator."""
 
     layout: Json = None
-    """What decides which samples this rank gets, and in which order, if `rest` can use that."""
+    """Describes which samples this rank gets, and in which order. None if `rest` is not
+    supported."""
     common: Json = None
-    """The same for what all ranks have alike."""
+    """The part of that description that is the same on all ranks."""
     keeps_order_of_whole = False
-    """Whether any number of ranks reads the samples of all in the same order."""
+    """Whether the ranks together read the samples in one order, however many ranks there are."""
     is_sharded_by_batch = False
     is_numbered = False
     """Whether a pass depends on its number alone, and not on the iterators made before."""
     seeks = False
-    """Whether `seek` is the way to a place if nothing has changed, and no state was kept."""
+    """Whether `seek` can go to a place without a saved state, if the ranks have not changed."""
 
     def __init__(self, batches: Iterable[Nest]) -> None:
         self._batches = batches
 
     def open(self, place: Place) -> Batches:
-        """At the start of the pass, or of its rest."""
+        """Returns an iterator at the start of the pass, or of what is left of it."""
         return iter(self._batches)
 
     def seek(self, place: Place, done: int) -> Batches:
         return skip(self.open(place), done)
 
     def rest(self, place: Place) -> Place | None:
-        """Collective. A place that has only what the ranks of `place` have not trained on."""
+        """Returns a place that holds only the samples that `place` has not trained on, or None if
+        those cannot be worked out. All ranks call this together."""
         return None
 
     def misfit(self, place: Place) -> str | None:
-        """Says so, if the place is in other data."""
+        """Returns a message if the place belongs to other data."""
 
     def save(self, batches: Batches) -> Nest:
         """Returns the iterator's state, or None if it has none that can be kept."""
@@ -78,20 +80,22 @@ class Source:
         return None
 
     def save_seeds(self) -> Nest:
-        """Between passes: what the source is, and the seeds that `catch_up` cannot work out."""
+        """Returns, between passes, the source's description and the seeds that `catch_up` cannot
+        replay."""
 
     def fits(self, state: Nest) -> bool:
-        """Whether that result of `save` or `save_seeds` is from a source like this one."""
+        """Whether a result of `save` or `save_seeds` comes from a source like this one."""
         return False
 
     def load_seeds(self, counts: Sequence[np.ndarray]) -> None:
         pass
 
     def fill_caches(self) -> None:
-        """Before any iterator is made, so that they hold the order of the first pass."""
+        """Fills the caches before any other iterator is made, so that they hold the first pass's
+        order."""
 
     def catch_up(self, passes: int) -> None:
-        """Does to the seeds what reading so many iterators would, beyond making them."""
+        """Advances the seeds that are drawn while reading, as this many passes would have."""
 
 
 class DatasetSource(Source):
@@ -109,7 +113,8 @@ class DatasetSource(Source):
         self._counts: list[np.ndarray] = []
 
     def save(self, batches: Batches) -> Nest:
-        # A prefetch may draw seeds meanwhile. Counts only grow, so equal ones were so throughout.
+        # A prefetch thread may draw a seed while the state is saved. Counts only grow, so if they
+        # are equal before and after, they belong to that state.
         self._counts = self._counts or self._read_counts()
         while self._has_state and (state := save_iterator(batches)) is not None:
             before, self._counts = self._counts, self._read_counts()
@@ -120,8 +125,10 @@ class DatasetSource(Source):
     def load(self, place: Place, state: Nest) -> Batches | None:
         if not self.fits(state):
             return None
-        # Loading draws seeds, and puts them right only for shuffles that have not ended. Those
-        # that draw once, as the iterator is made, get them from a fresh state. Others were counted.
+        # Loading an iterator makes every shuffle draw a seed, and then restores the seed counts
+        # only of shuffles that had not ended. The next epoch would have another order. So the outer
+        # shuffles get their counts back from the state of a fresh iterator, and the inner ones from
+        # the counters that were saved.
         batches = self.open(place)
         fresh = None if lineage.is_endless(self._dataset) else save_iterator(batches)
         loaded = load_iterator(batches, state[1])
@@ -131,7 +138,7 @@ class DatasetSource(Source):
         return loaded
 
     def save_seeds(self) -> Nest:
-        self._counts = []  # The next pass moves them on.
+        self._counts = []  # The next pass will advance the counts.
         return [self._form, self._read_counts()] if self._seed_counters else None
 
     def fits(self, state: Nest) -> bool:

@@ -15,15 +15,16 @@ from hvdtape._data.deal import END
 
 Dataset: TypeAlias = tf.data.Dataset
 Reading = Callable[[tf.Tensor, bool], Dataset]
-"""Gives a pass's records by its number, or else what is left of an interrupted one."""
+"""Returns a pass's records by its number or, if the flag is set, the rest of an interrupted
+pass."""
 
 
 class Stage(NamedTuple):
     kind: Literal["map", "batch", "shuffle", "repeat", "cache", "other"]
-    """A "map" is whatever keeps the elements and their order."""
+    """"map" stands for any stage that keeps the elements and their order."""
     values: Sequence[Json] = ()
     apply: Callable[[Dataset], Dataset] | None = None
-    """None where the kind and the values say it all."""
+    """The function that applies the stage. It is None if `kind` and `values` describe it fully."""
 
 
 def compose(
@@ -45,7 +46,8 @@ def compose(
 
         numbers = (number, END) if count is None else (number * count, (number + 1) * count)
         return Dataset.range(*numbers).flat_map(one_pass)
-    if last.kind == "cache":  # It holds the first pass, and must never be filled by a part.
+    # A cache holds the first pass, and must never be filled from a partial one.
+    if last.kind == "cache":
         if last.apply and not is_rest:
             return last.apply(None)
         return compose(read, earlier, rank, number if is_rest else 0, is_rest)
@@ -55,12 +57,12 @@ def compose(
         result = _shuffle(dataset, buffer_size, seed, number * int(reshuffles) * 2**20 + rank + 1)
     else:
         result = last.apply(dataset) if last.apply else dataset.batch(*last.values)
-    result.hvdtape_made_from = (dataset, last)  # Their Python callbacks live as long as they do.
+    result.hvdtape_made_from = (dataset, last)  # This keeps their Python callbacks alive.
     return result
 
 
 def outline(stages: Sequence[Stage]) -> list[Json] | None:
-    """The stages that move records. None unless they alone decide which are in which batch."""
+    """Returns the stages that move records, or None if others affect which batch a record is in."""
     kinds = [stage.kind for stage in stages]
     counts = [stage.values[0] for stage in stages if stage.kind == "repeat"]
     if "other" in kinds or kinds.count("batch") != 1 or counts not in ([], [None]):
@@ -71,7 +73,8 @@ def outline(stages: Sequence[Stage]) -> list[Json] | None:
 
 
 def _shuffle(dataset: Dataset, buffer_size: int, seed: int, second_seed: tf.Tensor) -> Dataset:
-    """`Dataset.shuffle` would mix in the global seed, which another rank cannot know."""
+    """Shuffles by these seeds alone. `Dataset.shuffle` adds the global seed, which others cannot
+    know."""
     shuffled = tf.raw_ops.ShuffleDataset(
         input_dataset=tf.data.experimental.to_variant(dataset),
         buffer_size=buffer_size,

@@ -9,17 +9,18 @@ from hvdtape._compat.types import Json
 from hvdtape._data.source import Place
 
 RowOrder = Callable[[Json, int, int], np.ndarray]
-"""That of a rank's rows, by its layout, the rank, and how often its data has been repeated."""
+"""Returns the order of a rank's rows, given its layout, the rank, and the repetition's number."""
 
 
 def with_another_leg(place: Place) -> Place:
-    """A leg is what one group of ranks has done, from one change to the next."""
+    """Appends the place's progress as a leg: what one group of ranks did between two changes."""
     legs = [*(place.rest or ()), [place.layouts, place.batches]]
     return dataclasses.replace(place, rest=legs)
 
 
 def times_seen(legs: Json, order: RowOrder, rank: int, size: int, rows: int) -> np.ndarray:
-    """For each of one rank's rows. A layout has `rows`, `batch_size` and `repeats`."""
+    """Counts how often each of a rank's rows has been trained on. A layout has the keys `rows`,
+    `batch_size` and `repeats`."""
     held = [len(layouts) * layout["rows"] for layouts, _ in legs for layout in layouts]
     times = np.zeros(max([size * rows, *held]), np.int32)
     for layouts, batches in legs:
@@ -37,7 +38,7 @@ def times_seen(legs: Json, order: RowOrder, rank: int, size: int, rows: int) -> 
 
 
 def is_same_whole(before: Json, now: Json) -> bool:
-    """By the layouts' `kind` and `rows`."""
+    """Whether two lists of layouts divide the same data, as far as `kind` and `rows` can tell."""
     if {(layout or {}).get("kind") for layout in before} != {now[0]["kind"]}:
         return False
     old, new = ([layout["rows"] for layout in layouts] for layouts in (before, now))

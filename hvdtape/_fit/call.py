@@ -42,23 +42,25 @@ class FitCall:
                 f"The ranks call fit with epochs={epochs}. Pass the same on every rank."
             )
         self.keeper = job.first_with("backup")
-        """The rank that keeps the backups."""
+        """The rank that writes the backups, if any."""
         self.state.root = self.keeper or 0
         self.state.require_adapted_alike()
         self.first_epoch: int = job.notes[self.state.root]["initial_epoch"]
         self.data: Epochs | None = None
-        """Set once Keras has looked at it, unless Keras's own step function runs."""
+        """The training data. It is set once Keras has opened it, unless Keras's own step function
+        runs."""
         self.callbacks = job.callbacks()
         self.cleanup = contextlib.ExitStack()
-        """It runs when the call ends, in whatever way."""
+        """Runs when the call ends, whether or not it raises."""
         self._stock, self._arguments = stock, arguments
 
     def inventory(self) -> Inventory:
-        """With the callbacks' state. It is collective the first time."""
+        """Returns the model's state with that of the callbacks. The first call is a collective."""
         return self.state.inventory(self._callback_entries)
 
     def run(self, decisions: Sequence[keras.callbacks.Callback]) -> keras.callbacks.History:
-        """`decisions` run after all other callbacks, and each is a collective decision too."""
+        """Runs Keras's `fit`. `decisions` are callbacks that run last, and are
+        `CollectiveDecision`s too."""
         trainer, job, all_validate = self.trainer, self.job, self.job.same("validation")
         is_one_sided = not job.same("changers") or not all_validate
         agreement = Agreement(self.state, is_one_sided and job.any("changers"), all_validate)
@@ -126,5 +128,5 @@ class FitCall:
 
 Supervisor = Callable[[FitCall], keras.callbacks.History]
 supervisors: list[Supervisor] = [lambda call: call.run([])]
-"""The last of these runs each call. `_recovery` adds that for backups and elastic jobs when it is
-imported, so that this folder need not import that one."""
+"""The last of these runs each call. `_recovery` appends the one for backups and elastic jobs, so
+that this folder need not import that one."""

@@ -104,7 +104,7 @@ def distribute(
     private.replace(model, "Model.get_compile_config", config)
     if state.processes:
         state.processes.shard_log.verify, state.processes.shard_log.is_due = verify, True
-    # An elastic job's newcomer gets here alone, and its state comes with `elastic.run`.
+    # A worker that joins an elastic job gets here alone. Its state comes with `elastic.run`.
     if not (state.workers.is_alone or current.in_elastic_job()):
         state.separate_seeds()
         if not model.compiled:
@@ -114,7 +114,8 @@ def distribute(
 
 
 def _compile_config(state: ModelState) -> Nest:
-    """Keras's wrappers for scikit-learn ask for it, to make a clone that they then train."""
+    """Refuses Keras's wrappers for scikit-learn, which call this to clone the model that they
+    train."""
     callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     if state.members.hops and any(name.endswith("sklearn_wrapper") for name in callers):
         raise ValueError(
@@ -132,7 +133,7 @@ def _fit(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
 
 def _evaluate(trainer: Trainer, stock: _Stock, arguments: _Arguments) -> Nest:
     validation, options = keras_compat.is_validation(arguments), trainer.options
-    # What only some ranks do, each of them does alone.
+    # If only some ranks evaluate, each of them does it alone.
     together = options.all_validate if validation else options.same_callbacks
     exact_logs, cleanup = options.exact_test_logs, contextlib.ExitStack()
     if together and not validation:

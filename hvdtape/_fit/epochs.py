@@ -56,7 +56,8 @@ class Epochs:
         first_epoch: int,
         is_saved: bool,
     ) -> None:
-        """Collective. `given` is the `x` of `fit`, which `is_saved` if it has a backup."""
+        """All ranks make it together. `given` is `fit`'s `x`, and `is_saved` says if it has
+        backups."""
         self._state, self._stock = state, weakref.ref(stock)
         self._first_epoch = first_epoch
         self._resumed: Reader | None = None
@@ -90,8 +91,8 @@ class Epochs:
             self._set_length()
         resumed, self._resumed = self._resumed, None
         reader, stock = resumed or iter(self.feed), self._stock()
-        # Each iterator draws a shuffle's next seed, even if it is never read. One that Keras keeps
-        # for the next epoch draws only then, as it would after a resume.
+        # Making an iterator draws a shuffle's next seed, even if it is never read. If Keras keeps
+        # one for the next epoch, it is opened only then, as it would be after a resume.
         if not (self.feed.source.is_numbered or (stock and stock.steps_per_epoch)):
             reader.opened()
         return reader
@@ -101,7 +102,7 @@ class Epochs:
         return vars(self.feed.place)
 
     def check(self, batch: Batch | None, is_first: bool) -> None:
-        """Collective, before each step of an epoch."""
+        """Checks the data before a step, on all ranks together."""
         if self._log and is_first:
             self._log.compare(is_finite=self._reads_to_end and self._is_generator)
         if self._same_data:
@@ -112,7 +113,7 @@ class Epochs:
         assert stock
         if self._log:
             self._log.compare()
-            if self._reads_to_end:  # So no iterator is being read.
+            if self._reads_to_end:  # No iterator is being read now.
                 self._log.begin_loop()
         same_data, self._same_data = self._same_data, None
         if same_data:
@@ -124,7 +125,7 @@ class Epochs:
         self._set_length()
 
     def end(self) -> None:
-        """The next `fit` gets other passes."""
+        """Counts the passes as used, so that the next `fit` gets a new order."""
         if self.feed.source.is_numbered:
             place = self.feed.place
             self._state.passes_done = place.number + any(place.batches)
@@ -132,7 +133,8 @@ class Epochs:
             iter(self.feed).opened()
 
     def resume(self, epoch: int, batch: int, stored: Json, state: Nest) -> int:
-        """Collective. Returns how many of the epoch's steps count as done."""
+        """Goes to a stored place, on all ranks together. Returns how many of the epoch's steps are
+        done."""
         stock, feed = self._stock(), self.feed
         assert stock
         place, together = Place(**stored or {}), self._state.model.steps_per_execution

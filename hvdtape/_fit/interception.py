@@ -11,7 +11,7 @@ from hvdtape._compat.types import Keyword, Nest
 from hvdtape._fit.trainer import Trainer
 
 Replacement = Callable[[Trainer, Callable[..., Nest], dict[str, Keyword]], Nest]
-"""It gets Keras's method, and the arguments by their names."""
+"""A function that gets the trainer, Keras's method, and that method's arguments by name."""
 
 
 def intercepting(trainer: Trainer, name: str, replacement: Replacement) -> Callable[..., Nest]:
@@ -26,7 +26,7 @@ def intercepting(trainer: Trainer, name: str, replacement: Replacement) -> Calla
 
     if getattr(kind, name) is stock:
         return functools.wraps(stock.__get__(model))(call_keras)
-    # The subclass's `super()` reaches this one before it reaches Keras's.
+    # With this class before Keras's in the MRO, the subclass's `super()` call arrives here.
     before_keras = type("Distributed", (keras.Model,), {name: staticmethod(call_keras)})
     joined = type(kind.__name__, (kind, before_keras), {"__module__": kind.__module__})
 

@@ -13,13 +13,13 @@ _USUAL_SECONDS = 0.1
 
 
 class Iterators:
-    """Outlives Keras's references to each, and so chooses the thread in which it ends."""
+    """Holds the last reference to each iterator, and so chooses the thread that destroys it."""
 
     def __init__(self) -> None:
         self._current: dict[bool, Iterator[Nest]] = {}
 
     def hold(self, iterator: Iterator[Nest], training: bool) -> None:
-        """Keras is done with the one that this replaces."""
+        """Holds an iterator, and frees the previous one, which Keras is done with."""
         if hasattr(iterator, "element_spec") and iterator is not self._current.get(training):
             self._free(training)
             self._current[training] = iterator
@@ -31,7 +31,8 @@ class Iterators:
     def _free(self, training: bool) -> None:
         if training in self._current:
             last = [self._current.pop(training)]
-            # No daemon: one that came back from TensorFlow while Python exits would abort it.
+            # Not a daemon, which would abort the process if it returned from TensorFlow while
+            # Python exits.
             thread = threading.Thread(target=last.clear, name="hvdtape-iterator", daemon=False)
             thread.start()
             thread.join(_USUAL_SECONDS)

@@ -37,20 +37,20 @@ class PassData(NamedTuple):
     epoch: Callable[[], EpochIterator | None] = lambda: None
     element_spec: Nest = None
     epochs: Callable[[], Epochs | None] = lambda: None
-    """Only for the training data of a distributed model's `fit`."""
+    """The training data of a distributed model's `fit`, and None for any other pass."""
     is_single_batch: bool = False
-    """As in `train_on_batch` and `test_on_batch`."""
+    """Whether this is a call of `train_on_batch` or `test_on_batch`."""
 
 
 class Pass:
-    """`execute` runs for each execution of an epoch, and `finish` at the epoch's end."""
+    """One pass over the data. Keras calls `execute` for each execution, and `finish` at the end."""
 
     def __init__(self, step: Step, state: ModelState, rates: Rates) -> None:
         self.step, training = step, step.training
         self.needs_broadcast = True
         self.executions_to_skip = 0
         self.is_skipping = False
-        """Whether the last execution was passed over."""
+        """Whether the last execution was skipped, because a backup had already done it."""
         self._reads_skipped = True
         self._restore: Callable[[], None] | None = None
         self._has_compared = False
@@ -71,7 +71,8 @@ class Pass:
         self.needs_broadcast = needs_broadcast
 
     def resume(self, batch: int, logs: Nest, restore: Callable[[], None]) -> None:
-        """The data is at its place. `restore` runs once the step's variables exist."""
+        """Resumes at `batch`, where the data already is. `restore` runs once the step's variables
+        exist."""
         self.executions_to_skip = batch // self._model.steps_per_execution
         self.logs, self._restore, self._reads_skipped = logs, restore, False
 
@@ -115,12 +116,14 @@ class Pass:
         self.executions_to_skip = 0
         self._spec = data.element_spec if self._spec is None else self._spec
         if self._runs_in_step(None, data):
-            batches = self._next_batches or []  # The others count on those that it announced.
+            # The other ranks expect the batches that this one has announced.
+            batches = self._next_batches or []
             while not self._stopped and self._run_execution(batches, None, data):
                 batches = []
             if self.needs_broadcast:  # No step has run, so its variables may not all exist yet.
                 self._synchronize()
-        elif self._last is None:  # Its metrics must exist, and it must get the broadcast.
+        # It had no data, but its metrics must exist, and it must get the broadcast.
+        elif self._last is None:
             self._run_step(self._prepare(None), [0] * self._replicas, np.zeros(1, int))
             self._steps_run = 0
         if self._last is not None:
@@ -142,7 +145,8 @@ class Pass:
             return fetch(self._model.distribute_strategy, iterator, self._model.steps_per_execution)
 
     def _runs_in_step(self, batch: Batch | None, data: PassData) -> bool:
-        """Otherwise each rank evaluates at its own pace, and they meet at the end."""
+        """Whether the ranks must run each step together. If not, they meet only at the pass's
+        end."""
         if not self._training and not self._is_prepared:
             self._prepare(batch)
         in_step = self._training or self._has_exact_logs(data) or self.step.needs_all_ranks
@@ -190,7 +194,8 @@ class Pass:
                 carrier.headers.attach(ahead)
             counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
             samples = np.maximum(notes.samples, 0)
-            if self._replicas == 1:  # Only the others' sizes may show which input has the rows.
+            # The other ranks' sizes may be needed to tell which input has the rows.
+            if self._replicas == 1:
                 counts = [int(samples[workers.rank])]
             self._run_step(filled, counts, samples, notes.rows_match)
             if epochs:
@@ -211,7 +216,8 @@ class Pass:
         return True
 
     def _note(self, batches: list[Batch], position: int | None) -> bytes:
-        """For the first of `batches`. `position` is given if that one begins an execution."""
+        """Returns the note for the first of `batches`. `position` is given if that begins an
+        execution."""
         return step_note(
             np.sum(list(map(row_counts, batches[0])), axis=0) if batches else (-1, -1),
             self.step.row_shapes(batches[0] if batches else None),

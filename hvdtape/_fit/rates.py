@@ -10,7 +10,8 @@ from hvdtape._training.state.inventory import rate_variables
 
 
 def scale_momentum(optimizer: keras.Optimizer, factor: float) -> None:
-    """Has the effect of multiplying `momentum` for one step, which a traced graph has fixed."""
+    """Scales the velocities. That acts as multiplying `momentum`, which a graph holds as a
+    constant."""
     for leaf in leaves(optimizer):
         for velocity in getattr(leaf, "momentums", None) or ():
             for copy in local_copies(velocity) if velocity is not None else ():
@@ -18,7 +19,7 @@ def scale_momentum(optimizer: keras.Optimizer, factor: float) -> None:
 
 
 class Rates:
-    """A collective decision. An idle rank's batch callbacks do not run, so it needs this."""
+    """Spreads a rate to all ranks before a step, since an idle rank runs no batch callbacks."""
 
     def __init__(self, model: keras.Model) -> None:
         self.every_step = False

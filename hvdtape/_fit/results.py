@@ -88,7 +88,7 @@ def predict(
         is_dense = all(isinstance(piece, tf.Tensor) for piece in pieces)
         if is_dense and len({tuple(piece.shape[1:]) for piece in pieces}) == 1:
             return np.concatenate(pieces)[order]
-        # As Keras does with batches of different widths.
+        # The result is ragged, as Keras's is for batches of different widths.
         shapes = zip(*(piece.shape[1:] for piece in pieces), strict=True)
         depth = max(
             axis
@@ -182,7 +182,7 @@ def _as_ragged(rows: tf.Tensor | tf.RaggedTensor, depth: int) -> tf.RaggedTensor
 
 
 def _peek(data: Nest) -> tuple[Nest, bool]:
-    """The data, and whether it is empty, which Keras does not take."""
+    """Returns the data, and whether it is empty, which Keras would refuse."""
     if isinstance(data, types.GeneratorType):
         first = list(itertools.islice(data, 1))
         return (batch for batch in itertools.chain(first, data)), not first

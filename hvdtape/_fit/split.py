@@ -13,14 +13,16 @@ _ARRAYS = ("x", "y", "sample_weight")
 
 
 def split_for_validation(arguments: dict[str, Keyword], state: ModelState) -> dict[str, Keyword]:
-    """Collective. Returns the arguments that change. Keras would round on each rank."""
+    """Splits the whole data once, since Keras would round on each rank. All ranks call this
+    together, and get the arguments of `fit` that change."""
     fraction = arguments.get("validation_split")
     if not fraction or arguments.get("validation_data") is not None:
         return {}
     arrays = tuple(arguments.get(name) for name in _ARRAYS)
     own = {row_count(array) for array in keras.tree.flatten(arrays) if array is not None}
     rows = state.exchange("validation_split", own.pop() if len(own) == 1 else None)
-    if None in rows or not is_strided(rows):  # Keras refuses it, or it is not from `shard`.
+    # Either Keras will refuse it, or the data is not from `shard`.
+    if None in rows or not is_strided(rows):
         return {}
     first = math.floor(sum(rows) * (1.0 - fraction))
     if not 0 < first < sum(rows):

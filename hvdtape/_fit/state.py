@@ -37,11 +37,11 @@ from hvdtape._training.state.preprocessing import (
 from hvdtape._training.state.snapshot import Snapshot, restore
 
 BuiltFor = Sequence[Sequence[int | None]]
-"""For each optimizer, the places of its variables among the model's weights."""
+"""For each optimizer, the indices of its variables among the model's weights."""
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """The outermost optimizers that it and its layers hold, such as the two of a GAN."""
+    """Returns the outermost optimizers that the model and its layers hold, such as a GAN's two."""
     own = getattr(model, "optimizer", None)
     found = {id(own): own} if own is not None else {}
     for value in (
@@ -62,12 +62,12 @@ class ModelState:
         self.process_set: RankSet | None = None
         self.root = 0
         self.local = VariableSet()
-        """Local variables that no optimizer need know of."""
+        """Local variables that are registered here, and not with an optimizer."""
         self.samples_since_averaging = 0
         self.generation = 0
         """Grows when a broadcast changes values that traces hold as constants."""
         self.passes_done = 0
-        """Over arrays and files, whose order depends on it."""
+        """The number of finished passes over arrays or files, which seeds the next one's order."""
         self.options = FitOptions()
 
     @property
@@ -91,7 +91,7 @@ class ModelState:
 
     @contextlib.contextmanager
     def gathered(self, receivers: Collection[int]) -> Iterator[None]:
-        """Collective. These ranks can then save the optimizers' state, which is the whole job's."""
+        """Lets the `receivers` save the whole job's optimizer state. All ranks must enter."""
         sync.settle_windows(self.workers, self.inventory(), self.root)
         with contextlib.ExitStack() as stack:
             for sharding in self.shardings:
@@ -126,12 +126,13 @@ class ModelState:
         )
 
     def aggregated_variables(self) -> list[keras.Variable]:
-        """A strategy aggregates its own, so only a launcher's ranks have any."""
+        """Returns the variables to combine after each step. A strategy does that for its own."""
         found = list(filter(has_aggregation, layer_variables(self.model))) if self.processes else []
         return self._replicated(found, self.inventory()) if found else []
 
     def moving_statistics(self) -> list[Variable]:
-        """Those of plain batch norm, which each rank learns from its own batches."""
+        """Returns the statistics of plain batch norm, which each rank learns from its own
+        batches."""
         return [
             variable
             for layer in keras_compat.layers_of(self.model)
@@ -141,7 +142,8 @@ class ModelState:
         ]
 
     def synchronize_layers(self) -> bool:
-        """Returns whether that has changed any. A layer with local variables is its rank's own."""
+        """Synchronises batch norm, except in layers with local variables. Returns whether any
+        changed."""
         local = self.local_variables
 
         def is_wanted(layer: keras.Layer) -> bool:
@@ -176,7 +178,8 @@ class ModelState:
         ]
 
     def build_optimizers(self, built_for: BuiltFor) -> None:
-        """On every rank, because a strategy's workers create each variable together."""
+        """Builds the optimizers on every rank, because a strategy's workers create variables
+        together."""
         weights = self.model.weights
         with self.model.distribute_strategy.scope():
             for optimizer, indices in zip(optimizers_of(self.model), built_for, strict=False):
@@ -212,15 +215,18 @@ class ModelState:
         newer: Snapshot | None = None,
         broadcasts: bool = True,
     ) -> Snapshot:
-        """Collective. `load` sets the root's variables, and returns what this rank must set by
-        itself: its own values, and those of codecs and callbacks. `newer` values win over both."""
+        """Restores the state on all ranks together.
+
+        `load` sets the root's variables, and returns what this rank must set itself: its own
+        values, and those of codecs and callbacks. Values in `newer` override both.
+        """
         own, newer = load(inventory), newer or {}
         self.samples_since_averaging = 0
         for hook in self.hooks:
             if self.rank == self.root:
                 hook.carry_window(ranks_before or self.workers.size, self.workers.size)
             elif hook.window:
-                hook.window.restart()  # The root's sums are all ranks' mean.
+                hook.window.restart()  # The root's sums already are the mean of all ranks'.
         if newer:
             restore(inventory, newer)
         if broadcasts:
@@ -229,7 +235,8 @@ class ModelState:
         return own
 
     def repeat_samples(self, reason: str) -> None:
-        """Raises, unless the user has accepted that. An elastic job cannot choose its ranks."""
+        """Refuses a resume that would repeat samples. It only warns with `verify=False`, and in an
+        elastic job, which cannot choose its ranks."""
         if self.options.verify and not current.in_elastic_job():
             raise ValueError(
                 f"The backup cannot be resumed exactly, and nothing was changed. {reason} Resume "
@@ -246,7 +253,8 @@ class ModelState:
         self.samples_since_averaging = 0
 
     def settle(self, residuals: bool) -> Inventory:
-        """Afterwards, any one rank's copy of what is averaged can be saved or broadcast."""
+        """Averages the state that differs by rank, so that any one rank's copy can be saved or
+        sent."""
         self.workers.backend.settle()
         self.average_moving_statistics()
         inventory = self.inventory()
@@ -263,7 +271,8 @@ class ModelState:
             self._require_equal_layers(inventory)
 
     def _undo_rounding(self, inventory: Inventory) -> None:
-        """GPUs that tune their kernels separately may round the same update differently."""
+        """Makes nearly equal weights equal again, since GPUs may round the same update
+        differently."""
         found = require_close(
             self.workers,
             self._replicated(self.model.trainable_weights, inventory),

@@ -45,15 +45,16 @@ class Step:
         self._loss = GlobalLoss(state, self._weights, training)
         self._aggregated: list[keras.Variable] = []
         self.graph: tf.Graph | None = None
-        """Its first trace, unless the model runs eagerly."""
+        """The step's first trace, or None if the model runs eagerly."""
         self.is_mean_of_replica = False
-        """Whether the user's loss is one, divided by the number of replicas."""
+        """Whether the user's loss is a mean over one replica, divided by the number of replicas."""
         self.knows_added_losses = True
-        """Otherwise it takes them for means."""
+        """Whether sums among the added losses could be found. If not, all are taken for means."""
         self._pooled = PooledMetrics(state, self._loss)
         self._spare: Nest = None
         self._built = False
-        self._holds_collectives = bool(model.run_eagerly)  # Only a trace could tell.
+        # With no trace to look at, assume that it does.
+        self._holds_collectives = bool(model.run_eagerly)
         self._forget_traces()
 
     @property
@@ -86,13 +87,14 @@ class Step:
         )
 
     def row_shapes(self, batch: Batch | None) -> int:
-        """A digest of those that this rank will run the step with."""
+        """Returns a digest of the shapes of the rows that this rank will run the step on."""
         data = next((part for part in batch or () if sample_count(part)), self._spare)
         shapes = [tuple(getattr(part, "shape", ())[1:]) for part in tf.nest.flatten(data)]
         return 0 if data is None else zlib.crc32(str(shapes).encode())
 
     def fill(self, batch: Batch | None, element_spec: Nest) -> Batch:
-        """Gives idle replicas some data: they must run the step to join its collectives."""
+        """Gives idle replicas a filler batch, since they must run the step to join its
+        collectives."""
         batch = batch or (None,) * self._replicas
         real = [data is not None and sample_count(data) > 0 for data in batch]
         if any(real):
@@ -110,7 +112,8 @@ class Step:
         if self._strategy.num_replicas_in_sync > 1 or (model.run_eagerly and not model.built):
             self._build_symbolically(batch)
         elif model.run_eagerly and needs_metrics:
-            with contextlib.suppress(Exception):  # It may run only eagerly, or in its own step.
+            # The model may run only eagerly, or only within its own step.
+            with contextlib.suppress(Exception):
                 self._build_symbolically(batch)
         self._loss.logs_by_default = method == "auto"
         self._prepare_parts()
@@ -150,11 +153,12 @@ class Step:
         rows_match: bool = True,
         as_trial: Callable[[Callable[[], Nest]], Nest] | None = None,
     ) -> Sequence[Nest]:
-        """Returns each replica's logs. One that counts no sample leaves no trace of its data.
+        """Runs the step, and returns each replica's logs. A filler batch changes no metric or
+        statistic.
 
         `counts` are the samples of this rank's replicas, and `rank_counts` those of all ranks.
-        `rows_match` says whether their rows have the same shapes. `as_trial` runs the step, in
-        place of its own traces.
+        `rows_match` says whether their rows have the same shapes. If `as_trial` is given, it is
+        called to run the step eagerly.
         """
         if self._generation != self._state.generation:
             self._forget_traces()

@@ -24,14 +24,15 @@ class StepNotes:
     def __init__(self, notes: Notes) -> None:
         heads, self._notes = notes.heads(_HEAD), notes
         self.samples: np.ndarray = choose_counts(*heads["samples"].T)
-        """Each rank's, or -1 if it has no batch."""
+        """Each rank's number of samples, or -1 if it has no batch."""
         self.stop = bool(heads["stop"].any())
         has_batch, shapes = self.samples >= 0, heads["row_shapes"]
         self.leader = int(has_batch.argmax()) if has_batch.any() else None
         self.rows_match = bool(((shapes == shapes.max()) | (shapes == 0)).all())
 
     def proposals(self) -> list[dict[int, Json]]:
-        """For each decision: the leader's, and each other under the first rank that makes it."""
+        """Returns, for each decision, the leader's proposal and each other distinct one, by
+        rank."""
         texts = self._notes.distinct(_HEAD.itemsize)
         if self.leader is not None:
             texts[self.leader] = self._notes[self.leader][_HEAD.itemsize :]

@@ -32,7 +32,8 @@ def attach(model: keras.Model) -> "Trainer":
 
 
 def process_set_of(model: keras.Model) -> Among:
-    """That of its optimizer, or else the one that `distribute` was given."""
+    """Returns the process set of the model's optimizer, or else the one that `distribute` was
+    given."""
     optimizer, trainer = getattr(model, "optimizer", None), _trainer_of(model)
     own = hook_of(optimizer) if optimizer is not None else None
     options = own.options if own else trainer.options.hook if trainer else None
@@ -57,8 +58,9 @@ class Trainer:
         self.state = ModelState(model, current.members(strategy))
         self.rates = Rates(model)
         self.trains_together = True
-        """After an elastic change, Horovod's callbacks must ask again. A newcomer's `fit` that has
-        none of them is stock Keras's, so the others' must be too."""
+        """Whether `fit` runs on all ranks together without `distribute`. It is off after an elastic
+        change until a callback of Horovod's asks, since a new worker's `fit` starts as stock
+        Keras's."""
         self._passes: dict[bool, Pass] = {}
         self._data = {training: PassData() for training in (False, True)}
         self._iterators = Iterators()
@@ -75,7 +77,7 @@ class Trainer:
         return self.state.options
 
     def follow_job(self) -> "Trainer":
-        """After `shutdown` and `init`, drops what was traced for the ranks of before."""
+        """Drops what was traced for earlier ranks, if the job has changed since."""
         if current.is_initialized():
             self.state.process_set = process_set_of(self.model)
             members = current.members(self.model.distribute_strategy, self.state.process_set)
@@ -112,7 +114,8 @@ class Trainer:
         finally:
             undone = {name: getattr(previous, name) for name in changes}
             state.options = dataclasses.replace(state.options, **undone)
-            # A pass that ends early leaves its iterator in a cycle, for any thread to collect.
+            # An unfinished pass leaves its iterator in a reference cycle, which any thread might
+            # collect.
             if epoch := self._data[not during.in_evaluate].epoch():
                 setattr(epoch, private.attribute_name("EpochIterator._epoch_iterator"), None)
             if not (previous.in_fit or previous.in_evaluate):
@@ -121,7 +124,7 @@ class Trainer:
     def _saving(self, stock: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(stock)
         def save(*args: object, **kwargs: object) -> object:
-            for found in self.state.hooks:  # Before Keras empties the file.
+            for found in self.state.hooks:  # Check before Keras truncates the file.
                 found.require_whole()
             # A file includes the metrics' variables, and reading those would wait for every worker.
             has_workers = worker_count(self.model.distribute_strategy) > 1
@@ -131,8 +134,9 @@ class Trainer:
         return save
 
     def _see_data(self, iterator: EpochIterator | None = None, data_batch: Nest = None) -> None:
-        """Under a strategy Keras builds from the mean of the replicas' first batches, which fails
-        if their sizes differ. So with several members, the step builds the model."""
+        """Records the pass's data, in place of Keras's symbolic build. That fails under a strategy
+        if the replicas' first batches differ in size, so with several members the step builds the
+        model."""
         if (name := self.options.awaited_call) and iterator is not None and self.state.members.hops:
             raise ValueError(
                 f"This model's `{name}` reaches Keras's in a way that hvdtape cannot follow. Call "
@@ -165,11 +169,11 @@ class Trainer:
                 Step(self.state, training, self.prepare_parts), self.state, self.rates
             )
             private.replace(model, entry, _Dispatch(self._run, training, private.get(model, entry)))
-        parse_method(self.state.reduction_method)  # A bad one raises before any step.
+        parse_method(self.state.reduction_method)  # A bad method must raise before any step.
         return private.get(model, entry)
 
     def _runs_together(self, training: bool) -> bool:
-        """Otherwise Keras's own function runs, at no cost."""
+        """Whether hvdtape's step function runs. If not, Keras's own does, at no cost."""
         several, together = bool(self.state.members.hops), self.options.evaluates_together
         if training:
             is_asked = self.trains_together or self.options.hook is not None
@@ -204,4 +208,4 @@ class Trainer:
 
 
 class _Dispatch(functools.partial):
-    """A step function of ours. `compile()` drops it, and Keras's own then takes its place."""
+    """Marks a step function as hvdtape's. `compile()` replaces it with Keras's own."""

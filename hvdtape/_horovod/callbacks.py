@@ -98,7 +98,7 @@ class MetricAverageCallback(JoinsRanks):
                 logs[name] = np.average(values, 0, weights if all(weights) else None).tolist()
 
     def _rows(self) -> float:
-        """Keras weighs the loss by rows. A step of the user's may not, which gives 0."""
+        """Returns the rows that the loss tracker has counted. A custom step may count none."""
         means = (metric for metric in self.model.metrics if hasattr(metric, "count"))
         return next((float(metric.count.numpy()) for metric in means if metric.name == "loss"), 0.0)
 
@@ -256,7 +256,8 @@ class BestModelCheckpoint(keras2.AlsoForKeras2, keras.callbacks.ModelCheckpoint)
         save_freq: int | str = "epoch",
         filepath: str | Path | None = None,
     ) -> None:
-        # Keras 3 checks the path's ending at once, but Keras 2 takes any. So that awaits the model.
+        # Keras 3 checks the path's ending at once, but Keras 2 takes any. So the check waits for
+        # the model.
         placeholder = "best.weights.h5" if save_weights_only else "best.keras"
         super().__init__(placeholder, monitor, verbose, True, save_weights_only, mode, save_freq)
         self.filepath = self._given_path = filepath
@@ -268,7 +269,7 @@ class BestModelCheckpoint(keras2.AlsoForKeras2, keras.callbacks.ModelCheckpoint)
             keras.callbacks.ModelCheckpoint(self.filepath, save_weights_only=self.save_weights_only)
         self.filepath = str(self.filepath)
         if keras2.owns(self.model) and getattr(self, "mode", None) == "auto":
-            # Its metrics do not say which way is better, so its own callbacks go by the name.
+            # Keras 2's metrics do not say which way is better, so its callbacks go by the name.
             self.mode = "max" if re.search("acc|auc|fmeasure", self.monitor) else "min"
 
     def on_train_batch_end(self, batch: int, logs: Nest = None) -> None:

@@ -19,7 +19,7 @@ _Reduce: TypeAlias = Callable[[list[tf.Tensor]], list[tf.Tensor]]
 
 
 def horovod_style(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """In a graph too, a mismatch in this function is a `FailedPreconditionError`."""
+    """Makes a mismatch in this function a `FailedPreconditionError`, in a graph too."""
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -43,8 +43,8 @@ def with_gradient_times(value: TensorLike, factor: float) -> tf.Tensor:
 
 
 def _scaled(value: tf.Tensor, factor: float, dtype: tf.DType, divisor: int = 1) -> tf.Tensor:
-    """As in Horovod, the factor has float32's digits, and the product is made in float32 for that
-    type and for 16 bits, and otherwise in float64."""
+    """Scales with Horovod's rounding. The factor is a float32, and the product is computed in
+    float32 for floats up to that size, and otherwise in float64."""
     if isinstance(value, tf.IndexedSlices):
         rows = _scaled(value.values, factor, dtype, divisor)
         return tf.IndexedSlices(rows, value.indices, value.dense_shape)
@@ -71,7 +71,8 @@ def reduce_integers(
     postscale_factor: float,
     divisor: int | None,
 ) -> list[tf.Tensor]:
-    """Horovod scales them too, and rounds towards zero. Only a sparse average is of floats."""
+    """Scales integers as Horovod does, and rounds towards zero. Only a sparse average gives
+    floats."""
 
     def finish(total: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         if divisor and isinstance(total, tf.IndexedSlices):

@@ -89,7 +89,8 @@ def _is_of_keras_3(path: str | Path) -> bool:
 
 
 def _compile_unbuilt(model: keras.Model, filepath: str | Path, known: dict[str, object]) -> None:
-    """Keras's own loading would make the optimizer's whole state."""
+    """Compiles the model from its file. Keras's own loading would allocate the optimizer's whole
+    state."""
     with zipfile.ZipFile(filepath) as archive:
         config = json.loads(archive.read("config.json")).get("compile_config")
     if config:

@@ -12,7 +12,8 @@ from hvdtape._fit.trainer import attach
 
 
 class ScriptFit:
-    """Gives it steps that keep collectives out of XLA and ranks in step. Keras 2 has its like."""
+    """Gives the `fit` steps that keep collectives out of XLA, and the ranks in step. `ScriptFit2`
+    does the same for Keras 2."""
 
     def __init__(self, model: keras.Model) -> None:
         self._trainer = attach(model)

@@ -22,7 +22,8 @@ from hvdtape._training.optimizer import hook_options, hook_outermost
 
 
 def _or_alone(process_set: Among) -> Among:
-    """In Horovod, a rank outside the set keeps its own gradients."""
+    """Returns the set, or a set of one for a rank outside it, which in Horovod keeps its
+    gradients."""
     is_outside = isinstance(process_set, ProcessSet) and process_set.included() is False
     return current.ALONE if is_outside else process_set
 

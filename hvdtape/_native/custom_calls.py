@@ -45,7 +45,8 @@ def module(
     in_place: Mapping[int, int],
     settings: Sequence[int] = (),
 ) -> str:
-    """`in_place` says which results take the memory of which inputs."""
+    """Returns StableHLO for one custom call. `in_place` maps results to the inputs they
+    overwrite."""
     names, types = [f"%x{index}" for index in range(len(inputs))], list(map(_type, inputs))
     words = ", ".join(str(int(word)) for word in settings)
     return _MODULE.format(

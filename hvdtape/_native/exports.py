@@ -51,7 +51,8 @@ _SIGNATURES = {
 
 @functools.cache
 def functions() -> ctypes.CDLL:
-    """With TensorFlow, `library.load` must come first, or that would not find the ops."""
+    """Loads the library. In a process with TensorFlow, call `library.load` first, or TensorFlow
+    will not find the ops."""
     library = ctypes.CDLL(str(PATH), use_errno=True)
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, f"hvdtape_{name}")
@@ -60,7 +61,8 @@ def functions() -> ctypes.CDLL:
 
 
 def checked(function: Callable[..., int], *arguments: object) -> int:
-    """Calls one that can fail, and raises what it reports as an `OSError`."""
+    """Calls a native function that can fail, and raises the error that it reports as an
+    `OSError`."""
     error = ctypes.create_string_buffer(2048)
     result = function(*arguments, error, len(error))
     if error.value:

@@ -11,7 +11,7 @@ from hvdtape._native.library import load
 
 
 class Address(NamedTuple):
-    """A segment has no name. Other processes of its user reach it through its maker's."""
+    """Where to find a segment. It has no name, so other processes open its creator's descriptor."""
 
     process: int
     descriptor: int
@@ -19,14 +19,14 @@ class Address(NamedTuple):
 
     @classmethod
     def of_new_segment(cls) -> "Address":
-        """It is empty until a `Group` takes over the descriptor."""
+        """Creates a segment, which stays empty until a `Group` takes over its descriptor."""
         if (descriptor := load().functions.hvdtape_create_segment()) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return cls(os.getpid(), descriptor, os.fstat(descriptor).st_ino)
 
     def open(self) -> int:
         path = Path(f"/proc/{self.process}/fd/{self.descriptor}")
-        # In another namespace of processes, the number would be a stranger's.
+        # In another PID namespace, this number would belong to an unrelated process.
         if path.stat().st_ino != self.inode or "memfd:hvdtape" not in str(path.readlink()):
             raise OSError(f"{path} belongs to another process")
         return os.open(path, os.O_RDWR)
@@ -36,8 +36,9 @@ class Group:
     def __init__(
         self, descriptor: int, rank: int, members: Sequence[int], silence_limit: float = 0
     ) -> None:
-        """Takes over the descriptor. `members` are ranks of the job, and `rank` is a place among
-        them. Unless `silence_limit` is 0, a member that is stopped for so long counts as lost."""
+        """Takes over the descriptor. `members` are ranks of the job, and `rank` is an index into
+        them. A member that is stopped for `silence_limit` seconds counts as lost, unless that is
+        0."""
         self.rank, self.size = rank, len(members)
         self._native, self._member = load().functions, members[rank]
         listed = (ctypes.c_int64 * self.size)(*members)
@@ -50,7 +51,8 @@ class Group:
         self._native.hvdtape_group_set_interruptible(self.number, interruptible)
 
     def leave(self) -> None:
-        """For any thread. Ends the collective under way and all later ones, on every member."""
+        """Fails the current collective and all later ones, on every member. Any thread may call
+        it."""
         reason = f"Rank {self._member} has left the shared memory of its host."
         self._native.hvdtape_group_leave(self.number, reason.encode())
 

@@ -1,5 +1,8 @@
-"""A communicator's counts, waits and last headers. Python, graphs and XLA all write the same one,
-and reading it runs no op, so nothing can hold up the watchdog."""
+"""The ledger holds a communicator's counts, its open waits and its last headers.
+
+Python, graphs and XLA all write to the same one. Reading it runs no op, so a stuck step cannot hold
+up the watchdog.
+"""
 
 import contextlib
 import ctypes
@@ -25,13 +28,13 @@ class Totals(NamedTuple):
     seconds_waited: float
     waiting_in: str | None
     device_in: str | None
-    """The oldest call whose messages the GPU has not ended."""
+    """The name of the oldest call whose messages the GPU has not finished."""
     device_call: int
-    """Its place among the calls that have begun."""
+    """The number of that call, counted from the first."""
     refusal: str | None
     """The message of a check that has failed on the GPU."""
     collectives_launched: int
-    """On the GPU. Ranks that differ in this would pair the wrong ones from then on."""
+    """The count of collectives launched on the GPU. Ranks that differ in it are out of step."""
 
 
 class Cost(NamedTuple):
@@ -43,7 +46,8 @@ class Cost(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A call, in seconds since the epoch. Until `waiting`, the step still computed its inputs."""
+    """A call's times, in Unix seconds. From `began` to `waiting`, its inputs were being
+    computed."""
 
     name: str
     began: float
@@ -52,7 +56,8 @@ class Span(NamedTuple):
 
 
 class Ledger:
-    """The native one lives as long as the process, because any graph may still count in it."""
+    """A handle to a native ledger, which is never freed, because any graph may still count in
+    it."""
 
     def __init__(self) -> None:
         self._native = load().functions
@@ -60,7 +65,7 @@ class Ledger:
         self._names: list[str] = []
         self._join_factor = 1.0
         self._join_factors: dict[str, tf.Variable] = {}
-        """A copy on each device that a graph reads it on."""
+        """A copy of the join factor for each device on which a graph reads it."""
 
     def read(self) -> Totals:
         words = (ctypes.c_int64 * len(Totals._fields))()
@@ -82,7 +87,8 @@ class Ledger:
 
     @contextlib.contextmanager
     def waiting(self, name: str, begins: bool = True) -> Iterator[None]:
-        """Brackets a call in Python or, unless it `begins`, one more of its messages."""
+        """Records that Python waits in a call. With `begins=False`, the wait continues an earlier
+        call."""
         ticket = self._native.hvdtape_begin_wait(self.number, self.index(name), begins)
         try:
             with raising_interrupts():
@@ -97,7 +103,8 @@ class Ledger:
         self._native.hvdtape_dismiss_refusals(self.number)
 
     def set_join_factor(self, factor: float) -> None:
-        """Turns an average over all ranks into one over those that have not joined."""
+        """Sets the factor that turns an average over all ranks into one over those that have not
+        joined."""
         if factor != self._join_factor:
             self._join_factor = factor
             self._native.hvdtape_set_join_factor(self.number, factor)
@@ -106,7 +113,8 @@ class Ledger:
                     variable.assign(factor, read_value=False)
 
     def join_factor(self, after: Sequence[tf.Tensor | tf.Operation]) -> tf.Tensor | None:
-        """None stands for 1. Only a call's header shows it, so a graph reads it `after` that."""
+        """Returns the join factor, or None for 1. It is known only once a call's header has
+        arrived, so a graph reads it `after` those ops."""
         if tf.executing_eagerly():
             return None if self._join_factor == 1 else tf.constant(self._join_factor)
         if (device := current_device()) not in self._join_factors:
@@ -126,7 +134,7 @@ class Ledger:
         return spans
 
     def attach(self, note: np.ndarray) -> None:
-        """These words end the headers of the next calls."""
+        """Appends these words to the headers of the next calls."""
         self._native.hvdtape_attach(self.number, note.ctypes.data)
 
     def header(self, identity: Sequence[int]) -> np.ndarray:
@@ -145,13 +153,15 @@ class Ledger:
     # The rest adds ops to a graph. Each method takes a token to wait for, and returns the next.
 
     def wait_settings(self, name: str, identity: Sequence[int] | None) -> list[int]:
-        """With no `identity`, which starts a header, the wait is part of a call under way."""
+        """Returns the settings of an op that begins a wait. With an `identity` it begins a new
+        call, and without one it continues the current call."""
         return [self.number, self.index(name), identity is not None, *(identity or [0] * 5)]
 
     def begin(
         self, token: tf.Tensor, name: str, identity: Sequence[int] | None = None
     ) -> list[tf.Tensor]:
-        """Also returns a ticket and the header. However the step ends, that ends the wait."""
+        """Begins a wait, and returns the token, a ticket and the header. TensorFlow frees the
+        ticket when the step ends or fails, which ends the wait."""
         results = [ops.TICKET, tf.TensorSpec([HEADER_WORDS], tf.int64)]
         return ops.run("Begin", token, self.wait_settings(name, identity), (), results)
 
@@ -166,12 +176,12 @@ class Ledger:
         return ops.run("End", token, [self.number, False, False], [ticket])[0]
 
     def end_call(self, token: tf.Tensor | int, ticket: tf.Tensor | int, cost: Cost) -> tf.Tensor:
-        """A ticket of 0 is none."""
+        """Ends a call's wait and counts its cost. A ticket of 0 means that there was no wait."""
         inputs = [tf.convert_to_tensor(value, tf.int64) for value in (ticket, cost.bytes_sent)]
         return ops.run("End", token, [self.number, cost.calls, cost.reductions], inputs)[0]
 
     def calls_ended(self) -> tf.Tensor:
-        """At the time that the op runs."""
+        """Adds an op that reads how many calls have ended by the time that it runs."""
         return ops.run("Calls", 0, [self.number], (), [tf.TensorSpec([], tf.int64)])[1]
 
     def index(self, name: str) -> int:

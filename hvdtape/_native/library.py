@@ -19,7 +19,7 @@ class Reviewer(Protocol):
 
 
 reviewers: weakref.WeakValueDictionary[int, Reviewer] = weakref.WeakValueDictionary()
-"""By the number of their ledger."""
+"""Each ledger's reviewer, by the ledger's number."""
 
 
 class Library(NamedTuple):

@@ -14,7 +14,7 @@ _PATIENCE_MILLISECONDS = 50
 
 
 def library_path() -> str:
-    """That of NVIDIA's wheel, which TensorFlow's extra installs, or else the system's."""
+    """Returns the path of NCCL in NVIDIA's wheel, or else the name of the system's library."""
     nvidia = importlib.util.find_spec("nvidia")
     folders = (nvidia and nvidia.submodule_search_locations) or ()
     paths = (Path(folder, "nccl", "lib", _NCCL) for folder in folders)
@@ -22,7 +22,7 @@ def library_path() -> str:
 
 
 def obstacle_to_loading() -> str:
-    """Empty if the library is there. It starts no device."""
+    """Returns why NCCL cannot be loaded, or an empty string. It initializes no GPU."""
     try:
         ctypes.CDLL(library_path())
     except OSError as error:
@@ -31,21 +31,21 @@ def obstacle_to_loading() -> str:
 
 
 def load(ordinal: int) -> str:
-    """For the GPU that CUDA knows by this number. Returns NCCL's version."""
+    """Loads NCCL for the GPU with this CUDA ordinal, and returns NCCL's version."""
     paths = map(os.fsencode, (DRIVER, library_path()))
     version = checked(functions().hvdtape_nccl_load, *paths, ordinal)
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
 def make_id() -> str:
-    """On one rank, which then listens for the others."""
+    """Makes the ID of a new communicator. One rank calls this, and then listens for the others."""
     made = ctypes.create_string_buffer(_ID_BYTES)
     checked(functions().hvdtape_nccl_make_id, made)
     return made.raw.hex()
 
 
 class NcclGroup:
-    """Its methods raise an `OSError` once NCCL has failed."""
+    """An NCCL communicator. Its methods raise an `OSError` once NCCL has failed."""
 
     def __init__(self, ledger: int, rank: int, size: int, may_abort: bool) -> None:
         self._native = functions()
@@ -58,7 +58,7 @@ class NcclGroup:
         checked(self._native.hvdtape_nccl_settle, self.number, 0)
 
     def settle(self) -> None:
-        """Waits for every transfer. It returns to Python now and then, which may have a signal."""
+        """Waits for every transfer. It waits in short turns, so that Python can handle signals."""
         while not checked(self._native.hvdtape_nccl_settle, self.number, _PATIENCE_MILLISECONDS):
             pass
 

@@ -12,7 +12,7 @@ from hvdtape._compat.placement import HOST
 from hvdtape._native.library import load
 
 BLOCK = 256
-"""How many values have one scale."""
+"""The number of values that share one scale."""
 Encoding = Literal["exact", "fp16", "bf16", "int8"]
 FORMATS = ("float32", "float64", "int32", "int64", "fp16", "bf16", "int8")
 OPERATIONS = (Sum, Min, Max, Product)
@@ -41,7 +41,7 @@ def run_on_device(
     results: Sequence[tf.TensorSpec] = (),
 ) -> list[tf.Tensor]:
     """As `run`, for an op of `src/nccl_ops.h`. Settings may also be int64 vectors on the host."""
-    # A constant on the host that waited for an op on the GPU would wait for its stream too.
+    # Made with no control dependencies, since waiting for a GPU op would wait for its whole stream.
     with tf.control_dependencies(None), tf.device(HOST):
         token = tf.convert_to_tensor(token)
         parts = [
@@ -63,14 +63,14 @@ def _shaped(tensors: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> lis
 
 
 class KernelOptions(NamedTuple):
-    """What is computed, apart from where."""
+    """The arithmetic of a reduction, whichever group of ranks runs it."""
 
     encoding: Encoding
     dtype: tf.DType
     op: ReduceOp = Sum
     divisor: int = 1
     salt: int = 0
-    """Tells apart the rounding noise of ranks, and of the messages of one call."""
+    """Gives each rank, and each message of a call, its own rounding noise."""
 
     @property
     def format(self) -> int:
@@ -91,6 +91,6 @@ class KernelOptions(NamedTuple):
 
 
 def as_words(text: str) -> list[int]:
-    """Padded with spaces."""
+    """Packs text into int64 words, padded with spaces."""
     data = text.encode()
     return list(np.frombuffer(data + b" " * (-len(data) % 8), np.int64))

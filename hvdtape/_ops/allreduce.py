@@ -92,7 +92,7 @@ def grouped_allreduce(
     codec = parse_compression(compression)
     dtypes = {value.dtype for value in values}
     if codec is Compression.none and len(dtypes) == 1:
-        # Whoever casts to 16 bits wants them on the wire. The codec keeps the sum from overflowing.
+        # Tensors that were cast to 16 bits travel as such, with a codec that avoids overflow.
         codec = _HALF_CODECS.get(dtypes.pop(), codec)
     route, options = current.route(process_set), ReduceOptions(op, codec, given_name=name)
     dense = (value for value in values if isinstance(value, tf.Tensor))
@@ -127,8 +127,10 @@ def grouped_allreduce(
 
 
 def _product_of_others(route: Route, own: tf.Tensor) -> tf.Tensor:
-    """Zeros are counted apart, because they could not be divided out again."""
-    if route.hops and tf_compat.a_tape_watches([own]):  # Only this form has a gradient of its own.
+    """Returns the product of the other members' values. Zeros are counted separately, because they
+    cannot be divided out of the whole product."""
+    # Only this form can be differentiated again.
+    if route.hops and tf_compat.a_tape_watches([own]):
         (rows,), _ = allgather_over(route, [own[None]])
         place = sum(
             hop.engine.rank * math.prod(h.size for h in route.hops[:i])

@@ -15,7 +15,7 @@ from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 
 Map = Callable[[list[Gradient]], list[Gradient]]
-"""A collective. It passes on each None, which stands for a value that has no gradient."""
+"""A collective on a list. An entry of None, for a value with no gradient, is passed through."""
 
 _LOST = (
     "The data of this rank has ended, but the others still train values that it sent them by "
@@ -31,9 +31,10 @@ def linear(
     outputs: Sequence[Gradient] | None = None,
     may_drop: bool = True,
 ) -> list[Gradient]:
-    """Applies `forward`, unless its `outputs` are given. Each map is the other's gradient.
+    """Applies a linear collective whose gradient is `transpose`, and whose second one is `forward`.
 
-    What reaches a rank with a weight of zero is lost. That is an error unless it `may_drop`.
+    If `outputs` are given, `forward` has already run. A gradient that reaches a rank with a weight
+    of zero is lost, which is an error unless `may_drop` is set.
     """
 
     def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
@@ -55,7 +56,8 @@ def across(
     inputs: Sequence[Gradient],
     may_drop: bool = True,
 ) -> list[Gradient]:
-    """Each rank's loss counts by its weight, which the gradient gets again later."""
+    """Moves cotangents between ranks. Each is multiplied by its sender's weight, and divided by its
+    receiver's, since the reduction of the gradients will apply that again."""
     tensors = [t for t in (*inputs, *cotangents) if isinstance(t, tf.Tensor)]
     weight = crossings.weight_of(route, tensors)
     if weight is None:

@@ -10,8 +10,8 @@ _HALF = 2**32
 
 
 def widen(values: Sequence[tf.Tensor], members: int) -> list[tf.Tensor]:
-    """What to average in their place. They are multiplied by `members`, so that their averages are
-    their exact sums. A value of 64 bits travels as two halves, along a new last axis."""
+    """Converts integers so that their average is their exact sum, by multiplying by `members`. A
+    64-bit value travels as two halves, along a new last axis."""
 
     def wide(value: tf.Tensor) -> tf.Tensor:
         if value.dtype.size == 8:
@@ -22,7 +22,7 @@ def widen(values: Sequence[tf.Tensor], members: int) -> list[tf.Tensor]:
 
 
 def narrow(sums: Sequence[tf.Tensor], values: Sequence[tf.Tensor], route: Route) -> list[tf.Tensor]:
-    """The averages of `values`, rounded down, from the averages of what `widen` gave."""
+    """Undoes `widen`, and returns the averages of `values`, rounded down."""
 
     def whole(total: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         members = tf.constant(route.size, tf.int64)

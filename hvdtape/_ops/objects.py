@@ -42,7 +42,7 @@ def broadcast_object(
     """
     workers = current.workers(process_set=process_set)
     root = current.place_of_root(root_rank, workers, process_set)
-    if workers.is_alone:  # It need not be picklable.
+    if workers.is_alone:  # With no other rank, the object need not be picklable.
         return obj
     data = _dumps(obj) if workers.rank == root else b""
     with tf.init_scope():
@@ -88,7 +88,7 @@ def allgather_object(
         ['a', 'b']
     """
     workers = current.workers(process_set=process_set)
-    if workers.is_alone:  # It need not be picklable.
+    if workers.is_alone:  # With no other rank, the object need not be picklable.
         return [obj]
     with tf.init_scope():
         messages = workers.exchange(Call("allgather_object"), _dumps(obj))
@@ -96,7 +96,7 @@ def allgather_object(
 
 
 def _dumps(obj: object) -> bytes:
-    """cloudpickle would copy a class that the script defines, and `isinstance` would then fail."""
+    """Prefers plain pickle. cloudpickle copies the script's classes, which breaks `isinstance`."""
     try:
         return pickle.dumps(obj)
     except (pickle.PicklingError, AttributeError, TypeError):

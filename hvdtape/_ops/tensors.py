@@ -68,7 +68,7 @@ def grouped_allgather(
 def allgather_over(
     route: Route, tensors: Tensors, name: str | None = None
 ) -> tuple[Tensors, tf.Tensor]:
-    """Also returns how many rows each member of the last hop had, with a column for each tensor."""
+    """Returns the gathered tensors, and the row counts of the last hop, with a column for each."""
 
     def gather(own: Tensors, name: str | None = None) -> tuple[Tensors, list[tf.Tensor]]:
         tables = []

@@ -21,7 +21,7 @@ from hvdtape._training.state.snapshot import Snapshot, copy_to_host, only
 
 _BUILT = (Kind.WEIGHT, Kind.OPTIMIZER, Kind.WINDOW)
 ITERATOR = "data.iterator"
-"""The key of a rank's iterator, which is too costly for any snapshot but a backup's."""
+"""The key of a rank's iterator state, which only a backup holds, since it is costly to save."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Progress:
     is_stopped: bool = False
     logs: Mapping[str, Json] = dataclasses.field(default_factory=dict)
     data: Json = None
-    """The fields of its `Place`."""
+    """The fields of the data's `Place`."""
     ranks: int = 0
     built_for: BuiltFor = ()
     build_config: Json = None
@@ -57,7 +57,7 @@ def build_fields(state: ModelState) -> BuildFields:
 
 
 def continue_logs(call: FitCall) -> None:
-    """Before the callbacks begin, when a `CSVLogger` would start its file again."""
+    """Makes each `CSVLogger` append to its file. Call this before the callbacks begin."""
     for callback in call.callbacks:
         if isinstance(callback, keras.callbacks.CSVLogger):
             call.cleanup.callback(setattr, callback, "append", callback.append)
@@ -73,7 +73,8 @@ class Resumption:
         self._restored: set[tuple[str, Placement]] = set()
 
     def begin(self) -> None:
-        """For `on_train_begin`, after the user's callbacks have reset themselves."""
+        """Restores the state in `on_train_begin`, after the user's callbacks have reset
+        themselves."""
         call, progress, model = self._call, self._progress, self._state.model
         epoch = call.epochs if progress.is_stopped else progress.epoch
         private.replace(model, "Model._initial_epoch", epoch)
@@ -106,7 +107,8 @@ class Resumption:
         return self._state.restore(inventory, load, ranks, newer, broadcasts)
 
     def _restore_before_step(self) -> None:
-        """By now the step has made all its variables, and has named the local ones."""
+        """Restores once more, now that the step has made all its variables and named the local
+        ones."""
         restored = self._call.inventory().where(lambda entry: _signature(entry) in self._restored)
         self.restore({} if self._progress.is_in_epoch else copy_to_host(restored))
 
@@ -120,7 +122,7 @@ class Resumption:
     def _mute(
         self, callback: keras.callbacks.Callback, hook: str, is_replay: Callable[[], bool]
     ) -> None:
-        """The callback has seen the batches that are passed over."""
+        """Hides skipped batches from a callback, which saw them before the restart."""
         stock = private.get(callback, hook)
 
         @functools.wraps(stock)

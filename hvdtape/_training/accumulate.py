@@ -25,14 +25,15 @@ from hvdtape._training.optimizers import loss_scale
 
 
 def keras_steps(optimizer: keras.Optimizer) -> int:
-    """The window that Keras was asked for. If inner optimizers differ, each keeps its own."""
+    """Returns `gradient_accumulation_steps`. It is 1 if inner optimizers differ, as each then
+    accumulates by itself."""
     steps = {leaf.gradient_accumulation_steps or 1 for leaf in leaves(optimizer)}
     return int(steps.pop()) if len(steps) == 1 else 1
 
 
 class Window:
     def __init__(self, optimizer: keras.Optimizer, steps: int, average: bool) -> None:
-        """`optimizer` is built. If it accumulates by itself, its variables are used."""
+        """`optimizer` must be built. If it has accumulators of its own, the window uses those."""
         self._optimizer = optimizer
         self._steps = steps
         self._divisor = steps if average else 1
@@ -53,7 +54,7 @@ class Window:
         """The sum of the weights that the user has given, if any."""
         self._has_weights: bool | None = None
         self.unreduced: dict[int, bool] = {}
-        """For each variable that has had a gradient, whether its sum is still this rank's own."""
+        """For each variable that has had a gradient, whether its sum has yet to be reduced."""
         self._settled_at: int | None = None
         self._sparse: set[int] = set()
         self._expected: set[int] = set()
@@ -65,7 +66,7 @@ class Window:
 
     @property
     def own_state(self) -> list[tf.Variable]:
-        """The variables that the optimizer does not have."""
+        """The window's variables that do not belong to the optimizer."""
         return [
             *self.own_counters,
             *([] if self._in_keras else self.sums.values()),
@@ -76,11 +77,11 @@ class Window:
         return int(self._counters[0].numpy()) % self._steps == 0
 
     def note_settled(self) -> None:
-        """Every rank now holds the mean of all ranks' sums."""
+        """Records that every rank now holds the mean of all ranks' sums."""
         self._settled_at = int(self._counters[0].numpy())
 
     def require_settled(self) -> None:
-        """A file holds only Keras's sums."""
+        """Refuses a save in mid-window, since the file would hold only this rank's sums."""
         is_own = self._in_keras and any(self.unreduced.values()) and not self.is_empty()
         if is_own and self._settled_at != int(self._counters[0].numpy()):
             raise RuntimeError(
@@ -90,7 +91,7 @@ class Window:
             )
 
     def restart(self) -> None:
-        """Counts as empty from now on, for sums that a broadcast is about to replace."""
+        """Marks the window as empty, before a broadcast replaces its sums."""
         for counter in self._counters:
             assign_locally(counter, 0)
 
@@ -158,8 +159,9 @@ class Window:
         sparse: bool,
         workers: Communicator,
     ) -> None:
-        """If the window is full, gives `update` each variable's gradient, and the weight sum.
-        `workers` are those whom `update` calls."""
+        """Counts a step. If that fills the window, calls `update` with each variable's gradient and
+        the weight sum, and else calls `otherwise`. `workers` is the communicator that `update`
+        uses."""
 
         def flush() -> None:
             gradients = [self._take(variable, sparse) for variable in self.variables]
@@ -193,7 +195,8 @@ class Window:
 
     @contextlib.contextmanager
     def _counting_updates(self) -> Iterator[None]:
-        """Has Keras do a plain update, with a counter of updates in place of one of steps.
+        """Makes Keras do a plain update, by setting its counter to the number of updates for a
+        while.
 
         If the update is skipped for an overflow, the counter returns to the window's start.
         """
@@ -228,7 +231,8 @@ class Window:
 
 
 def advance_moving_average(leaf: keras.Optimizer) -> None:
-    """Keras does so after every batch, and not only after an update."""
+    """Updates the moving average, which Keras does after every batch, and not only after an
+    update."""
     variables = keras_compat.built_variables(leaf)
     private.get(leaf, "Optimizer._update_model_variables_moving_average")(variables)
     if frequency := leaf.ema_overwrite_frequency:
@@ -242,7 +246,8 @@ def _zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
 
 
 def _may_hold_gradient(total: tf.Tensor, variable: Variable) -> bool:
-    """For a variable that is not known to have had a gradient in this window."""
+    """Whether a sum is nonzero although its variable is not known to have had a gradient. A graph
+    cannot adapt to that, so there it is an error."""
     if tf.executing_eagerly():
         return bool(tf.reduce_any(total != 0))
     message = (

@@ -19,8 +19,8 @@ _Stock: TypeAlias = keras.layers.BatchNormalization
 
 
 def standing_for(stock: type, synchronize: Callable[[keras.Layer, Among], object]) -> type:
-    """A metaclass. Its class makes layers of `stock` itself, so that saved models open without
-    hvdtape. That class's subclasses are ordinary."""
+    """Returns a metaclass whose class makes instances of `stock`, so that saved models open without
+    hvdtape. Subclasses of that class are instantiated as usual."""
 
     class StandsForStock(type(stock)):  # type: ignore[misc]
         def __call__(cls, *args: Keyword, **kwargs: Keyword) -> keras.Layer:
@@ -44,7 +44,8 @@ def synchronize_layers(
     process_set: Among = None,
     is_wanted: Callable[[keras.Layer], bool] = lambda layer: layer.synchronized,
 ) -> bool:
-    """Returns whether that has changed any. A layer keeps its process set, unless given another."""
+    """Synchronises the wanted batch norm layers and no others, and returns whether any has changed.
+    A layer keeps its process set unless it is given another."""
     has_changed = False
     for layer in keras_compat.layers_of(model):
         if not isinstance(layer, keras.layers.BatchNormalization):
@@ -83,7 +84,7 @@ class SyncBatchNormalization(_Stock, metaclass=standing_for(_Stock, synchronize_
 
 
 def split_options(arguments: dict[str, Keyword]) -> tuple[Among, dict[str, Keyword]]:
-    """The process set, and the arguments for Keras."""
+    """Separates the process set from the arguments that go to Keras."""
     options = {**arguments, "synchronized": True}
     if options.pop("fused", None):
         raise ValueError("fused=True cannot be synchronized. Leave it out.")
@@ -120,9 +121,10 @@ def global_moments(
         count = total(tf.ones_like(inputs))
     mean = tf.math.divide_no_nan(sum_of_inputs, count)
     spread = total(tf.square(inputs - tf.stop_gradient(mean)))
-    # One message. In float64, a variance survives the subtraction of a large squared mean.
+    # All three sums go in one message. In float64, the variance survives subtracting a large mean.
     n, mean, spread = (tf.cast(tf.reshape(t, [-1]), tf.float64) for t in (count, mean, spread))
-    center = tf.stop_gradient(mean)  # In this form, the sum of squares is right to every order.
+    # This form keeps the sum of squares' gradients right to every order.
+    center = tf.stop_gradient(mean)
     sums = tf.stack([n, n * mean, spread + n * center * (2 * mean - center)])
     n, first, second = tf.unstack(allreduce(sums, op=Sum, process_set=process_set))
     mean = tf.math.divide_no_nan(first, n)

@@ -88,7 +88,7 @@ class Hook:
         self.optimizer = optimizer
         self.options = options
         if any(map(has_own_apply, [optimizer, *leaves(optimizer)])):
-            steps = 1  # That method must see each batch's gradients, so Keras accumulates them.
+            steps = 1  # The user's `apply` must see each batch's gradients, so Keras accumulates.
         self._find_route = find_route
         self._average = steps > 1 or options.average_aggregated_gradients
         self._steps = max(steps, options.backward_passes_per_step)
@@ -164,7 +164,7 @@ class Hook:
         return list(zip(totals, variables, strict=True))
 
     def aggregate_with_local(self, pairs: Pairs) -> list[tuple[Gradient, Variable]]:
-        """As `aggregate_gradients`, and it does to local gradients what `apply` would."""
+        """As `aggregate_gradients`, but also scales and marks local gradients, as `apply` would."""
         gradients, variables = _unzip(self.aggregate_gradients(pairs))
         if self.options.scale_local_gradients:
             gradients = self._reduce.scale_local(self._find_route(), gradients, variables)
@@ -174,7 +174,7 @@ class Hook:
         return list(zip(gradients, variables, strict=True))
 
     def spread_overflow(self, pairs: Pairs) -> list[tuple[Gradient, Variable]]:
-        """For an update that has a check for overflow of its own."""
+        """Shares overflows in local gradients, for an update that has its own check for them."""
         gradients, variables = _unzip(pairs)
         if self._reduce.local:
             spread = self._reduce.spread_overflow(self._find_route(), gradients, variables)
@@ -202,7 +202,8 @@ class Hook:
         return self._window
 
     def carry_window(self, ranks_before: int, ranks_now: int) -> None:
-        """Keeps the total of settled sums, which another number of ranks is going to add up."""
+        """Rescales the window's averaged sums, so that their total survives a change in the
+        ranks."""
         if (window := self.window) and self.options.reduction.op is Sum:
             for variable in window.variables:
                 total = window.sums[identity(variable)]
@@ -210,7 +211,8 @@ class Hook:
                     assign_locally(total, total * (ranks_before / ranks_now))
 
     def _take_switch(self, options: dict[str, Keyword]) -> bool | None:
-        """Removes hvdtape's keywords. Returns whether to skip, or None if nobody has said so."""
+        """Removes hvdtape's keywords from `options`. Returns whether to skip the reduction, or None
+        if the user has not said."""
         options.pop("name", None)
         skip = options.pop("skip_gradients_aggregation", None)
         if (aggregate := options.pop("experimental_aggregate_gradients", None)) is not None:
@@ -240,7 +242,8 @@ class Hook:
                 saving.guard_sums(leaf, self.require_whole)
 
     def _claim_crossings(self, route: Route, reduces: bool, has_weight: bool) -> None:
-        """A plain tape had to assume how this hook weights the ranks."""
+        """Checks the weight that a plain tape assumed for gradients that passed through a
+        collective."""
         if not (self._crossings.take() and reduces and route.sample_weights):
             return
         if has_weight or not route.sample_weights.weigh_loss_for(self._reduce.options.op):
@@ -271,7 +274,8 @@ class Hook:
         route, reduce = self._find_route(), self._reduce
         processes = route.workers if isinstance(route.workers, ProcessCommunicator) else None
         gradients = reduce.once(route, gradients, variables, skip)
-        pending = reduce.pending(gradients, variables, bool(skip))  # It learns which are local.
+        # This also records which are local.
+        pending = reduce.pending(gradients, variables, bool(skip))
         self._update.prepare(variables)
         from_tape = Mark.REDUCED in map(mark_of, gradients)
         if weight is not None and (skip or from_tape):
@@ -335,7 +339,7 @@ class Hook:
         window.end_step(end_window, self._end_batch, sparse, callers)
 
     def _end_batch(self) -> None:
-        """What a step that only accumulates does in stock Keras, or in Horovod."""
+        """Ends a step that only accumulates, as stock Keras or Horovod would."""
         found = [leaf for leaf in leaves(self.optimizer) if leaf.built]
         if keras_steps(self.optimizer) == 1:
             for leaf in found if self.options.reduction.horovod_style else ():

@@ -1,7 +1,7 @@
-"""For a `LossScaleOptimizer` that hvdtape added, and that a step may not know of.
+"""Tracks whether a step has scaled its loss, when hvdtape has added the `LossScaleOptimizer`.
 
-Keras's step calls `scale_loss`, but one written for the user's plain optimizer does not. Nothing
-in a gradient tells which made it, so each `apply` is paired with the calls of `scale_loss`.
+Keras's step calls `scale_loss`, but one written for the user's plain optimizer does not. A gradient
+does not show which it came from, so each `apply` is paired with the calls of `scale_loss`.
 """
 
 import collections
@@ -24,7 +24,8 @@ class ScaledLosses:
         self._applies_its_own: weakref.WeakKeyDictionary[tf.Graph, bool] = (
             weakref.WeakKeyDictionary()
         )
-        """The graphs that scale a loss. The gradients of one that applies none leave it."""
+        """For each graph that scales a loss, whether it also applies the gradients, or returns
+        them."""
 
     def claim(self, variables: Sequence[Variable]) -> bool:
         """Whether the gradients that are about to be applied come from a scaled loss."""
@@ -48,7 +49,7 @@ class ScaledLosses:
 
 
 def _graphs_being_traced() -> Iterator[tf.Graph]:
-    """Innermost first."""
+    """Yields the graphs that are being traced, innermost first."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     while graph is not None and graph.building_function:
         yield graph

@@ -1,4 +1,4 @@
-"""Marks the gradients that need no more reducing. A mark lives on its tensor, and goes with it."""
+"""Marks the gradients that need no more reducing. A mark is an attribute of the tensor."""
 
 import enum
 import math
@@ -18,7 +18,7 @@ class Mark(enum.Enum):
 
 
 class Coverage(NamedTuple):
-    """Whom a reduction has covered."""
+    """The ranks over which a gradient has been reduced."""
 
     ranks: frozenset[int]
     summed: int
@@ -53,11 +53,12 @@ def is_trained_locally(variable: Variable) -> bool:
 
 
 def expect_reduced(variables: Iterable[Variable]) -> None:
-    """A changed copy of a gradient has no mark, so its variable keeps one until the update."""
+    """Marks variables whose gradients a tape has reduced. A changed copy of a gradient loses its
+    own mark, so the variable keeps one until the update."""
     for variable in variables:
         vars(unwrap(variable))["hvdtape_is_reduced"] = True
 
 
 def take_expected(variable: Variable) -> bool:
-    """Whether a tape has reduced its gradient since the last call."""
+    """Clears the mark that `expect_reduced` has set, and returns whether it was there."""
     return bool(vars(unwrap(variable)).pop("hvdtape_is_reduced", False))

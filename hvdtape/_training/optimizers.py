@@ -21,7 +21,7 @@ def has_own_apply(optimizer: keras.Optimizer) -> bool:
 
 
 def build(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> None:
-    """As its first `apply` would. A state tree finds the variables by the paths that this gives."""
+    """Builds the optimizer as its first `apply` would, so that its variables get the same paths."""
     with keras.name_scope(optimizer.name, caller=optimizer):
         optimizer.build(list(variables))
     optimizer.built = True
@@ -46,7 +46,8 @@ def scale_gradients(
 
 
 def own_variables(owner: keras.Optimizer | keras.Layer) -> list[Variable]:
-    """With sharded state these are this rank's parts, whereas `variables` stand for the whole."""
+    """Returns the variables that this rank really holds. With sharded state, those are its
+    shards."""
     inner = leaves(owner) if isinstance(owner, keras.Optimizer) else []
     sharded = [leaf for leaf in inner if "hvdtape_parts" in vars(leaf)]
     wholes = {id(variable) for leaf in sharded for variable in leaf.variables}
@@ -62,10 +63,10 @@ def slots_of(optimizer: keras.Optimizer, variables: Iterable[Variable]) -> list[
 
 
 def owners_of(leaf: keras.Optimizer) -> dict[int, int]:
-    """For the `id` of each such state, the identity of its variable. Accumulated sums are none.
+    """Maps the `id` of each slot variable to the identity of the variable that it belongs to.
 
-    It is found by its place: in a list with an entry for each variable that the optimizer was built
-    for, or in a dict under the variable's path or id.
+    Keras keeps no such link, so a slot is found by its position: in a list with an entry for each
+    variable, or in a dict under the variable's path or id. Accumulators are left out.
     """
     built, owners = keras_compat.built_variables(leaf), {}
     sums = (

@@ -33,8 +33,8 @@ class Reduce:
     def once(
         self, route: Route, gradients: list[Gradient], variables: list[Variable], skip: bool | None
     ) -> list[Gradient]:
-        """Sees to it that each gradient is reduced over all of the route, and only once. `skip` is
-        None if the call does not say whether its gradients are reduced."""
+        """Prepares gradients so that each is reduced over the whole route, and only once. `skip` is
+        None if the call does not say whether they are reduced already."""
         coverage, found = Coverage.of(route, self.options.op), []
         for gradient, variable in zip(gradients, variables, strict=True):
             is_changed = take_expected(variable) and gradient is not None and not mark_of(gradient)
@@ -66,7 +66,7 @@ class Reduce:
         ]
 
     def compare_settings(self, processes: Communicator) -> None:
-        """A tape's reductions do not carry the hook's settings, so these travel once, alone."""
+        """Compares the hook's settings once between the ranks, since a tape's headers lack them."""
         if processes not in self._compared:
             self._compared.add(processes)
             call = Call("the optimizer", self.options.extra_settings, join_plan="")
@@ -82,7 +82,8 @@ class Reduce:
         weighing: Weighing,
         codec: Codec | None = None,
     ) -> list[Gradient]:
-        """A `codec` stands in for that of the options. Its results have no gradients."""
+        """Reduces the pending gradients. With a `codec` to replace that of the options, the results
+        are not differentiable."""
         chosen = [index for index, flag in enumerate(pending) if flag]
         with tf_compat.stop_recording() if codec else contextlib.nullcontext():
             totals = reduce_gradients(
@@ -102,7 +103,8 @@ class Reduce:
         variables: list[Variable],
         given: Weight | None = None,
     ) -> list[Gradient]:
-        """A distributed tape has had its own say on those that it marked."""
+        """Scales the gradients of local variables, except those that a distributed tape has
+        handled."""
         if not self.local:
             return gradients
         factor = local_factor(route, self.options.op, given)
@@ -114,7 +116,7 @@ class Reduce:
     def settle_local(
         self, route: Route, gradients: list[Gradient], variables: list[Variable], can_skip: bool
     ) -> list[Gradient]:
-        """Makes the gradients of local variables fit for an update that all ranks make alike."""
+        """Prepares local gradients, so that all ranks make the same choice of whether to update."""
         if not self.local:
             return gradients
         active = route.weight(Sum)  # An idle rank's batch must not train its own variables.

@@ -13,13 +13,14 @@ _METHODS = ("Model.save", "Model.save_weights", "Model.get_state_tree")
 
 
 def guard_models(optimizer: keras.Optimizer, require_whole: Callable[[], None]) -> None:
-    """Keras empties a file before it asks the optimizer, which would then refuse too late."""
+    """Makes the optimizer's models check before they save. Keras truncates a file before it asks
+    the optimizer for its state, so a check there would come too late."""
 
     def holds(model: keras.Model) -> bool:
         return any(held is optimizer for held in vars(model).values())
 
     def check(model: keras.Model) -> None:
-        if holds(model):  # It may have been compiled anew.
+        if holds(model):  # The model may have been compiled with another optimizer since.
             require_whole()
 
     for model in filter(holds, tf_compat.instances_of(keras.Model, frozen_too=False)):
@@ -30,7 +31,7 @@ def guard_models(optimizer: keras.Optimizer, require_whole: Callable[[], None]) 
 
 
 def guard_sums(leaf: keras.Optimizer, require_whole: Callable[[], None]) -> None:
-    """For Keras's files, and for `tf.train.Checkpoint`, which asks each variable."""
+    """Checks before accumulators are saved, by Keras or by `tf.train.Checkpoint`."""
     entry, first = "Optimizer.save_own_variables", keras_compat.accumulators(leaf)[0]
     private.replace(leaf, entry, _after(require_whole, private.get(leaf, entry)))
     read = _after(require_whole, first.value.read_value)

@@ -124,7 +124,7 @@ class DistributedGradientTape(tf.GradientTape):
         flat, route = tf.nest.flatten(sources), self._route()
         local = [source in self._local for source in flat]
         shared = [i for i, source in enumerate(flat) if is_variable(source) and not local[i]]
-        # Before the backward pass, in which `fit` weighs each loss according to the op.
+        # This comes before the backward pass, in which `fit` weighs each loss according to the op.
         op, trains = self._options.op, any(map(is_variable, flat))
         weighed = weighing(route, op, weight) if trains else Weighing(None)
         backward = crossings.BackwardPass(op, weighed.given)

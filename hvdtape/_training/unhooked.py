@@ -16,7 +16,8 @@ _SUM = "Optimizer._all_reduce_sum_gradients"
 
 
 def guard_optimizers(variables: Sequence[Variable]) -> None:
-    """In a replica. The tape does not know its optimizer, so this covers all of the strategy."""
+    """Guards all optimizers of the current strategy, since a tape does not know which one it
+    feeds."""
     known = vars(unwrap(variables[0]))
     if known.get("hvdtape_is_guarded") and tf.executing_eagerly():
         return

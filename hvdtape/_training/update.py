@@ -27,7 +27,7 @@ class Update:
     def __init__(self, optimizer: keras.Optimizer) -> None:
         self._optimizer = optimizer
         self._threads: list[int] = []
-        """Those in an update. A strategy's replicas take turns, each in a thread of its own."""
+        """The threads that are in an update. Each replica of a strategy has its own."""
         self._checked = False
         self._stock_build = private.replace(optimizer, "Optimizer.build", self._build)
         for leaf in leaves(optimizer):
@@ -53,7 +53,8 @@ class Update:
     def run(self, stock: Stock, gradients: list[Gradient], variables: list[Variable]) -> None:
         after = []
         if any(leaf.weight_decay for leaf in leaves(self._optimizer)):
-            # Decay reads no gradient, so it would not wait to learn that the ranks agree.
+            # Weight decay reads no gradient, so by itself it would run before the ranks have
+            # agreed.
             after = [g for g in gradients if isinstance(g, tf.Tensor)][-1:]
         with self._calling(), tf.control_dependencies(after), self._rescaling(variables):
             stock(gradients, variables)
@@ -84,7 +85,8 @@ class Update:
         self._stock_build(*args, **kwargs)
 
     def _inner(self, stock: Callable[..., object], *args: object, **kwargs: object) -> object:
-        if not self._threads:  # Any thread: under a strategy, Keras calls this from new ones.
+        # Any thread will do, since under a strategy Keras calls this from new ones.
+        if not self._threads:
             raise ValueError(
                 "This optimizer is inside a hooked one, so calling it directly would reduce "
                 "nothing. Use the optimizer that hvd.DistributedOptimizer returned, or "

@@ -95,7 +95,7 @@ def broadcast_(
 def _broadcast(
     workers: Communicator, variables: list[Variable], root: int, process_set: Among
 ) -> None:
-    # The search is slow, so only a likely name starts it.
+    # Searching for a variable's layer is slow, so only these names trigger it.
     likely = [v for v in variables if v.name in ("variance", "moving_variance")]
     owners = owners_of(likely) if likely else []
     wanted = VariableSet(likely)
@@ -162,6 +162,7 @@ def _shared(variables: Sequence[Variable]) -> list[Variable]:
 
 
 def _workers_of(variables: Sequence[Variable], process_set: Among) -> Communicator:
-    """A strategy's variables span its workers, also outside its scope."""
+    """Returns the variables' communicator. A strategy's span its workers, even outside its
+    scope."""
     strategies = (getattr(unwrap(v), "distribute_strategy", None) for v in variables)
     return current.workers(next(filter(None, strategies), None), process_set)

@@ -1,4 +1,4 @@
-"""What a backend offers. It makes a wire for each call, and nothing above asks which it is."""
+"""The interface of a backend. It makes a wire for each call, and nothing above asks which it is."""
 
 import abc
 import contextlib
@@ -20,16 +20,17 @@ Booked: TypeAlias = tf.Tensor | tf.Operation | None
 
 
 class Backend:
-    """An engine's own collectives, as those of a strategy are."""
+    """Sends by an engine's own collectives. This base class serves a `tf.distribute` strategy."""
 
     def __init__(self, engine: Engine, ledger: Ledger) -> None:
         self.engine = engine
-        """What carries headers and notes."""
+        """The engine that carries headers and notes."""
         self.ledger = ledger
         self.traces = Traces(capacity=512)
 
     def wire(self, prefix: str) -> Wire:
-        """For a call that the members have agreed on. `prefix` begins its messages' keys."""
+        """Returns the wire for a call that the members have agreed on. Its keys begin with
+        `prefix`."""
         return self.wire_over(self.direct_transport(), prefix)
 
     def direct_transport(self) -> Transport:
@@ -43,12 +44,14 @@ class Backend:
         return False
 
     def require(self, condition: tf.Tensor, message: str) -> list[tf.Operation]:
-        """Raises on every member, where all have the same condition. Returns what to wait for."""
+        """Raises unless `condition` holds, which is equal on all members. Returns the ops to wait
+        for."""
         return require(condition, message, ValueError)
 
     @contextlib.contextmanager
     def is_cycle_ending(self, counter: tf.Variable, period: int) -> Iterator[tf.Tensor]:
-        """Whether the next count is a multiple of `period`. The body must count once."""
+        """Yields whether the counter's next value is a multiple of `period`. The body must add 1 to
+        it."""
         yield (counter + 1) % period == 0
 
     def settle(self) -> None:
@@ -59,47 +62,50 @@ class Backend:
 
 
 class ProcessBackend(Backend, abc.ABC):
-    """Between a launcher's processes, whose every call has a header."""
+    """A backend between a launcher's processes. Each of its calls starts with a header."""
 
     description: str
-    """For `hvdtape doctor`."""
+    """The name that `hvdtape doctor` shows."""
 
     @property
     def on_host(self) -> "ProcessBackend":
-        """For a call whose tensors are to stay in host memory."""
+        """The backend to use for a call whose tensors are to stay in host memory."""
         return self
 
     @abc.abstractmethod
     def graph_transport(
         self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]
     ) -> GraphTransport:
-        """Of the headers, and of the messages in host memory."""
+        """Returns the transport for a graph's header, and for its messages in host memory."""
 
     def checked_wire(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> Wire:
-        """For a call in a graph."""
+        """Returns the wire for a call in a graph, which first has the ranks compare their
+        headers."""
         return self.wire_over(self.graph_transport(checks, call, inputs), call.key)
 
     def take_part(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
-        """For a rank that has joined. `send` makes a call with values that change no result."""
+        """Takes part in a call on a rank that has joined. `send` sends values that change no
+        result."""
         send(call, wire := self.wire(call.key if own_keys else call.slug))
         self.seal(wire.transport.received())
 
     def seal(self, received: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """For a job that would go on without a lost rank. What this returns exists only if no
-        member has been left with a partial sum."""
+        """Guards an elastic job against a partial sum. The returned tensors exist only if the
+        collective was whole on every member."""
         return []
 
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
-        """Adds ops on the host that read nothing of a step's. Returns what stands for their end."""
+        """Adds bookkeeping ops on the host, which read none of a step's tensors. Returns their last
+        op."""
         with on_host():
             return add_ops()
 
     def find_failure(self) -> str | None:
-        """For any thread. What has gone wrong in the background, if anything."""
+        """Describes a failure in the background, or returns None. Any thread may call it."""
         return None
 
     def set_interruptible(self, interruptible: bool) -> None:
         """Says whether SIGINT is to end a wait."""
 
     def leave(self) -> None:
-        """For any thread. The collective under way, and all later ones, raise."""
+        """Fails the current collective and all later ones. Any thread may call it."""

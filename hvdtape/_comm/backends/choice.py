@@ -19,7 +19,7 @@ from hvdtape._native.ledger import Ledger
 
 
 def of_engine(engine: ProcessEngine, ledger: Ledger) -> ProcessBackend:
-    """What serves until the ranks have chosen."""
+    """Returns the engine's plain backend, which serves until the ranks have chosen the best one."""
     return (HorovodBackend if engine.has_graph_ops else MpiBackend)(engine, ledger)
 
 
@@ -30,8 +30,11 @@ def choose(
     silence_limit: float,
     adopt: Callable[[ProcessBackend], None],
 ) -> None:
-    """Collective. It calls `adopt` before it waits on a GPU, so that the watchdog can end that.
-    `silence_limit` is 0, unless the job is elastic."""
+    """Chooses the backend and passes it to `adopt`. All ranks call this together.
+
+    `adopt` is called before any wait on a GPU, so that the watchdog can end such a wait.
+    `silence_limit` is 0 unless the job is elastic.
+    """
     gpu, obstacle = gpus.own_gpu(), ""
     if gpu:
         obstacle = gpus.obstacle_to_own_nccl(engine.has_nccl) or nccl.obstacle_to_loading()

@@ -30,16 +30,16 @@ class HorovodBackend(ProcessBackend):
 
 class ElasticHorovodOnGpus(HorovodBackend):
     def seal(self, received: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """When a worker is lost, Horovod aborts NCCL and passes off the partial sum as whole. No
-        rank can send on the host after that."""
+        """Sends one more message on the host, which fails if a worker was lost. Horovod then aborts
+        NCCL, and returns the partial sum with no error."""
         with on_host(), tf.control_dependencies(received):
             return [self.engine.allreduce(tf.identity([0]), "hvdtape_seal", Sum, 1)]
 
 
 class _KeyedTransport(GraphTransport):
-    """Early messages leave together with the header, in one round.
+    """Sends a call's first messages together with its header, which saves a round trip.
 
-    Their keys hold the call's digest, so they can meet only those of the same call.
+    The keys of these early messages contain the call's digest, so they match only the same call.
     """
 
     def __init__(
@@ -48,7 +48,8 @@ class _KeyedTransport(GraphTransport):
         super().__init__(checks, call, inputs)
         self._early: list[EarlyMessage] = []
         self.gate = checks.order.enter()
-        # Fixed now, because the ranks that answer an early message must use the same kind.
+        # The device is fixed now, because a rank that answers an early message must use the same
+        # kind.
         device = current_device()
         self._device = device if "CPU" in device or has_nccl else HOST
         self._first_input: list[tf.Tensor] = []
@@ -67,8 +68,9 @@ class _KeyedTransport(GraphTransport):
         else:
             gate = self.agreement(())
         with tf.device(device):
-            # An axis is read on the host, so this neither copies nor touches the device. It also
-            # keeps the graph optimizer from folding Horovod's ops, which look pure to it.
+            # This makes the message wait for `gate`, without a copy or a sync, since an axis is
+            # read on the host. It also keeps Grappler from folding Horovod's ops, which look pure
+            # to it.
             gated = tf.squeeze(tf.expand_dims(tensor, gate), [0])
             return message.send(self.engine, gated, *counts)
 
@@ -94,7 +96,7 @@ class _KeyedTransport(GraphTransport):
             self._checks.order.pass_on(ended)
 
     def agreement(self, ready: Sequence[tf.Tensor]) -> tf.Tensor:
-        """No early message may follow."""
+        """Adds the ops that compare the headers. No early message can be sent after this."""
         if self._agreed is None:
             checks, call, early = self._checks, self._call, self._early
 

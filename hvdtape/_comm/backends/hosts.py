@@ -55,7 +55,7 @@ class _HostsWire(NativeWire):
 
     def reduce(self, codec: Format, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
         is_large = (values.shape.num_elements() or 0) * values.dtype.size >= _LEAST_EXACT_BYTES
-        # The engine's own allreduce does as well for the rest.
+        # For small or uncompressed tensors, the engine's own allreduce is as fast.
         if codec.encoding and (codec.encoding != "exact" or (self._hosts and is_large)):
             reduction = self._reduction(codec.encoding, values.dtype, terms)
             return self._by_couriers(reduction, values, terms.factor)
@@ -92,7 +92,8 @@ class _HostsWire(NativeWire):
             return within_host("Gather", "Decode", cargo, vector, like=like)
 
         cargo = within_host("Scatter", "Encode", factor, vector, like=_bytes(cargo_bytes))
-        if not self._hosts:  # Every rank carries every shard, for which engines have faster calls.
+        # With one rank to a host, each carries every shard, so plain collectives do.
+        if not self._hosts:
             there = self.alltoall(cargo)
             return there.followed_by(lambda parts: self.allgather(sum_shard(parts, 1))).then(unload)
         self._count_as_ring(vector, reduction)

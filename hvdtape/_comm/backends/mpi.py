@@ -29,7 +29,7 @@ class MpiBackend(ProcessBackend):
 
 
 class _PythonTransport(GraphTransport):
-    """The header goes in the first message's op."""
+    """Sends each message from a Python op. The first of them also sends the header."""
 
     def __init__(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> None:
         super().__init__(checks, call, inputs)

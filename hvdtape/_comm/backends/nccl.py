@@ -32,7 +32,7 @@ from hvdtape._compat.traces import Traced
 from hvdtape._native import nccl, ops
 from hvdtape._native.ledger import Cost
 
-_SLOTS = 4096  # Far more waves than are ever under way together.
+_SLOTS = 4096  # This is far more than the waves that are ever in flight together.
 
 
 class NcclBackend(ProcessBackend):
@@ -68,7 +68,7 @@ class NcclBackend(ProcessBackend):
     def graph_transport(
         self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]
     ) -> GraphTransport:
-        # Its ops would wait for inputs that are on the GPU, so it is given none.
+        # The host's ops get no inputs, since they would have to wait for the GPU to compute them.
         return self._host.graph_transport(checks, call, ())
 
     def checked_wire(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> Wire:
@@ -97,7 +97,8 @@ class NcclBackend(ProcessBackend):
     def announce(self, checks: Checks, call: Call, ready: Sequence[tf.Tensor] = ()) -> tf.Operation:
         def agree() -> None:
             header = self.graph_transport(checks, call, ())
-            with on_host():  # After a failure, no step is to start and spoil the weights.
+            # After NCCL has failed, no step may start, since it would spoil the weights.
+            with on_host():
                 healthy = ops.run("Settle", header.agreement(()), [self._group.number, False])
             header.end(healthy, Cost(calls=0))
 
@@ -116,12 +117,13 @@ class NcclBackend(ProcessBackend):
             self._call(cost, count)
 
     def _call(self, key: Hashable, add_ops: Callable[[], None]) -> tf.Operation:
-        """A model's layers make many equal calls, which need only one trace."""
+        """Adds the ops as one cached function, since a model's layers make many equal calls."""
         function = self._functions[key] = self._functions.get(key) or as_one_op(add_ops)
         return call_from(self.device, function)
 
     def _with_counts(self, checks: Checks, call: Call) -> Transport:
-        """The host must wait for the GPU in any case, to learn how many rows there are."""
+        """Returns the transport for a call whose lengths are known only at run time. The host must
+        wait for the GPU to learn them, so its header need not run ahead."""
         host = self.graph_transport(checks, call, ())
 
         def conclude(after: Sequence[tf.Tensor], cost: Cost) -> None:
@@ -130,7 +132,8 @@ class NcclBackend(ProcessBackend):
         return NcclGraphTransport(self._link, host, host.agreement, conclude)
 
     def take_part(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
-        """The waves of a program's calls take turns, so one call may have to pause for others."""
+        """Takes part on a rank that has joined. The waves of a program's calls are interleaved, so
+        this makes them in the same order."""
         if not call.parts:
             super().take_part(call, own_keys, send)
             return
@@ -154,7 +157,8 @@ class NcclBackend(ProcessBackend):
 
     @contextlib.contextmanager
     def is_cycle_ending(self, counter: tf.Variable, period: int) -> Iterator[tf.Tensor]:
-        """The host keeps count beside the GPU, and so need not wait to read the counter."""
+        """Keeps a copy of the count on the host, which then need not wait for the GPU to read
+        it."""
         if not self.compiles_calls():
             with super().is_cycle_ending(counter, period) as is_ending:
                 yield is_ending
@@ -168,15 +172,16 @@ class NcclBackend(ProcessBackend):
             ops.run_on_device("Note", phase, settings, [counter.read_value()])
 
     def require(self, condition: tf.Tensor, message: str) -> list[tf.Operation]:
-        """In a program it raises at a later call, since the host would have to wait for it."""
+        """In an XLA program, raises at a later call instead, so that the host need not wait for the
+        GPU."""
         if not self.compiles_calls():
             return super().require(condition, message)
         self.program_transport(ProgramCall(self)).check(~condition, self.ledger.index(message))
         return []
 
     def seal(self, received: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """A rank that aborts passes on garbage, which the others' kernels take for its terms. So
-        each waits for its GPU, and says on the host that it has not aborted."""
+        """Has each rank wait for its GPU, and confirm on the host that it has not aborted. A rank
+        that aborts sends garbage, which the others' kernels would add to their sums."""
         if not (self._is_elastic and received):
             return []
         with on_host(), tf.control_dependencies(received):
@@ -208,8 +213,8 @@ class NcclBackend(ProcessBackend):
 
 
 class NcclWire(Wire):
-    # A wave costs one launch. Awaiting one holds up the backward pass if the link is slow, so that
-    # is done only to save much memory.
+    # Each wave costs one launch. Waiting for a wave holds up the backward pass on a slow link, so a
+    # step does that only when it saves much memory.
     pacing = Pacing(most_waves=32, waves_under_way=2, bytes_under_way=64 << 20, closes_buckets=True)
 
     @property
@@ -221,7 +226,8 @@ class NcclWire(Wire):
         return True
 
     def weigh(self, tensor: tf.Tensor, weight: Weight | None) -> tf.Tensor:
-        return weigh(tensor, weight and weight.factor)  # A GPU does that sooner than ask the host.
+        # Multiplying is faster on a GPU than asking the host whether it is needed.
+        return weigh(tensor, weight and weight.factor)
 
     @property
     def _most_uncounted_bytes(self) -> float:
@@ -230,7 +236,8 @@ class NcclWire(Wire):
 
 @contextlib.contextmanager
 def _as_op_errors() -> Iterator[None]:
-    """As the same failure is raised in a step, and as an elastic job catches it."""
+    """Raises NCCL's failures as TensorFlow errors, as a step does, so that elastic jobs catch
+    them."""
     try:
         yield
     except OSError as error:

@@ -30,14 +30,15 @@ class _Case(NamedTuple):
     start: Callable[[Wire, tf.Tensor], Pending[tf.Tensor]]
     expected: np.ndarray
     rows: int | None = None
-    """How many of its values this rank sends, if not all."""
+    """How many of its values this rank sends, or None for all."""
 
 
 def check_handlers(backend: NcclBackend, exchange: Exchange) -> None:
-    """Collective. XLA comes first, because the plain ops need the stream that it names."""
+    """Runs the check on all ranks. XLA goes first, because the plain ops reuse the stream it
+    names."""
     rank, size = int(backend.engine.rank), backend.engine.size
     places = np.arange(size)[:, None] + np.arange(size * _ROWS_EACH)
-    # Few ranks add to each sum, so that it is exact in float16 however many there are.
+    # At most three ranks add to each sum, which keeps it exact in float16 on any number of ranks.
     values = np.where(places % size < 3, places % 5 + 1, 0)
     cases = _cases(values, rank)
 
@@ -108,7 +109,8 @@ def _cases(values: np.ndarray, rank: int) -> dict[str, _Case]:
 
 
 def _to_the_next_rank(values: np.ndarray, rank: int) -> _Case:
-    """Not to all, because NCCL keeps buffers on the GPU for each pair that has talked."""
+    """An alltoall to one neighbour only, since NCCL keeps GPU buffers for each pair that has
+    talked."""
     size, rows = values.shape
     with tf.device(HOST):
         peers = (np.arange(size) == (rank + step) % size for step in (1, -1))

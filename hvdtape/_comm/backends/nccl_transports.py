@@ -32,14 +32,14 @@ class Link(NamedTuple):
     group: int
     device: str
     slots: Iterator[int]
-    """Each tells a wave's start and its wait that they belong together."""
+    """Numbers that pair the op that starts a wave with the op that waits for it."""
 
 
 class _Transfer(NamedTuple):
     words: Sequence[int | tf.Tensor]
     source: tf.Tensor
     length: int | None = None
-    """That of its result, which is a vector unless it is made in place."""
+    """The length of the result, which is a vector unless it overwrites the source."""
 
     @property
     def is_in_place(self) -> bool:
@@ -58,7 +58,7 @@ class _Wave:
 
 
 class NcclTransport(Transport):
-    """For a call that the ranks have agreed on. `host` carries what is sent on the host."""
+    """Sends a call that the ranks have agreed on. Messages in host memory go through `host`."""
 
     def __init__(
         self, link: Link, host: Transport, before_start: Callable[[], None] = lambda: None
@@ -75,7 +75,7 @@ class NcclTransport(Transport):
         if message.on_host:
             return self._host.start(message, inputs, early=False)
         tensor, *counts = inputs
-        if tensor.dtype == tf.int32:  # TensorFlow keeps those in host memory.
+        if tensor.dtype == tf.int32:  # TensorFlow keeps int32 tensors in host memory.
             total = self.start(message, [tf.cast(tensor, tf.int64)], early)
             return total.then(functools.partial(tf.cast, dtype=tf.int32))
         transfer, shape = _transfer(message, tensor, counts, self.engine.size)
@@ -88,7 +88,8 @@ class NcclTransport(Transport):
         return self._add(transfer).then(finish)
 
     def check(self, has_failed: tf.Tensor, message: int) -> None:
-        """`message` is the ledger's number for what the ranks' next call is then to raise."""
+        """If `has_failed`, makes the ranks' next call raise the ledger's message with that
+        number."""
         self._add(_Transfer([_CHECK, 0, message], tf.cast(has_failed, tf.float32))).done()
 
     def flush(self) -> None:
@@ -101,7 +102,7 @@ class NcclTransport(Transport):
         sources, specs = [t.source for t in transfers], [t.result for t in transfers]
         in_place = {place: place for place, t in enumerate(transfers) if t.is_in_place}
         results = self._run("Start", [*settings, *words], sources, specs, in_place)
-        # XLA would reuse the memory of a source that no later op reads.
+        # The wait holds on to the sources, or XLA would reuse their memory while they travel.
         held = [*results, *(t.source for t in transfers if not t.is_in_place)]
         same = {place: place for place in range(len(results))}
         wave.started = Pending(functools.partial(self._run, "Done", settings, held, specs, same))
@@ -136,7 +137,8 @@ class NcclTransport(Transport):
 
 
 class NcclGraphTransport(NcclTransport):
-    """Nothing leaves before the header, because nothing but an abort ends a collective of NCCL."""
+    """Sends nothing before the ranks have agreed, since only an abort can end an NCCL
+    collective."""
 
     def __init__(
         self,
@@ -145,7 +147,7 @@ class NcclGraphTransport(NcclTransport):
         agree: Callable[[Sequence[tf.Tensor]], tf.Tensor | tf.Operation],
         conclude: Callable[[Sequence[tf.Tensor | tf.Operation], Cost], object],
     ) -> None:
-        """`agree` adds the header, once the tensors exist that it is given."""
+        """`agree` adds the ops that compare the headers, after the tensors that it is given."""
         super().__init__(link, host)
         self._agree, self._conclude = agree, conclude
         self._agreed: list[tf.Tensor | tf.Operation] = []
@@ -160,7 +162,7 @@ class NcclGraphTransport(NcclTransport):
         return self._agreed
 
     def received(self) -> list[tf.Tensor]:
-        return []  # It seals the call by itself.
+        return []  # `end` seals the call, so the backend has nothing to wait for.
 
     def end(self, after: Sequence[tf.Tensor], cost: Cost) -> None:
         sent = [self._token] if self._agreed else [self._agree(())]
@@ -168,7 +170,7 @@ class NcclGraphTransport(NcclTransport):
 
 
 class NcclProgramTransport(NcclTransport):
-    """Its ops are custom calls, and `programs.py` sees to the header."""
+    """Sends by custom calls inside an XLA program. `programs.py` adds the header in front of it."""
 
     def __init__(
         self, link: Link, host: Transport, call: ProgramCall, inputs: Sequence[tf.Tensor]
@@ -184,7 +186,8 @@ class NcclProgramTransport(NcclTransport):
 
     def end(self, after: Sequence[tf.Tensor], cost: Cost) -> None:
         self._call.cost = cost
-        if isinstance(self._token, int):  # With no op, the program would not know of the call.
+        # A call with no messages still needs an op, for `programs.py` to find it.
+        if isinstance(self._token, int):
             self._run("Done", [self._link.group, 0], [], [], {})
 
     def _run(
@@ -201,7 +204,7 @@ class NcclProgramTransport(NcclTransport):
         aliases = {0: 0} | {result + 1: source + 1 for result, source in in_place.items()}
         module = custom_calls.module(f"Hvdtape{op}", inputs, results, aliases, settings)
         platform = "CUDA" if "GPU" in self._link.device else "CPU"
-        # If an input comes from outside XLA, the step is cut before the call and not within it.
+        # If an input comes from outside XLA, this has the step cut before the call, not within it.
         with self._call.marking(op), tf.control_dependencies(self._inputs if is_first else []):
             version = custom_calls.MODULE_VERSION
             self._token, *found = tf_compat.call_module(module, version, platform, inputs, results)
@@ -211,7 +214,7 @@ class NcclProgramTransport(NcclTransport):
 def _transfer(
     message: Message, tensor: tf.Tensor, counts: Sequence[tf.Tensor], size: int
 ) -> tuple[_Transfer, tf.TensorShape | tf.Tensor]:
-    """Also returns the shape of the result."""
+    """Describes a message for the native op, and returns that with the shape of the result."""
     if message.collective == "broadcast":
         return _Transfer([_BROADCAST, 0, message.root], tensor), tensor.shape
     if message.collective == "allreduce":

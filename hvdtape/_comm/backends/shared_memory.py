@@ -49,7 +49,7 @@ class SharedMemoryBackend(GroupBackend):
 
 
 class _TokenTransport(GraphTransport):
-    """Each op takes the token of the one before."""
+    """Keeps native ops in order, by passing each the token that the one before returned."""
 
     def __init__(
         self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor], group: Group
@@ -59,7 +59,8 @@ class _TokenTransport(GraphTransport):
         self._token: tf.Tensor | None = None
 
     def agreement(self, ready: Sequence[tf.Tensor]) -> tf.Tensor:
-        """A single op, which XLA can run too. It calls `Headers.review` if the ranks differ."""
+        """Compares the headers in one op, which XLA can run. If they differ, it calls
+        `Headers.review`."""
         if self._token is None:
             call, checks = self._call, self._checks
             code = tf.errors.FAILED_PRECONDITION if is_horovod_style() else tf.errors.UNKNOWN
@@ -72,7 +73,7 @@ class _TokenTransport(GraphTransport):
         return self._token
 
     def flush(self) -> None:
-        """A native op needs no program of its own."""
+        """Does nothing, since a native op does not end an XLA program."""
 
     def end(self, after: Sequence[tf.Tensor], cost: Cost) -> None:
         token, ledger = self.agreement(self._inputs), self._checks.ledger
@@ -80,7 +81,7 @@ class _TokenTransport(GraphTransport):
             self._checks.order.pass_on(ledger.end_call(token, self._ticket, cost))
 
     def received(self) -> list[tf.Tensor]:
-        return []  # The token follows them.
+        return []  # The token already depends on all that was received.
 
     def _send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
         with tf.control_dependencies([token := self.agreement(self._inputs)]):
@@ -107,7 +108,7 @@ class _Batch(NamedTuple):
 
 
 class SharedMemoryWire(NativeWire):
-    # A step can then apply and free a wave's gradients before it has them all.
+    # With one wave in flight, a step can apply and free gradients before it has them all.
     pacing = Pacing(most_waves=32, least_wave_bytes=16 << 20, waves_under_way=1)
 
     def __init__(
@@ -121,7 +122,8 @@ class SharedMemoryWire(NativeWire):
         batches, self._batches = self._batches.values(), {}
         ready = [tensor for batch in batches for tensor in batch.tensors]
         for reduction, terms, tensors, totals in batches:
-            # The gradient that a backward pass completes last comes first, for `one_program.py`.
+            # `one_program.py` expects the gradient that the backward pass finishes last to come
+            # first.
             run = functools.partial(
                 ops.run,
                 "Allreduce",
@@ -185,7 +187,7 @@ class SharedMemoryWire(NativeWire):
     def share(
         self, parts: Sequence[Part], own: Sequence[tf.Tensor], dtype: tf.DType
     ) -> Pending[Wholes]:
-        wide = reducible(dtype)  # XLA's custom calls take no 16 bits.
+        wide = reducible(dtype)  # XLA's custom calls take no 16-bit types.
         awaited = ownership.awaited_by(int(self.rank), parts)
         run = functools.partial(
             ops.run,
@@ -206,7 +208,7 @@ class SharedMemoryWire(NativeWire):
     def _describe(
         self, parts: Sequence[Part], wholes: Mapping[int, object], dtype: tf.DType
     ) -> list[int]:
-        """The words of each `Piece` in `ops.cc`."""
+        """Encodes the parts as the `Piece` records that `ops.cc` reads."""
         places = {whole: place for place, whole in enumerate(wholes)}
         words, number = [], 0
         for part in parts:

@@ -25,7 +25,8 @@ class BufferPool:
         self._peak_bytes = 0
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-        """An aligned array. Its memory is reused once this very object is gone."""
+        """Returns an aligned array, whose memory is reused once that array object has been
+        freed."""
         size = math.prod(shape) * dtype.itemsize
         pooled = size >= _MIN_POOLED_BYTES
         block = self._take(size + _ALIGNMENT) if pooled else np.empty(size + _ALIGNMENT, np.uint8)

@@ -31,7 +31,7 @@ _GLOO_TIMEOUT = "HOROVOD_GLOO_TIMEOUT_SECONDS"
 _LONGEST_SILENCE_SECONDS = 60
 _CYCLE, _FUSION = "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"
 _fixed: set[str] = set()
-"""Those of these two that Horovod has been given. It keeps them for as long as the process."""
+"""Which of these two settings Horovod has been given. It keeps them until the process ends."""
 _NCCL_ERROR = r"nccl\w+ failed|NCCL async|collective of NCCL failed"
 _LOST_CONNECTION = (
     r"Horovod has (been shut down|not been init)|/gloo/|(has left|is silent in) the shared memory"
@@ -59,19 +59,19 @@ def load_horovod() -> ModuleType:
 
 
 def silence_limit(timeout: float) -> int:
-    """After how many seconds an elastic job takes a worker for lost. Gloo's thread and the
-    heartbeat go on while a worker is merely busy, so this can be far below the timeout."""
+    """Returns the seconds of silence after which an elastic job takes a worker for lost. Gloo's
+    thread and the heartbeat go on while a worker is busy, so this can be far below the timeout."""
     return int(os.environ.get(_GLOO_TIMEOUT) or math.ceil(min(timeout, _LONGEST_SILENCE_SECONDS)))
 
 
 def lost_connection(error: tf.errors.OpError) -> str | None:
-    """The line that says so, if a lost worker may have caused the error."""
+    """Returns the line of the error that points to a lost worker, or None."""
     found = re.search(f".*({_NCCL_ERROR}|{_LOST_CONNECTION}).*", error.message)
     return found[0].strip() if found else None
 
 
 def is_from_nccl(cause: str) -> bool:
-    """A wrong setting gives the same errors there as a lost worker."""
+    """Whether NCCL reported the error. A wrong setting of NCCL looks just like a lost worker."""
     return bool(re.search(_NCCL_ERROR, cause))
 
 
@@ -80,12 +80,13 @@ def stop_horovod() -> None:
 
 
 def tuning(stays_idle: bool, uses_nccl: bool) -> dict[str, str]:
-    """At most one setting, because Horovod crashes when it starts again after it has had both."""
+    """Returns defaults for Horovod's cycle time and fusion. It sets at most one of them, because
+    Horovod crashes when it restarts after it has been given both."""
     _fixed.update(name for name in (_CYCLE, _FUSION) if name in os.environ)
     if not _fixed and not uses_nccl:
         _fixed.add(_CYCLE if stays_idle else _FUSION)
-    # In every cycle its thread meets the other ranks', which takes time from the step. And it
-    # copies buckets that are ready together into one, which only a GPU gains by.
+    # In every cycle, Horovod's thread meets the other ranks', which takes time from the step.
+    # Fusion copies ready buckets into one buffer, which pays only on a GPU.
     values = {_CYCLE: "20" if stays_idle else "1", _FUSION: "0"}
     return {name: values[name] for name in _fixed}
 
@@ -93,7 +94,8 @@ def tuning(stays_idle: bool, uses_nccl: bool) -> dict[str, str]:
 def start_horovod(
     timeout: float, comm: "MPI.Intracomm | None", has_subsets: bool, stays_idle: bool = False
 ) -> "HorovodEngine":
-    """`stays_idle` says that shared memory is expected to carry all but the first messages."""
+    """Starts Horovod. `stays_idle` says that shared memory will carry all but the first
+    messages."""
     horovod = load_horovod()
     yield_when_idle()
     # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
@@ -103,7 +105,7 @@ def start_horovod(
         defaults["HOROVOD_STALL_CHECK_DISABLE"] = "1"
     uses_nccl = horovod.nccl_built() and tf.config.list_physical_devices("GPU")
     defaults |= tuning(stays_idle, bool(uses_nccl))
-    if has_subsets:  # Added later, so that the ranks can first compare them.
+    if has_subsets:  # The sets are added later, so that the ranks can first compare them.
         defaults["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
     if horovod.mpi_built() and rendezvous.ADDRESS not in os.environ:
         _start_mpi()
@@ -118,7 +120,8 @@ def start_horovod(
 
 
 def _start_mpi() -> None:
-    """If Horovod starts MPI, its `shutdown` ends MPI, which no process can start twice."""
+    """Starts MPI through mpi4py. If Horovod did, its `shutdown` would end MPI, which cannot
+    restart."""
     if os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0") == "0":
         load_mpi()
     elif (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_finalized():
@@ -211,7 +214,8 @@ class HorovodEngine:
             MPI.COMM_WORLD.Abort(1)
 
     def _keeping_bits(self, tensor: tf.Tensor) -> contextlib.AbstractContextManager[object]:
-        """The kernel that fuses a GPU's tensors passes each value through a float64."""
+        """Keeps int64 on the host, since Horovod's fusion kernel for GPUs rounds it through
+        float64."""
         return tf.device(HOST) if tensor.dtype == tf.int64 else contextlib.nullcontext()
 
     def _run(
@@ -229,7 +233,8 @@ class HorovodEngine:
                     **options,
                 )
             result = tf.nest.flatten(results)[0]
-            tf_compat.keep_in_graph(result.op)  # A rank must take part, even if it ignores this.
+            # A rank must take part even if it ignores the result.
+            tf_compat.keep_in_graph(result.op)
             return result
 
         if not tf.executing_eagerly():
@@ -243,7 +248,8 @@ class HorovodEngine:
 
 @contextlib.contextmanager
 def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
-    """Horovod reads its settings as it starts. They must not pass to jobs that this one starts."""
+    """Sets variables only while Horovod starts, so that this process's children do not inherit
+    them."""
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
     os.environ.update(unset)
     try:

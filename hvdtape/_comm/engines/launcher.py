@@ -22,7 +22,7 @@ class Launcher(NamedTuple):
     """How many processes it started, if it says."""
 
 
-_LONE_TASKS = (Launcher("srun", 1), Launcher("mpiexec", 1))  # The second has --mpi=pmi2.
+_LONE_TASKS = (Launcher("srun", 1), Launcher("mpiexec", 1))  # `srun --mpi=pmi2` looks like mpiexec.
 
 
 def find_launcher() -> Launcher | None:
@@ -36,7 +36,7 @@ def find_launcher() -> Launcher | None:
 
 
 def is_on_one_host() -> bool:
-    """Whether the launcher says so."""
+    """Whether the launcher has put several ranks on one host, and none elsewhere."""
     pairs = (
         ("HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE"),
         ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),

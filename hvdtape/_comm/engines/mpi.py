@@ -75,7 +75,7 @@ class MpiEngine:
     ) -> None:
         even = source.size - source.size % self.size
         if op is Sum and self.size > 1 and source.nbytes >= _MIN_PART_BYTES * self.size:
-            # The bytes of a ring, at twice the speed of Open MPI's own Allreduce on one host.
+            # This sends a ring's bytes, and on one host is twice as fast as Open MPI's Allreduce.
             parts = self._scratch.view(source.dtype)[:even].reshape(self.size, -1)
             self._world.Alltoall(source[:even], parts)
             own = target[:even].reshape(self.size, -1)[self.rank]
@@ -143,7 +143,7 @@ class MpiEngine:
         self._mpi.COMM_WORLD.Abort(1)
 
     def _word(self, array: np.ndarray) -> object:
-        """An MPI type of the right width: MPI has none for float16."""
+        """Returns an unsigned MPI type of the array's width, since MPI has none for float16."""
         return self._mpi.Datatype.fromcode(f"u{array.itemsize}")
 
 
@@ -153,5 +153,5 @@ def _pieces(array: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _view(tensor: tf.Tensor) -> np.ndarray:
-    """Copies only a tensor that is not on the host."""
+    """Returns the tensor's memory as an array. Only a tensor on a device is copied."""
     return np.asarray(memoryview(tensor))

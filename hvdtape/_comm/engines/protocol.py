@@ -1,4 +1,4 @@
-"""What an engine must offer."""
+"""The interface of an engine: a library that moves tensors, such as Horovod or MPI."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -21,7 +21,7 @@ class Engine(Protocol):
     sums_float16: bool
     """Whether `allreduce` also sums float16, and takes the maximum of uint8."""
     max_bytes: int | None
-    """The most that a member may send or receive in one `allgather` or `alltoall`."""
+    """The most bytes that a member may send or receive in one `allgather` or `alltoall`."""
 
     @property
     def prefers_allreduce(self) -> bool:
@@ -61,13 +61,13 @@ class RollCall(Protocol):
     """A way for ranks to say in which call they wait, while the collectives are stuck."""
 
     def post(self, position: int) -> bool:
-        """Returns whether it got through."""
+        """Publishes this rank's position, and returns whether that succeeded."""
 
     def read(self) -> dict[int, int] | None:
         """The last position that each rank has posted, or None if there is no answer."""
 
     def relay(self) -> None:
-        """Passes on what others have posted. Every rank calls it often while nothing moves."""
+        """Passes on what others have posted. Every rank calls this often during a stall."""
 
     def gather(self, note: str) -> list[str]:
         """Returns every rank's note. Unlike the collectives, it makes no tensor."""
@@ -75,7 +75,7 @@ class RollCall(Protocol):
     def close(self) -> None: ...
 
     def subset(self, ranks: Sequence[int]) -> "RollCall | None":
-        """As `ProcessEngine.subset`."""
+        """Returns a roll call among these ranks, in the way of `ProcessEngine.subset`."""
 
 
 class Topology(NamedTuple):
@@ -95,7 +95,7 @@ class ProcessEngine(Engine, Protocol):
     members: Sequence[int]
     """Each member's rank in the job."""
     topology: Topology
-    """The whole job's."""
+    """The topology of the whole job, even if this engine serves a subset."""
     roll_call: RollCall | None
     has_graph_ops: bool
     """Whether its collectives are ops that match by key. Otherwise they run only eagerly, one
@@ -107,7 +107,7 @@ class ProcessEngine(Engine, Protocol):
         """Every member calls it. Those among `ranks` get an engine of their own."""
 
     def remove_subset(self, ranks: Sequence[int]) -> None:
-        """Every member calls it, once that engine has been shut down."""
+        """Removes a subset whose engine has been shut down. Every member calls this."""
 
     def shutdown(self) -> None: ...
 

@@ -8,7 +8,8 @@ ADDRESS, SECRET = "HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_STORE_SECRET"
 
 
 def request(method: str, path: str, body: str | None = None, timeout: float = 10.0) -> bytes:
-    """A missing value is empty. Raises `OSError` if the store is out of reach."""
+    """Sends a request, and returns the value, or no bytes if there is none. Raises `OSError` if the
+    store is out of reach."""
     host, port = os.environ[ADDRESS], int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
     headers = {"Authorization": f"Bearer {os.environ.get(SECRET)}"}
     with contextlib.closing(http.client.HTTPConnection(host, port, timeout=timeout)) as connection:

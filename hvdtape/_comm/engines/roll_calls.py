@@ -1,4 +1,4 @@
-"""Ways to take the roll call of a stalled job. They use only what the launcher already opened."""
+"""Ways to find out which ranks of a stalled job are missing. They open no port of their own."""
 
 import contextlib
 import json
@@ -14,14 +14,16 @@ from hvdtape._comm.engines.rendezvous import request
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-# Open MPI makes a group's communicator with ordinary messages of tag 0 on its parent. If tables
-# could match those, each would take the other's messages.
+# Open MPI creates a subset's communicator with ordinary messages of tag 0 on its parent, so the
+# tables use another tag.
 _TABLE_TAG = 1
-_PROBES = 20  # One may only move a message along, so a single miss does not mean there is none.
+# A probe may only advance MPI's progress engine, so one miss does not mean that nothing came.
+_PROBES = 20
 
 
 def split(world: "MPI.Intracomm", ranks: Sequence[int]) -> "MPI.Intracomm | None":
-    """Only those among `ranks` take part, and they get a communicator in that order."""
+    """Returns a communicator of `ranks`, in that order, or None on other ranks, which need not
+    call."""
     if world.rank not in ranks:
         return None
     everyone = world.Get_group()
@@ -34,8 +36,8 @@ def split(world: "MPI.Intracomm", ranks: Sequence[int]) -> "MPI.Intracomm | None
 
 
 class MpiRollCall:
-    """Gossip on a communicator of its own. A rank sends all that it knows to those at a distance
-    of a power of two, so news takes few hops, and goes round any rank that is stopped."""
+    """A gossip protocol on its own communicator. A rank sends all that it knows to the ranks at a
+    distance of a power of two, so news takes few hops, and gets around a stopped rank."""
 
     def __init__(self, communicator: "MPI.Intracomm") -> None:
         self._communicator = communicator
@@ -43,7 +45,7 @@ class MpiRollCall:
         distances = [sign * 2**power for power in range(size.bit_length()) for sign in (1, -1)]
         self._neighbours = {(rank + distance) % size for distance in distances} - {rank}
         self._table = np.zeros((size, 2), np.int64)
-        """How often each rank has posted, and what last."""
+        """For each rank, how often it has posted, and its last position."""
         self._has_news = self._is_closed = False
         self._sends: list[MPI.Request] = []
         self._receipts: list[tuple[MPI.Request, np.ndarray]] = []
@@ -99,7 +101,8 @@ class MpiRollCall:
                 self._communicator.Free()
 
     def _receive(self) -> None:
-        """It never blocks, because a sender may have been stopped halfway."""
+        """Takes in the tables that have come. It never blocks, since a sender may have stopped
+        halfway."""
         misses = 0
         while misses < _PROBES:
             if message := self._communicator.Improbe(tag=_TABLE_TAG):
@@ -116,7 +119,8 @@ class MpiRollCall:
 
 
 class RendezvousRollCall:
-    """Values in the store of `horovodrun --gloo`, which gives them all in one answer."""
+    """A roll call through the store of `horovodrun --gloo`, which returns all values in one
+    answer."""
 
     def __init__(self, rank: int, size: int, scope: str = "hvdtape") -> None:
         self._rank = rank

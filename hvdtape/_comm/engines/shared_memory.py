@@ -28,7 +28,8 @@ class SharedMemoryEngine:
             values = self._exchange("Allgather", tensor)
             if tensor.shape[1:].num_elements():
                 return tf.reshape(values, tf.constant([-1, *tensor.shape[1:]], tf.int64))
-            shape = tf.shape(tensor, tf.int64)  # Rows may be empty, and so cannot be counted.
+            # Rows of size zero cannot be counted from the values.
+            shape = tf.shape(tensor, tf.int64)
             rows = tf.reduce_sum(self._exchange("Allgather", shape[:1]), keepdims=True)
             return tf.reshape(values, tf.concat([rows, shape[1:]], 0))
 

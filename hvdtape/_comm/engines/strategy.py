@@ -32,7 +32,7 @@ def require_supported(strategy: tf.distribute.Strategy) -> None:
 
 
 def is_default(strategy: tf.distribute.Strategy) -> bool:
-    """Whether this is the stand-in that TensorFlow uses outside any scope."""
+    """Whether this is the default strategy, which TensorFlow uses outside any scope."""
     return type(strategy).__name__.startswith("_Default")
 
 
@@ -54,12 +54,12 @@ def replica_context() -> tf.distribute.ReplicaContext | None:
 
 
 def replica_count(strategy: tf.distribute.Strategy) -> int:
-    """The replicas in this process."""
+    """Returns the number of replicas in this process."""
     return len(strategy.extended.worker_devices) if strategy.num_replicas_in_sync > 1 else 1
 
 
 def once_per_process(function: Callable[..., _Result], *args: Nest) -> _Result:
-    """Runs `function` on the first local replica's arguments, and gives all its result."""
+    """Runs `function` once, on the first local replica's arguments. All replicas get its result."""
     context = replica_context()
     if context is None:
         return function(*args)
@@ -113,7 +113,7 @@ class ReplicaEngine:
 
 
 def _with_spare_row(tensor: tf.Tensor, is_last: tf.Tensor | bool) -> tf.Tensor:
-    """TensorFlow crashes in a gather for which nobody has a row."""
+    """Appends a row on the last member, since TensorFlow crashes in a gather of no rows at all."""
     shape = tf.concat([[tf.cast(is_last, tf.int32)], tf.shape(tensor)[1:]], 0)
     padded = tf.concat([tensor, tf.zeros(shape, tensor.dtype)], 0)
     return tf.ensure_shape(padded, [None, *tensor.shape[1:]])
@@ -124,7 +124,7 @@ def _in_pairs(tensor: tf.Tensor) -> bool:
 
 
 def _widen(tensor: tf.Tensor) -> tf.Tensor:
-    """tf.distribute's collectives take no bytes, so these travel as float16."""
+    """Converts bytes to float16, since the collectives of tf.distribute take no uint8."""
     if tensor.dtype != tf.uint8:
         return tensor
     if _in_pairs(tensor):
@@ -161,13 +161,13 @@ def _alltoall(strategy: tf.distribute.Strategy, per_replica: Nest) -> Nest:
                     results.append(tf.reshape(parts, tf.shape(tensors[index])))
             return results
 
-        # Eagerly, the first device would wait for the second, which is not yet started.
+        # Run eagerly, the first device would wait forever for the second to start.
         received = exchange() if tf.inside_function() else tf.function(exchange, autograph=False)()
     return distribute_values(strategy, received)
 
 
 def distribute_values(strategy: tf.distribute.Strategy, local_values: Sequence[Nest]) -> Nest:
-    """One value for each replica of this process."""
+    """Makes a per-replica value from a list with one entry for each replica of this process."""
     values = iter(local_values)
     return strategy.experimental_distribute_values_from_function(lambda _: next(values))
 

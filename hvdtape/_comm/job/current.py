@@ -1,4 +1,4 @@
-"""Finds the communicators for a public call. The layers below are handed them."""
+"""Finds the communicators for a public call, which passes them down as arguments."""
 
 import contextlib
 import contextvars
@@ -83,7 +83,7 @@ _sample_weights: weakref.WeakKeyDictionary[Communicator, SampleWeights] = (
     weakref.WeakKeyDictionary()
 )
 _ledgers: list[Ledger] = []
-"""Those of closed communicators too."""
+"""The ledgers that `stats` adds up, which include those of closed communicators."""
 
 
 def replace(job: Job | None) -> Job | None:
@@ -96,7 +96,7 @@ def replace(job: Job | None) -> Job | None:
 
 
 def adopt(communicator: Communicator) -> None:
-    """Has `stats` count its calls."""
+    """Makes `stats` count this communicator's calls."""
     _ledgers.append(communicator.ledger)
 
 
@@ -116,7 +116,8 @@ def in_elastic_job() -> bool:
 
 @contextlib.contextmanager
 def acting_alone() -> Iterator[None]:
-    """This thread sees a world of one rank, while a data loader's threads see the real one."""
+    """Shows this thread a world of one rank. Other threads, such as a loader's, see the real
+    one."""
     token = _lone_job.set(Job(job().backend) if is_initialized() else Job())
     try:
         yield
@@ -166,7 +167,8 @@ def seconds_waited() -> float:
 def processes(
     strategy: tf.distribute.Strategy | None = None, process_set: RankSet | None = None
 ) -> Communicator:
-    """The launcher's processes, or this one alone. Raises if training cannot start here."""
+    """Returns the communicator of the launcher's processes, or of this one alone. Raises if the job
+    or the strategy does not allow training here."""
     strategy = strategy or tf.distribute.get_strategy()
     strategies.require_supported(strategy)
     count = strategies.worker_count(strategy)
@@ -189,7 +191,7 @@ def processes(
 
 
 def processes_only(name: str, process_set: RankSet | None) -> Communicator:
-    """For a collective that tf.distribute's members cannot make."""
+    """As `processes`, for a collective that cannot span a strategy's replicas or workers."""
     found = route(process_set)
     if found.replicas or found.workers is not processes(None, process_set):
         raise NotImplementedError(
@@ -220,7 +222,7 @@ def require_member(process_set: RankSet) -> None:
 
 
 def place_of_root(root_rank: int, communicator: Communicator, process_set: RankSet | None) -> int:
-    """`root_rank` counts all ranks of the job, and the result the communicator's members."""
+    """Converts `root_rank`, a rank of the job, to an index among the communicator's members."""
     is_lone_set = communicator.is_alone and not is_global(process_set)
     members = [job().topology.rank] if is_lone_set else communicator.members
     if not isinstance(root_rank, numbers.Integral) or int(root_rank) not in members:
@@ -241,20 +243,20 @@ def workers(
 
 
 def route(process_set: RankSet | None = None) -> Route:
-    """What a collective that is called from here must cross."""
+    """Returns the communicators that a collective must cross when it is called from here."""
     if context := strategies.replica_context():  # A strategy's replicas span its workers.
         return route_over(processes(None, process_set), _of_strategy(context.strategy).replicas)
     return route_over(workers(None, process_set))
 
 
 def members(strategy: tf.distribute.Strategy, process_set: RankSet | None = None) -> Route:
-    """All who train a model that was made under `strategy`."""
+    """Returns the route over all that train a model that was made under `strategy`."""
     found = workers(strategy, process_set)
     return route_over(found, _of_strategy(strategy).replicas)
 
 
 def route_over(workers: Communicator, replicas: Communicator | None = None) -> Route:
-    """With the sample weights that `fit` sets for these members."""
+    """Builds a route, with the sample weights that `fit` sets for these members."""
     # A strategy's replicas span its workers, so a step inside them knows only the replicas.
     first = workers if isinstance(workers, ProcessCommunicator) else replicas or workers
     if first.is_alone:

@@ -16,7 +16,7 @@ _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
 def set_up(topology: Topology, has_nccl: bool) -> None:
-    """Before TensorFlow starts its devices, and without starting them."""
+    """Chooses this rank's GPU and leaves memory for NCCL, without initializing any device."""
     if not tf.config.list_physical_devices("GPU"):
         if topology.local_rank == 0 and (sign := _sign_of_gpus(has_nccl)):
             logger.warning(
@@ -25,7 +25,7 @@ def set_up(topology: Topology, has_nccl: bool) -> None:
                 sign,
             )
         return
-    # NCCL allocates at its first collective. A limit that the user sets comes first.
+    # NCCL allocates memory at its first collective. A limit that the user has set wins.
     if _may_use_nccl(topology, has_nccl):
         os.environ.setdefault(_RESERVE, str(_RESERVED_MB))
     pin_gpu(topology, has_nccl)

@@ -42,7 +42,8 @@ def install(job: Job) -> None:
 
 
 def _take_sigterm_from_launcher() -> None:
-    """`horovodrun` passes it on as SIGUSR2, because Open MPI would kill the ranks at once."""
+    """Treats SIGUSR2 as SIGTERM. `horovodrun` forwards SIGTERM in that form, because Open MPI would
+    otherwise kill the ranks at once."""
     is_free = signal.getsignal(signal.SIGUSR2) == signal.SIG_DFL
     is_main = threading.current_thread() is threading.main_thread()
     if "HOROVOD_SIGUSR2_IS_SIGTERM" in os.environ and is_free and is_main:
@@ -60,7 +61,7 @@ def connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:
 
 
 def rejoin(job: Job, meanwhile: Callable[[], None]) -> None:
-    """Gives an elastic job whose communicator was abandoned one of the workers that are now in."""
+    """Connects an elastic job anew, to the workers that are now in it, after a change."""
     assert job.membership
     begin = functools.partial(start_horovod, job.timeout, None, has_subsets=False)
     connect(job, job.membership.join(begin, meanwhile), communicates_alone=True)
@@ -85,7 +86,8 @@ def shutdown() -> None:
         False
     """
     job = current.replace(None)
-    if _disown not in fork.undo_in_child:  # Never started, or started by this one's parent.
+    # This process never started a job, or is the fork of one that did.
+    if _disown not in fork.undo_in_child:
         return
     fork.undo_in_child.remove(_disown)
     _remove_hooks()
@@ -110,7 +112,8 @@ _ExceptHook = Callable[[type[BaseException], BaseException, TracebackType | None
 
 
 class _EndsJob:
-    """The other ranks would wait for one that has raised."""
+    """An `excepthook` that ends the whole job, since the others would wait for a rank that
+    raised."""
 
     def __init__(self, job: Job, previous: _ExceptHook) -> None:
         self.previous = previous
@@ -124,7 +127,8 @@ class _EndsJob:
         # Another library's hook may have wrapped this one, and so kept it in place.
         if os.getpid() == self._pid and current.is_initialized() and (engine := self._job.engine):
             is_loss = isinstance(error, tf.errors.OpError) and lost_connection(error)
-            if is_loss and self._job.membership:  # Only the status 1 ends the other workers.
+            # The driver ends the other workers only for status 1.
+            if is_loss and self._job.membership:
                 log.logger.warning("This worker leaves the job: it is outside hvd.elastic.run.")
                 os._exit(os.EX_TEMPFAIL)
             cause = traceback.format_exception_only(kind, error)[-1].strip().splitlines()[0]
@@ -139,7 +143,7 @@ def _remove_hooks() -> None:
 
 
 def _disown() -> None:
-    """A forked child may still ask for the rank."""
+    """Refuses collectives in a forked child, which may still ask for its rank."""
     _remove_hooks()
     job = current.job()
     for communicator in filter(None, [job.communicator, *job.sets.values()]):

@@ -55,7 +55,8 @@ class Membership:
     def join(
         self, start: Callable[[], ProcessEngine], meanwhile: Callable[[], None] = lambda: None
     ) -> ProcessEngine:
-        """Meets the other workers, as often as it takes. The caller's thread stays free."""
+        """Meets the other workers, and retries if one is lost. The meeting runs in another thread,
+        while this one calls `meanwhile`."""
 
         def attempt(result: Future[ProcessEngine]) -> None:
             try:
@@ -79,7 +80,8 @@ class Membership:
         return self.status.is_broken
 
     def require_place(self) -> None:
-        """The driver waits a little longer than this, so a worker knows before it is replaced."""
+        """Exits if the driver has not heard from this worker in time. The driver waits a little
+        longer, so a worker always stops before it is replaced."""
         if time.monotonic() > self._expires:
             leave(f"the driver has not heard from it for {self._limit} s, and goes on without it")
 

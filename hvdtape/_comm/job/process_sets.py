@@ -96,7 +96,7 @@ def add_process_set(process_set: ProcessSet | Sequence[int]) -> ProcessSet:
     _compare("add_process_set", str(added.ranks))
     _add(added)
     if communicator := current.job().sets[added]:
-        communicator.connect()  # Its members are all here now, and may not be at its first call.
+        communicator.connect()  # Connect now, while all its members are known to be here.
     return added
 
 
@@ -125,8 +125,8 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def add_at_start(sets: Sequence[ProcessSet], world: "MPI.Intracomm | None") -> None:
-    """It makes no tensor, after which a user could no longer set up the GPUs. A set that is made
-    from a communicator may be another one on each rank."""
+    """Adds the sets that were passed to `init`, without making a tensor, which would initialize the
+    GPUs. A set that is made from a communicator may have other members on each rank."""
     described = ", ".join("a communicator" if s.mpi_comm else str(s.ranks) for s in sets)
     calls = [Call("init", (("process sets", text),)) for text in _gather_at_start(described)]
     if len(set(calls)) > 1 and (error := find_mismatch(dict(enumerate(calls)), all_eager=False)):

@@ -1,4 +1,4 @@
-"""`init`: reads its options and the launcher's, and starts the engine that they choose."""
+"""`init`, which reads its options and the launcher's, and starts the engine that they choose."""
 
 import contextlib
 import functools
@@ -70,7 +70,8 @@ def start(
     process_sets: ProcessSets = None,
     communicate_alone: bool = False,
 ) -> None:
-    """With `communicate_alone`, even a lone rank sends through its engine, to measure that."""
+    """Does the work of `init`. With `communicate_alone`, even a lone rank sends through its engine,
+    so that a benchmark can measure that."""
     backend, timeout = _choose_backend(backend), _choose_timeout(timeout)
     first_sets = _choose_sets(process_sets)
     obstacle_in_environment()  # A bad setting raises before the job starts.
@@ -139,7 +140,7 @@ def _choose_sets(given: ProcessSets) -> list[sets.ProcessSet]:
 
 
 def _is_the_job(comm: "Sequence[int] | MPI.Intracomm") -> bool:
-    """Whether it has the processes that the job has, in their order."""
+    """Whether `comm` has the job's processes, in the same order."""
     is_list = isinstance(comm, Iterable)
     if not (find_launcher() and current.is_initialized()):
         return list(comm) == [0] if is_list else getattr(comm, "size", 0) == 1  # type: ignore[arg-type]

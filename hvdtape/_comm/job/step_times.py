@@ -1,4 +1,4 @@
-"""Where the time of this process's training loops goes, and whether their input bounds them."""
+"""Measures where the training loops spend their time, and warns if they wait for their input."""
 
 import contextlib
 import time
@@ -16,15 +16,16 @@ class StepTimes:
     def __init__(self) -> None:
         self.seconds_waiting_for_data = self.seconds_computing = 0.0
         self.spans: list[Span] | None = None
-        """Kept while a timeline runs."""
+        """The recorded spans, which are kept only while a timeline runs."""
         self.has_warned = False
         self._waited = 0.0
         self._window = np.zeros(3)
-        """Seconds for data, seconds for steps, and their number."""
+        """The seconds spent on data, the seconds spent in steps, and the number of steps."""
 
     @contextlib.contextmanager
     def waiting_for_data(self, is_typical: bool) -> Iterator[None]:
-        """The wait for a pass's first batch is not: it fills the buffers."""
+        """Times the wait for a batch. That for a pass's first batch is not typical: it fills
+        buffers."""
         began = time.time()
         yield
         seconds = self._end("waiting for data", began)
@@ -33,7 +34,8 @@ class StepTimes:
 
     @contextlib.contextmanager
     def computing(self, seconds_waited: Callable[[], float], may_warn: bool) -> Iterator[None]:
-        """Brackets a step. `seconds_waited` tells how much of it goes to collectives."""
+        """Times a step. `seconds_waited` reads the total time in collectives, which is
+        subtracted."""
         began, waited = time.time(), seconds_waited()
         yield
         seconds = self._end("step", began)

@@ -32,7 +32,7 @@ class Timeline:
                 ) from error
 
         run_on_all(world.exchange_json, "start_timeline", touch, ValueError)
-        # The ranks have just met, so this is one moment, however their clocks differ.
+        # The ranks have just met, so this is the same moment on all, even if their clocks differ.
         self._path, self._origin = path.absolute(), time.time()
         times.spans = []
         for communicator in [world, *sets]:

@@ -26,7 +26,7 @@ _FIRST, _FIRST_IN_HOROVOD = 1, 10
 _INTERVAL = 100
 _SAMPLES = 15
 _CALL = Call("the check for drift", join_plan="")
-# Not equal bits: two GPUs may round an update differently, as in the norm for clipping.
+# Weights need not be bit-identical, since two GPUs may round an update differently.
 _TOLERANCE, _ROUNDINGS = 1e-4, 4
 _EPSILON = {tf.float16: 2.0**-10, tf.bfloat16: 2.0**-7}
 
@@ -51,12 +51,12 @@ class _Communicator(Protocol):
 
 
 class _Trained:
-    """What is known of one list of variables."""
+    """The check's state for one list of variables that are trained together."""
 
     def __init__(self, first: int) -> None:
         self.steps = tf_compat.plain_variable(np.int64(0), HOST)
         self.due_after = tf_compat.plain_variable(np.int64(0), HOST)
-        """A step calls back into Python once there have been so many."""
+        """The value of `steps` from which a step calls back into Python to compare."""
         self.first = self.next_check = first
         self.prologue: Prologue | None = None
         self.sketch: Traced | None = None
@@ -77,10 +77,10 @@ class _Trained:
 
 
 class DriftCheck:
-    """It runs between two calls, when no update is under way. In all other steps it only counts.
+    """Compares the ranks' weights now and then, between two updates. Other steps only count.
 
-    A rank whose learning rate has changed says so in a call of its own. So if only some have
-    changed it, the ranks disagree on that call, before the next update.
+    A rank whose learning rate has changed announces that in an extra call. So if only some ranks
+    change it, their calls differ, and the job stops before the next update.
     """
 
     def __init__(self, ranks: _Communicator, shard_log: ShardLog) -> None:
@@ -92,7 +92,7 @@ class DriftCheck:
         self._reduced_by_hand: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
     def noticing_updates(self) -> Callable[[], bool]:
-        """The result tells whether any variables have been updated since."""
+        """Returns a function that tells whether any variables have been updated since this call."""
 
         def counts() -> dict[_Trained, int]:
             with tf.device(HOST):
@@ -108,8 +108,9 @@ class DriftCheck:
     def count_step(
         self, variables: Sequence[Variable], horovod_style: bool, reduces: bool = True
     ) -> None:
-        """Every rank calls this with the same variables, before it reduces their gradients or,
-        unless it `reduces`, updates them."""
+        """Counts a step, and compares if that is due. Every rank calls this with the same
+        variables, before it reduces their gradients, or with `reduces=False` before it updates
+        them."""
         key = tuple(map(identity, variables))
         if key not in self._trained:
             self._trained[key] = _Trained(_FIRST_IN_HOROVOD if horovod_style else _FIRST)
@@ -135,7 +136,7 @@ class DriftCheck:
             self._ranks.keep_books(count)
 
     def restart(self) -> None:
-        """For when the ranks have taken different numbers of steps."""
+        """Starts the counts again, after the ranks have taken different numbers of steps."""
         for trained in list(self._trained.values()):
             with tf.device(HOST):
                 trained.steps.assign(0, read_value=False)
@@ -148,8 +149,9 @@ class DriftCheck:
     def count_step_if_reduced_by_hand(
         self, variables: Sequence[Variable], horovod_style: bool
     ) -> None:
-        """For an update that skips the reduction. Unless as many values have just been reduced,
-        its gradients are local on purpose, and the other ranks may not be here at all."""
+        """Counts an update that skips the reduction, if the user has just reduced as many values by
+        hand. Otherwise the gradients are local on purpose, and other ranks may not be here at
+        all."""
         values = sum(unwrap(variable).shape.num_elements() or 0 for variable in variables)
         if self._reduced_by_hand.pop(self._place, 0) >= values > 0:
             self.count_step(variables, horovod_style, reduces=False)
@@ -166,7 +168,8 @@ class DriftCheck:
         writes = [op for h in handles for op in h.consumers() if tf_compat.writes(op, h)]
         with tf.control_dependencies(writes):
             compared = self._ranks.keep_books(check)
-        if graph in self._graphs or not reduces:  # An update to come may wait for no later call.
+        # The coming update might otherwise not wait for the check.
+        if graph in self._graphs or not reduces:
             with tf.control_dependencies([compared]):
                 for variable in variables:
                     local_copies(variable)[0].read_value()  # Later writes wait for a read.
@@ -181,7 +184,8 @@ class DriftCheck:
             due = trained.steps >= trained.due_after
         done = self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
         with on_host(), tf.control_dependencies([done]):
-            trained.steps.read_value()  # The next count waits, so Python reads no later one.
+            # The next increment waits for this read, so Python sees this count.
+            trained.steps.read_value()
         return done
 
     def _compare(self, trained: _Trained, variables: Sequence[Variable]) -> None:
@@ -209,7 +213,8 @@ class DriftCheck:
             )
 
     def _find_rates(self, trained: _Trained, variables: Sequence[Variable]) -> None:
-        """A tape does not know its optimizer. By now, that one is built for its variables."""
+        """Finds the learning rates to watch. A tape does not know its optimizer, so this searches
+        for one that is built for its variables."""
 
         def owners() -> list[keras.Optimizer]:
             built = (found for found in self.optimizers if found.built)
@@ -237,7 +242,8 @@ class DriftCheck:
         exchange = functools.partial(self._ranks.exchange, _CALL)
         sketches = own[None]
         digests = exchange(hashlib.sha256(own).digest()).without_empty().heads(np.dtype(np.int64))
-        if (digests != digests[0]).any():  # As a rule the bits are equal, and no more is sent.
+        # Usually the bits are equal, and the digest is all that is sent.
+        if (digests != digests[0]).any():
             (stack,) = exchange(of_arrays([own])).without_empty().stacks()
             (sketches,) = stack.arrays
         with np.errstate(invalid="ignore"):
@@ -253,7 +259,7 @@ class DriftCheck:
 
 
 def _sketch(variables: Sequence[Variable]) -> tf.Tensor:
-    """For each variable, a few of its values, and last its mean magnitude."""
+    """Returns a row for each variable, with a few of its values and then its mean magnitude."""
     rows = []
     for variable in variables:
         values = tf.cast(tf.reshape(local_copies(variable)[0], [-1]), tf.float32)

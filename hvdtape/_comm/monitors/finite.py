@@ -27,17 +27,18 @@ class FiniteCheck:
             self._variables.update({id(variable): variable for variable in variables})
 
     def poll(self) -> None:
-        """For the watchdog, which would block behind a stuck collective if it read a device."""
+        """Checks host variables, from the watchdog. Reading a device could block behind a
+        collective."""
         began = time.monotonic()
         if began >= self._next_look:
             self._look(host_only=True)
             took = time.monotonic() - began
-            # One look may have waited long for the GIL or a variable, which is no work.
+            # One check may have waited long for a lock, so the pause goes by the faster of two.
             self._next_look = began + min(took, self._last_took) * _REST_PER_SECOND_OF_WORK
             self._last_took = took
 
     def look_everywhere(self) -> None:
-        """For the main thread, when no step is under way."""
+        """Checks all variables. The main thread calls this when no step is under way."""
         self._look(host_only=False)
 
     def _look(self, host_only: bool) -> None:
@@ -61,7 +62,8 @@ def _is_finite(variable: tf.Variable) -> bool:
         return True
     try:
         with tf.device(variable.device):
-            # Given the variable itself, an op would hold the GIL while XLA has that locked.
+            # Read first: an op given the variable itself would hold the GIL while XLA locks that.
             return bool(tf.reduce_all(tf.math.is_finite(variable.read_value())))
-    except tf.errors.FailedPreconditionError:  # A trace has made it, and has yet to fill it.
+    # A trace has created the variable, but not yet initialized it.
+    except tf.errors.FailedPreconditionError:
         return True

@@ -22,12 +22,12 @@ class DataDigest(NamedTuple):
     """What one stretch of a stream of data looked like."""
 
     digests: Sequence[int]
-    """One for each tensor."""
+    """One digest for each tensor in an element."""
     telling: Sequence[int] | None = None
-    """If some tensors may be augmented at random, the places of those that would show another
-    order. Then only a difference in all of these counts."""
+    """If some tensors may be augmented at random, the indices of those that would reveal a
+    different order. The data then counts as different only if all of these differ."""
     may_be_endless: bool = False
-    """Endless data has no rows to miss, so then a difference counts only once it has ended."""
+    """Endless data cannot miss rows, so a difference in it counts only if the data does end."""
     is_last: bool = False
 
 
@@ -57,15 +57,15 @@ class _Findings:
 class ShardLog:
     def __init__(self, ranks: _Communicator) -> None:
         self.verify: bool | None = None
-        """That of the model which was last distributed or fitted."""
+        """The `verify` option of the model that was last distributed or fitted."""
         self.is_due = True
-        """Whether to compare before a variable's first update. What starts a training sets it."""
+        """Whether to compare before a variable's first update. It is set when training starts."""
         self.era = 0
         """Counts the loops that the ranks have begun together. Passes are numbered within one."""
         self.readers: weakref.WeakValueDictionary[str, Callable[[], None]] = (
             weakref.WeakValueDictionary()
         )
-        """Each adds its entries just before a comparison."""
+        """Functions that add their entries just before a comparison."""
         self.twins: collections.deque[int] = collections.deque(maxlen=_MOST_TWINS)
         """Digests of the first rows of sharded arrays whose parts happen to begin alike."""
         self._ranks = ranks
@@ -76,14 +76,15 @@ class ShardLog:
         self._findings: dict[str, _Findings] = {}
 
     def name_stream(self, description: str) -> str:
-        """The same on all ranks. If only some shard something, only the names until the next
-        comparison are affected, and only those with that description."""
+        """Returns a name for a stream that is the same on all ranks. If only some ranks shard a
+        dataset, that shifts only the names with its description, and only until the next
+        comparison."""
         self._streams[description] += 1
         return f"{description}#{self.moment}.{self._streams[description]}"
 
     @property
     def moment(self) -> str:
-        """The same on all ranks, from one comparison to the next."""
+        """A label that is the same on all ranks, and changes with each comparison."""
         return f"{self._joins}.{self._comparisons}"
 
     def begin_loop(self) -> None:
@@ -91,7 +92,7 @@ class ShardLog:
         self._findings.clear()
 
     def restart(self) -> None:
-        """For when a rank that had joined has missed comparisons."""
+        """Starts the names again, after a rank that had joined has missed comparisons."""
         self._joins, self._comparisons, self.is_due = self._joins + 1, 0, False
         self._streams.clear()
 
@@ -99,13 +100,14 @@ class ShardLog:
         self._arrays[description].append(digest)
 
     def add(self, stream: str, stretch: str, entry: DataDigest) -> None:
-        """For any thread."""
+        """Records a digest. Any thread may call this."""
         self._entries[stream, stretch] = entry
         if len(self._entries) > _MOST_ENTRIES:
             self._entries.pop(list(self._entries)[_MOST_ENTRIES // 2], None)
 
     def compare(self, is_finite: bool = False) -> None:
-        """Collective. `is_finite` says that the one stream being read is known to end."""
+        """Compares all ranks' digests. `is_finite` says that the stream being read is known to
+        end."""
         self.is_due = False
         arrays, self._arrays = self._arrays, collections.defaultdict(_latest)
         if self.verify is False:
@@ -141,7 +143,8 @@ class ShardLog:
 
 
 def _differing_array(digests: Sequence[dict[str, list[int]]]) -> str | None:
-    """One rank may have sharded more arrays than another, but not other ones."""
+    """Describes the arrays that differ, if any. A rank may have sharded more arrays than another,
+    but not different ones."""
     for description in digests[0]:
         sets = sorted((set(own.get(description, ())) for own in digests), key=len)
         if not all(found <= sets[-1] for found in sets):

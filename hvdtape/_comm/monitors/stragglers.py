@@ -22,7 +22,7 @@ class StragglerCheck:
         self._named: set[int] = set()
 
     def poll(self) -> None:
-        """For the watchdog. The headers have brought every rank's waiting time."""
+        """Compares the waiting times that the headers have brought. The watchdog calls this."""
         self._polls += 1
         calls = self._ledger.read().calls_ended
         if self._polls < _POLLS_PER_WINDOW or calls < self._calls + _CALLS_PER_WINDOW:

@@ -18,24 +18,26 @@ _WARN_AFTER_SECONDS = 60.0
 _GRACE_SECONDS = 2.0
 _ABORT_SECONDS = 5.0
 _ABANDONED = 2**62
-"""The position of a rank that waits for the others to start again."""
+"""The position that a rank posts while it waits for an elastic job to restart."""
 
 
 class Position(NamedTuple):
     begun: int = 0
-    """Two for each call: its header, and then its messages on a GPU."""
+    """Grows by two with each call: once for its header, and once for its messages on a GPU."""
     waiting_in: str | None = None
 
     @classmethod
     def of(cls, totals: Totals) -> "Position":
-        """The host may have run ahead of a GPU that is stuck."""
+        """Takes the GPU's position if that has work pending, since the host may have run ahead of
+        it."""
         if totals.device_in is not None:
             return cls(2 * totals.device_call + 1, totals.device_in)
         return cls(2 * totals.calls_begun, totals.waiting_in)
 
 
 _Action = Callable[[Position, float], bool]
-"""Gets the seconds for which nothing has moved, and returns whether it is done."""
+"""A response to a stall. It gets the stall's seconds, and returns whether it has been carried
+out."""
 
 
 def end_job(engine: ProcessEngine, grace: float = _GRACE_SECONDS) -> NoReturn:
@@ -61,8 +63,8 @@ class Watchdog:
         end_calls: Callable[[], None],
         find_failure: Callable[[], str | None],
     ) -> None:
-        """`polls` are more checks to run about once a second, away from the training step. Each
-        gets a thread of its own, because a stuck XLA program locks the variables that one reads."""
+        """`polls` are further checks to run about once a second. Each gets its own thread, because
+        a stuck XLA program locks the variables that a check may read."""
         self.leave: Callable[[str], NoReturn] | None = None
         """Ends this rank alone. While it is set, a stall fails the collectives and not the job."""
         self._engine = engine
@@ -121,8 +123,8 @@ class Watchdog:
             logger.exception("A background check failed, and will not run again.")
 
     def _is_work_elsewhere(self, now: Position, elapsed: float, is_due: bool) -> bool:
-        """It is no stall if a missing rank is getting on in another process set. That rank says
-        so by posting its number of calls there, negated."""
+        """Whether a missing rank is making progress in another process set, which is no stall. Such
+        a rank posts its number of calls there, negated."""
         if now.waiting_in is not None:
             if not is_due:
                 return False
@@ -137,7 +139,7 @@ class Watchdog:
         return True
 
     def _plan(self, now: Position) -> list[tuple[float, _Action]]:
-        """What to do, and after how long, if nothing moves."""
+        """Returns the actions to take during a stall, each with its delay in seconds."""
         if now.waiting_in is None:
             # A little early, so that the others' deadline does not end this rank first.
             late = self._timeout * 0.9
@@ -155,7 +157,8 @@ class Watchdog:
 
     def _warn(self, now: Position, elapsed: float) -> bool:
         present = self._present(now)
-        if not self.leave and (failure := self._find_failure()):  # No wait can mend that.
+        # Waiting longer cannot help after a failure.
+        if not self.leave and (failure := self._find_failure()):
             logger.error("Ending the job: %s %s", self._describe(now, elapsed, present), failure)
             end_job(self._engine)
         if self._engine.rank == min(present or [0]):
@@ -175,7 +178,8 @@ class Watchdog:
         end_job(self._engine)
 
     def _report_if_awaited(self, now: Position, elapsed: float) -> bool:
-        """This rank is in no collective. If others wait for it, its stack is the one to see."""
+        """Prints this rank's stacks if it is outside any collective while the others wait for
+        it."""
         if not self._is_awaited(now):
             return False
         logger.error("Rank %d keeps the others waiting.", self._rank)
@@ -200,7 +204,7 @@ class Watchdog:
         return (self._engine.roll_call.read() if self._engine.roll_call else None) or {}
 
     def _present(self, now: Position) -> set[int] | None:
-        """None if that is unknown."""
+        """Returns the ranks that have reached this call, or None if the roll call has no answer."""
         if not self._engine.roll_call or (posted := self._engine.roll_call.read()) is None:
             return None
         return {rank for rank in posted if posted[rank] >= now.begun} | {self._engine.rank}

@@ -9,7 +9,7 @@ from hvdtape._training.state.sync import OneSidedChanges, shared_variables
 
 
 class Agreement(keras.callbacks.Callback):
-    """It runs after the user's callbacks."""
+    """A callback that runs after all of the user's."""
 
     def __init__(self, state: ModelState, is_one_sided: bool, all_validate: bool) -> None:
         """`is_one_sided` says that only some ranks have a callback that may change variables."""
@@ -18,7 +18,8 @@ class Agreement(keras.callbacks.Callback):
         self._changes: OneSidedChanges | None = None
 
     def after_steps(self) -> None:
-        """From here to the next epoch's first step, only callbacks change variables."""
+        """Starts to watch the variables. Until the next epoch's first step, only callbacks change
+        them."""
         if self._is_one_sided and not (workers := self._state.workers).is_alone:
             trained = self._state.inventory().of(Kind.WEIGHT, Kind.OPTIMIZER)
             self._changes = OneSidedChanges(workers, shared_variables(trained))

@@ -29,9 +29,9 @@ def require_own_paths(state: ModelState, job: JobCallbacks) -> None:
 def choose_writers(
     state: ModelState, job: JobCallbacks, callbacks: Callbacks, cleanup: contextlib.ExitStack
 ) -> None:
-    """The first rank writes, unless each has local variables, and then each needs its own file.
+    """Has only the first rank write, unless the ranks have local variables and so need a file each.
 
-    A tape names those only in the first step, so every save decides this anew.
+    A tape registers local variables only in the first step, so every save decides this anew.
     """
 
     def save(kind: str, stock: Callable[..., None], *args: Keyword, **kwargs: Keyword) -> None:
@@ -47,10 +47,10 @@ def choose_writers(
 
 
 class Checkpoints:
-    """Holds back what they save, until all ranks have come to send their parts of the state.
+    """Delays each save until all ranks have come to send their parts of the state.
 
-    At an epoch's end that is at once. After a batch, the ranks decide it together before the next,
-    since a rank whose data has ended runs no callbacks for it.
+    At an epoch's end they come at once. After a batch, the ranks decide to save before the next
+    step, since a rank whose data has ended runs no batch callbacks.
     """
 
     def __init__(self, state: ModelState, job: JobCallbacks) -> None:
@@ -58,7 +58,8 @@ class Checkpoints:
         self._saves: list[Callable[[], object]] = []
 
     def surround(self, callbacks: Callbacks, cleanup: contextlib.ExitStack) -> Callbacks:
-        """Each rank meets the writer after the same callbacks, as those may be collective."""
+        """Inserts a meeting where the writer saves, after the same callbacks on every rank, since
+        those may be collectives."""
         meeting = keras.callbacks.LambdaCallback(on_epoch_end=self.meet)
         writer = next(note for note in self._job.notes if note["paths"])
         own, result = [type(callback).__name__ for callback in callbacks], list(callbacks)
@@ -71,7 +72,8 @@ class Checkpoints:
             result.insert(place, meeting)
         for callback in callbacks:
             if (kind := checkpoint_kind(callback)) == "ModelCheckpoint":
-                # It first decides whether to save at all, which needs no state.
+                # It still decides at once whether to save, which needs no state. Only the save
+                # waits.
                 give = functools.partial(self._give_model, callback.set_model)
                 cleanup.callback(callback.set_model, self._state.model)
                 cleanup.enter_context(private.replacing(callback, "Callback.set_model", give))
@@ -99,7 +101,8 @@ class Checkpoints:
 
 
 def _place_after(earlier: Sequence[str], own: Sequence[str]) -> int:
-    """In this rank's list of names, after those of the writer's that it has too."""
+    """Returns the index in `own` that follows the writer's `earlier` callbacks that this rank has
+    too."""
     place = 0
     for name in earlier:
         place = own.index(name, place) + 1 if name in own[place:] else place

@@ -83,7 +83,7 @@ class JobCallbacks:
         )
 
     def callbacks(self) -> Callbacks:
-        """Those given here, less each writer that an earlier rank has too."""
+        """Returns this rank's callbacks, without the writers that a lower rank also has."""
         droppable = set(_WRITERS).difference(_CHECKPOINTS if self.has_own_paths else ())
         taken = {kind for kind in droppable if not self.is_first_with(kind)}
         own = [
@@ -127,7 +127,7 @@ def _reads_batches(callback: keras.callbacks.Callback, *hooks: str) -> bool:
         return callback.save_freq != "epoch" and hooks == _BATCH_HOOKS
     if kind is keras.callbacks.TensorBoard:
         return callback.update_freq != "epoch"
-    # A NaN on one rank stops that rank, and so all of them.
+    # TerminateOnNaN needs only local logs, since one rank's stop ends all.
     if kind in (
         keras.callbacks.ProgbarLogger,
         keras.callbacks.TerminateOnNaN,

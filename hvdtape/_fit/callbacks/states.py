@@ -16,7 +16,8 @@ _METHODS = ("get_training_state", "set_training_state")
 
 
 def callback_entries(state: ModelState, callbacks: Callbacks) -> list[Entry]:
-    """Collective. Stock callbacks that run on every rank see the same logs, and so agree."""
+    """Returns an entry for each callback with state, on all ranks together. Stock callbacks that
+    run on every rank see the same logs, so their state is replicated."""
     holders: dict[str, Stateful] = {}
     counts: collections.Counter[str] = collections.Counter()
 
@@ -44,7 +45,8 @@ def keeps_state(holder: object) -> bool:
 
 
 class _Attributes:
-    """Keras replaces these values, and never changes one in place."""
+    """The state of a stock callback. Keras never changes these values in place, so none is
+    copied."""
 
     def __init__(self, callback: keras.callbacks.Callback, names: Sequence[str]) -> None:
         self._attributes, self._names = vars(callback), names

@@ -16,7 +16,8 @@ from hvdtape._fit.state import ModelState
 def swap_together(
     state: ModelState, job: JobCallbacks, callbacks: Callbacks, cleanup: contextlib.ExitStack
 ) -> None:
-    """`SwapEMAWeights` sees only this rank's parts, so the ranks must then share those."""
+    """Has the ranks gather the weights after a swap, since `SwapEMAWeights` sees only their
+    parts."""
     if not (state.shardings and job.any("swaps")):
         return
     if not job.same("swaps"):

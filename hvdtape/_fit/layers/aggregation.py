@@ -21,7 +21,8 @@ _EXEMPT = (keras.layers.BatchNormalization, keras.layers.RNN)
 
 
 def layer_variables(model: keras.Model, exempt: tuple[type, ...] = _EXEMPT) -> list[keras.Variable]:
-    """Those that were made non-trainable. The weights of a frozen layer are not among them."""
+    """Returns the variables that were created as non-trainable, but not a frozen layer's
+    weights."""
     found = {
         id(variable): variable
         for layer in keras_compat.layers_of(model)

@@ -1,4 +1,4 @@
-"""Keeps the stand-in batch of a rank whose data has ended out of its layers' variables."""
+"""Keeps the filler batch of a rank whose data has ended out of its layers' variables."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ from hvdtape._training.state.compare import differing
 
 @contextlib.contextmanager
 def without_idle_batches(state: ModelState, rank_counts: np.ndarray) -> Iterator[None]:
-    """Around a step. If a variable was equal on all ranks, an idle one takes the new value from a
-    rank that had data. Otherwise it keeps its old one."""
+    """Wraps a step. If a variable was equal on all ranks, an idle rank takes its new value from one
+    that had data. Otherwise it keeps its old value."""
     processes, variables = state.workers, []
     if state.processes and rank_counts.any() and not rank_counts.all():
         found = layer_variables(state.model, exempt=(keras.layers.BatchNormalization,))

@@ -1,7 +1,7 @@
 """Finds out which of the losses that layers add are sums over samples, and not means.
 
-Nothing in a loss says so. But a sum grows when a batch is repeated, and a mean does not. Only
-for a term that is zero on those rows does its graph have to tell.
+A loss does not declare that. But a sum grows when a batch is repeated, and a mean does not. A term
+that is zero on those rows is classified by its graph instead.
 """
 
 import contextlib
@@ -21,15 +21,16 @@ from hvdtape._fit.state import ModelState
 
 _ROWS, _REPEATS = 2, 4
 _Key = tuple[int, int]
-"""An added loss's layer's id, and its place there."""
+"""Identifies an added loss: the id of its layer, and its index there."""
 
 
 def find_added_sums(
     state: ModelState, data: Nest, training: bool, traced: bool
 ) -> frozenset[_Key] | None:
-    """Collective. It is None if the model cannot be tried out, and changes no variable.
+    """Returns the added losses that are sums, or None if the model cannot be tried out.
 
-    If the step has been `traced`, the layers show whether there is anything to try.
+    All ranks call this together, and no variable changes. If the step has been `traced`, the layers
+    already show whether they add any loss.
     """
     model = state.model
     keys: list[_Key] = []
@@ -64,7 +65,7 @@ def find_added_sums(
 def _forms(
     model: keras.Model, data: Nest, training: bool, keys: list[_Key]
 ) -> dict[_Key, Form] | None:
-    with contextlib.suppress(Exception):  # It may run only eagerly.
+    with contextlib.suppress(Exception):  # The model may run only eagerly.
         x = keras.utils.unpack_x_y_sample_weight(data)[0]
         traced = RowTrace(functools.partial(_losses, model, training=training), [x])
         return {key: traced.form(traced.results[key]) for key in keys}

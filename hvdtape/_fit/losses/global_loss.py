@@ -56,16 +56,16 @@ class GlobalLoss:
         compiled = [loss for loss in tf.nest.flatten(vars(model).get("loss")) if loss is not None]
         reductions = [getattr(loss, "reduction", "mean") for loss in compiled]
         self.is_sum = set(reductions) == {"sum"}
-        # A custom step reduces such a loss by itself.
+        # A custom step reduces an unreduced loss itself.
         self._has_vector = self._is_stock and any(found in _UNREDUCED for found in reductions)
         options = [hook.options for hook in state.hooks]
         ops = {found.reduction.op for found in options if not found.skip_gradients_aggregation}
         self.ops = ops
-        """By which the step reduces its gradients, as far as that is known."""
+        """The ops by which the step reduces its gradients, as far as they are known."""
         self.correction = Correction.for_ops(ops) if options else Correction.ALL
         self.added_sums: AddedSums = frozenset()
         self.logs_by_default = True
-        """Whether the user has left it to hvdtape how plain values are combined."""
+        """Whether `distribute_reduction_method` is "auto"."""
         self.is_keras_mean = self._is_stock
         """Whether the step's gradients come from losses that Keras has scaled for a strategy."""
         self.needs_all_ranks = False
@@ -79,7 +79,7 @@ class GlobalLoss:
 
     @contextlib.contextmanager
     def applied(self, on_keras_mean: Callable[[], None], rows_match: bool) -> Iterator[None]:
-        """Holds for one trace or one eager step."""
+        """Applies the corrections during one trace, or one eager step."""
         self.rows_match, self._gathers = rows_match, self._weights.gathers
         self._reductions_before = collections.Counter(self._weights.gradient_reductions)
         self._on_keras_mean, self._corrected = on_keras_mean, Correction.NONE
@@ -95,7 +95,8 @@ class GlobalLoss:
         self._rows = None
 
     def learn_correction(self) -> bool:
-        """After a trace or an eager step. Returns whether that corrected more than it should."""
+        """Updates the correction after a trace or an eager step. Returns whether that corrected too
+        much."""
         if self._training:
             self.ops = self._ops_so_far()
             self.correction = Correction.for_ops(self.ops)
@@ -134,7 +135,8 @@ class GlobalLoss:
             stack.enter_context(private.replacing(compile_loss, "CompileLoss.build", build))
 
     def _wrap_attributes(self, stack: contextlib.ExitStack) -> None:
-        """A custom step may call `self.loss`, or a Keras loss that the model holds."""
+        """Wraps the losses that the model holds as attributes, since a custom step may call
+        those."""
         attributes, compiled = vars(self._model), private.get(self._model, "Model._compile_loss")
         for name, value in list(attributes.items()):
             if isinstance(value, keras.losses.Loss) and value is not compiled:
@@ -144,7 +146,7 @@ class GlobalLoss:
                 stack.callback(attributes.__setitem__, name, value)
 
     def _wrap_added_losses(self, stack: contextlib.ExitStack) -> None:
-        """Keras divides each by a strategy's replicas, as it does a mean."""
+        """Rescales the added losses that are sums, which Keras would treat as means."""
 
         def wrap(layer: keras.Layer) -> None:
             stock = private.get(layer, "Layer._get_own_losses")
@@ -152,7 +154,7 @@ class GlobalLoss:
             @tf.autograph.experimental.do_not_convert
             def losses() -> list[tf.Tensor]:
                 if self._replicas > 1 and not self.is_keras_mean:
-                    return stock()  # The step scales them for the strategy by itself.
+                    return stock()  # A custom step scales them for the strategy itself.
                 return [
                     self._scale(loss, self._inverse_part(), Correction.ALL)
                     if (id(layer), place) in self.added_sums
@@ -168,8 +170,9 @@ class GlobalLoss:
     def _compute(
         self, loss: keras.Loss, y_true: Nest, y_pred: Nest, sample_weight: Nest
     ) -> tf.Tensor | None:
-        """The value of a loss that reduces the batch by itself. None for any other."""
-        # A step may gather by itself, or scale its loss for a strategy.
+        """Computes a loss whose `call` reduces the batch itself. Returns None for any other
+        loss."""
+        # A step may have gathered the rows itself, or may scale its loss for a strategy.
         has_gathered = self._weights.gathers > self._gathers
         is_users_job = has_gathered if self._replicas == 1 else not self._is_stock
         form = form_of(loss, y_true, y_pred) if self.correction and not is_users_job else None
@@ -180,7 +183,8 @@ class GlobalLoss:
         masks = [keras_compat.mask_of(batch) for batch in tf.nest.flatten(y_pred)]
         is_weighted = any(found is not None for found in (sample_weight, *masks))
         if form in (Form.MEAN, Form.MEAN_OF_TOKENS, Form.SUM) and not is_weighted:
-            value = loss(y_true, y_pred) / self._keras_divisor  # Keras divides no scalar.
+            # Keras does not divide a loss that is already a scalar.
+            value = loss(y_true, y_pred) / self._keras_divisor
             if form is Form.SUM:
                 return self._scale(value, self._inverse_part(), Correction.ALL)
             tokens = self.tokens(y_pred) if form is Form.MEAN_OF_TOKENS else None
@@ -227,7 +231,7 @@ class GlobalLoss:
         return self._scale(value, factor, Correction.MASKED_MEANS)
 
     def gather(self, arguments: list[Nest], probe: Callable[..., Nest]) -> list[Nest]:
-        """The labels, outputs and sample weights of the combined batch."""
+        """Returns the labels, outputs and sample weights of the combined batch."""
         self.depends_on_shapes = self.needs_all_ranks = True
         gathers = self._weights.gathers
         with self._keeping_added_losses():
@@ -236,7 +240,7 @@ class GlobalLoss:
         return found
 
     def tokens(self, values: Nest) -> tf.Tensor | None:
-        """How many there are, if the ranks' rows differ in length."""
+        """Returns the number of values, if the ranks' rows differ in length, and otherwise None."""
         first = tf.nest.flatten(values)[0]
         if not isinstance(first, tf.Tensor) or (first.shape.rank or 0) < 2:
             return None
@@ -245,7 +249,8 @@ class GlobalLoss:
 
     @contextlib.contextmanager
     def _keeping_added_losses(self) -> Iterator[None]:
-        """During a collective, the other replicas run the same layers."""
+        """Restores this replica's added losses after a collective, in which others run the same
+        layers."""
         layers = keras_compat.layers_of(self._model) if self._replicas > 1 else []
         added = [(found := private.get(layer, "Layer._losses"), list(found)) for layer in layers]
         yield
@@ -263,14 +268,14 @@ class GlobalLoss:
         return tf.math.divide_no_nan(count, mean * self._members)
 
     def _inverse_part(self) -> tf.Tensor:
-        """The samples of the combined batch, over this replica's."""
+        """Returns the combined batch's number of samples, divided by this replica's."""
         self.needs_all_ranks = True
         return self._members * tf.math.reciprocal_no_nan(self._weights.factor(Share.OF_REPLICA))
 
     def _scale(
         self, value: tf.Tensor, factor: tf.Tensor | float, correction: Correction
     ) -> tf.Tensor:
-        # A custom step that combines its values in its own way gets them as they are.
+        # A custom step that has chosen how its values are combined gets them unscaled.
         by_default = self.logs_by_default or correction is Correction.MASKED_MEANS
         shown = self._is_stock or (by_default and self.correction >= correction)
         return _scaled(value, factor if shown else None, self._gradient_factor(factor, correction))
@@ -289,7 +294,8 @@ class GlobalLoss:
         return choose
 
     def _weigh_by_rows(self, stack: contextlib.ExitStack, tracker: keras.Metric) -> None:
-        """Keras goes by the first input, which may be no batch, or by a size that a trace lacks."""
+        """Weights the loss tracker by the outputs' rows. Keras uses the first input's, which may be
+        wrong."""
         stock = tracker.update_state
 
         @tf.autograph.experimental.do_not_convert
@@ -301,7 +307,7 @@ class GlobalLoss:
 
 
 class _Term:
-    """Stands in for a Keras loss, and has `correct` adjust what that returns."""
+    """A proxy for a Keras loss, which passes that loss's result through `correct`."""
 
     def __init__(
         self,
@@ -311,7 +317,7 @@ class _Term:
         loss: keras.Loss,
         compute: Callable[..., tf.Tensor | None] | None = None,
     ) -> None:
-        """If `compute` returns a value, that needs no correction."""
+        """If `compute` returns a value, that is used in place of the corrected loss."""
         self._loss, self._correct, self._compute = loss, correct, compute
         self._tokens = tokens
         self._unreduced: tf.Tensor | None = None

@@ -32,14 +32,15 @@ _forms: weakref.WeakKeyDictionary[keras.Loss, Form | None] = weakref.WeakKeyDict
 
 
 def is_from_keras(loss_or_metric: object) -> bool:
-    """It may wrap a function of the user's."""
+    """Whether a loss or a metric is Keras's own, and wraps no function of the user's."""
     wrapped = [vars(loss_or_metric).get(name) for name in keras_compat.WRAPPED_FUNCTION]
     parts = [type(loss_or_metric), *filter(None, wrapped)]
     return all(str(getattr(part, "__module__", "")).startswith("keras.") for part in parts)
 
 
 def form_of(loss: keras.Loss, y_true: Nest, y_pred: Nest) -> Form | None:
-    """Of what its `call` returns. None if it gathers by itself, or no trace can show."""
+    """Returns the form of what the loss's `call` returns. It is None if the loss gathers the rows
+    itself, or cannot be traced."""
     if (
         is_from_keras(loss)
         and getattr(vars(loss).get("fn"), "__name__", "") not in _POOLED_IN_KERAS
@@ -61,13 +62,14 @@ def form_of_function(
     y_pred: Nest,
     unknown: Form | None = None,
 ) -> Form | None:
-    """None if it gathers by itself, and `unknown` if no trace can show."""
+    """Returns None if the function gathers the rows itself, and `unknown` if it cannot be
+    traced."""
 
     def call(*batches: Nest) -> tf.Tensor:
         cast = tf.nest.map_structure(lambda batch: tf.cast(batch, dtype), batches)
         return tf.convert_to_tensor(function(*cast))
 
-    with contextlib.suppress(Exception):  # It may run only eagerly, or take one batch size.
+    with contextlib.suppress(Exception):  # It may run only eagerly, or accept only one batch size.
         traced = RowTrace(call, [y_true, y_pred])
         return None if traced.has_collectives else traced.strict_form(traced.results)
     return unknown
@@ -76,10 +78,10 @@ def form_of_function(
 def gathered(
     process_set: Among, arguments: Sequence[Nest], probe: Callable[..., Nest] | None
 ) -> list[Nest]:
-    """The labels, outputs and sample weights of the combined batch, with their Keras masks.
+    """Returns the combined batch's labels, outputs and sample weights, with their Keras masks.
 
-    If the ranks have padded their rows to different lengths, each token becomes a row. `probe`
-    then computes from such arguments, and must show that this changes nothing.
+    If the ranks have padded their rows to different lengths, each token becomes a row. `probe` then
+    computes the loss or metric both ways, to check that this changes nothing.
     """
     masks = [keras_compat.mask_of(batch) for batch in tf.nest.flatten(arguments[1])]
     own = tf.nest.flatten([*arguments, masks])
@@ -110,7 +112,8 @@ def gathered(
 def _as_tokens(
     process_set: Among, outputs: tf.Tensor, tensors: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Joins the first axis with those up to the last in which the ranks' `outputs` differ."""
+    """Turns tokens into rows, by merging the leading axes up to the last in which the ranks
+    differ."""
     shape, everyone = (
         tf.shape(outputs, tf.int64),
         current.route(process_set)._replace(sample_weights=None),
@@ -126,7 +129,8 @@ def _as_tokens(
             flat = tf.reshape(
                 tensor, tf.concat([[-1], tf.where(is_gone, tf.ones_like(sizes[1:]), sizes[1:])], 0)
             )
-            flat = tf.repeat(flat, count // tf.shape(flat, tf.int64)[0], axis=0)  # A row's weight.
+            # Repeat a row's weight for each of its tokens.
+            flat = tf.repeat(flat, count // tf.shape(flat, tf.int64)[0], axis=0)
             last = tensor.shape[-1:] if inner > 1 and inner + 1 == outputs.shape.rank else [None]
             found.append(tf.ensure_shape(flat, [*[None] * inner, *last]))
     return found

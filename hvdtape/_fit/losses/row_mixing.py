@@ -32,7 +32,8 @@ class Form(enum.Enum):
 
 class RowTrace:
     def __init__(self, function: Callable[..., Nest], arguments: Sequence[Nest]) -> None:
-        """Each of the `arguments` is a nest of batches. It raises whatever the function does."""
+        """Traces `function`, and lets its errors pass. Each of the `arguments` is a nest of
+        batches."""
 
         def spec(batch: tf.Tensor) -> tf.TensorSpec:
             sizes = (_ANY_SIZE if size is None else size for size in batch.shape[1:])
@@ -47,7 +48,7 @@ class RowTrace:
         self._ops = graph.get_operations()
         self._data = {tensor.op for tensor in graph.inputs[: len(tf.nest.flatten(specs))]}
         self._counts: set[tf.Operation] = set()
-        """Ops whose values follow the number of rows."""
+        """The ops whose values depend on the number of rows."""
         for op in self._ops:
             sources = {tensor.op for tensor in op.inputs}
             if op.type not in _READS_SHAPE and sources & self._data:
@@ -60,7 +61,8 @@ class RowTrace:
         return any(map(holds_uncompiled, self._ops))
 
     def form(self, value: tf.Tensor) -> Form:
-        """By the value's last ops alone, whatever the rows have been through before."""
+        """Classifies a value by its last ops alone. `strict_form` also checks the ops before
+        those."""
         return self._form(value, set())
 
     def strict_form(self, value: tf.Tensor) -> Form:
@@ -80,7 +82,8 @@ class RowTrace:
         return {0: Form.MEAN, 1: Form.SUM}.get(self._degree(value.op, explained), Form.POOLED)  # type: ignore[arg-type]
 
     def _degree(self, op: tf.Operation, explained: set[tf.Operation]) -> int | None:
-        """The power of n by which it grows for n copies of a batch. None unless it is linear."""
+        """Returns k if the value grows as n to the k for n copies of a batch, or None if it is not
+        linear."""
         if op not in self._data:
             return None if op in self._counts else 0
         explained.add(op)
@@ -113,7 +116,7 @@ class RowTrace:
 
 
 def _has_rows(tensor: tf.Tensor) -> bool:
-    """Once: a matrix of all pairs has them twice."""
+    """Whether the tensor has the batch axis exactly once. A matrix of all pairs has it twice."""
     size = tensor.shape.num_elements() or 0
     return size % _ROWS == 0 and size % _ROWS**2 != 0
 

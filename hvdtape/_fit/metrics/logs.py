@@ -107,7 +107,7 @@ def _as_python(value: Nest) -> Nest:
 
 
 def running_logs(logs: Sequence[Nest], sources: MetricSources, method: str) -> Nest:
-    """This process's own view, for a progress bar. It costs no message and no wait."""
+    """Returns this process's own logs, for a progress bar. That needs no message and no wait."""
     if len(logs) == 1 or method not in ("auto", "sum") or not isinstance(logs[0], dict):
         return logs[0]
     return {

@@ -28,12 +28,12 @@ class PooledMetrics:
 
     @property
     def variables(self) -> set[int]:
-        """The ids of those that are the same on all ranks."""
+        """The ids of the pooled metrics' variables, which are the same on all ranks."""
         return {id(v) for metric in self._pooled.values() for v in metric.variables}
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Holds for one trace or one eager step."""
+        """Pools the metrics during one trace, or one eager step."""
         model = self._state.model
         compiled = private.get(model, "Model._compile_metrics")
         with contextlib.ExitStack() as stack:
@@ -49,7 +49,7 @@ class PooledMetrics:
                 wrap(_outermost(compiled))
 
             if self._state.members.hops:
-                # Any other metric that the model holds may take other arguments.
+                # Other metrics that the model holds may take other arguments, and are left alone.
                 wrap([metric for metric in model.metrics if _wraps_function(metric)])
                 if compiled is not None and compiled.built:
                     wrap(_outermost(compiled))
@@ -67,7 +67,7 @@ class PooledMetrics:
         sample_weight: Nest = None,
     ) -> None:
         if metric not in self._forms:
-            self._forms[metric] = None  # The trial calls this method too.
+            self._forms[metric] = None  # Set first, since finding the form calls this method too.
             self._forms[metric] = _form_of(metric, y_true, y_pred)
         form, loss = self._forms[metric], self._loss
         masks = [keras_compat.mask_of(batch) for batch in tf.nest.flatten(y_pred)]
@@ -85,7 +85,7 @@ class PooledMetrics:
 
 
 def _outermost(compiled: keras.Metric) -> list[keras.Metric]:
-    """Those that the user has passed to `compile`, without the ones inside them."""
+    """Returns the metrics that the user has passed to `compile`, without those inside them."""
     held = [m for m in with_parts([compiled]) if not type(m).__module__.endswith("compile_utils")]
     inner = {id(part) for metric in held for part in with_parts([metric])[1:]}
     return [metric for metric in held if id(metric) not in inner]
@@ -107,6 +107,6 @@ def _form_of(metric: keras.Metric, y_true: Nest, y_pred: Nest) -> Form | None:
 def _state_after(metric: keras.Metric, update: Callable[..., None], *arguments: Nest) -> Nest:
     zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in metric.variables]
     with keras.StatelessScope(zeros) as scope:
-        if zeros:  # State outside variables would count the rows twice.
+        if zeros:  # With no variables, its state is elsewhere, and would count the rows twice.
             update(*arguments[:2], sample_weight=arguments[2])
     return [scope.get_current_value(variable) for variable in metric.variables]

@@ -36,7 +36,8 @@ class MetricSources:
             def result() -> Nest:
                 values = type(metric).result(metric)
                 for name, value in _named_results(metric, values).items():
-                    seen[id(value)] = (metric, name, value)  # Kept, so that its id stays its own.
+                    # Keeping the value stops its id from being reused.
+                    seen[id(value)] = (metric, name, value)
                 return values
 
             return tf.autograph.experimental.do_not_convert(result)

@@ -22,7 +22,7 @@ _HELD, _KEPT_AS_IS = "hvdtape_job_total", ("mean", "only_first_replica")
 
 
 class Rule(enum.Enum):
-    """How an update joins a batch to a variable."""
+    """How an update combines a batch with a variable's old value."""
 
     SUM = enum.auto()
     MAX = enum.auto()
@@ -41,12 +41,12 @@ _rules: weakref.WeakKeyDictionary[keras.Metric, dict[int, Rule]] = weakref.WeakK
 
 
 def describe(metrics: Sequence[keras.Metric]) -> str:
-    """The same on ranks that have the same metrics."""
+    """Describes the metrics in a way that is equal on ranks that have the same ones."""
     return ", ".join(without_numbers(metric.name) for metric in with_parts(metrics))
 
 
 def replicas_of(stacks: Sequence[Stack], place: int) -> np.ndarray:
-    """Joins that array of each rank, which has a row for each of its replicas."""
+    """Concatenates the array at this index from every rank. Each has a row for each replica."""
     arrays = (stack.arrays[place] for stack in stacks)
     return np.concatenate([a.reshape(a.shape[0] * a.shape[1], *a.shape[2:]) for a in arrays])
 
@@ -54,14 +54,15 @@ def replicas_of(stacks: Sequence[Stack], place: int) -> np.ndarray:
 def total_states(
     metrics: Sequence[keras.Metric], copies: dict[int, np.ndarray]
 ) -> dict[int, np.ndarray]:
-    """`copies` holds each replica's value of each variable, under the variable's id."""
-    # A metric comes before its parts, which know their own variables better.
+    """Combines `copies`, which holds each replica's value of each variable, by the variable's
+    id."""
+    # Inner metrics come later and so win, since they know how their own variables are updated.
     owners = {id(v): (m, v) for m in with_parts(metrics) for v in m.variables if id(v) in copies}
     return {key: _total(*owners[key], found) for key, found in copies.items()}
 
 
 def hold_totals(metrics: Sequence[keras.Metric], totals: dict[int, np.ndarray]) -> None:
-    """Gives each rank's metrics the job's state. Until they are reset, that counts only once."""
+    """Gives each rank's metrics the job's state, and notes it, so that it is not summed again."""
     for metric in with_parts(metrics):
         if _HELD not in vars(metric):
             reset = functools.partial(_reset, metric, metric.reset_state)
@@ -76,7 +77,8 @@ def hold_totals(metrics: Sequence[keras.Metric], totals: dict[int, np.ndarray]) 
 
 
 def own_state(metric: keras.Metric, is_first_rank: bool) -> list[np.ndarray]:
-    """For each variable, a row for each replica. A sum that all ranks hold is left to the first."""
+    """Returns each variable with a row for each replica. Only rank 0 includes a total that all
+    hold."""
     owners, found = {id(v): m for m in with_parts([metric]) for v in m.variables}, []
     for variable in metric.variables:
         found.append(copies := np.stack([copy.numpy() for copy in local_copies(variable)]))
@@ -143,7 +145,7 @@ def splits_by_rows(metric: keras.Metric) -> bool:
         return [np.asarray(value, np.float64) for value in found]
 
     for arguments in _trial_arguments(metric):
-        with contextlib.suppress(Exception):  # It takes other shapes.
+        with contextlib.suppress(Exception):  # The metric may need other shapes.
             runs = [update(arguments, rows) for rows in (slice(None), slice(1), slice(1, None))]
             return all(
                 np.allclose(whole, _COMBINE[rule](parts, axis=0), rtol=1e-3)
@@ -159,7 +161,8 @@ def _rules_of(metric: keras.Metric) -> dict[int, Rule]:
 
 
 def _find_rules(metric: keras.Metric) -> dict[int, Rule]:
-    """Tries one update from several states. Keras's own metrics all hold sums."""
+    """Finds each variable's rule by trying one update from several states. Keras's metrics all
+    sum."""
     if type(metric).update_state.__module__.startswith("keras."):
         return {}
     variables = metric.variables
@@ -171,7 +174,7 @@ def _find_rules(metric: keras.Metric) -> dict[int, Rule]:
     for arguments in _trial_arguments(metric):
         try:
             results = [update(start, arguments) for start in (-1024.0, 0.0, 1024.0, math.inf)]
-        except Exception:  # It takes other shapes.
+        except Exception:  # The metric may need other shapes.
             continue
         if np.isfinite(np.concatenate([value.ravel() for value in results[1]])).all():
             return {
@@ -182,14 +185,14 @@ def _find_rules(metric: keras.Metric) -> dict[int, Rule]:
 
 
 def _huge(variable: keras.Variable) -> float:
-    """So large that a sum loses a batch in it, and any decay shows."""
+    """Returns a value so large that adding a batch changes nothing, but any decay shows."""
     return 2.0**80 if variable.dtype in ("float32", "float64", "bfloat16") else 1024.0
 
 
 def _rule(
     huge: float, low: np.ndarray, zero: np.ndarray, high: np.ndarray, top: np.ndarray
 ) -> Rule:
-    """From a variable's values after one update from -1024, 0, 1024 and `huge`."""
+    """Infers the rule from a variable's values after one update from -1024, 0, 1024 and `huge`."""
     decays = huge > 1024 and (top != huge).any()
     if np.allclose([low + 1024, high - 1024], zero, rtol=1e-2, atol=1) and not decays:
         return Rule.SUM
@@ -201,7 +204,7 @@ def _rule(
 
 
 def _trial_arguments(metric: keras.Metric) -> Iterator[list[tf.Tensor]]:
-    """Labels and predictions in the usual shapes."""
+    """Yields labels and predictions in each of the usual shapes."""
     parameters = inspect.signature(metric.update_state).parameters.values()
     count = sum(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
     random = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from hvdtape._comm.notes import Stack
 
 
 class _Values(NamedTuple):
-    """Those of one replica of several ranks."""
+    """The values that several ranks' replicas with one index have returned."""
 
     ranks: np.ndarray
     values: np.ndarray
@@ -20,8 +20,8 @@ class _Values(NamedTuple):
 
 
 def merge(stacks: Sequence[Stack], replicas: slice, method: str, by_process: bool) -> tf.Tensor:
-    """A rank's first array holds its step's number and its replicas' samples, and `replicas`
-    selects the arrays with their values. Only ranks that got furthest count."""
+    """Combines one value over the ranks that got furthest. A rank's first array holds its step's
+    number and its replicas' samples, and `replicas` selects the arrays with the value."""
     last = max(stack.arrays[0][:, 0].max() for stack in stacks)
     found = [part for part in _active(stacks, replicas, last) if len(part.ranks)]
     if not found:

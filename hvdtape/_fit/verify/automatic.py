@@ -32,7 +32,8 @@ _OFF = "If you are sure that the step is right, pass verify=False to hvd.distrib
 
 
 def verify_step(state: ModelState, subject: ModelStep, step: Step, batch: Batch) -> Verdict:
-    """Collective. The step has been built, and the ranks' weights are equal."""
+    """Compares a built step with one process's, on all ranks together. Their weights must be
+    equal."""
     workers = state.workers
     require_none(workers, subject.obstacle() or (step.graph and lasting_effect(step.graph)))
     if (parts := agree_on_parts(workers, batch)) is None:
@@ -47,7 +48,7 @@ def verify_step(state: ModelState, subject: ModelStep, step: Step, batch: Batch)
             verdict = other if step.is_mean_of_replica else verdict
     except NoReference:
         raise
-    except Unverifiable as reason:  # It may take one batch size only.
+    except Unverifiable as reason:  # The step may accept only one batch size.
         wholes = agree_on_parts(workers, batch, rows=None)
         assert wholes
         try:
@@ -68,7 +69,7 @@ class FirstStepCheck:
         self._has_passed = False
 
     def __call__(self, step: Step, method: str, batch: Batch) -> None:
-        """Collective. It raises on all ranks, until a compiled model has passed."""
+        """Checks the step once for each `compile`, and raises on all ranks if it is wrong."""
         state = self._state
         if step in self._passed or not (state.members.hops and _is_due(state.model, step)):
             return

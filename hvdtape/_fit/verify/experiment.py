@@ -23,31 +23,31 @@ from hvdtape._ops.reduction import trial
 from hvdtape._ops.reduction.trial import Origin, origin_of
 
 _ATTEMPTS, _NUDGE_BETWEEN_ATTEMPTS = 4, 1e-2
-"""A difference must show at several weights, since at one it may be a flipped ReLU, or chance."""
+"""A difference must show at several weights, since at one it may come from a flipped ReLU."""
 _MOST_VALUES = 65521
-"""A larger tensor is folded into so many sums, so that the check holds no copies of a large model.
-It is a prime, which no row's length divides."""
+"""A larger tensor is folded into this many sums, so that the check holds no copy of a large model.
+It is a prime, so that no row's length divides it."""
 
 
 class Unverifiable(Exception):
-    """Says why."""
+    """The step cannot be compared with one process's. The message says why."""
 
 
 class NoReference(Unverifiable):
-    """No one process could run this step."""
+    """No single process could run this step, so there is nothing to compare it with."""
 
 
 class Subject(Protocol):
-    """A step, whose runs return values by their descriptions."""
+    """A step to verify. Each run returns its results by a description, such as "the log 'loss'"."""
 
     variables: list[Variable]
-    """All that a run may change."""
+    """All variables that a run may change."""
     holders: list[object]
     """The objects whose attributes it may change."""
     weights: list[Variable]
-    """Those that may have a gradient."""
+    """The variables that may have a gradient."""
     state: list[Variable]
-    """Those whose changes are compared."""
+    """The variables whose changes are compared."""
     is_half_precision: bool
     trusts_added_losses: bool
 
@@ -57,15 +57,16 @@ class Subject(Protocol):
 
     @property
     def scales(self) -> tuple[float, ...]:
-        """By which the gradients may differ from one process's, since the user has chosen an op."""
+        """The factors by which the gradients may rightly differ, since the user has chosen an
+        op."""
 
     def alone(self, batch: Nest) -> dict[str, Nest]: ...
 
     def together(self, parts: SplitBatch) -> dict[str, Nest]:
-        """Collective. The first two members get the parts."""
+        """Runs the step on all members, of which the first two get the parts."""
 
     def obstacle(self) -> Unverifiable | None:
-        """Why the last run cannot be compared, if so."""
+        """Returns the reason why the last run cannot be compared, if there is one."""
 
 
 class Verdict(NamedTuple):
@@ -76,7 +77,8 @@ class Verdict(NamedTuple):
 def run_experiment(
     workers: Communicator, subject: Subject, parts: SplitBatch, regroups: bool = False
 ) -> Verdict:
-    """Collective. If it `regroups`, one process is not run: the parts swap some rows instead."""
+    """Runs the comparison on all ranks. With `regroups`, the reference is not one process, but the
+    same ranks with some rows swapped between them."""
     with undoing(subject.variables, subject.holders) as undo:
         experiment = _Experiment(workers, subject, parts, undo)
         experiment.try_alone()
@@ -93,7 +95,7 @@ def run_experiment(
 
 
 def require_none(workers: Communicator, obstacle: Unverifiable | str | None) -> None:
-    """Collective. Raises on all ranks if one has an obstacle."""
+    """Raises on all ranks if any of them has an obstacle."""
 
     def check() -> None:
         if obstacle:
@@ -113,7 +115,8 @@ class _Experiment:
         self._tolerance = 5e-2 if subject.is_half_precision else 1e-2 if has_gpu else 1e-3
 
     def try_alone(self) -> None:
-        """A step that raised on some ranks only would leave the others in a collective."""
+        """Runs the step without collectives first. If it raised on some ranks only, the others
+        would be left waiting in one."""
         calls = self._workers.ledger.read().calls_begun
         with _on_all_ranks(self._workers):
             self._alone(self._parts[self._workers.rank == 1])
@@ -204,7 +207,8 @@ class _Experiment:
     def _observe(
         self, run: Callable[[], dict[str, Nest]], nudges: Sequence[tuple[int, float]]
     ) -> tuple[Outcome, bool]:
-        """Also returns whether a gradient was clipped before its reduction."""
+        """Runs the step and undoes it. Returns its outcome, and whether it clipped before
+        reducing."""
         state, outcome, seen = self._subject.state, {}, collections.Counter[str]()
 
         def note(name: str, value: Nest, noise: float = 0) -> None:
@@ -244,7 +248,7 @@ class _Experiment:
 
 @contextlib.contextmanager
 def _on_all_ranks(workers: Communicator) -> Iterator[None]:
-    """Raises everywhere if this fails anywhere."""
+    """Raises `Unverifiable` on all ranks if the body fails on any."""
     obstacle: Unverifiable | str | None = None
     try:
         yield
@@ -257,7 +261,7 @@ def _on_all_ranks(workers: Communicator) -> Iterator[None]:
 
 
 def _nudge(variables: Sequence[Variable], seed: int, size: float) -> None:
-    """Alike on all ranks."""
+    """Perturbs the weights, in the same way on all ranks."""
     for variable in variables:
         for own in local_copies(variable):
             if own.dtype.is_floating:

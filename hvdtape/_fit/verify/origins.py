@@ -91,12 +91,12 @@ class Origins:
         return origin
 
     def _divides(self, factor: Nest) -> bool:
-        """Whether it may stand for a division by the number of rows."""
+        """Whether multiplying by this factor may be a division by the number of rows."""
         return np.size(factor) != 1 or abs(np.asarray(factor, float).item()) * self._rows < 1.01
 
 
 def _is_our_own_op() -> bool:
-    """`fit` rescales a compiled loss that is a sum."""
+    """Whether hvdtape made the current op, as it does to rescale a compiled loss that is a sum."""
     frame = inspect.currentframe()
     modules = []
     while frame := frame and frame.f_back:

@@ -11,11 +11,11 @@ _MOST_NAMES = 6
 class Measurement(NamedTuple):
     array: np.ndarray
     noise: float = 0.0
-    """A difference of this norm means nothing, however small the value."""
+    """A difference up to this norm is rounding, however small the value is."""
 
 
 Outcome = Mapping[str, Measurement]
-"""By a description, such as "the gradient of 'dense/bias'". What is missing counts as zero."""
+"""Values by their description, such as "the gradient of 'dense/bias'". A missing one is zero."""
 GRADIENT = "the gradient "
 SUMMED = (
     "The loss is a sum over samples, but the ranks' gradients are averaged, which gives 1/N of it "
@@ -30,8 +30,8 @@ NOT_SEPARABLE = (
 
 
 def distances(found: Outcome, expected: Outcome, tolerance: float) -> dict[str, float]:
-    """Relative to the expected values, and only those above the tolerance."""
-    # Next to the others, a gradient that should be zero is all rounding.
+    """Returns the relative errors that exceed the tolerance, by name."""
+    # A gradient that should be zero is all rounding, so it is judged against the largest one.
     largest = max(
         (_norm(v.array) for k, v in expected.items() if k.startswith(GRADIENT)), default=0
     )
@@ -65,7 +65,7 @@ def listed(names: Sequence[str]) -> str:
 def likely_cause(
     name: str, found: Outcome, expected: Outcome, parts: Sequence[Outcome], counts: Sequence[int]
 ) -> str:
-    """`name` is what differs. `parts` may hold what each rank's rows give alone."""
+    """Explains why the value `name` differs. `parts` may hold what each rank's rows give alone."""
     if name.startswith("the log"):
         return (
             "A log must be a mean over samples, or the result of a metric whose state is a sum "

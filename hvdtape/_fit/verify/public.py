@@ -93,9 +93,9 @@ def verify(
 
 def _verify_model(model: keras.Model, batch: Nest) -> Verdict:
     trainer = attach(model)
-    trainer.current_pass(training=True)  # It hooks optimizers and layers that are new.
+    trainer.current_pass(training=True)  # This also hooks new optimizers and layers.
     state, method = trainer.state, trainer.state.reduction_method
-    step = Step(state, True, trainer.prepare_parts)  # Not `fit`'s, with its traces.
+    step = Step(state, True, trainer.prepare_parts)  # A new step, so that `fit`'s keeps its traces.
     if (parts := agree_on_parts(state.workers, [batch])) is None:
         raise Unverifiable("no rank has any rows")
     step.build((parts.first,) * replica_count(model.distribute_strategy), method)
@@ -105,7 +105,7 @@ def _verify_model(model: keras.Model, batch: Nest) -> Verdict:
 
 @contextlib.contextmanager
 def _equal_for_now(state: ModelState) -> Iterator[None]:
-    """As `fit` would make the weights."""
+    """Broadcasts the weights as `fit` would, and restores them afterwards."""
     weights = state.inventory().of(Kind.WEIGHT)
     snapshot = SnapshotsInPlace(weights).take()
     try:

@@ -16,7 +16,7 @@ from hvdtape._data.parts import rows_of
 from hvdtape._ops.collectives.nests import gather_nests
 
 ROWS = (2, 3)
-"""For the first two ranks or replicas. The others take part as if their data had ended."""
+"""The rows for the first two ranks or replicas. The others take part as if their data had ended."""
 _SHUFFLES = ("ShuffleDatasetV3", "RandomDatasetV2")
 
 
@@ -49,7 +49,7 @@ class SplitBatch(NamedTuple):
         return SplitBatch(self.first, take(self.second, range(self.counts[0])))
 
     def regrouped(self) -> "SplitBatch":
-        """As many rows each, with every other one from the other part."""
+        """Returns parts of the same sizes, in which every other row comes from the other part."""
         order = [*range(0, sum(self.counts), 2), *range(1, sum(self.counts), 2)]
         return SplitBatch(
             take(self.whole, order[: self.counts[0]]), take(self.whole, order[self.counts[0] :])
@@ -57,7 +57,8 @@ class SplitBatch(NamedTuple):
 
 
 def take(batch: Nest, rows: Sequence[int]) -> Nest:
-    """Goes round, if the batch is too short. An input that is no batch stays whole."""
+    """Takes rows, and wraps around if the batch is too short. An input with no batch axis stays
+    whole."""
     places = np.mod(rows, count := sample_count(batch))
 
     def gather(part: Nest) -> Nest:
@@ -71,9 +72,9 @@ def take(batch: Nest, rows: Sequence[int]) -> Nest:
 def agree_on_parts(
     workers: Communicator, batches: Sequence[Nest], rows: Sequence[int] | None = ROWS
 ) -> SplitBatch | None:
-    """Collective. `batches` are those of this rank's replicas. It is None if none has a row.
+    """Gives all ranks the same two parts, taken from their `batches`, or None if none has a row.
 
-    With no `rows`, the parts are whole batches.
+    With `rows=None`, the parts are whole batches.
     """
     own = [batch for batch in batches if batch is not None and sample_count(batch)][: len(ROWS)]
     counts = workers.exchange_json("verify", list(map(sample_count, own)))
@@ -91,7 +92,7 @@ def agree_on_parts(
 def first_batch(
     x: Nest, y: Nest, sample_weight: Nest, class_weight: Mapping[int, float] | None
 ) -> Nest:
-    """As `fit` would hand it to a step, or None if there is none."""
+    """Returns the first batch as `fit` would hand it to a step, or None if there is none."""
     if isinstance(x, types.GeneratorType):
         raise TypeError(
             "hvd.verify would use up a batch of this generator. Pass one batch's arrays."
@@ -119,7 +120,7 @@ def _as_tensor(array: Nest) -> Nest:
 
 
 def _with_own_seeds(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """A copy. Each pass over the dataset itself would move its shuffles on by an epoch."""
+    """Copies a dataset, since reading the original would advance its shuffles by an epoch."""
     variant = tf.data.experimental.to_variant(dataset)
     serialized = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())

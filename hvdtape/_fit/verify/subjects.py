@@ -43,8 +43,8 @@ _LOSS_SCALE = 128.0  # A few rows have larger gradients than a batch, and would 
 
 class ModelStep:
     def __init__(self, state: ModelState, step: Step, method: str, is_asked_for: bool) -> None:
-        """The step has been built. Unless the user has asked for this check, it leaves out the
-        logs, which may be of one rank on purpose, and takes an explicit op at its word."""
+        """`step` has been built. Unless the user has asked for this check, it leaves out the logs,
+        which may be one rank's on purpose, and it trusts an op that the user has chosen."""
         self._state, self._model, self._step, self._method = state, state.model, step, method
         self._compares_logs = is_asked_for and method == "auto"
         self._layers, inventory = keras_compat.layers_of(state.model), state.inventory()
@@ -61,7 +61,7 @@ class ModelStep:
         self.trusts_added_losses = step.knows_added_losses
         self._is_asked_for = is_asked_for
         self.per_rank = [layer for layer in self._layers if _is_per_rank(layer)]
-        """Layers that run as in inference."""
+        """Layers that act on each rank alone in training, and so are run in inference mode."""
 
     @property
     def takes_mean_loss(self) -> bool:
@@ -81,7 +81,8 @@ class ModelStep:
 
     def alone(self, batch: Nest) -> dict[str, Nest]:
         with without_traces(), contextlib.ExitStack() as stack:
-            if self._state.members.replicas:  # First, since even resetting a metric reads it.
+            # This comes first, since even resetting a metric reads it.
+            if self._state.members.replicas:
                 stack.enter_context(tf_compat.as_one_replica(self._model.distribute_strategy))
             stack.enter_context(self._prepared())
             return self._logs(self._model.train_step(batch))
@@ -129,7 +130,7 @@ def _eagerly(run: Callable[[], Nest]) -> Nest:
 
 
 def _in_a_graph(run: Callable[[], Nest]) -> Nest:
-    """A strategy's collectives need one. It is thrown away afterwards."""
+    """Runs the step in a throwaway graph, which a strategy's collectives need."""
     recorded = trial.current
     assert recorded
 
@@ -149,7 +150,7 @@ def _in_a_graph(run: Callable[[], Nest]) -> Nest:
 
 
 def _small_variables() -> list[tf.Variable]:
-    """Any counter that an eager step may keep outside its model."""
+    """Finds all scalar variables, since an eager step may keep a counter outside its model."""
     found = tf_compat.instances_of(tf.Variable, frozen_too=False)
     plain = (v for v in found if type(v).__name__ == "ResourceVariable" and tf_compat.is_eager(v))
     return [v for v in plain if v.shape.rank == 0]
@@ -173,7 +174,7 @@ class OwnStep:
     def __init__(
         self, processes: ProcessCommunicator, function: Callable[..., Nest], batch: Nest
     ) -> None:
-        """A trace shows which variables the function uses. It raises whatever that does."""
+        """Traces the function to find the variables that it uses. Its errors are passed on."""
         self._processes, self._function = processes, function
         self.state: list[Variable] = []
         self._has_local = False
@@ -200,7 +201,7 @@ class OwnStep:
         return {f"{GRADIENT}number {place}": found for place, found in enumerate(gradients)}
 
     def together(self, parts: SplitBatch) -> dict[str, Nest]:
-        """The ranks with rows stand for the whole job. They count as `lockstep` would have them."""
+        """Runs the step on all ranks, each weighted by its rows, as `lockstep` would do."""
         rank, size = self._processes.rank, self._processes.size
         batch, active = parts[rank == 1], float(rank < len(parts))
         share = active * size * parts.counts[rank == 1] / sum(parts.counts)

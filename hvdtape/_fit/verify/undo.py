@@ -16,7 +16,7 @@ _PLAIN = (bool, int, float, np.number)
 
 
 def lasting_effect(graph: tf.Graph) -> str | None:
-    """What a traced step does beside changing variables, which no one could undo."""
+    """Describes an effect of a traced step that cannot be undone, such as writing a file."""
     definition = graph.as_graph_def()
     bodies = [f.node_def for f in definition.library.function if "hvdtape" not in f.signature.name]
     nodes = (node for body in (definition.node, *bodies) for node in body)
@@ -26,7 +26,8 @@ def lasting_effect(graph: tf.Graph) -> str | None:
 
 @contextlib.contextmanager
 def without_traces() -> Iterator[None]:
-    """So that no `tf.function` of the user's keeps a trace that was made for a trial."""
+    """Runs functions eagerly, so that none of the user's keeps a trace that was made for a
+    trial."""
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
@@ -39,9 +40,10 @@ def without_traces() -> Iterator[None]:
 def undoing(
     variables: Sequence[Variable], holders: Sequence[object]
 ) -> Iterator[Callable[[], None]]:
-    """Yields what undoes one run. Seeds move on until the end, so that randomness shows.
+    """Yields a function that undoes one run. Seeds are restored only on exit, so randomness shows.
 
-    Of the `holders`, it keeps the numbers and lists that an eager step may count in.
+    It also restores the numbers and lists among the attributes of `holders`, in which an eager step
+    may count.
     """
     kept = [(v, c, c.read_value()) for v in VariableSet(variables) for c in local_copies(v)]
     attributes = [

@@ -24,7 +24,7 @@ def synchronize_layers(model: tf_keras.layers.Layer, process_set: Among = None) 
 
 
 def _config(layer: _Stock) -> dict[str, object]:
-    """Keras 2 reads this key, but does not write it."""
+    """Adds the key "synchronized", which Keras 2 reads but does not write."""
     return {**type(layer).get_config(layer), "synchronized": True}
 
 

@@ -58,7 +58,8 @@ class ScriptFit2:
         return self._workers.exchange_json(name, note)
 
     def broadcast_first(self, root_rank: int, local: Sequence[Variable]) -> None:
-        """A model that has yet to be built gets it after its first step, as in Horovod."""
+        """Broadcasts now or, as Horovod does for a model that is not built, after the first
+        step."""
         if self._process_set is current.ALONE:
             return
         root = current.place_of_root(root_rank, self._workers, self._process_set)
@@ -73,7 +74,7 @@ class ScriptFit2:
             broadcast_variables(
                 shared_variables(inventory), root_rank, process_set=self._process_set
             )
-            for layer in model.submodules:  # It holds a copy of its variables.
+            for layer in model.submodules:  # This layer caches its variables' values.
                 if isinstance(layer, tf_keras.layers.Normalization) and layer.built:
                     layer.finalize_state()
 
@@ -83,7 +84,8 @@ class ScriptFit2:
             self._function.after_next = broadcast
 
     def change_rates_in_every_step(self) -> None:
-        """All ranks have the same number of batches, so each does that by itself."""
+        """Does nothing. All ranks have equally many batches in Keras 2, so each sets its own
+        rate."""
 
     def scale_momentum(self, factor: float) -> None:
         scale_momentum(self._model.optimizer, factor)

@@ -10,7 +10,7 @@ from hvdtape._training.keras2.hook import hook
 
 
 def load_model(path: str | Path, known: dict[str, object], options: HookOptions) -> tf_keras.Model:
-    """The file says which kind of optimizer it holds."""
+    """Loads a model, and hooks whichever kind of optimizer the file holds."""
     model = tf_keras.models.load_model(path, custom_objects=known)
     if model.optimizer is not None:
         hook(model.optimizer, options)

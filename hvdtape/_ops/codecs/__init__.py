@@ -68,7 +68,8 @@ def parse_compression(compression: CompressionLike) -> Codec:
     if isinstance(compression, Codec):
         return compression
     if isinstance(compression, type) and isinstance(own := vars(compression).get("codec"), Codec):
-        return own  # One of Horovod's classes. A subclass has its own methods in mind.
+        # One of Horovod's classes. A subclass may override its methods, so is not matched.
+        return own
     if isinstance(compression, Compressor):
         return CompressorCodec(compression)
     if isinstance(compression, str) and compression in NAMES:

@@ -1,4 +1,4 @@
-"""What a codec must offer, and the one that changes nothing."""
+"""The interface of a codec, and the codec that does not compress."""
 
 import abc
 import functools
@@ -19,42 +19,43 @@ _ALIGNED_BYTES = 64
 
 
 class Gradients(NamedTuple):
-    """All that this member adds to one sum."""
+    """All the gradients that this member contributes to one reduction."""
 
     dense: Mapping[int, tf.Tensor]
-    """By their place in the call."""
+    """The dense gradients, by their index in the call."""
     others: Sequence[tf.Tensor]
-    """Floats that travel in other ways. An overflow among them makes an optimizer skip too."""
+    """Gradients that travel in other ways. An overflow in them also makes an optimizer skip."""
     weight: Weight | None
     divisor: int
     weight_sum: tf.Tensor | None
-    """If the user gave weights, results are later divided by the weighted mean of this scalar."""
+    """If the user gave weights, the scalar by whose weighted mean the results are later divided."""
 
 
 GroupReduce: TypeAlias = Callable[[Wire, Gradients], dict[int, tf.Tensor]]
-"""Sums dense gradients all at once. Those for which it returns nothing go into buckets."""
+"""Reduces dense gradients as a group. Those for which it returns nothing go into buckets."""
 MakeCall: TypeAlias = Callable[["Codec", GroupReduce | None], list[tf.Tensor]]
-"""Makes the call, with this codec."""
+"""Runs the collective call with the given codec and group reduction."""
 Move: TypeAlias = Callable[[tf.Tensor], Pending[tf.Tensor]]
 """A collective that passes rows between the members, and leaves each as it is."""
 
 
 class Codec(abc.ABC):
-    """Any state lives in the object, because a tape is made anew for each step."""
+    """A wire format. Its state lives with the codec, because a tape is made anew for each step."""
 
     keeps_state = False
     can_be_joined = True
     """Whether a rank that has joined can take part in its calls."""
     reduces_to_owners = False
-    """Whether that gives the sums of `reduce`, as sharded optimizer state needs."""
+    """Whether `reduce_to_owners` gives the same sums as `reduce`, as sharded optimizer state
+    needs."""
 
     def __init__(self, name: str, encoding: Encoding | None = None) -> None:
-        """With an `encoding`, the native library does its work for tensors in host memory."""
+        """With an `encoding`, the native library encodes and reduces tensors in host memory."""
         self.name = name
         self.encoding = encoding
 
     def __repr__(self) -> str:
-        """The same on every rank."""
+        """The name by which the ranks compare their codecs, so it must be the same on all."""
         return f"Compression.{self.name}"
 
     def with_state(
@@ -68,14 +69,14 @@ class Codec(abc.ABC):
 
     @abc.abstractmethod
     def layout(self, dtype: tf.DType) -> BucketLayout | None:
-        """None leaves tensors of this dtype uncompressed."""
+        """Returns how tensors of this dtype are packed, or None to leave them uncompressed."""
 
     @abc.abstractmethod
     def reduce(self, wire: Wire, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
         """Sums the members' weighted values, and divides. All must get the same bits."""
 
     def reduce_to_owners(self, wire: Wire, vector: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
-        """As `reduce`, but member i gets only the i-th of equal parts, which are whole blocks."""
+        """As `reduce`, but member i gets only the i-th of equal parts, each of whole blocks."""
         rows = tf.reshape(wire.weigh(vector, terms.weight), [-1, BLOCK])
         parts = tf.reshape(self.move(wire, rows, wire.alltoall), [wire.size, -1])
         return finished(divided(tf.reduce_sum(parts, 0), terms.divisor))
@@ -86,7 +87,7 @@ class Codec(abc.ABC):
 
 
 class Uncompressed(Codec):
-    """It alone also takes minima, maxima and products."""
+    """Sends values as they are. It is the only codec for minima, maxima and products."""
 
     reduces_to_owners = True
 

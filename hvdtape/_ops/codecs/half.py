@@ -28,7 +28,8 @@ class HalfPrecision(ScaledCodec):
         encoding: Encoding | None = None,
         by_allreduce: bool | None = None,
     ) -> None:
-        """By default the backend says which exchange is faster on it."""
+        """`by_allreduce` forces one of the two exchanges. By default the backend picks the
+        faster."""
         super().__init__(name, encoding)
         self._by_allreduce = by_allreduce
         self._dtype = dtype
@@ -63,8 +64,11 @@ class HalfPrecision(ScaledCodec):
 
 
 def error_of_float16_sum(members: int) -> float:
-    """The bound where the backend sums, and so rounds for each member. An `alltoall` would round
-    only twice, but send several times a ring's bytes between hosts with many GPUs."""
+    """Returns the error bound where the backend sums in float16, and so rounds once per member.
+
+    An `alltoall` would round only twice, but would send several times a ring's bytes between hosts
+    with many GPUs.
+    """
     return max(1e-3, members * 1e-4)
 
 
@@ -94,17 +98,18 @@ def _shrink(
 
 def _expand(members: int, divisor: int, peaks: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
     exponent = _scale_exponent(tf.cast(peaks, tf.int64), members)
-    # A product, because devices may round a quotient differently.
+    # Multiply by the reciprocal, because devices may round a division differently.
     return tf.cast(total, tf.float32) * (1 / divisor) * _power_of_two(exponent)
 
 
 def _peak_exponent(rows: tf.Tensor) -> tf.Tensor:
-    """As float32 stores it: from 0 to 255, which stands for inf and NaN."""
+    """Returns each row's largest biased exponent, from 0 to 255. The last stands for inf and
+    NaN."""
     return bitwise.right_shift(peak_bits(rows), _MANTISSA_BITS)
 
 
 def _scale_exponent(peak: tf.Tensor, members: int) -> tf.Tensor:
-    """Leaves room for the sum of so many members' values."""
+    """Returns the exponent of a block's scale, which leaves room to sum all members' values."""
     exponent = peak - (_EXPONENT_BIAS + _PEAK_EXPONENT - (members - 1).bit_length())
     return tf.clip_by_value(exponent, 1 - _EXPONENT_BIAS, _EXPONENT_BIAS - 1)
 

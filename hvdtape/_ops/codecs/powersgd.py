@@ -24,7 +24,7 @@ from hvdtape._ops.codecs.state import RESCALE, RESIDUAL, CodecState, add_state, 
 
 
 class PowerSGD(Uncompressed):
-    """What it does not take, such as a sparse gradient, travels uncompressed."""
+    """Tensors that it cannot factor, such as sparse gradients, travel uncompressed."""
 
     keeps_state = True
     reduces_to_owners = False  # Every rank needs the whole factors for its residual.
@@ -79,7 +79,7 @@ class PowerSGD(Uncompressed):
 
 
 def matrix_shape(shape: tuple[int | None, ...]) -> tuple[int, int]:
-    """The axes are cut in two where the factors are smallest."""
+    """Views a tensor as a matrix, by splitting its axes where the two factors come out smallest."""
     sizes = [size or 0 for size in shape]
     cuts = [(math.prod(sizes[:cut]), math.prod(sizes[cut:])) for cut in range(len(sizes) + 1)]
     return min(cuts, key=sum)
@@ -108,7 +108,8 @@ def _reduce(
     with wire.sending_early():
         first = _join([*(compiled(_left)(factor, *matrix) for matrix in matrices), rest])
         first = wire.allreduce(first, Sum, gradients.divisor).done()
-        # The mean of the weights that the user gave. Gradients over it have the residual's unit.
+        # This is the mean of the user's weights. Dividing by it gives gradients the residual's
+        # unit.
         weight_sum = tf.constant(1.0) if gradients.weight_sum is None else first[-1]
         unit = tf.math.divide_no_nan(factor, weight_sum)
         pieces = _cut(first, [*groups, *(tensor.shape for tensor in plain.values())])
@@ -181,7 +182,8 @@ def _finish(
 ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
     """Updates the residual. Returns the result, and the rest of the next state."""
     matrix, basis = _Matrix(*fields), _normalize(right)
-    is_zero = tf.reduce_all(basis == 0, axis=1, keepdims=True)  # It could never recover.
+    # A basis vector of zero would stay zero forever.
+    is_zero = tf.reduce_all(basis == 0, axis=1, keepdims=True)
     residual = tf.where(counts, matrix.whole(unit) - _product(left, own_right), matrix.unsent())
     tf.raw_ops.AssignVariableOp(resource=matrix.residual, value=residual)
     updates = {
@@ -213,13 +215,13 @@ def _without(earlier: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
 
 
 def _normalize(rows: tf.Tensor) -> tf.Tensor:
-    """Zero stays zero. The peak comes first, so that no square overflows or vanishes."""
+    """Scales rows to length 1. It divides by the peak first, so that no square overflows."""
     rows = tf.math.divide_no_nan(rows, tf.reduce_max(tf.abs(rows), axis=-1, keepdims=True))
     return tf.math.divide_no_nan(rows, tf.sqrt(tf.reduce_sum(rows * rows, -1, keepdims=True)))
 
 
 def _product(left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
-    """With no matmul, whose algorithm each GPU would choose for itself, and so round its way."""
+    """Multiplies the factors with no matmul, which each GPU might round in its own way."""
     pairs = zip(tf.unstack(left), tf.unstack(right), strict=True)
     return functools.reduce(tf.add, (column[:, None] * row for column, row in pairs))
 

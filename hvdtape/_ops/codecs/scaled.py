@@ -31,10 +31,11 @@ class ScaledCodec(Codec):
 
     @abc.abstractmethod
     def decode(self, encoded: tf.Tensor) -> tf.Tensor:
-        """Involves no rounding, so every rank gets the same bits on any device."""
+        """Turns the integers back into float32 without rounding, so every device gets the same
+        bits."""
 
     def seed(self, wire: Wire, bucket: int) -> tf.Tensor:
-        """For a codec that rounds at random."""
+        """Returns the seed for a codec that rounds at random."""
         return tf.constant(0, tf.uint32)
 
     def layout(self, dtype: tf.DType) -> BucketLayout | None:
@@ -89,12 +90,14 @@ class ScaledCodec(Codec):
 
 
 def weighted(vector: tf.Tensor, terms: Terms) -> list[tf.Tensor]:
-    """The arguments of `blocks`. XLA multiplies as it encodes, at no cost."""
+    """Returns the arguments of `blocks`, so that XLA applies the weight for free while it
+    encodes."""
     return [vector, *([terms.weight.factor] if terms.weight else [])]
 
 
 def blocks(vector: tf.Tensor, factor: tf.Tensor | None, multiple: int = 1) -> tf.Tensor:
-    """The weighted values in rows of one block, with zeros up to a multiple of rows."""
+    """Weights the values, and pads them into rows of one block each, a `multiple` of rows in
+    all."""
     padded = tf.pad(weigh(vector, factor), [[0, -_length(vector) % (multiple * BLOCK)]])
     return tf.reshape(padded, [-1, BLOCK])
 
@@ -106,8 +109,8 @@ def unpad(rows: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
 
 
 def peak_bits(rows: tf.Tensor) -> tf.Tensor:
-    """The bits of each row's largest magnitude, as a column. It is of int64, as is all that is
-    computed from it, because outside XLA a GPU leaves arithmetic on int32 to the host."""
+    """Returns the bits of each row's largest magnitude, as a column. They are int64, because
+    outside XLA, TensorFlow runs int32 arithmetic on the host."""
     bits = tf.cast(tf.bitcast(rows, tf.int32) & 0x7FFFFFFF, tf.int64)
     if rows.shape[1] == BLOCK:  # On a CPU, XLA vectorizes this far better than a reduction.
         bits = functools.reduce(tf.maximum, tf.split(bits, 8, axis=1))

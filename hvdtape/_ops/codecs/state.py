@@ -1,7 +1,7 @@
-"""What a codec keeps for a variable from one step to the next.
+"""The state that a codec keeps for a variable from one step to the next.
 
-It hangs on the variable, under its codec. So it goes with either, and whatever saves or sends the
-variable finds it, without knowing which tape will use which codec.
+It is stored on the variable, keyed by the codec, and is freed with either. So whatever saves or
+sends the variable finds it, without knowing which tape will use which codec.
 """
 
 import weakref
@@ -15,7 +15,8 @@ from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import local_copies
 
 RESIDUAL = "residual"
-"""What a rank has yet to send. Only the ranks' mean matters. All other parts are equal."""
+"""The error that a rank has yet to send. Only its mean over the ranks matters. All other parts of
+the state are equal on every rank."""
 RESCALE = "rescale"
 """By how much the loss scale has changed since the residual was stored."""
 
@@ -30,7 +31,7 @@ class CodecState:
         }
 
     def load(self, values: Values) -> None:
-        """Leaves out what has another shape now, as after a change of the codec's options."""
+        """Assigns saved values, except those whose shape has changed, as with another `rank`."""
         for name, value in values.items():
             if name in self.parts and self.parts[name].shape == getattr(value, "shape", ()):
                 with tf.init_scope(), tf.device(self.parts[name].device):
@@ -65,7 +66,7 @@ def add_state(codec: object, variable: Variable, values: Values) -> CodecState:
 
 
 def newest_states(variables: Sequence[Variable]) -> dict[int, CodecState]:
-    """By each variable's place."""
+    """Returns each variable's most recent codec state, by the variable's index."""
     held = _existing_states(variables).items()
     return {place: state for place, states in held if (state := states.newest)}
 
@@ -81,7 +82,7 @@ def follow_loss_scale(states: Sequence[CodecState], change: tf.Tensor) -> None:
 
 
 def named_parts(variables: Sequence[Variable]) -> dict[str, tf.Variable]:
-    """Each part under the name `codec.PLACE.PART`, where PLACE is its variable's."""
+    """Returns each part of the state under the key `codec.INDEX.PART`, by its variable's index."""
     return {
         f"codec.{place}.{name}": part
         for place, states in _existing_states(variables).items()
@@ -102,6 +103,7 @@ def load_parts(variables: Sequence[Variable], values: Values) -> None:
 
 
 def drop_residuals(variables: Sequence[Variable]) -> None:
-    """For when a rank's is lost: the others' hold terms that only it would have cancelled."""
+    """Zeroes the residuals after a rank was lost. The others' hold terms that only its own would
+    have cancelled."""
     parts = named_parts(variables).items()
     load_parts(variables, {k: tf.zeros_like(v) for k, v in parts if k.endswith(RESIDUAL)})

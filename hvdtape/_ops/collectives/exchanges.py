@@ -36,7 +36,7 @@ def alltoall(
     on_host: bool = False,
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the rows received, and how many of them came from each member."""
-    if communicator.is_alone:  # Its step may be compiled whole.
+    if communicator.is_alone:  # A lone rank's step may be compiled whole.
         with outside_xla_if_split():
             outgoing, is_bad = _outgoing(tensor, splits, 1)
             checks = _require_good_splits(is_bad[None], [0])
@@ -73,7 +73,8 @@ def alltoall(
 def _outgoing(
     tensor: tf.Tensor, splits: tf.Tensor | None, size: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The rows for each member, and 1 if they do not fit. The others must learn of that too."""
+    """Returns the row count for each member, and 1 if the splits are bad. That flag is sent along,
+    so that all members raise."""
     shape = tf.shape(tensor, tf.int64)
     with tf.device(HOST):
         rows = shape[0]
@@ -96,7 +97,8 @@ def _require_good_splits(is_bad: tf.Tensor, members: Sequence[int]) -> list[tf.O
 def reducescatter(
     communicator: Communicator, tensors: Tensors, op: ReduceOp, codec: Codec, name: str | None
 ) -> Tensors:
-    """If the rows do not divide evenly, the first members get one more."""
+    """Reduces the tensors, and gives each member its share of the rows. If those do not divide
+    evenly, the first members get one more."""
     size, rank = communicator.size, communicator.rank
     terms = Terms(divisor=size if op is Average else 1)
 

@@ -14,7 +14,7 @@ from hvdtape._compat.types import Nest
 
 
 def gather_nests(communicator: Communicator, name: str, own: Nest) -> list[Nest]:
-    """Each member's. Arrays and numbers arrive as tensors, and None stays."""
+    """Returns each member's nest. Arrays and numbers arrive as tensors, and None stays None."""
     with tf.device(HOST):
         return list(map(_unpack, communicator.exchange(Call(name), _pack(own))))
 

@@ -12,7 +12,7 @@ from hvdtape._compat.placement import HOST
 def allgather(
     communicator: Communicator, tensors: Tensors, name: str | None = None
 ) -> tuple[Tensors, tf.Tensor]:
-    """Also returns how many rows each member had, with a column for each tensor."""
+    """Returns the gathered tensors, and each member's row count, with a column for each tensor."""
 
     def send(wire: Wire, inputs: Tensors) -> Tensors:
         gathered, counts = wire.gather_counted(inputs)

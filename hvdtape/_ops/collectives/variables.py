@@ -24,8 +24,8 @@ _COPIED_BYTES = 32 << 20
 
 
 def assign_from(communicator: Communicator, variables: Sequence[Variable], root: int) -> None:
-    """A few variables at a time, so that no second copy of a model's state exists. Each call
-    describes them all, so ranks that disagree raise before any has changed."""
+    """Broadcasts variables a few at a time, so that the model's state is never held twice. Each
+    call describes all of them, so ranks that disagree raise before any variable has changed."""
 
     def send(wire: Wire, tensors: Tensors) -> Tensors:
         items = [Item(t.shape.num_elements(), t.dtype.size, t.dtype) for t in tensors]
@@ -44,14 +44,14 @@ def assign_from(communicator: Communicator, variables: Sequence[Variable], root:
         part = (("part", str(number)),) * bool(number)
         assign(dataclasses.replace(whole, settings=whole.settings + part), group)
         if number and tf.executing_eagerly():
-            # The C library seldom reuses the aligned buffers that the variables have given up.
+            # glibc seldom reuses the freed buffers, so return them to the system.
             ctypes.CDLL(None).malloc_trim(0)
 
 
 def assign_reduced(
     communicator: Communicator, variables: Sequence[Variable], op: ReduceOp, factor: float
 ) -> None:
-    """Gives every replica the mean or the maximum. In a mean, this member's count by `factor`."""
+    """Sets variables to their mean or maximum over all replicas. `factor` weights this member."""
     combine = tf.reduce_max if op is Max else tf.reduce_mean
     weight = None if factor == 1 else Weight(tf.constant(factor, tf.float32))
     for group in _in_groups(variables):

@@ -46,7 +46,7 @@ def _pairs(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _products(rows: tf.Tensor) -> tf.Tensor:
-    """In float64, where the square of no float32 overflows or vanishes."""
+    """Returns a.b, a.a and b.b for each pair, in float64, where no float32's square overflows."""
     a, b = _pairs(tf.cast(rows, tf.float64))
     return tf.stack([tf.reduce_sum(terms, 1, keepdims=True) for terms in (a * b, a * a, b * b)])
 

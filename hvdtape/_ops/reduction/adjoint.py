@@ -13,7 +13,8 @@ def with_adjoint(
     inputs: list[Gradient],
     adjoint: Callable[[list[Gradient]], list[Gradient]],
 ) -> list[Gradient]:
-    """Runs `forward`. Its dense float results get `adjoint`, which sees None for the others."""
+    """Runs `forward`, and registers `adjoint` as the gradient of its dense float results. The
+    adjoint gets None for any other result."""
     if tf.executing_eagerly() and not tf_compat.a_tape_is_recording():
         return forward()
     with tf_compat.stop_recording():

@@ -26,7 +26,7 @@ from hvdtape._ops.reduction.given_weights import ZERO_WEIGHT
 
 @dataclasses.dataclass
 class BackwardPass:
-    """Of a distributed tape."""
+    """What a distributed tape tells the collectives in its backward pass."""
 
     op: ReduceOp | None
     given: Weight | None
@@ -34,7 +34,8 @@ class BackwardPass:
 
 
 class Crossings:
-    """Tells whether a plain tape's gradients have crossed since the last look."""
+    """Tells whether a plain tape's gradients have passed through a collective since `take` last
+    ran."""
 
     total = 0
 
@@ -54,7 +55,8 @@ _AMBIGUOUS = (
 _current: contextvars.ContextVar[BackwardPass | None] = contextvars.ContextVar("pass", default=None)
 _traced_ahead: weakref.WeakKeyDictionary[tf.Graph, tuple[int, tf.Variable]]
 _traced_ahead = weakref.WeakKeyDictionary()
-"""The backward pass of a `tf.function` serves many tapes, so it reads their weights from these."""
+"""The backward pass of a `tf.function` is traced once for all tapes, so it reads each tape's weight
+from these variables."""
 
 
 @contextlib.contextmanager
@@ -72,11 +74,12 @@ def during(backward: BackwardPass, weight: Weight | None) -> Iterator[None]:
 
 
 def weight_of(route: Route, tensors: Sequence[tf.Tensor]) -> Weight | None:
-    """For a collective's backward pass, whose inputs and cotangents are `tensors`.
+    """Returns this member's weight in a collective's backward pass, given its inputs and
+    cotangents.
 
-    A gradient that a tape records is no step's, but a part of a loss, such as a penalty. It is
-    that of the plain sum of the ranks' targets. So is a gradient of inputs, as for a saliency map,
-    unless its target is a loss.
+    A gradient that another tape records, such as a penalty, is a part of a loss. It is the gradient
+    of the plain sum of the ranks' targets, so each rank counts once. The same holds for a gradient
+    of inputs, as in a saliency map, unless its target is a loss.
     """
     if not (route.hops and route.sample_weights):
         return None

@@ -56,7 +56,8 @@ def reduce_dense(
             bucket.size_bytes,
         )
 
-    if not all(tensor.shape.is_fully_defined() for tensor in tensors):  # No plan can hold these.
+    # A plan of buckets needs static shapes.
+    if not all(tensor.shape.is_fully_defined() for tensor in tensors):
         return list(map(alone, range(len(tensors)), families, tensors))
     items = [
         Item(t.shape.num_elements(), f.layout.dtype.size, f, f.layout.alignment, f.layout.whole)
@@ -77,6 +78,6 @@ def _family(wire: Wire, codec: Codec, dtype: tf.DType, op: ReduceOp) -> _Family:
 
 
 def fitting(codec: Codec, dtype: tf.DType) -> tuple[Codec, BucketLayout]:
-    """The codec, unless it leaves this dtype uncompressed."""
+    """Returns the codec and its layout, or no compression if the codec does not take this dtype."""
     layout = codec.layout(dtype)
     return (codec, layout) if layout else (Compression.none, Compression.none.layout(dtype))

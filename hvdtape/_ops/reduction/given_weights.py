@@ -26,7 +26,8 @@ class Weighing(NamedTuple):
     weight: Weight | None
     """Multiplies this member's gradients, and its weight sum."""
     weight_sum: tf.Tensor | None = None
-    """How much the gradients count before that, and how many weights were refused."""
+    """A pair that is summed with the gradients: this member's count, and 1 if its weight was
+    bad."""
 
     @property
     def given(self) -> Weight | None:
@@ -36,7 +37,7 @@ class Weighing(NamedTuple):
 def weighing(
     route: Route, op: ReduceOp | None, given: tf.types.experimental.TensorLike | None
 ) -> Weighing:
-    """Unless a weight is `given`, `fit` weighs the gradients by its samples."""
+    """Returns how this member's gradients count: by the `given` weight, or else by its samples."""
     if given is None:
         return Weighing(route.gradient_weight(op))
     if op in (Sum, Adasum):
@@ -62,7 +63,8 @@ def without_zero(route: Route, weighed: Weighing) -> Weighing:
 
 
 def reciprocal(weight_sum: tf.Tensor, workers: Communicator) -> tf.Tensor:
-    """Of a reduced weight sum. It is 0 if no rank had any weight, or one had a bad one."""
+    """Returns 1 over a reduced weight sum. It is 0 if no rank had any weight, or one had a bad
+    one."""
     total, refused = tf.unstack(weight_sum)
     with tf.control_dependencies(workers.require(refused == 0, _REFUSAL)):
         return tf.where(refused == 0, tf.math.reciprocal_no_nan(total), 0.0)

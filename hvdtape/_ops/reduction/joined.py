@@ -45,5 +45,5 @@ def _neutral(spec: tf.TensorSpec, op: ReduceOp) -> tf.Tensor:
 
 
 def neutral(dtype: tf.DType, op: ReduceOp) -> tf.Tensor:
-    """What changes no result of the op."""
+    """Returns the op's identity element."""
     return tf.constant({Product: 1, Min: dtype.max, Max: dtype.min}.get(op, 0), dtype)

@@ -1,4 +1,4 @@
-"""What the ranks must agree on about each value of a reduction, and the values as plain tensors."""
+"""Describes each value of a reduction for the header, and flattens the values to plain tensors."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -57,7 +57,8 @@ def kinds_of(values: Iterable[Gradient]) -> str:
 
 
 def conform(value: Gradient, operand: Operand, name: str) -> Gradient:
-    """The header describes the variable, so its gradient must really be like it."""
+    """Gives a gradient its variable's shape and dtype, since those are what the header
+    describes."""
     if value is None:
         return None
     if isinstance(value, tf.IndexedSlices):
@@ -79,7 +80,7 @@ def conform(value: Gradient, operand: Operand, name: str) -> Gradient:
 def fill_missing(
     values: Sequence[Gradient], operands: Sequence[Operand], ranks_kinds: Sequence[str]
 ) -> list[Gradient]:
-    """Gives each gradient the widest kind that it has on any rank."""
+    """Converts each gradient to the widest kind that it has on any rank: none, sparse or dense."""
 
     def widen(value: Gradient, operand: Operand, kinds: tuple[str, ...]) -> Gradient:
         if isinstance(value, tf.IndexedSlices) and DENSE in kinds:

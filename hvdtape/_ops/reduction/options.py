@@ -17,10 +17,10 @@ class ReduceOptions:
     sparse_as_dense: bool = False
     bucket_bytes: int = DEFAULT_BUCKET_BYTES
     extra_settings: tuple[tuple[str, str], ...] = ()
-    """More that the ranks must agree on."""
+    """Further settings that the ranks must agree on."""
     given_name: str | None = None
     horovod_style: bool = False
-    """Whether they come from Horovod's modules."""
+    """Whether the call comes from Horovod's modules, and so raises Horovod's kinds of error."""
 
     def settings(self) -> tuple[tuple[str, str], ...]:
         return (

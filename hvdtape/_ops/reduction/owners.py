@@ -17,7 +17,7 @@ from hvdtape._ops.reduction.pipeline import Transfer
 def to_owners(
     wire: Wire, codec: Codec, parts: Sequence[Part], wholes: Wholes, terms: Terms
 ) -> Transfer[list[tf.Tensor]]:
-    """Its result has a vector for each of this member's parts."""
+    """Returns a transfer whose result has a vector for each of this member's parts."""
     dtype = next(iter(wholes.values())).dtype
     codec, layout = fitting(codec, dtype)
 

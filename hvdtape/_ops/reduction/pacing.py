@@ -15,8 +15,8 @@ _REARRANGING = ("Cast", "Identity", "Reshape", "Transpose")
 
 
 def deferrable_ops(gradients: Sequence[tf.Tensor]) -> list[tf.Operation | None]:
-    """For each, the op that computes it, if holding back that op saves memory and stops nothing
-    else. Call this before anything else reads them."""
+    """Returns the op that computes each gradient, or None if delaying it would delay other work.
+    Call this before any other op reads the gradients."""
     if tf.executing_eagerly() or will_be_split():  # XLA orders its ops to save memory.
         return [None] * len(gradients)
     return list(map(_deferrable_op, gradients))

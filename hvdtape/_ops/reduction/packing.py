@@ -11,7 +11,7 @@ from hvdtape._ops.reduction.plan import Bucket
 def pack(
     bucket: Bucket, tensors: Sequence[tf.Tensor], dtype: tf.DType, whole: bool = False
 ) -> tf.Tensor:
-    """A vector, or a `whole` tensor in its own shape. One that fills a bucket is not copied."""
+    """Returns a bucket as a vector, or a `whole` tensor as it is. A lone tensor is not copied."""
     if whole:
         return cast(tensors[bucket.pieces[0].tensor], dtype)
     parts = []

@@ -25,7 +25,7 @@ def _move(wire: Wire, codec: Codec, matrices: Sequence[tf.Tensor], send: Move) -
     results = [tf.zeros([wire.size, 0], matrix.dtype) for matrix in matrices]
     for dtype in dict.fromkeys(matrix.dtype for matrix in matrices if matrix.shape[1]):
         chosen = {i: m for i, m in enumerate(matrices) if m.dtype == dtype and m.shape[1]}
-        # Padded, so that no two tensors have one scale.
+        # Padded to whole blocks, so that no two tensors share a scale.
         padded = [tf.pad(m, [[0, 0], [0, -m.shape[1] % BLOCK]]) for m in chosen.values()]
         joined, fitting = tf.concat(padded, 1), codec if codec.layout(dtype) else Compression.none
         spans = cut(joined.shape[1] // BLOCK, dtype.size * wire.size * BLOCK)

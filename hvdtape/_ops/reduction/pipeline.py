@@ -17,14 +17,14 @@ class Transfer(Generic[Result]):
     def __init__(
         self, start: Callable[[], Pending[Result]], sources: Sequence[tf.Tensor], size_bytes: int
     ) -> None:
-        """`sources` are the tensors that `start` reads, and that nothing has read so far."""
+        """`sources` are the tensors that `start` reads. No other op may have read them yet."""
         self.start, self.sources, self.size_bytes = start, sources, size_bytes
 
 
 def run_in_waves(
     wire: Wire, transfers: Sequence[Transfer[Result]], bucket_bytes: int
 ) -> list[Result]:
-    """The transfers are in the order of a backward pass. Their results need `wire.confirm`."""
+    """Runs transfers, given in the order of a backward pass. Their results need `wire.confirm`."""
     pacing, sizes = wire.pacing, [transfer.size_bytes for transfer in transfers]
     waves = plan_waves(sizes, pacing.least_wave_bytes or bucket_bytes, pacing.most_waves)
     under_way = max(
@@ -45,7 +45,8 @@ def run_in_waves(
                     defer([op for index in wave for op in producers[index]], until=earlier)
             started += [transfers[index].start() for index in wave]
             flush()
-            # A second message is one wave behind, so the device never waits for the first's answer.
+            # A codec's second message runs one wave behind, so the device never waits for the
+            # first.
             for index in waves[number - 1] if number else ():
                 started[index].advance()
             flush()
@@ -55,7 +56,8 @@ def run_in_waves(
 
 
 def _producers(transfers: Sequence[Transfer[Result]]) -> list[list[tf.Operation | None]]:
-    """For each, the ops to hold back. A tensor that is sent in pieces counts for the first."""
+    """Returns the ops that compute each transfer's sources. A tensor that is sent in pieces is
+    listed under its first."""
     sources = {id(tensor): tensor for transfer in transfers for tensor in transfer.sources}
     found = dict(zip(sources, deferrable_ops(list(sources.values())), strict=True))
     return [[found.pop(id(tensor), None) for tensor in transfer.sources] for transfer in transfers]

@@ -15,13 +15,13 @@ Family = TypeVar("Family", bound=Hashable)
 
 @dataclasses.dataclass(frozen=True)
 class Item(Generic[Family]):
-    """A tensor to send. Only those of the same `family` can be in one bucket."""
+    """A tensor to send. Only tensors of the same `family` can share a bucket."""
 
     size: int
     item_bytes: int
     family: Family
     alignment: int = 1
-    """It starts at a multiple of this in its bucket, and nothing follows it before the next."""
+    """The tensor starts at a multiple of this in its bucket, and is padded to one."""
     whole: bool = False
     """Whether it needs a bucket to itself, and in one piece."""
 

@@ -53,7 +53,7 @@ def reduce_gradients(
         options = dataclasses.replace(options, codec=Compression.none)
     as_dense = sends_dense(route, options)
     values = [_normalize(gradient, as_dense) for gradient in gradients]
-    if not route.hops:  # Among several members, the reduction does that.
+    if not route.hops:  # With several members, the reduction merges repeated rows itself.
         values = [merge_repeats(v) if isinstance(v, tf.IndexedSlices) else v for v in values]
     if not values or not (route.hops or weighing.weight_sum is not None):
         return values
@@ -72,7 +72,7 @@ def reduce_gradients(
     def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
         if options.op is Adasum:
             raise LookupError("Adasum has no gradient.")
-        # Uncompressed, because these are no step's gradients, and must not enter a codec's state.
+        # These are not a step's gradients, so they must not enter a codec's state.
         return reduce(cotangents, dataclasses.replace(options, codec=Compression.none))
 
     if tf_compat.a_tape_is_recording():
@@ -81,7 +81,7 @@ def reduce_gradients(
 
 
 def sends_dense(route: Route, options: ReduceOptions) -> bool:
-    """Whether sparse gradients are made dense first. Under XLA their results would be anyway."""
+    """Whether sparse gradients are made dense before they are sent, as they are under XLA."""
     is_one_program = options.codec.encoding and route.workers.compiles_calls()
     return options.sparse_as_dense or bool(is_one_program)
 
@@ -97,7 +97,7 @@ def reduce_tensors(
 
 
 def local_factor(route: Route, op: ReduceOp | None, given: Weight | None) -> tf.Tensor | None:
-    """What makes a local variable's gradient this rank's term in an average over the ranks."""
+    """Returns the factor that scales a local variable's gradient as an average over ranks would."""
     if route.workers.is_alone:
         return None
     if given:
@@ -110,7 +110,7 @@ def local_factor(route: Route, op: ReduceOp | None, given: Weight | None) -> tf.
 def without_idle_maxima(
     route: Route, gradients: Sequence[Gradient], variables: Sequence[Variable]
 ) -> list[Gradient]:
-    """A maximum takes no weight, so a rank whose data has ended gives zero in place of its own."""
+    """Zeroes an idle rank's gradients that are reduced by a maximum, to which no weight applies."""
     active = route.weight(Sum) if any(map(is_overwritten, variables)) else None
     pairs = zip(gradients, variables, strict=True)
     return [scale(g, active.factor) if active and is_overwritten(v) else g for g, v in pairs]
@@ -135,7 +135,8 @@ def _normalize(gradient: Gradient, sparse_as_dense: bool) -> Gradient:
 
 @dataclasses.dataclass(frozen=True)
 class ReductionPlan:
-    """All that is decided at trace time. Equal ones send the same messages."""
+    """Everything about a reduction that is decided at trace time. Equal plans send equal
+    messages."""
 
     name: str
     operands: tuple[Operand, ...]
@@ -229,7 +230,7 @@ class ReductionPlan:
                         part[0] *= tf.cast(found, part[0].dtype)
 
     def compressible(self) -> list[int]:
-        """The places of the dense floats that are summed, and may be compressed."""
+        """Returns the indices of the dense floats that are summed, and so may be compressed."""
         return [
             index
             for index, (operand, kind) in enumerate(zip(self.operands, self.kinds, strict=True))
@@ -326,7 +327,7 @@ def _reduce_over(
             call = communicator.traces.get(chosen, chosen.call)
             if (
                 not group_reduce
-            ):  # A graph that is kept, or a rank that has joined, would lack its state.
+            ):  # A cached graph, or a rank that has joined, would lack a stateful codec's state.
                 communicator.codecs[repr(codec)] = codec
             body = functools.partial(chosen.send, is_needed=is_needed, group_reduce=group_reduce)
             signature = None if group_reduce else chosen

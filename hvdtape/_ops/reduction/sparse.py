@@ -33,7 +33,8 @@ def reduce_sparse(
 
 
 def merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
-    """Optimizers that square a gradient would square each repeat of a row by itself."""
+    """Sums repeated rows. An optimizer that squares a gradient would square each repeat
+    separately."""
     if not tf_compat.tracing_for_xla():
         rows = tf.cast(slices.values, reducible(slices.dtype))
         rows, indices = _merge_rows(rows, slices.indices)

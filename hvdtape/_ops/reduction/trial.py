@@ -1,4 +1,4 @@
-"""Marks the steps that `verify` runs. Their gradients travel exactly, and update nothing."""
+"""A trial is a step that `verify` runs. Its gradients travel uncompressed, and update nothing."""
 
 import contextlib
 import enum
@@ -13,14 +13,15 @@ _ORIGIN = "hvdtape_origin"
 
 
 class Origin(enum.IntEnum):
-    """What a tensor of a trial comes from. Of several inputs, the greatest counts."""
+    """What a tensor in a trial was computed from. An op's result takes the greatest of its
+    inputs'."""
 
     OTHER = 0
     ROWS = 1
     SUM_OF_ROWS = 2
     OWN_GRADIENT = 3
     CLIPPED_GRADIENT = 4
-    """Or changed in another way that is not linear, before it was reduced."""
+    """A gradient that was clipped, or changed in another nonlinear way, before it was reduced."""
 
 
 def origin_of(value: object) -> Origin:
@@ -49,7 +50,8 @@ class Trial:
 
 
 current: Trial | None = None
-"""The user's step stands between `verify` and the reducer, and a strategy runs it in threads."""
+"""The running trial. It is global because it must reach the reducer through the user's step, which
+a strategy runs in other threads."""
 
 
 @contextlib.contextmanager

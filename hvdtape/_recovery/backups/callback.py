@@ -1,4 +1,4 @@
-"""Stands in for `BackupAndRestore` on every rank."""
+"""The callback that replaces `BackupAndRestore` on every rank."""
 
 import dataclasses
 
@@ -22,11 +22,14 @@ _HANDOVER_SECONDS = 600.0
 
 
 class BackupCallback(keras.callbacks.Callback):
-    """Before each execution, the ranks also decide through it whether to save, and to stop."""
+    """It is also a `CollectiveDecision`: before each execution, the ranks agree whether to save."""
 
     def __init__(self, call: FitCall, follows_change: bool = False) -> None:
-        """Collective. It raises on every rank if the folder is of no use. If this `fit`
-        `follows_change` of the workers, what they hold is newer than any backup."""
+        """All ranks make it together, and all raise if the folder cannot be used.
+
+        `follows_change` says that the workers have just changed, so their state is newer than any
+        backup.
+        """
         super().__init__()
         assert call.keeper is not None
         self._call, self._state = call, call.state
@@ -43,10 +46,11 @@ class BackupCallback(keras.callbacks.Callback):
         self._stored = None if follows_change else self._find()
         if (self._stored.epoch if self._stored else call.first_epoch) < call.epochs:
             self.keeper.claim()
-        call.inventory()  # Its first use is collective.
+        call.inventory()  # Its first call is a collective, so make that now.
 
     def write_alone(self, progress: Progress, callbacks: Snapshot) -> str | None:
-        """Returns the folder, unless this rank has none, or lacks the others' local variables."""
+        """Writes a backup with no other rank, and returns its folder. Returns None if this rank has
+        no folder, or lacks the other ranks' local variables."""
         if not self._has_folder or (self._state.local_variables and progress.ranks > 1):
             return None
         inventory = self._call.inventory().without(Kind.METRIC, Kind.CALLBACK)
@@ -57,7 +61,8 @@ class BackupCallback(keras.callbacks.Callback):
         stored, self._stored = self._stored, None
         if stored:
             Resumption(self._call, self._fitting(stored), self._load).begin()
-        copy_to_host(self._call.inventory().of(Kind.CALLBACK))  # What cannot be kept raises now.
+        # State that cannot be saved raises now, not later.
+        copy_to_host(self._call.inventory().of(Kind.CALLBACK))
 
     def on_epoch_begin(self, epoch: int, logs: Nest = None) -> None:
         self._epoch = epoch
@@ -91,12 +96,13 @@ class BackupCallback(keras.callbacks.Callback):
             )
         continue_logs(self._call)
         progress = Progress(**{name: record[name] for name in _FIELDS if name in record})
-        # Whoever asks for more epochs than before wants to go on.
+        # A job that stopped early goes on if it is given more epochs than before.
         is_stopped = progress.is_stopped and self._call.epochs <= record["epochs"]
         return dataclasses.replace(progress, is_stopped=is_stopped)
 
     def _fitting(self, progress: Progress) -> Progress:
-        """A place that is only a count of batches needs an epoch with as many steps as before."""
+        """Checks a place that is only a count of batches, which fits only an epoch of the same
+        length."""
         then = self.keeper.record.get("needs_steps")
         now = self._state.exchange("the epoch's length", self.params.get("steps"))[self._state.root]
         fits = then in (None, now) and progress.ranks == self._state.workers.size

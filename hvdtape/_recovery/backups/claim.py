@@ -43,7 +43,7 @@ class Claim:
                 )
 
     def release(self) -> None:
-        if os.getpid() == self._pid:  # Not in a data loader's worker.
+        if os.getpid() == self._pid:  # A data loader's forked worker does not own the claim.
             self._released.set()
             with self._lock, contextlib.suppress(*FAILURES):
                 self._folder.remove(self._name)
@@ -62,7 +62,8 @@ class Claim:
                 self._folder.remove(old)
 
     def _outlast_others(self, deadline: float) -> None:
-        """Of two jobs that start together, the later gives way."""
+        """Waits until other claims have lapsed, or raises. Of two that start together, the later
+        yields."""
         began, first = time.monotonic(), None
         while others := self._others():
             first = first or set(others)
@@ -82,7 +83,8 @@ class Claim:
             time.sleep(RENEWAL_SECONDS / 10)
 
     def _others(self) -> dict[str, str]:
-        """Their owners by their names. It removes those that are known to have ended."""
+        """Returns the other claims' owners by file name. It deletes those whose process has
+        ended."""
         found = {}
         for match in filter(None, map(_NAME.fullmatch, self._folder.names())):
             if match["owner"] == self._owner:
@@ -95,11 +97,12 @@ class Claim:
 
 
 def _host() -> str:
-    """The same for processes that can see each other. Containers may share a host name."""
+    """Identifies the host and its PID namespace, since containers may share a host name."""
     identity = f"{socket.gethostname()} {Path('/proc/self/ns/pid').readlink()}"
     return hashlib.sha256(identity.encode()).hexdigest()[:12]
 
 
 def _is_another_process(pid: int) -> bool:
-    """In this process, the newer claim counts: a notebook keeps the old one's owner alive."""
+    """Whether another process has this PID. Within one process, as in a notebook, the newer claim
+    wins."""
     return pid != os.getpid() and Path(f"/proc/{pid}").exists()

@@ -1,7 +1,8 @@
-"""The backups in a folder, of which a kill at any moment leaves a whole one.
+"""The backups in a folder. A kill at any moment leaves a whole one.
 
-Each has names of its own, and is whole once its record is written. While its files come or go, a
-mark stands beside them. So one that was cut off is never taken for one that is damaged.
+Each backup has its own file names, and is whole once its record is written. While its files are
+being written or deleted, a marker file stands beside them. So a backup that was interrupted is
+never taken for a damaged one.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ _OLDER = "that of an older format"
 
 class BackupFiles:
     def __init__(self, folder: str, keeps_previous: bool = False, patience: float = 0) -> None:
-        """`patience` is for how many seconds to wait for another job to give the folder up."""
+        """`patience` is how many seconds to wait for another job to release the folder."""
         self.folder = Folder(folder)
         self._keeps_previous, self._patience = keeps_previous, patience
         self._claim: Claim | None = None
@@ -117,7 +118,8 @@ class BackupFiles:
         yield from ((_OLDER, read) for read in older_formats.readers(self.folder, fetcher, state))
 
     def _remove_all(self, names: set[str], but: str | None = None) -> None:
-        """The oldest first, so that a kill never leaves one that is outdated as the newest."""
+        """Deletes the oldest first, so that a kill never leaves an outdated backup as the
+        newest."""
         if but != _OLDER:
             older_formats.remove(self.folder, names)
         for stem in reversed(_stems(names)):
@@ -149,6 +151,6 @@ class BackupFiles:
 
 
 def _stems(names: set[str]) -> dict[str, int]:
-    """What each backup's names start with, and its number. The newest comes first."""
+    """Returns each backup's number by the start of its file names, the newest first."""
     found = {(int(match[2]), match[1]) for match in map(_FILE.fullmatch, names) if match}
     return {stem: number for number, stem in sorted(found, reverse=True)}

@@ -32,13 +32,14 @@ _GO_ON, _TERMINATED, _WRITE_FAILED = range(3)
 
 
 class Keeper:
-    """Every rank has one. A method is collective, and raises on all ranks, unless it says not."""
+    """Every rank has one. Its methods are collectives that raise on all ranks, unless they say
+    not."""
 
     def __init__(self, state: ModelState, saved: Saved, files: BackupFiles, rank: int) -> None:
         self._state, self._saved, self._files, self._rank = state, saved, files, rank
         self.folder = files.folder.path
         self.record: Json = None
-        """Of the backup that was found."""
+        """The record of the backup that was found."""
         self._found: WholeBackup | None = None
         self._scratch = contextlib.ExitStack()
         self._is_terminated = False
@@ -52,7 +53,8 @@ class Keeper:
             try:
                 self._files.claim()
             except BackupError as error:
-                if error.__cause__ is None:  # A folder that is read-only may hold a finished job.
+                # Go on if the folder is read-only, since its job may have finished.
+                if error.__cause__ is None:
                     raise
             scratch = Path(self._scratch.enter_context(tempfile.TemporaryDirectory()))
             self._found = self._files.find(scratch, self._state)
@@ -67,7 +69,7 @@ class Keeper:
         self._on_keeper(self._files.claim)
 
     def load(self, inventory: Inventory, whole_metrics: Collection[int] = ()) -> Snapshot:
-        """Sets the keeper's variables, and returns what this rank must set by itself.
+        """Loads the keeper's variables, and returns the values that this rank must set itself.
 
         `whole_metrics` are the ids of variables that hold the state of all ranks' rows.
         """
@@ -76,31 +78,33 @@ class Keeper:
             for sharding in state.shardings:
                 stack.enter_context(sharding.state.loading_on(self._rank))
             self._on_keeper(lambda: sent.update(self._load_on_keeper(inventory)))
-        state.model.reset_metrics()  # The weights file has the keeper's.
+        state.model.reset_metrics()  # The weights file has loaded the keeper's own metrics.
         own: Snapshot = {}
         stored = broadcast_snapshot(state.workers, sent, self._rank)
         for name, value in stored.items():
             rank, _, key = name.rpartition("/")
             if rank in ("", f"rank{state.rank}"):
                 own[key] = value
-            elif Kind.of_key(key) is Kind.CALLBACK:  # It may now run on another rank.
+            elif Kind.of_key(key) is Kind.CALLBACK:  # The callback may now run on another rank.
                 own.setdefault(key, value)
         for entry in inventory.where(lambda entry: entry.key in self.record["sharded"]):
-            state.local.add(entry.holder)  # With no step to run, no tape would say so.
+            # If no step is left to run, no tape would mark it as local.
+            state.local.add(entry.holder)
         summed = inventory.of(Kind.METRIC).where(lambda e: id(e.holder) not in whole_metrics)
         return own | self._with_metrics_of_lost_ranks(summed, stored)
 
     def forget_found(self) -> None:
-        """Not collective. Frees what `load` needs."""
+        """Frees the backup that `find` has fetched. This is no collective."""
         self._found = None
         self._scratch.close()
 
     def handling_sigterm(self) -> contextlib.AbstractContextManager[None]:
-        """Not collective. The signal is only noted, for `propose`."""
+        """Only notes a SIGTERM, for `propose` to pass on. This is no collective."""
         return fork.handling(signal.SIGTERM, lambda *_: setattr(self, "_is_terminated", True))
 
     def propose(self) -> int:
-        """Not collective. What this rank has to tell the others before the next step."""
+        """Returns what this rank must tell the others before the next step. This is no
+        collective."""
         if self._writing and self._writing.done() and self._writing.exception():
             return _WRITE_FAILED
         return _TERMINATED if self._is_terminated else _GO_ON
@@ -129,10 +133,11 @@ class Keeper:
         own: Snapshot,
         may_differ: Collection[Variable] = (),
     ) -> None:
-        """Returns once all is copied, while a thread writes it. `own` is more of this rank's."""
+        """Copies the state, and returns while a thread writes it. `own` adds values of this
+        rank's."""
         state, is_keeper = self._state, self._state.rank == self._rank
         state.settle(residuals=True)
-        # Such as a recurrent layer's state, which belongs to its rank's batches.
+        # These may differ by rank, as a recurrent layer's state does.
         unsure = [*layer_variables(state.model, exempt=()), *may_differ]
         apart = VariableSet(differing(state.workers, unsure))
         own = own | copy_to_host(inventory.where(lambda e: e.placement in OWN or e.holder in apart))
@@ -145,7 +150,8 @@ class Keeper:
                 executor.shutdown(wait=False)
 
     def save_alone(self, inventory: Inventory, record: Json, own: Snapshot) -> None:
-        """Not collective. For when the other ranks are gone, and with them their own state."""
+        """Saves without a collective, when the other ranks are gone, and their own state with
+        them."""
         own = copy_to_host(inventory.placed(*OWN)) | own
         try:
             self._stage(inventory, record, {self._state.rank: own})()
@@ -160,7 +166,7 @@ class Keeper:
         self._on_keeper(self._files.delete)
 
     def close(self) -> None:
-        """Not collective. Ends the write that is under way, and gives the folder up."""
+        """Finishes the write that is under way, and releases the folder. This is no collective."""
         self._weights = None
         try:
             self._wait()
@@ -173,7 +179,8 @@ class Keeper:
         return run_on_all(self._state.exchange, "the backup", own, BackupError)[self._rank]
 
     def _name_local_variables(self) -> None:
-        """Before the optimizers are built, which shard the state of all others."""
+        """Registers the backup's local variables, before the optimizers are built and shard the
+        others."""
         state, holders = self._state, self.record["holders"]
         if holders != list(range(size := state.workers.size)):
             raise BackupError(
@@ -188,7 +195,7 @@ class Keeper:
                 hook.register_local_var(keys[key])
 
     def _load_on_keeper(self, inventory: Inventory) -> Snapshot:
-        """Returns what no broadcast of variables would bring to the others."""
+        """Loads the shared variables, and returns the values that a broadcast would not spread."""
         assert self._found
         values = self._found.values(inventory)
         shared = {name: value for name, value in values.items() if "/" not in name}
@@ -217,7 +224,8 @@ class Keeper:
     def _stage(
         self, inventory: Inventory, record: Json, ranks: Mapping[int, Snapshot]
     ) -> Callable[[], None]:
-        """Copies all that a backup holds. The result writes it, and touches no variable."""
+        """Copies all that a backup holds. Returns a function that writes it, and touches no
+        variable."""
         outer = optimizers_of(self._state.model)
         optimizers = list({*outer, *(leaf for found in outer for leaf in leaves(found))})
         weights = self._weights = WeightsFile(self._saved, optimizers, self._weights)

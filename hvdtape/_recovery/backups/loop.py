@@ -26,7 +26,8 @@ from hvdtape._training.state.snapshot import Snapshot, copy_to_host, restore
 
 Element = TypeVar("Element")
 _AT_START = "callback.at_start"
-"""The key of what the loop's objects held when the epoch began. Its data may be drawn from that."""
+"""The key for the state of the loop's objects at the epoch's start, from which its data may
+come."""
 
 
 class Backup:
@@ -75,7 +76,7 @@ class Backup:
         """The laps in which the script has left `epochs`."""
         self._at_start = copy_to_host(parts.inventory().of(Kind.CALLBACK))
         self._stored: Json = None
-        """The place of the backup, until the loop has come there."""
+        """The backup's place in the loop, until the loop has reached it."""
         with contextlib.ExitStack() as on_error:
             on_error.callback(self._keeper.close)
             if record := self._keeper.find():
@@ -125,7 +126,7 @@ class Backup:
             return reader
 
         def before_turn(proposals: dict[int, int], rows: np.ndarray) -> None:
-            # It undoes what the script has done once more on its way here, such as a reset.
+            # This undoes what the script has repeated on its way here, such as resetting a metric.
             self._arrive()
             if (rows >= 0).any():
                 is_due = self._steps_since_saving >= (self._every or np.inf)
@@ -151,7 +152,7 @@ class Backup:
             self._keeper.wait()
 
     def _skip_lap(self) -> bool:
-        """Returns whether the next lap was done before the restart."""
+        """Skips the next lap if it was done before the restart, and returns whether it was."""
         if not self._stored or self._lap >= self._stored["lap"]:
             return False
         self._lap += 1
@@ -198,7 +199,7 @@ class Backup:
         return self._state.restore(self._parts.inventory(), self._keeper.load, record["ranks"])
 
     def _save(self, call: int | None = None, feed: Feed | None = None) -> None:
-        """In that call of `batches`, or else between two laps."""
+        """Writes a backup within that call of `batches` or, if it is None, between two laps."""
         self._parts.require_complete()
         state, self._steps_since_saving = self._state, 0
         loop: Json = {"lap": self._lap, "call": call, "breaks": list(self._breaks)}

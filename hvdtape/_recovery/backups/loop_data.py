@@ -33,17 +33,19 @@ class LoopData:
         return self._passes
 
     def iterators(self) -> Snapshot:
-        """This rank's. Those of a backup are handed on, until their calls have come."""
+        """Returns this rank's iterator states. Restored ones are kept until their calls are
+        reached."""
         own = {f"{ITERATOR}.{call}": feed.state() for call, (_, feed) in self._feeds.items()}
         return {key: state for key, state in (self._stored | own).items() if state}
 
     def restore(self, passes: Json, own: Snapshot, loop_began: int) -> None:
-        """Datasets that were made before `loop_began` have lived through the earlier passes."""
+        """Takes a backup's passes. Datasets made before `loop_began` were also read in the earlier
+        ones."""
         self._passes, self._loop_began = dict(passes), loop_began
         self._stored = {key: value for key, value in own.items() if key.startswith(ITERATOR)}
 
     def open(self, call: int, data: Nest, place: Json) -> tuple[Feed, Reader]:
-        """Collective. `place` is given if the pass was interrupted."""
+        """Starts a pass, on all ranks together. `place` is given if the pass was interrupted."""
         is_first, state = call not in self._feeds, self._stored.pop(f"{ITERATOR}.{call}", None)
         found = None
         if feed := next((feed for known, feed in self._feeds.values() if known is data), None):
@@ -81,7 +83,8 @@ class LoopData:
                 self._passes[str(call)] = [feed.place.number, _seeds(data)]
 
     def _catch_up(self, feed: Feed, data: Nest, passes: int) -> bool:
-        """Each iterator of a shuffle draws its next seed. Returns whether all have done so."""
+        """Advances the shuffles' seeds as the earlier passes did. Returns whether all shuffles are
+        old enough to have been part of those."""
         if feed.source.is_numbered or not isinstance(data, tf.data.Dataset):
             return True
         shuffles = lineage.nodes(data, "Shuffle")

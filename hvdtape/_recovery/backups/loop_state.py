@@ -32,7 +32,8 @@ class LoopState:
         metrics = [part for part in parts if isinstance(part, keras.Metric)]
         held = (part.state if isinstance(part, _GENERATORS) else part for part in parts)
         self.variables: list[Variable] = list(filter(is_variable, held))
-        """Those that were given by themselves. Nothing says whether the ranks have them alike."""
+        """The variables that were passed on their own. They may or may not be equal on all
+        ranks."""
         models = [layer for layer in layers if isinstance(layer, keras.Model)]
         strategies = [
             *map(keras_compat.optimizer_strategy, given),
@@ -65,7 +66,7 @@ class LoopState:
         return self.state.inventory(self._entries)
 
     def outline(self) -> dict[str, Nest]:
-        """A backup fits only state with the same."""
+        """Describes the state. A backup fits only state with the same outline."""
         model = self.state.model
         return {
             "weights": len(model.weights),
@@ -99,7 +100,7 @@ class _Whole(keras.Model):
     ) -> None:
         super().__init__(name="hvdtape_state")
         self.parts, self.built = layers, True
-        # Keras would adopt these.
+        # Set past Keras's tracking, which would adopt these.
         self.__dict__.update(
             optimizers=optimizers, given_metrics=metrics, given_variables=variables
         )
@@ -114,7 +115,7 @@ class _Whole(keras.Model):
 
 
 class _GlobalGenerators:
-    """Those of Python, of NumPy, and of TensorFlow's eager ops."""
+    """The global random generators of Python, of NumPy, and of TensorFlow's eager ops."""
 
     def get_training_state(self) -> Nest:
         eager = tf_compat.eager_generator()

@@ -31,7 +31,7 @@ _PREVIOUS, _WRITTEN, _DELETING = ".bkp", "written", "deleting"
 def readers(
     folder: Folder, fetcher: Fetcher, state: ModelState
 ) -> Iterator[Callable[[], WholeBackup]]:
-    """One for each set of files that may belong together, the newest first."""
+    """Yields a reader for each set of files that may belong together, the newest first."""
     names = folder.names()
     written = Folder(folder / _WRITTEN).names() if _WRITTEN in names else set()
     if _DELETING in names or not (written or names & _own_files()):
@@ -83,7 +83,7 @@ def _read(
 
 
 def _parse(read: Callable[[Path], Snapshot], local: Path, path: str) -> Snapshot:
-    """The file has just been read whole, so what fails now is its content."""
+    """Parses a file that has just been read whole, so that any failure means bad content."""
     try:
         return read(local)
     except Exception as error:  # Parsers raise all kinds for bytes that they do not expect.
@@ -131,11 +131,11 @@ def _convert_record(old: Json, values: Snapshot, state: ModelState) -> Json:
 def _with_todays_keys(
     record: Json, values: Snapshot, inventory: Inventory, state: ModelState
 ) -> Snapshot:
-    """Formats 1 and 2 number variables in their own way, so only what exists now gets a key."""
+    """Converts the keys of formats 1 and 2, which number the variables in their own way."""
     keys = {identity(entry.holder): entry.key for entry in inventory}
     local = list(state.local_variables)
     slots = [v for optimizer in optimizers_of(state.model) for v in own_variables(optimizer)]
-    if record.get("hvdtape_format") == 1:  # It took a slot's name to show whose it was.
+    if record.get("hvdtape_format") == 1:  # Format 1 found a variable's slots by their names.
         starts = tuple(label(variable).replace("/", "_") + "_" for variable in local)
         slots = [slot for slot in slots if slot.name.startswith(starts)]
     else:

@@ -17,9 +17,9 @@ FORMAT, _FIRST_WITH_CHECKSUMS = 4, 3
 class WholeBackup(NamedTuple):
     record: Json
     weights: Path
-    """A local file, whose name Keras takes."""
+    """A local path of the weights file, with a name that Keras accepts."""
     values: Callable[[Inventory], Snapshot]
-    """All else, by the keys of the inventory that it is for."""
+    """Returns the rest of the state, by the keys of the given inventory."""
 
 
 class Fetcher:
@@ -59,7 +59,7 @@ class Fetcher:
 
 
 def sealed(record: Mapping[str, Json]) -> dict[str, Json]:
-    """With a checksum of the rest."""
+    """Returns the record with a checksum of its other fields."""
     rest = json.loads(json.dumps({k: v for k, v in record.items() if k != "checksum"}))
     text = json.dumps(rest, sort_keys=True).encode()
     return {**record, "checksum": hashlib.sha256(text).hexdigest()}

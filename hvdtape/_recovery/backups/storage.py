@@ -27,7 +27,7 @@ class BackupError(OSError, ValueError):
 
 
 class Damage(Exception):
-    """A file is missing, or was read and is wrong. A read that fails is no damage."""
+    """A file is missing, or its content is wrong. An error while reading it is not damage."""
 
 
 class Folder:
@@ -137,7 +137,7 @@ class Folder:
 
 
 class _Stream(io.RawIOBase):
-    """It cannot seek, and keeps a checksum of what passes."""
+    """A stream that cannot seek, and hashes what is written to it."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.digest = file, hashlib.sha256()

@@ -22,14 +22,16 @@ _SMALL_BYTES = 1 << 12
 
 
 class Saved(NamedTuple):
-    """A file for `model`, which also holds the `others` in a group that Keras passes over."""
+    """What the weights file holds: `model`, and the `others` in a group that stock Keras
+    ignores."""
 
     model: keras.Model
     others: Sequence[keras.Layer | keras.Optimizer] = ()
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[keras.Model]:
-        """Keras saves and loads whatever it finds among a model's attributes."""
+        """Attaches the others to the model, since Keras saves whatever it finds in its
+        attributes."""
         if self.others:
             vars(self.model)["hvdtape_others"] = list(self.others)
         try:
@@ -51,10 +53,11 @@ class WeightsFile:
         optimizers: Sequence[keras.Optimizer],
         written: "WeightsFile | None" = None,
     ) -> None:
-        """It takes over the memory of one that is `written`. New pages cost more than the copy."""
+        """It reuses the buffers of an earlier file that is `written`, as new pages cost more than a
+        copy."""
         self._spare: dict[int, np.ndarray] = written.copies if written else {}
         self.copies: dict[int, np.ndarray] = {}
-        """Of the variables that it holds, by their identity."""
+        """A copy of each variable that the file holds, by its identity."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(tf_compat.reading_local_copies())
             for optimizer in filter(_is_saved_as_in_keras, optimizers):
@@ -74,12 +77,14 @@ class WeightsFile:
                 self.copies.pop(identity(variable), None)
 
     def holds(self, variable: Variable) -> bool:
-        """Whether loading the file gives it its value back. Keras merges LoRA's matrices."""
+        """Whether loading the file restores this variable. It does not for LoRA's, which Keras
+        merges."""
         return identity(variable) in self.copies
 
     def write(self, stream: IO[bytes]) -> None:
-        """HDF5 must seek, which a bucket cannot. So it only lays the file out, in a temporary one
-        with holes for the large arrays, and those are filled as the bytes pass."""
+        """Writes the file from start to end. HDF5 must seek, which a bucket cannot. So HDF5 only
+        lays out a temporary file, with holes for the large arrays, and those are filled while it is
+        copied."""
         try:
             with tempfile.TemporaryFile() as layout:
                 with writing_temporary_file():
@@ -137,6 +142,7 @@ def _is_saved_as_in_keras(owner: keras.Layer | keras.Optimizer) -> bool:
 
 
 def _hand_over_variables(optimizer: keras.Optimizer, store: dict[str, Variable]) -> None:
-    """Keras hands over copies, which do not show whose they are."""
+    """Stores the variables themselves. Keras stores copies, which do not show where they are
+    from."""
     for place, variable in enumerate(optimizer.variables):
         store[str(place)] = variable

@@ -26,7 +26,7 @@ class Changes:
 
     @property
     def wish(self) -> int:
-        """What this rank tells the others. It is zero unless it asks for a change."""
+        """The change that this rank asks the others for, or zero."""
         if self.got_sigterm:
             return _SIGTERM
         return _HOSTS if self._membership.status.hosts_changed else _NONE

@@ -17,7 +17,7 @@ from hvdtape._training.state.sync import broadcast_snapshot, distinct_snapshots
 
 
 class ElasticFit(keras.callbacks.Callback):
-    """The last callback. It is also a collective decision before each execution."""
+    """It runs as the last callback, and is a `CollectiveDecision` before each execution."""
 
     def __init__(self, journal: Journal, call: FitCall) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class ElasticFit(keras.callbacks.Callback):
             continue_logs(call)
 
     def skip(self) -> keras.callbacks.History:
-        """Stands in for a `fit` that had ended before the change."""
+        """Replaces a `fit` that had finished before the change, and returns its history."""
         history = self._state.model.history = keras.callbacks.History()
         history.set_model(self._state.model)
         if self._has_snapshot:
@@ -66,7 +66,7 @@ class ElasticFit(keras.callbacks.Callback):
         steps, is_first = self.model.steps_per_execution, self._executions == 0
         if changes := any(proposals.values()):
             self._state.settle(residuals=True)
-        # Halfway through a window, a lost rank's sums would be lost with it.
+        # Record only between windows, since a lost rank would take its partial sums with it.
         window = next((hook.window for hook in self._state.hooks), None)
         if changes or is_first or window is None or window.is_empty():
             self._record(batch=position * steps, is_in_epoch=True, is_settled=changes or is_first)
@@ -99,7 +99,8 @@ class ElasticFit(keras.callbacks.Callback):
         }
 
     def _share_callbacks(self) -> None:
-        """A callback that runs on one rank, as a writer does, must outlive that rank."""
+        """Copies the state of one-rank callbacks, such as writers, to all, in case that rank is
+        lost."""
         own = copy_to_host(self._call.inventory().of(Kind.CALLBACK).placed(*OWN))
         for found in reversed(distinct_snapshots(self._state.workers, own)):
             self._others_callbacks |= found
@@ -120,7 +121,7 @@ class ElasticFit(keras.callbacks.Callback):
         )
 
     def _whole(self, history: keras.callbacks.History) -> keras.callbacks.History:
-        """With the epochs from before a change too."""
+        """Returns the history with the epochs from before a change too."""
         if self.resumes:
             history.epoch, history.history = [], {}
             for epoch, logs in self.progress.history:

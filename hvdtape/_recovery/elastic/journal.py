@@ -19,7 +19,7 @@ from hvdtape._training.state.snapshot import Snapshot, SnapshotsInPlace, only, r
 
 @dataclasses.dataclass(frozen=True)
 class ElasticProgress(Progress):
-    """The same on all ranks that have come equally far."""
+    """The progress of one `fit`. It is equal on all ranks that have come equally far."""
 
     is_finished: bool = False
     steps: int = 0
@@ -33,16 +33,16 @@ class JournalEntry:
     progress: ElasticProgress
     state: ModelState
     snapshot: Snapshot | None
-    """None once a later `fit` has taken the model over."""
+    """The model's state, or None once a later `fit` has taken the model over."""
     write_backup: Callable[[Progress, Snapshot], str | None] | None = None
-    """Returns the folder, if this rank has one."""
+    """Writes a backup, and returns its folder, if this rank has one."""
 
 
 class Journal:
     def __init__(self, changes: Changes) -> None:
         self.changes = changes
         self.records: dict[int, JournalEntry] = {}
-        """Those that this rank has the state for."""
+        """The entries for which this rank has the state, by the number of their `fit`."""
         self.plan: list[tuple[ElasticProgress, bool]] = []
         """Where each `fit` goes on, and whether `root` has a snapshot for it."""
         self.root = 0
@@ -51,12 +51,12 @@ class Journal:
         """False once a program that commits its state has taken over."""
         self.has_restarted = False
         self.follows_fits = True
-        """False during the reset callbacks, whose `fit` matches one that a newcomer makes before it
-        enters `elastic.run`."""
+        """False during the reset callbacks. A `fit` in those matches one that a new worker runs
+        before it enters `elastic.run`."""
 
     @property
     def progress(self) -> list[int]:
-        """Compares greater on a rank that has come further."""
+        """A key that compares greater on a rank that has come further."""
         if not self.records:
             return []
         last = self._last.progress
@@ -84,19 +84,22 @@ class Journal:
         self.root, self.fits_begun = root, 0
 
     def rewind(self) -> None:
-        """A step that failed may have updated some variables and not others."""
+        """Restores the last snapshot, since a step that failed may have updated only some
+        variables."""
         if self.records and (record := self._last).snapshot:
             restore(record.state.inventory(), record.snapshot)
             if not record.progress.is_settled:
                 drop_residuals(record.state.model.weights)
 
     def take_again(self) -> None:
-        """Keeps what has been changed since `rewind`, such as the learning rate."""
+        """Retakes the last snapshot, to keep changes since `rewind`, such as to the learning
+        rate."""
         if self.records and (record := self._last).snapshot:
             record.snapshot |= SnapshotsInPlace(record.state.inventory()).take()
 
     def write_backup(self) -> str | None:
-        """After `rewind`, and with no other rank. Returns the folder, if `fit` was given one."""
+        """Writes a backup after `rewind`, with no other rank. Returns its folder, if `fit` has
+        one."""
         record = self._last if self.records else None
         if record is None or record.write_backup is None or record.progress.is_finished:
             return None

@@ -101,14 +101,14 @@ class _Run:
         with contextlib.ExitStack() as stack:
             stack.callback(active_journal.reset, active_journal.set(self._journal))
             stack.enter_context(fork.handling(signal.SIGTERM, self._changes.on_sigterm))
-            # A worker that was stopped must not get as far as writing a file.
+            # A worker that was suspended must check its place before it writes any file.
             check = self._membership.require_place
             stack.enter_context(fork.handling(signal.SIGCONT, lambda *_: check()))
             while True:
                 try:
                     return self._attempt(work)
                 except HostsUpdatedInterrupt as interrupt:
-                    needs_backup = interrupt.is_for_sigterm  # There may be no one left to go on.
+                    needs_backup = interrupt.is_for_sigterm  # No worker may be left to carry on.
                 except tf.errors.OpError as error:
                     if (cause := lost_connection(error)) is None:
                         raise
@@ -117,7 +117,8 @@ class _Run:
                 self._reset(needs_backup)
 
     def _count_failure(self, cause: str, error: tf.errors.OpError) -> None:
-        """If the same workers fail at the same place again and again, none of them was lost."""
+        """Ends the job if the same workers keep failing at one place, since then none was really
+        lost."""
         level = logging.WARNING if is_from_nccl(cause) else logging.INFO
         logger.log(level, "A collective failed, so the workers meet again: %s", cause)
         workers = [note.process for note in self._members]

@@ -32,7 +32,7 @@ class Handover(NamedTuple):
 
     world: ProcessCommunicator
     holders: list[int]
-    """The ranks that hold the commit to go on from. The first gives it to all."""
+    """The ranks that hold the commit to go on from. The first of them sends it to all."""
     commits: int
     follows_change: bool
 
@@ -118,7 +118,8 @@ class ObjectState:
             journal.close()
 
     def _save_for_change(self, world: ProcessCommunicator) -> None:
-        """All ranks are still there, so what each holds alone can be evened out."""
+        """Saves while all ranks are still there, so that state which differs by rank can be
+        averaged."""
         self.save()
 
     def _undo_training(self) -> None:
@@ -137,8 +138,11 @@ def commits_of(state: ObjectState | None) -> int:
 
 
 def call_reset_callbacks(state: ObjectState, world: ProcessCommunicator) -> None:
-    """Horovod's recipe has them make a step, to match the one with which a newcomer builds its
-    optimizer. That step has the gradients of the newcomer's random weights, so it is undone."""
+    """Calls the reset callbacks, and undoes any training that they do.
+
+    Horovod's recipe has them make a step, to match the one with which a new worker builds its
+    optimizer. That step includes gradients from the new worker's random weights.
+    """
     state.on_reset()
     if world.drift_check.has_seen_training:
         state._undo_training()
@@ -207,7 +211,7 @@ class TensorFlowState(ObjectState):
         self._is_settled = True
 
     def _take_over(self, handover: Handover) -> None:
-        """A half-filled window goes on from the mean of the sums that are left."""
+        """Also averages a half-filled window over the ranks that are left."""
         world, root, inventory = handover.world, handover.holders[0], self._inventory()
         for window in inventory.windows.values() if world.rank not in handover.holders else ():
             window.restart()

@@ -28,7 +28,7 @@ def is_legacy(optimizer: Optimizer) -> bool:
 
 
 def scale_momentum(optimizer: Optimizer, factor: float) -> None:
-    """Has the effect of multiplying `momentum` for one step."""
+    """Scales the velocities, which has the effect of multiplying `momentum` for one step."""
     leaf = leaf_of(optimizer)
     if is_legacy(leaf):
         velocities = [found.get("momentum") for found in keras2.legacy_slots(leaf).values()]
@@ -40,7 +40,8 @@ def scale_momentum(optimizer: Optimizer, factor: float) -> None:
 
 
 class Keras2Adapter(keras.optimizers.Optimizer):
-    """It has no state of its own, and its update is `update`."""
+    """The adapter has no state of its own. It applies gradients by calling its `update`
+    attribute."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         with tf.init_scope():
@@ -50,7 +51,8 @@ class Keras2Adapter(keras.optimizers.Optimizer):
         self.wrap(optimizer)
 
     def wrap(self, optimizer: Optimizer) -> None:
-        self.__dict__["hvdtape_original"] = optimizer  # Past the tracking of attributes.
+        # This bypasses Keras's tracking of attributes.
+        self.__dict__["hvdtape_original"] = optimizer
         with tf.init_scope():
             keras2.adopt_counter(self, optimizer.iterations)
 

@@ -51,8 +51,8 @@ def hook(optimizer: Optimizer, options: HookOptions) -> Optimizer:
 
 
 def adapter_for(optimizer: Optimizer) -> Keras2Adapter:
-    """If `compile` has wrapped a hooked optimizer, the hook moves outside. Only there can it keep
-    the gradients of an accumulation window on their rank."""
+    """Returns the optimizer's adapter. If `compile` has wrapped a hooked optimizer, the hook first
+    moves to the wrapper, since only there can it accumulate before anything is reduced."""
     if methods := _methods_of(optimizer) or _methods_of(leaf_of(optimizer)):
         if scales_loss(optimizer):
             methods.move_to(optimizer)
@@ -98,7 +98,7 @@ class _Methods:
 
     @tf.autograph.experimental.do_not_convert
     def minimize(self, *args: Keyword, **kwargs: Keyword) -> Keyword:
-        """It leaves the reduction to `apply_gradients`, which may first accumulate."""
+        """Leaves the reduction to `apply_gradients`, which may first accumulate."""
         with self._inside("minimize"):
             return self._call_stock("minimize", *args, **kwargs)
 
@@ -113,7 +113,8 @@ class _Methods:
 
     @tf.autograph.experimental.do_not_convert
     def aggregate_gradients(self, grads_and_vars: _Given) -> Pairs:
-        """A wrapper calls it before it looks for an overflow."""
+        """Reduces the gradients. A `LossScaleOptimizer` calls this before it checks for
+        overflow."""
         pairs = list(grads_and_vars)
         if "update with no aggregation" in self._running:
             return pairs
@@ -125,13 +126,14 @@ class _Methods:
     @tf.autograph.experimental.do_not_convert
     def apply_gradients(self, grads_and_vars: _Given, *args: Keyword, **kwargs: Keyword) -> Keyword:
         optimizer = self.adapter.original
-        # The switch may stand third, or second for a LossScaleOptimizer of the newer kind.
+        # The switch is the third positional argument, or the second for the newer
+        # LossScaleOptimizer.
         switch = _SWITCHES[is_legacy(optimizer)]
         names = [switch] if scales_loss(optimizer) and switch == _SWITCHES[0] else ["name", switch]
         kwargs = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
         switches = {name: kwargs.pop(name) for name in _SWITCHES if name in kwargs}
         weight, pairs = kwargs.pop("weight", None), list(grads_and_vars)
-        # Here the first is False by default, so it says nothing against the second.
+        # In Keras 2 the first switch is False by default, so that does not contradict the second.
         skips = switches.get(_SWITCHES[0]) or not switches.get(_SWITCHES[1], True)
         self._require_no_xla()
 
@@ -147,7 +149,7 @@ class _Methods:
             weight=weight,
             skip_gradients_aggregation=bool(skips) if switches else None,
         )
-        # The older wrapper takes it for one branch of a conditional, whose other gives an op.
+        # The legacy wrapper uses the result in a conditional, whose other branch returns an op.
         gives_op = is_legacy(optimizer) and not tf.executing_eagerly()
         return tf.no_op() if gives_op else None if self._is_wrapped else optimizer.iterations
 

@@ -22,7 +22,8 @@ def updates_by_element(optimizer: keras.Optimizer, variable: Variable) -> bool:
 
 
 def require_separable(optimizer: keras.Optimizer) -> None:
-    """Tries a user's own on two small variables, together and apart."""
+    """Refuses a user's optimizer whose update of one variable depends on another. It finds that out
+    by training two small variables, together and apart."""
     if _stock_name(optimizer):
         return
     starts, steps = np.split(np.random.default_rng(0).normal(size=(4, 2, 3, 2)).astype("f4"), [1])
@@ -36,7 +37,7 @@ def require_separable(optimizer: keras.Optimizer) -> None:
                 copy.apply([tf.constant(gradients[index]) for index in chosen], variables)
         return [v.numpy() - starts[0, index] for v, index in zip(variables, chosen, strict=True)]
 
-    # Its own noise, if it adds any, is the same for the first variable in both runs.
+    # If the optimizer adds noise, the first variable gets the same noise in each run.
     together, again, alone = (train(chosen)[0] for chosen in ([0, 1], [0, 1], [0]))
     if np.allclose(together, again, 1e-4, 0) and not np.allclose(together, alone, 1e-4, 0):
         raise ValueError(
@@ -47,7 +48,8 @@ def require_separable(optimizer: keras.Optimizer) -> None:
 
 
 def _stock_name(optimizer: keras.Optimizer) -> str | None:
-    """That of Keras's class, unless a subclass changes more than how it is made."""
+    """Returns the name of Keras's class, or None if a subclass overrides more than its
+    constructor."""
     for kind in type(optimizer).__mro__:
         if kind.__module__.startswith("keras."):
             return kind.__name__

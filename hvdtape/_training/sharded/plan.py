@@ -13,23 +13,24 @@ from hvdtape._ops.reduction.plan import plan_waves
 
 _LEAST_ROUND_VALUES, _MOST_ROUNDS = 4 << 20, 32
 _LEAST_ALONE = 1 << 16
-"""A variable with fewer values is updated faster as a piece of a stand-in."""
+"""A variable with fewer values is updated faster as a piece of a flat variable."""
 _SLACK = 0.04
-"""By how much of a rank's share of a round a cut may move, to leave a variable whole."""
+"""How far a cut may move to leave a variable whole, as a fraction of a rank's share of a round."""
 
 
 class VariableSpec(NamedTuple):
     size: int
     dtype: str
     state: int
-    """The values that the optimizer keeps for it."""
+    """The number of values that the optimizer keeps for it."""
     family: Hashable
-    """Only those of one family are joined. None if the optimizer needs it whole."""
+    """Only variables of one family can share a flat variable. None if the optimizer needs it
+    whole."""
 
 
 class Round(NamedTuple):
-    """Its weights have one dtype, and its parts hold each of their values once. To the optimizer
-    of its owner, a part is one variable."""
+    """Weights of one dtype that travel together. Their parts hold each value exactly once, and each
+    part is one variable to its owner's optimizer."""
 
     parts: tuple[Part, ...]
 
@@ -39,7 +40,8 @@ class Round(NamedTuple):
 
 
 def plan_rounds(weights: Sequence[VariableSpec], ranks: int) -> list[Round]:
-    """In the order in which a backward pass completes them. Empty weights are left out."""
+    """Divides the weights into rounds, in the order of a backward pass. Empty weights are left
+    out."""
     backwards = [index for index in reversed(range(len(weights))) if weights[index].size]
     whole = [index for index in backwards if weights[index].family is None]
     divisible = [index for index in backwards if weights[index].family is not None]
@@ -75,7 +77,7 @@ def _cost(weight: VariableSpec) -> int:
 
 
 def _room(held: np.ndarray, total: int) -> np.ndarray:
-    """Each rank's part of `total`, if that is to fill up those that hold least."""
+    """Returns each rank's fraction of `total`, chosen to level up the ranks that hold least."""
     levels = (np.cumsum(np.sort(held)) + total) / np.arange(1, len(held) + 1)
     return np.asarray(np.maximum(levels.min() - held, 0) / max(total, 1))
 

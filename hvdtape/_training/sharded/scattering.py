@@ -23,18 +23,19 @@ from hvdtape._training.sharded.plan import Round
 
 @dataclasses.dataclass(unsafe_hash=True, repr=False)
 class Scattering(Codec):
-    """For one step. The sums of a part's pieces come back joined, as the gradient of the first."""
+    """A codec for one step. The sums of a part's pieces come back joined, as the first's
+    gradient."""
 
     codec: Codec
     rounds: Sequence[tuple[Round, Sequence[Variable]]] = dataclasses.field(compare=False)
-    """Each with the variables that its numbers stand for."""
+    """Each round, with the variables that its numbers refer to."""
 
     keeps_state, can_be_joined = True, False
 
     def __post_init__(self) -> None:
         super().__init__(self.codec.name, self.codec.encoding)
         self.scattered: set[int] = set()
-        """Those variables' identities. Any other's gradient comes back whole."""
+        """The identities of the variables that were scattered. Other gradients come back whole."""
 
     def with_state(
         self, variables: Mapping[int, Variable] | None, reduce: MakeCall

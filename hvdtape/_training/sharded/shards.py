@@ -33,7 +33,7 @@ class Shards:
         rank: int,
         size: int,
     ) -> None:
-        """`leaf` is an optimizer that is not built, and wraps no other."""
+        """`leaf` is an optimizer that is not built yet, and wraps no other."""
         self.leaf, self.weights, self.rank = leaf, list(weights), rank
         self.view = view = stock_view(leaf, weights)
         self._view_states = _states(view)
@@ -54,16 +54,18 @@ class Shards:
             part for found in reversed(self.rounds) for part in found.parts if part.owner == rank
         )
         self.parts = {part: self._variable_for(part) for part in own}
-        """Those that the first round brings come last."""
-        # A rank may own no gradient of a step, but Keras must count it, or skip it.
+        """The variable of each part that this rank owns, in the reverse order of the rounds."""
+        # A rank may own none of a step's gradients. This dummy makes Keras count or skip that step
+        # too.
         self.spare = _flat_variable(tf.zeros([1], unwrap(weights[0]).dtype), "spare")
         self._build()
         self.states = _states(leaf)
-        """Of each variable that it is built for, by its identity."""
+        """The optimizer's slots, by the identity of the variable that they belong to."""
         self.split: list[ViewVariable] = []
-        """The view's variables of which this rank has a part, or nothing."""
+        """The view's variables that are sharded. This rank may hold a part of each, or nothing."""
         self._split_places: dict[int, tuple[int, int]] = {}
-        """By the `id` of each: its weight's number, and its place among that weight's states."""
+        """For the `id` of each of those, its weight's index, and its index among that weight's
+        slots."""
         self._connect_view()
         self._averages = private.get(leaf, _AVERAGES)
         if self._averages is not None:
@@ -72,7 +74,8 @@ class Shards:
     def gradient_of(
         self, part: Part, gradients: Mapping[int, Gradient], scattered: set[int]
     ) -> tuple[Gradient, list[Piece]]:
-        """Also returns the pieces that have none. `gradients` go by their weights' identities."""
+        """Returns a part's gradient, and its pieces that have none. `gradients` is keyed by
+        identity."""
         keys = [identity(self.weights[piece.whole]) for piece in part.pieces]
         missing = [
             p for p, key in zip(part.pieces, keys, strict=True) if gradients.get(key) is None
@@ -96,7 +99,7 @@ class Shards:
 
     @contextlib.contextmanager
     def updating(self, missing: Mapping[Part, Sequence[Piece]]) -> Iterator[None]:
-        """Keras may now change the parts, but not the values and states of these pieces."""
+        """Lets Keras update the parts. The `missing` pieces keep their values and their slots."""
         for part, variable in self.parts.items():
             if part.is_flat:
                 unwrap(variable).assign(self._values_of(part), read_value=False)
@@ -126,7 +129,8 @@ class Shards:
     def share(
         self, processes: Communicator, finish: Callable[[Variable, tf.Tensor], tf.Tensor]
     ) -> None:
-        """Collective. `finish` gets each weight that was updated in pieces, and its values."""
+        """Gathers the updated parts into the weights on all ranks. `finish` may change the values
+        of each weight that was updated in pieces, before they are assigned."""
         own = [[p for p in found.parts if p.owner == self.rank] for found in self.rounds]
 
         def send(wire: Wire, inputs: Tensors) -> Tensors:
@@ -147,7 +151,7 @@ class Shards:
         processes.run(call, send, inputs)
 
     def own_values(self, whole: ViewVariable) -> tf.Tensor:
-        """This rank's stretch of it, as a vector."""
+        """Returns this rank's slice of a sharded variable, as a vector."""
         for state, piece, offset in self._holders(whole):
             vector = tf.reshape(state, [-1])
             return vector if piece is None else vector[offset : offset + piece.size]
@@ -162,7 +166,8 @@ class Shards:
                 unwrap(state)[offset : offset + piece.size].assign(own)
 
     def _holders(self, whole: ViewVariable) -> list[tuple[Variable, Piece | None, int]]:
-        """This rank's state that has some of it, if any. A piece is given unless it has all."""
+        """Returns the slot on this rank that holds some of `whole`, if any, with the piece and its
+        offset. The piece is None if the slot holds all of it."""
         index, place = self._split_places[id(whole)]
         if index not in self._own_pieces:
             return []
@@ -187,7 +192,8 @@ class Shards:
         first = self.weights[part.pieces[0].whole]
         if not part.is_flat:
             return first
-        # Patterns that exclude from weight decay then match it only if they match all its pieces.
+        # With this name, a pattern that excludes from weight decay matches only if it matches all
+        # pieces.
         name = first.name.rpartition("/")[2].replace(":", "_")
         with tf.device(unwrap(first).device):
             variable = _flat_variable(self._values_of(part), name)
@@ -196,7 +202,8 @@ class Shards:
         return variable
 
     def _build(self) -> None:
-        """Sums of gradients stay whole, so that a window needs no message before its end."""
+        """Builds the optimizer for the parts. Accumulators stay whole, so a window needs no message
+        before its end."""
         leaf, steps = self.leaf, self.leaf.gradient_accumulation_steps
         leaf.gradient_accumulation_steps = None
         type(leaf).build(leaf, [self.spare, *self.unsharded, *self.parts.values()])
@@ -244,7 +251,7 @@ def _sums(optimizer: keras.Optimizer) -> list[Variable]:
 
 
 def _states(optimizer: keras.Optimizer) -> dict[int | None, list[Variable]]:
-    """By the identity of the variable that they are for, or under None."""
+    """Groups the optimizer's slots by the identity of their variable. Counters come under None."""
     owners, sums = owners_of(optimizer), set(map(id, _sums(optimizer)))
     found = collections.defaultdict(list)
     for state in optimizer.variables:
@@ -254,11 +261,13 @@ def _states(optimizer: keras.Optimizer) -> dict[int | None, list[Variable]]:
 
 
 def _slice(piece: Piece, whole: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
-    """Of a sparse gradient, only the rows that the piece touches are made dense."""
+    """Returns a piece of a gradient. Of a sparse one, only the rows that it touches are made
+    dense."""
     if not isinstance(whole, tf.IndexedSlices):
         return values_of(piece, whole)
     width = whole.values.shape[1:].num_elements()
     first, rows = piece.start // width, -(-(piece.start % width + piece.size) // width)
     places = tf.where(whole.indices < first + rows, whole.indices - first, -1)
-    dense = tf.math.unsorted_segment_sum(whole.values, places, rows)  # It drops those below zero.
+    # Rows with a negative index are dropped.
+    dense = tf.math.unsorted_segment_sum(whole.values, places, rows)
     return values_of(piece._replace(start=piece.start % width), dense)

@@ -54,19 +54,21 @@ class Spilled(NamedTuple):
 
 
 class ViewVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
-    """Stands for one of them. Until it is connected, it is zero and ignores what it is given."""
+    """A placeholder for one of stock Keras's variables. It reads as zero, and ignores assignments,
+    until it is connected to this rank's state."""
 
     kept: Variable | None = None
-    """This rank's variable, if that is whole."""
+    """This rank's real variable, if the state is not sharded."""
     take: Callable[[np.ndarray], None] | None = None
-    """Otherwise, what gives the ranks' parts new values."""
+    """If it is sharded, the function that assigns this rank's part from the whole value."""
     spilled: Spilled | None = None
     whole_shape: tf.TensorShape
     stock_path: str
 
     @classmethod
     def make_of(cls, variable: Variable, shape: Sequence[int], path: str) -> None:
-        """In place, because the optimizer holds it in lists of its own."""
+        """Turns a variable into a view in place, because the optimizer holds it in lists of its
+        own."""
         private.replace(variable, "Variable._value", None)
         variable.__class__ = cls
         variable.whole_shape, variable.stock_path = tf.TensorShape(shape), path
@@ -104,7 +106,8 @@ class ViewVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
             self.take(array)
 
     def _serialize_to_tensors(self) -> dict[str, object]:
-        """A restore asks for this too, and reads no value."""
+        """Returns a lazy entry, because a restore calls this too, when there is no value to
+        read."""
         return keras_compat.checkpoint_entry(lambda: self.value.read_value(), self.dtype)
 
     def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
@@ -112,7 +115,8 @@ class ViewVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
 
 
 def stock_view(optimizer: keras.Optimizer, variables: Sequence[Variable]) -> keras.Optimizer:
-    """A copy that is built for these variables."""
+    """Returns a copy of the optimizer that is built for the whole variables, but allocates
+    nothing."""
     view = keras_compat.unbuilt_copy(optimizer)
 
     def add_variable(

@@ -32,7 +32,8 @@ class Sharding:
     def __init__(
         self, optimizer: keras.Optimizer, local: VariableSet, find_route: Callable[[], Route]
     ) -> None:
-        """`local` may still grow, until the optimizer is built."""
+        """`local` is the set of local variables, which may still grow until the optimizer is
+        built."""
         self._optimizer, self._local, self._find_route = optimizer, local, find_route
         workers = find_route().workers
         self._rank, self._size = workers.rank, workers.size
@@ -56,14 +57,15 @@ class Sharding:
             self._take_over(leaf)
 
     def scattering(self, options: ReduceOptions) -> Scattering | None:
-        """None if all ranks must get the whole sums, as with PowerSGD and Adasum."""
+        """Returns the codec that scatters the sums, or None if each rank needs them all, as in
+        Adasum."""
         if options.op is Adasum or not options.codec.reduces_to_owners:
             return None
         rounds = [(found, s.weights) for s in self._shards.values() for found in s.rounds]
         return Scattering(options.codec, rounds)
 
     def require_known(self, variables: Sequence[Variable]) -> None:
-        """Before a step sends anything."""
+        """Refuses variables that the sharding does not cover, before a step sends anything."""
         self._processes()
         known = VariableSet(w for shards in self._shards.values() for w in shards.weights)
         unsharded = VariableSet(w for shards in self._shards.values() for w in shards.unsharded)
@@ -86,7 +88,8 @@ class Sharding:
         codec: Scattering | None,
         run: Callable[[Apply, list[Gradient], list[Variable]], None],
     ) -> None:
-        """`run` calls its first argument with the other two, as the hook's way into Keras."""
+        """Updates this rank's parts, and gathers the weights. `run` is the hook's way into Keras:
+        it calls its first argument with the other two."""
         given = {identity(v): g for g, v in zip(gradients, variables, strict=True) if g is not None}
         if not given:
             raise ValueError("No gradients provided for any variable.")
@@ -120,8 +123,8 @@ class Sharding:
 
     @contextlib.contextmanager
     def editing(self, changes: bool = True) -> Iterator[None]:
-        """What Keras does to the parts meanwhile, it does to the weights. That is collective, if it
-        `changes` them."""
+        """Lets Keras act on the parts as it would on the weights. If that `changes` them, all ranks
+        must enter, since the weights are gathered afterwards."""
         with contextlib.ExitStack() as stack:
             for shards in self._shards.values():
                 stack.enter_context(shards.updating({}))
@@ -139,7 +142,8 @@ class Sharding:
         return workers
 
     def _agree(self, updates: Sequence["_LeafUpdate"]) -> tf.Tensor | None:
-        """Clips by the norms of whole gradients, and returns whether any rank's overflow."""
+        """Clips by the norms of the whole gradients, and returns whether any rank has an
+        overflow."""
         factor, clipping = loss_scale(self._optimizer), [u for u in updates if u.clips]
         sums = [found.squares(factor, self._local) for found in clipping]
         if scales_loss(self._optimizer):
@@ -154,7 +158,8 @@ class Sharding:
     def _apply(
         self, updates: Sequence["_LeafUpdate"], gradients: list[Gradient], parts: list[Variable]
     ) -> None:
-        """An optimizer that holds several knows only the model's variables, and not the parts."""
+        """Applies the parts' gradients. A wrapper of several optimizers would dispatch by the
+        model's variables, so each inner one is called directly."""
         inner = self._inner
 
         def apply_each(grads: list[Gradient], trainable_variables: list[Variable]) -> None:
@@ -226,7 +231,7 @@ class _LeafUpdate:
                 self.missing |= {part: missing} if missing else {}
 
     def squares(self, factor: tf.Tensor | None, local: VariableSet) -> tf.Tensor:
-        """This rank's terms of each weight's squared norm, or of the global one."""
+        """Returns this rank's contribution to each weight's squared norm, or to the global one."""
         terms = [tf.constant(0.0)] * (len(self.shards.weights) if self._each else 1)
         for gradient, variable, part in zip(
             self.gradients, self.variables, self._parts, strict=True

@@ -24,12 +24,13 @@ class WholeState:
         self._processes = processes
         self._all: list[Shards] = []
         self._spill: Spill | None = None
-        """Set while what is loaded waits for the other ranks."""
+        """The file that holds loaded values until they have been sent to the other ranks."""
         self._loaded_step = 0
         self.is_gathered = False
 
     def add(self, shards: Shards) -> None:
-        """From now on, the optimizer's `variables` are those of its view."""
+        """Takes over an optimizer's shards. From now on, its `variables` are those of its stock
+        view."""
         self._all.append(shards)
         for whole in shards.split:
             whole.take = functools.partial(self._take, shards, whole)
@@ -41,7 +42,8 @@ class WholeState:
             raise RuntimeError(ONLY_A_PART)
 
     def require_loaded_alike(self) -> None:
-        """Collective. No broadcast brings the others their parts of what one rank has loaded."""
+        """Raises on all ranks unless all or none have loaded a file. A broadcast cannot send a rank
+        its shard."""
         require_same(
             self._processes().exchange_json,
             "the loaded state",
@@ -52,7 +54,8 @@ class WholeState:
 
     @contextlib.contextmanager
     def gathered(self, receivers: Collection[int] | None = None) -> Iterator[None]:
-        """Collective. On the receivers, which are all by default, it goes to a temporary file."""
+        """Gathers the state into a temporary file on `receivers`, or on every rank. All ranks
+        enter."""
         processes = self._processes()
         if processes.exchange_json("gathered_state", self.is_gathered)[0]:
             yield
@@ -84,7 +87,8 @@ class WholeState:
 
     @contextlib.contextmanager
     def loading_on(self, root: int) -> Iterator[None]:
-        """Collective at its end, when each rank gets its part of what the root has loaded."""
+        """Lets the root load a file. On exit, which all ranks must reach, each gets its part of
+        it."""
         processes, self._spill = self._processes(), Spill()
         try:
             yield
@@ -103,7 +107,7 @@ class WholeState:
                 whole.spilled = None
 
     def stock_places(self, leaf: keras.Optimizer) -> Sequence[tuple[int, Variable]] | None:
-        """The variables that this rank has whole, with their places in stock Keras's list."""
+        """Returns the variables that are not sharded, each with its index in stock Keras's list."""
         for shards in (shards for shards in self._all if shards.leaf is leaf):
             listed = enumerate(shards.view.variables)
             return [(place, v.kept) for place, v in listed if v.kept is not None]
@@ -122,5 +126,5 @@ class WholeState:
 
 
 def whole_state_of(variable: Variable) -> WholeState | None:
-    """Unless it is None, each rank has only a part of the variable."""
+    """Returns the sharded state that the variable belongs to, or None if it is an ordinary one."""
     return getattr(variable, "hvdtape_whole_state", None)

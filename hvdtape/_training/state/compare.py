@@ -68,7 +68,8 @@ def _differs(communicator: Communicator, variables: Sequence[Variable]) -> tf.Te
 
 
 def gather_checksums(communicator: Communicator, variables: Sequence[Variable]) -> tf.Tensor:
-    """A column for each variable, and a row for each replica of each member."""
+    """Returns a table with a column for each variable, and a row for each replica of each
+    member."""
     copies = [local_copies(variable) for variable in variables]
     replicas = max(map(len, copies))
     with tf.device(HOST):

@@ -31,12 +31,12 @@ class Placement(enum.Enum):
 
 
 SHARED = (Placement.REPLICATED, Placement.AVERAGED)
-"""One rank's copy can stand for all, once the averaged pieces are settled."""
+"""The placements for which one rank's copy will do for all, once `AVERAGED` ones are averaged."""
 OWN = (Placement.PER_RANK, Placement.LOCAL)
 
 
 class Kind(enum.Enum):
-    """Its value starts the keys of its entries."""
+    """The kind of an entry. Its value is the first word of the entry's key."""
 
     WEIGHT = "weight"
     SEED = "seed"
@@ -54,7 +54,8 @@ class Kind(enum.Enum):
 
 
 class Stateful(Protocol):
-    """Holds state outside variables. Neither side changes a value that it has passed or got."""
+    """An object with state outside variables. Neither side may change a value after handing it
+    over."""
 
     def get_training_state(self) -> Nest: ...
 
@@ -66,7 +67,7 @@ class Entry(NamedTuple):
     placement: Placement
     holder: Variable | Stateful
     op: ReduceOp = Average
-    """What settles it, if it is averaged."""
+    """The reduction that makes it equal on all ranks, if it is `AVERAGED`."""
 
     @property
     def kind(self) -> Kind:
@@ -75,13 +76,13 @@ class Entry(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Inventory:
-    """What exists at one moment. A first step makes more, such as an optimizer's slots."""
+    """The state that exists at one moment. A first step adds more, such as an optimizer's slots."""
 
     entries: Sequence[Entry]
     weights: Sequence[Variable]
-    """The variables by whose places the keys of weights and codecs go."""
+    """The model's variables. The keys of weights and codecs hold indices into this list."""
     windows: dict[str, Window]
-    """By the start of their entries' keys."""
+    """The accumulation windows, by the prefix of their entries' keys."""
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -113,7 +114,7 @@ def take_inventory(
     others: Sequence[Entry] = (),
     callbacks: Sequence[Entry] = (),
 ) -> Inventory:
-    """`local` adds to the variables that the optimizers know to be so."""
+    """Lists the state. `local` names local variables beyond those that the optimizers know of."""
     hooks = {place: hook for place, hook in enumerate(map(hook_of, optimizers)) if hook}
     own = VariableSet([*local, *(v for hook in hooks.values() for v in hook.local_variables)])
     slots = VariableSet(v for optimizer in optimizers for v in slots_of(optimizer, own))
@@ -121,7 +122,7 @@ def take_inventory(
     entries: dict[int, Entry] = {}
 
     def add(key: str, variable: Variable, placement: Placement, op: ReduceOp = Average) -> None:
-        """The first entry for a variable counts."""
+        """Adds an entry, unless the variable already has one."""
         placement = Placement.LOCAL if variable in own or variable in slots else placement
         entries.setdefault(identity(variable), Entry(key, placement, variable, op))
 

@@ -51,7 +51,8 @@ def unpack(data: bytes) -> dict[str, Nest]:
 
 
 def copy_of(value: Nest) -> Nest:
-    """As it would come back from a file. Raises `TypeError` if no file could hold it."""
+    """Returns the value as it would come back from a file. Raises `TypeError` if it cannot be
+    stored."""
     held: list[np.ndarray] = []
     encoded = _encode(value, held)
     return _decode(encoded, {str(number): np.array(a) for number, a in enumerate(held)}, "")

@@ -13,12 +13,13 @@ _ROUNDING = 1e-3
 
 
 def caching_layers(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
-    """Those that compute from values which `finalize_state` takes from their variables."""
+    """Returns the layers that compute from a cache, which `finalize_state` fills from variables."""
     return [layer for layer in layers if hasattr(layer, "finalize_state") and layer.weights]
 
 
 def require_adapted_alike(workers: Communicator, layers: Sequence[keras.Layer], root: int) -> None:
-    """Collective. A `Normalization` that is not adapted at all takes the root's values."""
+    """Raises on all ranks if a `Normalization` was adapted to other data than the root's. One that
+    was not adapted at all is fine, since it takes the root's values."""
     found = [m for m in layers if isinstance(m, keras.layers.Normalization) and m.weights]
     if not found:
         return
@@ -43,7 +44,7 @@ def require_adapted_alike(workers: Communicator, layers: Sequence[keras.Layer], 
 
 
 def refresh(layer: keras.Layer) -> bool:
-    """Has the layer take up its variables' values. Returns whether that changed it."""
+    """Refills the layer's cache from its variables, and returns whether that changed it."""
     before = _digest(layer)
     layer.finalize_state()
     return _digest(layer) != before

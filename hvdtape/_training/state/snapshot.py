@@ -29,7 +29,8 @@ def copy_to_host(inventory: Inventory) -> Snapshot:
 
 
 class SnapshotsInPlace:
-    """They share each variable's memory, which TensorFlow copies at its next update."""
+    """Takes snapshots that share each variable's memory, until TensorFlow copies it for an
+    update."""
 
     def __init__(self, inventory: Inventory) -> None:
         held = inventory.without(Kind.CALLBACK, Kind.METRIC)
@@ -39,7 +40,7 @@ class SnapshotsInPlace:
         self._taken = 0
 
     def take(self) -> Snapshot:
-        self._taken += 1  # Tracing pays only if there are more.
+        self._taken += 1  # Tracing pays only from the second snapshot on.
         values = _read(self._variables) if self._taken == 1 else self._traced_read()
         return dict(zip(self._keys, values, strict=True)) | copy_to_host(self._callbacks)
 
@@ -54,7 +55,8 @@ def _read(variables: list[tf.Variable]) -> list[tf.Tensor]:
 
 
 def restore(inventory: Inventory, snapshot: Mapping[str, Nest]) -> None:
-    """Passes over keys that the inventory lacks, except a codec's, which wait for their codec."""
+    """Assigns a snapshot. Unknown keys are ignored, except a codec's, which are kept until it is
+    used."""
     load_parts(inventory.weights, snapshot)
     for entry in inventory.without(Kind.CODEC).where(lambda entry: entry.key in snapshot):
         value = snapshot[entry.key]

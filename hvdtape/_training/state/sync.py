@@ -25,7 +25,8 @@ from hvdtape._training.state.snapshot import Snapshot
 
 
 def shared_variables(inventory: Inventory) -> list[Variable]:
-    """What a broadcast sends. Not a codec's state, which other ranks may not have yet."""
+    """Returns what a broadcast sends. It leaves out codec state, which other ranks may not have
+    yet."""
     return inventory.without(Kind.CODEC).placed(*SHARED).variables
 
 
@@ -59,10 +60,10 @@ def settle_residuals(workers: Communicator, inventory: Inventory) -> None:
 
 
 def separate_seeds(workers: Communicator, states: Sequence[Variable]) -> None:
-    """Ranks that were given one seed would draw the same dropout masks. `states` are those of
-    Keras's generators or of TensorFlow's."""
+    """Shifts seeds that are equal on several ranks, which would draw the same dropout masks.
+    `states` are those of Keras's or TensorFlow's generators."""
     states = [keras_compat.global_seed_state(), *states]
-    places = [0 if is_seed(state) else -1 for state in states]  # The rest counts the draws.
+    places = [0 if is_seed(state) else -1 for state in states]  # The other words count the draws.
     own = [int(local_copies(s)[0].numpy()[place]) for s, place in zip(states, places, strict=True)]
     earlier = [seeds for rank, seeds in workers.poll("seeds", own).items() if rank < workers.rank]
     for number, (state, place) in enumerate(zip(states, places, strict=True)):
@@ -74,7 +75,7 @@ def separate_seeds(workers: Communicator, states: Sequence[Variable]) -> None:
 
 
 def broadcast_snapshot(workers: Communicator, snapshot: Snapshot, root: int) -> Snapshot:
-    """The root's, whose keys the others need not know."""
+    """Returns the root's snapshot. The other ranks need not know its keys."""
     if workers.is_alone:  # Packing would copy it.
         return snapshot
     own = pack(snapshot) if workers.rank == root else b""
@@ -82,13 +83,14 @@ def broadcast_snapshot(workers: Communicator, snapshot: Snapshot, root: int) -> 
 
 
 def distinct_snapshots(workers: Communicator, snapshot: Snapshot) -> list[Snapshot]:
-    """The ranks' different ones, on every rank."""
+    """Returns the ranks' distinct snapshots, on every rank."""
     notes = workers.exchange(Call("each rank's own state"), pack(snapshot))
     return list(map(unpack, notes.distinct().values()))
 
 
 def gather_snapshots(workers: Communicator, snapshot: Snapshot, root: int) -> list[Snapshot]:
-    """Each rank's, on `root`. Only a strategy's other workers get them too."""
+    """Returns each rank's snapshot on `root`, and nothing elsewhere. A strategy's workers all get
+    them."""
     if workers.is_alone:
         return [snapshot]
     own = pack(snapshot)
@@ -111,7 +113,8 @@ class OneSidedChanges:
         self._known = self._checksums()
 
     def spread(self) -> None:
-        """Where ranks have made different changes, it is left to the check for drift."""
+        """Copies each change to the ranks that lack it. Conflicting changes are left to the drift
+        check."""
         table, sources = self._checksums(), collections.defaultdict(list)
         for variable, sums, known in zip(self._variables, table.T, self._known.T, strict=True):
             ranks = np.flatnonzero(sums != known)

@@ -32,7 +32,7 @@ def first_known_early(graph: tf.Graph) -> tf.Operation | None:
 
 
 def predicate_of(conditional: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-    """Computes it in the current graph."""
+    """Copies the ops that compute a conditional's predicate into the current graph."""
     copier = Copier.of(conditional.graph, inputs)
     with tf.name_scope("predicate"):
         for op in _early_ops(conditional.inputs[0]) or ():
@@ -43,12 +43,15 @@ def predicate_of(conditional: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.T
 def either(
     predicate: tf.Tensor, run: Callable[[str], list[tf.Tensor]], inputs: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """As `tf.cond`, which would tie the inputs in host memory to its predicate by control edges.
-    Each of those waits for the GPU. `run` gets the attribute that names the branch."""
+    """A conditional that does not stall the GPU. `run` gets the attribute that names the branch.
+
+    `tf.cond` would tie inputs in host memory to its predicate by control edges, each of which waits
+    for the GPU.
+    """
 
     def outcome(branch: str, token: tf.Tensor) -> list[tf.Tensor]:
         def hvdtape_outcome(_: tf.Tensor) -> list[tf.Tensor]:
-            for tensor in inputs:  # So that the variables alone order the two calls.
+            for tensor in inputs:  # Capturing them lets the variables alone order the two calls.
                 tf.compat.v1.get_default_graph().capture(tensor)
             return run(branch)
 
@@ -57,7 +60,7 @@ def either(
         ).get_concrete_function(tf.TensorSpec.from_tensor(token))
         tf.compat.v1.add_to_collection("hvdtape_originals", traced)
         results = call_as_op(traced, [token]).outputs
-        # What follows is ordered behind this, and not behind a call that may never run.
+        # Later ops depend on this, and not on a call that may never run.
         tf.raw_ops.Merge(inputs=tokens)
         for result, like in zip(results, traced.outputs, strict=True):
             result.set_shape(like.shape)
@@ -71,7 +74,8 @@ def either(
 def inlined(
     graph: tf.Graph, inputs: Sequence[tf.Tensor], bodies: Mapping[tf.Operation, str]
 ) -> Applied:
-    """A copy in which each of these ops is replaced by the function in that attribute of it."""
+    """Returns a copy of the graph, with each op in `bodies` replaced by the function in that
+    attribute."""
 
     def hvdtape_inlined() -> list[tf.Tensor]:
         here = tf.compat.v1.get_default_graph()
@@ -86,7 +90,8 @@ def inlined(
 def _copy(
     graph: tf.Graph, inputs: Sequence[tf.Tensor], bodies: Mapping[tf.Operation, str]
 ) -> list[tf.Tensor]:
-    """Tracing orders the copies' effects anew, so none need wait for all of a body."""
+    """Copies a graph. Tracing adds new control edges, so no op has to wait for a whole inlined
+    body."""
     copier, given = Copier.of(graph, inputs), {tensor.op for tensor in graph.inputs}
     for op in in_order(graph):
         if op in bodies:
@@ -105,7 +110,8 @@ def _holding_collectives(graph: tf.Graph, kind: str) -> list[tf.Operation]:
 
 
 def _early_ops(predicate: tf.Tensor) -> list[tf.Operation] | None:
-    """The ops that compute it, in order. None unless those are cheap and wait for nothing."""
+    """Returns the ops that compute a predicate, in order, or None if it cannot be known up
+    front."""
     given, found, waiting = {t.op for t in predicate.graph.inputs}, set(), [predicate.op]
     while waiting:
         op = waiting.pop()

@@ -21,7 +21,8 @@ class Copier:
         return cls({old.ref(): new for old, new in zip(graph.inputs, inputs, strict=True)})
 
     def nested(self) -> "Copier":
-        """For the graph of a function that is about to be traced."""
+        """Returns a copier for the graph of an inner function, which sees all tensors copied so
+        far."""
         return Copier(dict(self._tensors))
 
     def tensor(self, old: tf.Tensor) -> tf.Tensor:
@@ -41,7 +42,8 @@ class Copier:
         return made
 
     def copy_stretch(self, stretch: Stretch) -> None:
-        """XLA orders ops by their data alone, so a token passes through all the custom calls."""
+        """Copies a stretch. XLA orders ops by data alone, so a token is threaded through the
+        calls."""
         if stretch.held_back is not None:
             self.record(
                 [], [], [stretch.held_back], self._with_token([self.tensor(stretch.held_back)])
@@ -64,7 +66,7 @@ class Copier:
         return same
 
     def controls(self, ops: Iterable[tf.Operation]) -> list[tf.Operation]:
-        """The copies of what these wait for."""
+        """Returns the copies of these ops' control dependencies."""
         found = (self._ops.get(other, ()) for op in ops for other in controls_of(op))
         return list(dict.fromkeys(op for copies in found for op in copies))
 
@@ -75,7 +77,8 @@ class Copier:
         originals: Sequence[tf.Tensor],
         copies: Sequence[tf.Tensor],
     ) -> None:
-        """The ops that were `made` stand for `ops`, and the `copies` for their results."""
+        """Records that the ops that were `made` replace `ops`, and that `copies` replace
+        `originals`."""
         self._ops.update(dict.fromkeys(ops, made))
         for old, new in zip(originals, copies, strict=True):
             new.set_shape(old.shape)

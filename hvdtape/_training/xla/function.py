@@ -77,7 +77,7 @@ def function(
             expand_composites=True,
         )
 
-    # Inlined in another graph, it could send a header although its batch never comes.
+    # If it were inlined into another graph, it could send a header although its batch never comes.
     attributes = tf_compat.NOT_INLINED | (
         tf_function_options.pop("experimental_attributes", {}) or {}
     )

@@ -10,7 +10,8 @@ _takes_functions: dict[str, bool] = {}
 
 
 def in_order(graph: tf.Graph) -> list[tf.Operation]:
-    """Program order, except that a loop's gradient gives the loop inputs that were made later."""
+    """Sorts the ops topologically. Their order of creation will not do, since a loop's gradient
+    adds inputs to the loop afterwards."""
     done: dict[tf.Operation, None] = {}
     for root in graph.get_operations():
         stack = [root]
@@ -23,7 +24,7 @@ def in_order(graph: tf.Graph) -> list[tf.Operation]:
 
 
 def controls_of(op: tf.Operation) -> list[tf.Operation]:
-    """What `op` waits for without reading it. TensorFlow often hangs that on a constant input."""
+    """Returns an op's control dependencies, with those that TensorFlow has put on its constants."""
     constants = [tensor.op for tensor in op.inputs if tensor.op.type == "Const"]
     return [
         control

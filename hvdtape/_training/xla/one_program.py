@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _AGREE, _SHARE, _REDUCTIONS = "HvdtapeAgree", "HvdtapeShare", ("HvdtapeAllreduce", "HvdtapeReduce")
 _NATIVE = (_AGREE, *_REDUCTIONS, _SHARE, "HvdtapeEnd")
 _BOOKKEEPING = ("Const", "Identity", "Placeholder", "ReadVariableOp", "AssignAddVariableOp")
-_FIRST_TENSOR = 3  # Among a reduction's inputs.
+_FIRST_TENSOR = 3  # The index of the first tensor among a reduction's inputs.
 # XLA must copy what is written before the last collective. Beyond this, cutting the step is better.
 _MOST_COPIED_BYTES = 4 << 20
 
@@ -43,7 +43,7 @@ class OneProgram(NamedTuple):
     written: list[_Written]
 
     def call(self) -> Nest:
-        """Adds it to the current graph."""
+        """Adds a call of the program to the current graph."""
         with tf_compat.stop_recording():
             results = self.whole()
         operations = tf.compat.v1.get_default_graph().get_operations()
@@ -72,13 +72,14 @@ class OneProgram(NamedTuple):
             if index:  # Each takes the token of the one before, whatever its process set.
                 nodes[op.name].input[0] = f"{self.native[index - 1].name}:output:0"
             if op.type == _AGREE and (following := self.native[index + 1]).type in _REDUCTIONS:
-                # The wait is not to begin before a backward pass ends, with its first gradient.
+                # The wait must not begin before the backward pass ends, with its last gradient.
                 more[nodes[following.name].input[_FIRST_TENSOR]] = following.inputs[_FIRST_TENSOR]
             _make_custom_call(nodes[op.name], op, more)
         return definition
 
     def _early_results(self, definition: "FunctionDef", holder: tf.Operation) -> dict[str, Value]:
-        """Such as the loss. Unless that precedes the update, XLA copies the weights for it."""
+        """Returns the results that do not depend on `holder`, such as the loss. Unless they are
+        computed before the update, XLA copies the weights for them."""
         later = {holder}
         for op in self.whole.graph.get_operations():
             if not later.isdisjoint([*(tensor.op for tensor in op.inputs), *op.control_inputs]):
@@ -93,14 +94,18 @@ class OneProgram(NamedTuple):
         }
 
     def _holder(self) -> tf.Operation:
-        """The last call's first reduction, so that updates can free gradients during the others.
-        Only a lost rank can fail those, which an elastic job alone survives."""
+        """Returns the op that holds on to the variables' old values.
+
+        It is the last call's first reduction, so that updates can free gradients during the others.
+        Only a lost rank can fail those. An elastic job survives that, so there it is the last.
+        """
         agree, *reductions, _ = _last_call(self.native)
         return reductions[-1 if is_elastic() else 0] if reductions else agree
 
 
 def as_one_program(whole: Traced, uncompiled: Sequence[tf.Operation]) -> OneProgram | None:
-    """`uncompiled` are the ops of `whole` that are, or hold, any that was meant to stay outside."""
+    """Returns the step as one program, or None if it must be cut. `uncompiled` are its ops that are
+    marked to stay outside XLA, or that contain such ops."""
     native = [op for op in uncompiled if op.type in _NATIVE]
     is_plain = all(
         is_outside_xla(op.name) and op.type in _NATIVE + _BOOKKEEPING for op in uncompiled
@@ -121,8 +126,8 @@ def as_one_program(whole: Traced, uncompiled: Sequence[tf.Operation]) -> OneProg
 def _make_custom_call(
     node: tf.compat.v1.NodeDef, op: tf.Operation, more_inputs: Mapping[str, Value]
 ) -> None:
-    """`node` is that of `op` in a function's definition. The call does not use `more_inputs`,
-    but XLA must have them ready for it."""
+    """Rewrites `node`, the definition of `op`, as a custom call. The call ignores `more_inputs`,
+    but XLA must compute them before it."""
     inputs, results = [*op.inputs, *more_inputs.values()], op.outputs
     # An allreduce's results, after the token, take the memory of its last inputs.
     reduced = range(1, len(results) if op.type == "HvdtapeAllreduce" else 0)
@@ -137,7 +142,8 @@ def _make_custom_call(
 
 
 def _last_call(native: Sequence[tf.Operation]) -> Sequence[tf.Operation]:
-    """Its ops. One that shares updated weights only ends what the ranks have agreed on before."""
+    """Returns the ops of the last call that can fail. One that only gathers updated weights cannot,
+    since the ranks have agreed before it."""
     starts = [index for index, op in enumerate(native) if op.type == _AGREE]
     calls = [native[first:end] for first, end in itertools.pairwise([*starts, len(native)])]
     return next((call for call in reversed(calls) if call[1].type != _SHARE), calls[0])

@@ -24,22 +24,22 @@ class Stretch(NamedTuple):
 
     ops: list[tf.Operation]
     call: tf.Operation | None = None
-    """The one that follows."""
+    """The custom call that follows the ops."""
     held_back: tf.Tensor | None = None
-    """These ops and later ones read it only once the custom calls before them have run."""
+    """A tensor that these ops, and later ones, may read only after the earlier custom calls."""
     updated: Sequence[tf.Tensor] = ()
     """The handles of variables whose new values `call` waits for."""
 
 
 def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
-    """`ops` are those of one program, in an order in which they can run."""
+    """Divides a program's ops, given in topological order, into the stretches between its calls."""
     if not (calls := [op for op in ops if is_in_program(op.name)]):
         return [Stretch(list(ops))]
     # Tracing has put each custom call behind all those before it. Only its data counts here.
     sources = {op: [t.op for t in op.inputs] if is_in_program(op.name) else needs(op) for op in ops}
     starts = collections.Counter(site_of(op) for op in calls if is_start(op))
     in_waves = {op for op in calls if starts[site_of(op)] > 1}
-    # Only a reduction needs the same data on all ranks, which must all come to the same order.
+    # Only reductions are reordered. They have the same inputs on all ranks, so all get one order.
     chain = _chain(ops, sources, {op for op in in_waves if site_of(op).call.cost.reductions})
     updates = _early_updates(ops, sources, chain, in_waves)
     numbers = updates | {op: number for number, op in enumerate(chain)}
@@ -55,7 +55,8 @@ def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
     firsts = {site_of(op): places[op] for op in reversed(calls)}
 
     def cotangent(number: int) -> tf.Tensor | None:
-        """The newest tensor with which the backward pass goes on after the custom call before."""
+        """Returns the newest tensor from which the backward pass goes on after the previous
+        call."""
         if not number or chain[number - 1] not in in_waves:
             return None
         backward = (op for op in groups[number] if places[op] < firsts[site_of(chain[number - 1])])
@@ -86,7 +87,7 @@ def _chain(
     """
     single: list[tf.Operation] = []
     behind: dict[int, list[tf.Operation]] = collections.defaultdict(list)
-    needed: dict[tf.Operation, int] = {}  # How many of the single ops must run before each op.
+    needed: dict[tf.Operation, int] = {}  # How many of the single messages must run before each op.
     least, announcer = 0, None
     for op in ops:
         needed[op] = max((needed.get(source, 0) for source in sources[op]), default=0)
@@ -109,8 +110,8 @@ def _early_updates(
     chain: Sequence[tf.Operation],
     in_waves: set[tf.Operation],
 ) -> dict[tf.Operation, int]:
-    """The assignments that a wave's sums allow while others have yet to leave, each with the
-    number of custom calls that it must follow."""
+    """Returns the updates that can run while later waves have yet to start, each with the number of
+    custom calls that it must follow."""
     last_start = max((number for number, op in enumerate(chain) if is_start(op)), default=0)
     follows = {op: number for number, op in enumerate(chain, 1)}
     for op in ops:

@@ -12,7 +12,7 @@ from hvdtape._training.xla.copier import Copier
 from hvdtape._training.xla.overlap import plan_overlap
 from hvdtape._training.xla.schedule import Segment, holds_uncompiled, schedule
 
-_MOST_EARLY_BRANCHES = 2  # Each doubles the programs of which a step runs one.
+_MOST_EARLY_BRANCHES = 2  # Each doubles the number of programs that are compiled.
 
 
 def replay(
@@ -21,7 +21,8 @@ def replay(
     after: Sequence[tf.Tensor] = (),
     early_branches: int = _MOST_EARLY_BRANCHES,
 ) -> list[tf.Tensor]:
-    """Returns the copies of the graph's outputs. No program starts until those `after` exist."""
+    """Copies the graph, and returns its outputs. No program starts before the tensors in
+    `after`."""
     graph, inputs = branches.without_calls(graph, inputs)
     if early_branches and (conditional := branches.first_known_early(graph)):
         with tf.control_dependencies(after):

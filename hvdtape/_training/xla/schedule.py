@@ -1,4 +1,5 @@
-"""Cuts a graph into stages: a segment for XLA, then the ops that must run outside it."""
+"""Cuts a graph into segments. Each is one XLA program, and then the ops that must run outside
+it."""
 
 import collections
 import dataclasses
@@ -19,7 +20,7 @@ _SHAPES = ("Shape", "ShapeN", "Size", "Rank")
 class Segment:
     compiled: list[tf.Operation] = dataclasses.field(default_factory=list)
     results: list[tf.Tensor] = dataclasses.field(default_factory=list)
-    """Those of the compiled ops that something else reads."""
+    """The compiled ops' outputs that are read outside this program."""
     uncompiled: list[tf.Operation] = dataclasses.field(default_factory=list)
 
 
@@ -29,11 +30,12 @@ def holds_uncompiled(op: tf.Operation) -> bool:
 
 
 def _needs_a_cut(op_name: str) -> bool:
-    return is_outside_xla(op_name) or is_in_program(op_name)  # Its header must come first.
+    # A call in a program also cuts, because its header must be sent first.
+    return is_outside_xla(op_name) or is_in_program(op_name)
 
 
 def schedule(graph: tf.Graph) -> list[Segment]:
-    """Every op but the inputs and the constants, which are copied to wherever they are used."""
+    """Assigns every op to a segment, except inputs and constants, which are copied where needed."""
     inputs = {tensor.op for tensor in graph.inputs}
     ops = [op for op in in_order(graph) if op not in inputs and op.type != "Const"]
     uncompiled = set(filter(holds_uncompiled, ops))
@@ -63,7 +65,8 @@ def schedule(graph: tf.Graph) -> list[Segment]:
 def _number(
     ops: list[tf.Operation], waves: dict[tf.Operation, int], uncompiled: set[tf.Operation]
 ) -> dict[tf.Operation, int]:
-    """A segment grows until its wave ends, or an op needs a collective that waits for it.
+    """Returns each op's segment number. A segment grows until its wave ends, or an op needs the
+    result of a collective.
 
     No op moves to an earlier segment, where its result would have to be stored in between.
     """
@@ -94,9 +97,9 @@ def _writes_a_variable(op: tf.Operation) -> bool:
 def _repeat_cheap_ops(
     stages: list[Segment], numbers: dict[tf.Operation, int], uncompiled: set[tf.Operation]
 ) -> None:
-    """Has a segment read variables and work out shapes again, rather than get them from another.
+    """Has each segment read variables and compute shapes again, instead of getting them as inputs.
 
-    XLA would copy each weight that it returns, and a shape would come back from the device.
+    XLA would copy each weight that a program returns, and a shape would come back from the device.
     """
     deadlines: dict[tf.Operation, int] = collections.defaultdict(lambda: len(stages))
     shapes: set[tf.Operation] = set()
@@ -127,7 +130,7 @@ def _repeat_cheap_ops(
 def _passing_variants(
     graph: tf.Graph, numbers: dict[tf.Operation, int], uncompiled: set[tf.Operation]
 ) -> set[tf.Operation]:
-    """Ops that pass a tensor list or the like across a segment's edge, which XLA cannot do."""
+    """Returns the ops that pass a tensor list between segments, which XLA cannot do."""
 
     def place(op: tf.Operation) -> int | None:
         return None if op in uncompiled else numbers.get(op)

@@ -7,10 +7,10 @@ from hvdtape._training.xla.graphs import needs
 
 
 def assign_waves(ops: list[tf.Operation]) -> dict[tf.Operation, int]:
-    """A wave ends at each cut, and holds what that cut's messages need and no earlier one did.
+    """Returns each op's wave, for `ops` in topological order.
 
-    So the backward pass, which was traced before all of the cuts, is spread over them. Other ops
-    stay where they were traced. `ops` are in an order in which they can run.
+    A wave ends at each cut, and holds the ops that the cut's messages need and no earlier cut did.
+    That spreads the backward pass over the waves. Other ops stay where they were traced.
     """
     cuts = [op for op in ops if is_cut(op.name)]
     needed = {cut: wave for wave, cut in enumerate(cuts)}

@@ -128,7 +128,7 @@ class Watching(keras.Model):
     "options", [{}, {"run_eagerly": True}, slow({"jit_compile": True})], ids=str
 )
 @pytest.mark.parametrize("idle", [0, slow(1)])
-def test_nothing_of_a_stand_in_batch_is_used(options, idle):
+def test_nothing_of_a_filler_batch_is_used(options, idle):
     def note(*_, **__):
         found.append([float(v.numpy()) for v in (model.largest, model.steps)])
 
