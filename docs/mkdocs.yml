@@ -42,29 +42,26 @@ plugins:
             show_bases: false
 nav:
   - Overview: README.md
-  - docs/install.md
-  - docs/gpus.md
-  - docs/terms.md
-  - Tutorial: docs/tutorial.md
-  - docs/custom-loops.md
-  - docs/fit.md
-  - docs/fine-tuning.md
-  - docs/data.md
-  - docs/verify.md
-  - docs/backups.md
-  - docs/compression.md
-  - docs/sharded-state.md
-  - docs/elastic.md
-  - docs/parallelism.md
-  - docs/engines.md
-  - docs/clusters.md
-  - docs/porting.md
-  - docs/performance.md
-  - docs/pitfalls.md
-  - docs/troubleshooting.md
-  - docs/api.md
-  - docs/api-horovod.md
-  - docs/tested.md
-  - Internals: docs/internals.md
-  - CHANGELOG.md
-  - CONTRIBUTING.md
+  - Guide:
+      - docs/install.md
+      - docs/custom-loops.md
+      - docs/fit.md
+      - docs/data.md
+      - docs/backups.md
+      - docs/clusters.md
+  - Going further:
+      - docs/gpus.md
+      - docs/verify.md
+      - docs/compression.md
+      - docs/large-models.md
+      - docs/elastic.md
+      - docs/strategies.md
+      - docs/porting.md
+  - Reference:
+      - docs/api.md
+      - docs/troubleshooting.md
+      - docs/performance.md
+      - docs/tested.md
+      - Internals: docs/internals.md
+      - CHANGELOG.md
+      - CONTRIBUTING.md

@@ -1,6 +1,6 @@
 """A custom loop with mixed precision, accumulation, fp16 on the wire and XLA.
 
-Run: horovodrun -np 2 python examples/combined.py. docs/tutorial.md builds it step by step.
+Run: horovodrun -np 2 python examples/combined.py. docs/custom-loops.md builds it step by step.
 """
 
 import keras

@@ -31,7 +31,7 @@ grep --quiet "^GPU .*every collective is right" <<<"$report"
 grep --quiet --extended-regexp "^path +(hvdtape's own NCCL|the NCCL of Horovod)" <<<"$report"
 
 export TEST_ENGINE=horovod-mpi
-grep --quiet "engine horovod$" <<<"$report" || TEST_ENGINE=mpi4py
+grep --quiet "backend horovod$" <<<"$report" || TEST_ENGINE=mpi4py
 # One job for each file, the largest first.
 find tests/*/ranks -name 'test_*.py' -printf '%s %p\n' | sort --numeric-sort --reverse | cut -d' ' -f2 |
     TEST_SUITE=ranks TEST_RANKS=2 xargs --max-args 1 --max-procs "$((($(nproc) + 1) / 2))" \

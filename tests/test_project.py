@@ -23,10 +23,9 @@ def test_the_examples_in_the_docs_run():
     assert output.count("ran /") == 2 * len(pages) > 0
 
 
-@pytest.mark.parametrize(("page", "names"), [("api", hvd.__all__), ("api-horovod", list(HOROVOD))])
-def test_every_public_name_is_in_the_reference(page, names):
-    listed = re.findall(r"^::: hvdtape\.(.+)$", (jobs.ROOT / f"docs/{page}.md").read_text(), re.M)
-    assert sorted(listed) == sorted(names)
+def test_every_public_name_is_in_the_reference():
+    listed = re.findall(r"^::: hvdtape\.(.+)$", (jobs.ROOT / "docs/api.md").read_text(), re.M)
+    assert sorted(listed) == sorted([*hvd.__all__, *HOROVOD])
 
 
 def described_arguments(value):

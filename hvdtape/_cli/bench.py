@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time a transformer's training step instead: BERT-base on GPUs, else a small one",
     )
     parser.add_argument("--repeats", type=_positive, default=9, help="timings of each case")
-    parser.add_argument("--backend", choices=["horovod", "mpi"], help="measure only this engine")
+    parser.add_argument("--backend", choices=["horovod", "mpi"], help="measure only this backend")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 
@@ -126,7 +126,7 @@ def _step_table(seconds: dict[str, dict[str, float]], ranks: int, model: str) ->
     ((backend, times),) = seconds.items()
     alone = next(iter(times.values()))
     return "\n".join([
-        f"A training step of the {model} transformer on {ranks} ranks, engine {backend}",
+        f"A training step of the {model} transformer on {ranks} ranks, backend {backend}",
         f"{'communication':<24}{'ms':>9}{'slowdown':>11}{'scaling efficiency':>20}",
         *(
             f"{name:<24}{time * 1e3:>9.1f}{time / alone:>11.3f}{alone / time:>20.1%}"
@@ -138,7 +138,7 @@ def _step_table(seconds: dict[str, dict[str, float]], ranks: int, model: str) ->
 def _table(seconds: dict[str, dict[str, float]], ranks: int, megabytes: int) -> str:
     lines = [
         f"{megabytes} MB of float32 gradients on {ranks} ranks",
-        f"{'engine':<9}{'compression':<13}{'ms':>9}{'gradient MB/s':>15}{'speed-up':>10}",
+        f"{'backend':<9}{'compression':<13}{'ms':>9}{'gradient MB/s':>15}{'speed-up':>10}",
     ]
     for backend, times in seconds.items():
         lines += [

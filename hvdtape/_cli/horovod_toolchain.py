@@ -28,7 +28,7 @@ def require_compiler() -> None:
             raise BuildError(
                 f"Horovod is compiled from source, and `{program}` was not found. Install a C++ "
                 "compiler and make (Debian, Ubuntu: apt-get install g++ make), or use the MPI "
-                "engine, which compiles nothing."
+                "backend, which compiles nothing."
             )
 
 

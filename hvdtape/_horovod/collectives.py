@@ -37,7 +37,7 @@ from hvdtape._training import variables as assignments
 def init(comm: _start.Comm = None, process_sets: _start.ProcessSets = None) -> None:
     """Joins the job that a launcher started.
 
-    It takes the arguments of `hvdtape.init`. HVDTAPE_BACKEND and HVDTAPE_TIMEOUT stand in for its
+    It takes the arguments of `hvdtape.init`. HVDTAPE_BACKEND and HVDTAPE_TIMEOUT replace its
     `backend` and `timeout`.
 
     Examples:

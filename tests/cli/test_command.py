@@ -57,7 +57,7 @@ def test_doctor_checks_a_job(setting, path):
         "horovod-mpi", 2, "-m", "hvdtape", "doctor", HVDTAPE_SHARED_MEMORY=setting
     )
     assert path in output
-    assert "2 ranks on 1 hosts, engine horovod" in output
+    assert "2 ranks on 1 hosts, backend horovod" in output
     assert output.count("every collective is right") == 1
     assert "a step of fit equals one process's" in output
 

@@ -225,7 +225,7 @@ def test_a_process_whose_engine_sees_another_world_never_trains_alone():
         "import os; os.environ['OMPI_COMM_WORLD_SIZE'] = '4'; import hvdtape; hvdtape.init()",
     )
     assert result.status != 0
-    assert "mpirun started 4 processes, but the mpi engine sees 1" in result.output
+    assert "mpirun started 4 processes, but the mpi backend sees 1" in result.output
 
 
 @slow

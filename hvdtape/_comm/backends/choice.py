@@ -66,7 +66,7 @@ def _without_own_nccl(
     reason = misfit or f"hvdtape does not call NCCL itself, because {obstacle}."
     backend.description = f"{'the NCCL of Horovod' if engine.has_nccl else 'the host'}. {reason}"
     if not engine.has_nccl and engine.rank == 0:
-        other = "" if misfit else " Or run `hvdtape install-horovod --nccl`, and use that engine."
+        other = "" if misfit else " Or run `hvdtape install-horovod --nccl`, and use that backend."
         logger.warning(
             "This job has GPUs but no NCCL, so gradients go through the host, which is slow. %s%s",
             reason,

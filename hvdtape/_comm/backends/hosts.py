@@ -30,9 +30,9 @@ class HostsBackend(GroupBackend):
         super().__init__(between.engine, between.ledger)
         self.hosts, self.group = locality.hosts, locality.group
         self.description = (
-            f"shared memory within each of {len(self.hosts)} hosts, and the engine between them"
+            f"shared memory within each of {len(self.hosts)} hosts, and the backend between them"
             if self.hosts
-            else f"the engine alone, with no shared memory, because {locality.obstacle}"
+            else f"the backend alone, with no shared memory, because {locality.obstacle}"
         )
         self._between = between
 

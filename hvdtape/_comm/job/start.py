@@ -188,8 +188,8 @@ def _start_engine(
         engine = MpiEngine(world)
     if world is None and not is_elastic() and launcher.size not in (None, engine.size):
         raise RuntimeError(
-            f"{launcher.name} started {launcher.size} processes, but the {backend} engine sees "
-            f"{engine.size}, so each would train alone. The launcher and the engine must use the "
+            f"{launcher.name} started {launcher.size} processes, but the {backend} backend sees "
+            f"{engine.size}, so each would train alone. The launcher and the backend must use the "
             "same MPI: see `hvdtape doctor`. Under srun, pass --mpi=pmix."
         )
     return engine

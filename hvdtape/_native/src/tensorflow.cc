@@ -196,7 +196,7 @@ void register_op(const Op& op, Compute* function) {
     TF_OpDefinitionBuilderAddOutput(builder, "next_token: int32");
   }
   TF_OpDefinitionBuilderAddInput(builder, "inputs: Tin");
-  TF_OpDefinitionBuilderAddOutput(builder, "output: Tout");  // As XlaCallModule, its stand-in.
+  TF_OpDefinitionBuilderAddOutput(builder, "output: Tout");  // As XlaCallModule names it.
   // TensorFlow 2.16 takes false for true, and would then run a header after its call's messages.
   if (op.is_stateful) TF_OpDefinitionBuilderSetIsStateful(builder, true);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, TF_ShapeInferenceContextSetUnknownShape);
