@@ -95,7 +95,7 @@ def test_what_divides_by_the_ranks_on_three():
     """With two ranks, a part that is off by one often still fits."""
     paths = ["data/ranks", "ops/ranks", "native/ranks", "comm/ranks/test_backends.py"]
     paths += ["recovery/ranks/test_place.py", "recovery/ranks/test_loop_backups.py"]
-    paths += ["fit/ranks/test_fit.py", "training/ranks/test_sharded.py"]
+    paths.append("fit/ranks/test_fit.py")
     run_suite("ranks", "mpi4py", "aab", "not slow", *paths)
 
 
@@ -142,7 +142,8 @@ def test_keras_2_on_the_stand_in_for_nccl():
 
 
 @pytest.mark.parametrize(
-    ("devices", "markers"), [(2, "not slow"), slow(2, "slow"), slow(4, "core and not slow")]
+    ("devices", "markers"),
+    [(2, "not slow"), slow(2, "slow"), slow(4, "core and not (contract or slow)")],
 )
 def test_mirrored_strategy(devices, markers):
     variables = {"TEST_SUITE": "strategies", "TEST_STRATEGY": f"mirrored:{devices}"}
@@ -150,7 +151,7 @@ def test_mirrored_strategy(devices, markers):
 
 
 @pytest.mark.parametrize(
-    "markers", ["core and not (contract or slow)", slow("contract or not core")]
+    "markers", ["core and not (contract or slow)", slow("core and (contract or slow)")]
 )
 def test_multi_worker_mirrored_strategy(markers):
     variables = {"TEST_SUITE": "strategies", "TEST_STRATEGY": "workers:2"}

@@ -196,9 +196,12 @@ def count_dependents(tensor: tf.Tensor) -> int:
     return len(tensor.consumers()) + len(get(tensor.op, "Operation._control_outputs"))
 
 
-def keep_in_graph(op: tf.Operation) -> None:
-    """Stops the graph optimizer from dropping a stateless op whose result nothing reads."""
-    get(op, "Operation._set_attr")("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+def keep_in_graph(op: tf.Operation, key: str) -> None:
+    """Stops the graph optimizer from dropping a stateless op whose result nothing reads, and from
+    merging it with one that has the same inputs but another `key`."""
+    set_attribute = get(op, "Operation._set_attr")
+    set_attribute("_grappler_do_not_remove", tf.compat.v1.AttrValue(b=True))
+    set_attribute("_hvdtape_key", tf.compat.v1.AttrValue(s=key.encode()))
 
 
 def tracing_for_xla() -> bool:

@@ -10,6 +10,7 @@ from hvdtape._comm.calls import digest_of
 from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.consensus import require_same
 from hvdtape._comm.processes import ProcessCommunicator
+from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Nest
 from hvdtape._data import lineage
 from hvdtape._data.digests import as_tensors, digest_of_head, row_digests, sample_of
@@ -69,7 +70,8 @@ class SameData:
         self._ranks, self._is_sharded, is_endless = ranks, _is_sharded(data), False
         if isinstance(data, tf.data.Dataset):
             is_endless, arrays = lineage.is_endless(data), lineage.tensors_in_memory(data)
-        self._samples = [] if self._is_sharded else list(_samples(arrays))
+        with tf.device(HOST):
+            self._samples = [] if self._is_sharded else list(_samples(arrays))
         self._sums_rows = not (self._is_sharded or is_endless or self._samples)
         self._heads: list[int] | None = None
         self._sums: list[_Rows] = []
@@ -77,9 +79,7 @@ class SameData:
     def see(self, batch: Nest) -> None:
         """Takes each batch of the first pass, or None when this rank has none."""
         if self._heads is None:
-            pairs = self._samples or [
-                (t, t[:2]) for t in _as_tensors(batch) if not self._is_sharded
-            ]
+            pairs = self._samples or [(t, t) for t in _as_tensors(batch) if not self._is_sharded]
             self._heads = [digest_of_head(head) for _, head in pairs]
             self._compare(self._summed([rows for rows, _ in pairs], []))
         if self._sums_rows:

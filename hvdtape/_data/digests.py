@@ -23,7 +23,8 @@ def digests_of(batch: Nest) -> list[int | None]:
         is_single = not tensor.shape.rank or tensor.shape[0] == 1
         return is_single or bool(tf.reduce_any(tensor != tensor[:1]))
 
-    return [digest(tensor) if varies(tensor) else None for tensor in as_tensors(batch)]
+    with tf.device(HOST):
+        return [digest(tensor) if varies(tensor) else None for tensor in as_tensors(batch)]
 
 
 def as_tensors(batch: Nest) -> list[tf.Tensor]:
@@ -71,7 +72,8 @@ def sample_of(rows: int, values_each: int) -> slice:
 
 def digest_of_head(rows: Nest) -> int:
     """Hashes the first two rows, as float32, since `fit` may have changed their dtype."""
-    head = np.asarray(rows[:2])
+    with tf.device(HOST):
+        head = np.asarray(rows[:2])
     return digest_of_value(head.astype(np.float32) if head.dtype.kind in "biuf" else head)
 
 

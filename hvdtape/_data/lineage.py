@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._compat import private
+from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Json
 
 Dataset: TypeAlias = tf.data.Dataset
@@ -191,7 +192,9 @@ def _sources(dataset: Dataset) -> Iterator[int]:
             if tensor.dtype == tf.string:
                 yield zlib.crc32(tf.strings.to_hash_bucket_fast(tensor, 2**62).numpy().tobytes())
             elif tensor.dtype != tf.variant:
-                yield zlib.crc32(np.asarray(tensor[:64]).tobytes())
+                with tf.device(HOST):
+                    head = np.asarray(tensor[:64])
+                yield zlib.crc32(head.tobytes())
 
 
 def _kind(dataset: Dataset) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.monitors.shard_log import DataDigest, ShardLog
+from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Nest
 from hvdtape._data.batches import sample_count
 from hvdtape._data.digests import digest_of_head, digest_of_value, sample_of
@@ -22,12 +23,13 @@ def note_rows(log: ShardLog, rows: Nest, take: Callable[[Nest, slice], Nest]) ->
     if threading.current_thread() is not threading.main_thread():
         return  # A loader's thread reads ahead, further on one rank than on another.
     count, *row = getattr(rows, "shape", None) or [len(rows)]
-    sample = take(rows, sample_of(count, math.prod(size or 1 for size in row)))
-    log.add_array(f"an array with rows of shape {row}", hash((count, digest_of_value(sample))))
-    if isinstance(rows, list | np.ndarray | tf.Tensor) or hasattr(rows, "iloc"):
-        first, second = (take(rows, slice(start, 4, 2)) for start in (0, 1))
-        if digest_of_value(first) == digest_of_value(second):
-            log.twins.append(digest_of_head(first))
+    with tf.device(HOST):  # Or slicing a tensor would copy all of it to the GPU.
+        sample = take(rows, sample_of(count, math.prod(size or 1 for size in row)))
+        log.add_array(f"an array with rows of shape {row}", hash((count, digest_of_value(sample))))
+        if isinstance(rows, list | np.ndarray | tf.Tensor) or hasattr(rows, "iloc"):
+            first, second = (take(rows, slice(start, 4, 2)) for start in (0, 1))
+            if digest_of_value(first) == digest_of_value(second):
+                log.twins.append(digest_of_head(first))
 
 
 def digest_of_items(items: Sequence[Nest], again: Sequence[Nest] = (), **facts: bool) -> DataDigest:

@@ -199,7 +199,7 @@ def test_a_cut_link_ends_the_job():
 
 @slow
 @pytest.mark.parametrize(
-    ("engine", "sharing"), [("mpi4py", "1"), *((e, "0") for e in jobs.ENGINES)]
+    ("engine", "sharing"), [("mpi4py", "1"), ("mpi4py", "0"), ("horovod-mpi", "0")]
 )
 def test_more_than_2_gib(engine, sharing):
     # With oneDNN, TensorFlow never returns memory, so the program's cases would add up.

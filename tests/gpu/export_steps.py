@@ -4,6 +4,7 @@ For each step and rank the folder gets a module, and its arguments and what one 
 makes of them. The host's part of a step is left out, since it needs TensorFlow.
 """
 
+import functools
 import json
 import re
 import shutil
@@ -40,14 +41,14 @@ def network(width, depth, norm=None):
     return keras.Sequential(layers)
 
 
-def training_step(model, optimizer, **weight):
+def training_step(model, optimizer, make_tape=tf.GradientTape, **weight):
     optimizer.build(model.trainable_variables)
 
     def step(x, y):
-        with tf.GradientTape() as tape:
+        with make_tape() as tape:
             loss = tf.reduce_mean((model(x, training=True) - y) ** 2)
         variables = model.trainable_variables
-        optimizer.apply(tape.gradient(loss, variables), variables, **weight)
+        optimizer.apply(tape.gradient(loss, variables, **weight), variables)
 
     return step
 
@@ -97,7 +98,11 @@ def export_checked(path, options, tolerance):
     reference = network(256, 3, keras.layers.BatchNormalization)
     optimizer = hvd.DistributedOptimizer(sgd(), bucket_bytes=1 << 16, **options)
     batch = [tf.constant(hvd.shard(part)) for part in data]
-    handles, digest = export(path, training_step(model, optimizer, weight=8.0), batch)
+    step = training_step(model, optimizer)
+    if "shard_optimizer_state" not in options:  # With batch norm, only a tape can take a weight.
+        tape = functools.partial(hvd.DistributedGradientTape, bucket_bytes=1 << 16, **options)
+        step = training_step(model, optimizer, tape, weight=8.0)
+    handles, digest = export(path, step, batch)
     stock = training_step(reference, sgd())
     for _ in range(STEPS):
         stock(*data)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import hvdtape as hvd
 from hvdtape._comm.monitors.drift import DriftCheck
+from hvdtape._recovery.backups.keeper import Keeper
 from tests.training.simulated.steps import Recorder
 
 FLOAT16 = 6
@@ -19,6 +20,7 @@ recorder.start()
 with (
     mock.patch.object(hvd, "assert_in_sync"),
     mock.patch.object(DriftCheck, "_compare", return_value=None),
+    mock.patch.object(Keeper, "save"),  # A backup copies the state to the host, as it must.
 ):
     found = runpy.run_path(sys.argv[0], run_name="__main__")
 shape, steps = recorder.stop(), found["steps"] * found["arguments"].epochs

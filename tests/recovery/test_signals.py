@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 
 import numpy as np
@@ -30,13 +31,16 @@ def test_a_sigterm_and_a_kill_while_writing_lose_no_training(tmp_path, tmp_path_
     assert_close(np.load(tmp_path / "weights.npy"), np.load(unbroken / "weights.npy"))
 
 
-@pytest.mark.parametrize("way", ["fit", "loader", "loop"])
+@pytest.mark.parametrize("way", ["fit", "loader", "loop", "script"])
 def test_a_sigterm_to_horovodrun_has_the_ranks_back_up_and_exit(tmp_path, way):
-    job = jobs.start("horovodrun", 2, *RESUMABLE, tmp_path, "--epochs", 10**6, "--way", way)
+    program = [sys.executable, *RESUMABLE, tmp_path, "--epochs", 10**6, "--way", way]
+    if way == "script":  # The shell is the rank that Open MPI knows, and dies of the signal.
+        program = ["sh", "-c", '"$@"; true', "sh", *program[:-1], "fit"]
+    job = jobs.Job([*jobs.launcher("horovodrun", 2), *program])
     job.wait_for("begins epoch 1")
     time.sleep(0.5)  # A loader starts new workers for each epoch.
     job.process.terminate()
     result = job.finish(60)
-    assert result.status == 128 + signal.SIGTERM
+    assert result.status == 128 + (signal.SIGUSR2 if way == "script" else signal.SIGTERM)
     assert "got SIGTERM. All ranks have stopped" in result.output
     assert newest(tmp_path / "backup0")

@@ -233,8 +233,8 @@ class HorovodEngine:
                     **options,
                 )
             result = tf.nest.flatten(results)[0]
-            # A rank must take part even if it ignores the result.
-            tf_compat.keep_in_graph(result.op)
+            # A rank must take part even if it ignores the result, or sends one tensor twice.
+            tf_compat.keep_in_graph(result.op, key)
             return result
 
         if not tf.executing_eagerly():

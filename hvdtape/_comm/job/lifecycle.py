@@ -1,6 +1,7 @@
 """Connects the job to its ranks, and ends it: in order, after an error, or in a fork."""
 
 import atexit
+import ctypes
 import functools
 import os
 import signal
@@ -23,6 +24,7 @@ from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._compat import fork, log
 from hvdtape._compat.types import Keyword
 
+_PR_SET_PDEATHSIG = 1
 _FORKED = (
     "This process was forked from a rank, and cannot take part in collectives. Call them in the "
     "rank itself, not in a data loader's workers."
@@ -48,6 +50,8 @@ def _take_sigterm_from_launcher() -> None:
     is_main = threading.current_thread() is threading.main_thread()
     if "HOROVOD_SIGUSR2_IS_SIGTERM" in os.environ and is_free and is_main:
         signal.signal(signal.SIGUSR2, lambda *_: signal.raise_signal(signal.SIGTERM))
+        if os.getpgrp() != os.getpid():  # A script has started this rank, and dies of the signal.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGUSR2)
 
 
 def connect(job: Job, engine: ProcessEngine, communicates_alone: bool) -> None:

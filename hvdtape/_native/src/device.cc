@@ -40,7 +40,7 @@ Device::Device(const char* driver_path, const char* nccl_path, int ordinal) {
   int device = 0;
   HVDTAPE_CUDA(*this, cuInit, 0);
   HVDTAPE_CUDA(*this, cuDeviceGet, &device, ordinal);
-  HVDTAPE_CUDA(*this, cuDevicePrimaryCtxRetain, &context_, device);  // TensorFlow's and NCCL's too.
+  HVDTAPE_CUDA(*this, cuDevicePrimaryCtxRetain, &context_, device);  // Shared with TensorFlow.
   const Current current(*this);
   int lowest = 0;
   int highest = 0;

@@ -1,4 +1,4 @@
-// What Python calls through ctypes. `_native/library.py` has the same signatures.
+// What Python calls through ctypes. `_native/exports.py` has the same signatures.
 #include <cstdio>
 
 #include "group.h"

@@ -34,7 +34,7 @@ class Group {
   [[nodiscard]] std::size_t rank() const { return rank_; }
   [[nodiscard]] std::size_t size() const { return segment_->ranks(); }
 
-  // For any thread. Ends this rank's waits with `error`, and its peers' too, for good.
+  // Fails all waits of this rank and its peers with `error`, from now on. Any thread may call it.
   void leave(const Error& error);
   // Whether SIGINT ends a wait.
   void set_interruptible(bool interruptible) { interruptible_ = interruptible; }

@@ -1,4 +1,4 @@
-// What a communicator's calls leave behind, whether they run eagerly, in a graph or inside XLA.
+// A communicator's counts, waits and headers, whether its calls run eagerly, in a graph or in XLA.
 // Any thread may use it.
 #pragma once
 
@@ -15,7 +15,7 @@
 
 namespace hvdtape {
 
-// `_communicator/headers.py` explains the words.
+// `_comm/headers.py` explains the words.
 struct Header {
   using Identity = std::array<std::int64_t, 5>;
   using Note = std::array<std::int64_t, 16>;
@@ -67,7 +67,7 @@ class Ledger {
   void end_transfer(std::int64_t refusal);
   // Returns whether all have ended in that time.
   bool await_transfers(std::chrono::milliseconds patience);
-  // Also those of the transfers under way, which other ranks have reported already.
+  // Forgets failed checks, also those of pending transfers, which other ranks have reported.
   void dismiss_refusals();
 
   void set_recording(bool is_recording);

@@ -45,7 +45,7 @@ class NcclGroup {
 
   [[nodiscard]] std::size_t size() const { return size_; }
 
-  // One rank makes it, and all connect with it.
+  // One rank makes the ID, and all ranks connect with it.
   static nccl::UniqueId make_id();
   void connect(const nccl::UniqueId& id);
 
@@ -59,10 +59,10 @@ class NcclGroup {
   // Returns whether all transfers have ended in that time. Throws if one may not have been whole.
   bool settle(std::chrono::milliseconds patience);
 
-  // For any thread. A failure is for good.
+  // Any thread may call this. A group never recovers from a failure.
   std::optional<std::string> find_failure();
   void throw_if_failed();
-  // For any thread. The GPU then goes on with partial sums, so only `settle` can vouch for any.
+  // Any thread may call this. The GPU then goes on with partial sums, which `settle` reports.
   void abort();
   void close();
 

@@ -13,7 +13,7 @@ void await_transfers(Frame& frame);
 // Input: a counter. The token that it gives is the counter's remainder. That makes the host wait,
 // unless it is the very tensor that `note_phase` last got.
 void recall_phase(Frame& frame);
-// Inputs: as its token, what `recall_phase` gave; and the counter, whose remainder has moved on.
+// Remembers the counter's new remainder. Inputs: the token from `recall_phase`, and the counter.
 void note_phase(Frame& frame);
 // On the host. Fails if the group has. If asked to, it first waits until every transfer has ended.
 void settle_transfers(Frame& frame);

@@ -47,7 +47,7 @@ using Comm = void*;
 constexpr int kSuccess = 0;
 constexpr int kInProgress = 7;
 constexpr int kUint8 = 1;
-// Of each ncclDataType_t.
+// The size in bytes of each ncclDataType_t.
 constexpr std::array<std::size_t, 10> kTypeBytes = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 
 struct UniqueId {

@@ -92,7 +92,7 @@ size_t most_blocks(const std::vector<Blocks>& owned) {
   return std::ranges::max_element(owned, {}, &Blocks::count)->count();
 }
 
-// Calls `visit(block, its row)` for those of a chunk of `rows` that there are.
+// Calls `visit(block, its row)` for each block of a chunk, of which the last may be short.
 template <class Visit>
 void each_of_chunk(const Blocks& blocks, size_t chunk, size_t rows, Visit visit) {
   const size_t first = chunk * rows;
@@ -114,7 +114,7 @@ void allreduce(Group& group, const Arithmetic& arithmetic, std::vector<Operand> 
   const size_t own = group.rank();
   const size_t size = group.size();
   const size_t slot = rounds.slot_bytes();
-  // By the values' size and not the rows', since those too must stay in the cache.
+  // Sized by the decoded values and not the encoded rows, since both must stay in the cache.
   const size_t part_rows =
       std::min(slot / (kBlock * kernels.value_bytes), divided_up(blocks.count(), size));
   const size_t stride = divided_up(kernels.row_bytes, kCacheLine) * kCacheLine;

@@ -55,7 +55,7 @@ class CustomCallFrame : public Frame {
     }
   }
 
-  // Nothing ends the wait after an error, but it is then paused.
+  // XLA frees no ticket after an error, so the wait then stays open, but paused.
   void ticket_result(size_t index, const std::shared_ptr<Ledger>& /*ledger*/,
                      std::int64_t ticket) override {
     std::memcpy(scalar_result(index), &ticket, sizeof ticket);

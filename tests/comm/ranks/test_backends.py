@@ -5,6 +5,7 @@ import tensorflow as tf
 
 from hvdtape._comm.calls import Call
 from hvdtape._comm.communicator import alone
+from hvdtape._compat.ops import Sum
 from tests.comm import contract
 from tests.support.ranks_suite import wrapper
 from tests.support.world import ON_NCCL, communicator, several_ranks, slow
@@ -31,6 +32,18 @@ def runner(ranks, wrap):
 def test_the_backend_of_this_launch(check, mode):
     ranks = communicator()
     check(runner(ranks, wrapper(mode)), ranks.size)
+
+
+@several_ranks
+def test_one_rank_may_send_the_same_tensor_twice():
+    """The graph optimizer would merge two messages that differ in nothing but their names."""
+    ranks = communicator()
+
+    def body(wire, x):
+        return [wire.allreduce(y, Sum).done() for y in (x, x + 1 if ranks.rank else x)]
+
+    (found,) = runner(ranks, wrapper("graph"))(body, lambda _: [1.0]).values()
+    assert list(map(float, found)) == [ranks.size, 2 * ranks.size - 1]
 
 
 @pytest.mark.parametrize("check", contract.CHECKS)

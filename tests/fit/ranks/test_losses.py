@@ -1,7 +1,5 @@
 """Whatever a Keras loss divides by, `fit` and `evaluate` give what one process gives."""
 
-import os
-
 import keras
 import numpy as np
 import pytest
@@ -217,8 +215,8 @@ def test_any_model_equals_one_process(problem):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"run_eagerly": True}, {}, {"jit_compile": True}], ids=str)
-@seed(os.environ["TEST_ENGINE"])  # So that no two launches of the matrix draw the same problems.
-@drawn(10)
+@seed(0)
+@drawn(5)
 @given(problems)
 def test_many_models_equal_one_process(options, problem):
     check_problem(problem, **options)

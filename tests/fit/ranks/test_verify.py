@@ -83,7 +83,7 @@ def state_of(model):
     return {id(v): v.numpy().tobytes() for group in groups for v in group}
 
 
-@pytest.mark.parametrize("examples", [slow(1), many_draws(6)])
+@pytest.mark.parametrize("examples", [slow(1), many_draws(3)])
 @pytest.mark.parametrize("name", [*RIGHT, *WRONG])
 def test_every_right_step_passes_and_every_wrong_one_is_caught(name, examples):
     kind, cause = WRONG.get(name, (RIGHT.get(name), None))

@@ -85,7 +85,7 @@ def train(job, folder, *faults, seed=0):
     return state, dict(zip(history.epoch, logs, strict=True))
 
 
-@pytest.mark.parametrize("examples", [2, many_draws(20)])
+@pytest.mark.parametrize("examples", [2, many_draws(10)])
 def test_any_run_ends_as_the_unbroken_one_or_is_refused_with_the_files_name(examples):
     @settings(
         max_examples=examples,

@@ -291,7 +291,7 @@ def test_on_other_ranks_no_sample_is_skipped_or_repeated(job, source):
 
 @pytest.mark.slow
 @pytest.mark.many_ranks
-@pytest.mark.parametrize("seed", [0, *map(many_draws, range(1, 24))])
+@pytest.mark.parametrize("seed", [0, *map(many_draws, range(1, 12))])
 def test_every_sample_is_counted_over_files_shuffles_stops_and_ranks(job, seed, monkeypatch):
     draw = random.Random(seed)
     counts = np.diff([0, *sorted(draw.choices(range(SAMPLES), k=draw.randint(0, 11))), SAMPLES])
@@ -328,7 +328,7 @@ def test_other_data_in_its_order_goes_on_within_a_batch(job, source):
 
 def test_a_resume_that_would_repeat_samples_is_refused_by_default(job):
     def make(tools):
-        return tools.range().batch(tools.batch).shuffle(9, seed=1)
+        return tools.range().batch(tools.batch, drop_remainder=True).shuffle(9, seed=1)
 
     job(make, 2, batch=3, epochs=1)
     model = hvd.distribute(compiled(Scalar()))

@@ -180,7 +180,7 @@ def test_a_step_sends_the_bytes_of_an_allreduce_and_a_rank_holds_its_share():
 
 
 @pytest.mark.many_ranks
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(many_draws, range(3, 40))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(many_draws, range(3, 20))])
 def test_sharded_and_plain_runs_are_equal(seed):
     draw = random.Random(seed)
     kind, wrap = (

@@ -224,6 +224,7 @@ def test_shuffled_data_gives_every_row_once_or_stops(strategy, kind):
         assert_everywhere(model.w, 255 / 8)
 
 
+@pytest.mark.core
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "reduction",
@@ -288,6 +289,7 @@ def test_gradients_come_back_from_every_replica(strategy, collective):
     assert_close(first, [has_sent * replicas(strategy) ** 2])
 
 
+@pytest.mark.core
 @pytest.mark.slow
 def test_a_loop_resumes(strategy, tmp_path):
     def train(folder, stop=None):
@@ -358,6 +360,7 @@ def test_plain_values_follow_the_reduction_method(strategy, argument, attribute)
     assert_close(np.asarray(loss), expected[attribute or argument])
 
 
+@pytest.mark.core
 @pytest.mark.slow
 def test_one_process_writes_and_all_resume(strategy, tmp_path):
     def train(epochs, *callbacks):
@@ -376,6 +379,7 @@ def test_one_process_writes_and_all_resume(strategy, tmp_path):
     assert_same_weights(train(2, backup()), train(2))
 
 
+@pytest.mark.core
 @pytest.mark.slow
 def test_an_epoch_resumes_with_its_window_and_each_replicas_metrics(strategy, tmp_path):
     def train(*callbacks):
