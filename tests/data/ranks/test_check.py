@@ -216,8 +216,9 @@ def everyones(records):
     return sorted(itertools.chain(*hvd.allgather_object(own)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", READERS)
-@pytest.mark.parametrize("twice", [slow(False), True])
+@pytest.mark.parametrize("twice", [False, True])
 def test_shard_files_gives_what_one_process_reads(files, reader, twice):
     paths, read = files + files[1:2] * twice, READERS[reader]
     expected = sorted(record.numpy() for path in paths for record in read(path))

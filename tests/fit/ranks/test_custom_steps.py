@@ -352,6 +352,7 @@ def test_a_wrapper_for_scikit_learn_does_not_train_a_clone_alone():
     assert_close(regressor(make).fit(x, y, verbose=0).model_.get_weights(), [[[1]]])
 
 
+@pytest.mark.slow
 def test_fit_and_predict_unpickle_nothing(monkeypatch):
     monkeypatch.setattr("pickle.loads", None)
     model = prepared(OwnStep(), run_eagerly=True)

@@ -96,7 +96,8 @@ class Counting(layers.Layer):
         return result
 
 
-@pytest.mark.parametrize("options", [{}, slow({"run_eagerly": True}), slow({"jit_compile": True})])
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"jit_compile": True}])
 def test_a_variables_aggregation_is_honoured(options):
     model = hvd.distribute(compiled(mlp(RANK, middle=Counting()), **options))
     reference, data = compiled(mlp(middle=Counting())), regression(4 * SIZE + 1)

@@ -74,6 +74,7 @@ def one_process_gradients(row_weights):
     return np.concatenate([np.ravel(g) for g in tape.gradient(loss, model.trainable_weights)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traces", ["step", "model"])
 def test_a_given_weight_counts_through_batch_norm(xla_when_slow, traces):
     model = hvd.distribute(around_batch_norm())
@@ -120,6 +121,7 @@ def test_a_weight_that_cannot_count_through_batch_norm_is_refused(way, count, me
         finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["tape", "hook", "fit"])
 def test_a_sum_over_uneven_rows_counts_through_batch_norm(way):
     model, summing = around_batch_norm(), hvd.DistributedOptimizer(sgd(), op=hvd.Sum)

@@ -58,6 +58,7 @@ def test_a_loss_that_is_a_sum(reduction):
     assert_like_one_process(make, *both_ways(regression(4 * SIZE + 1)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mask", "options"),
     [
@@ -207,6 +208,7 @@ def drawn(examples):
     )
 
 
+@pytest.mark.slow
 @drawn(4)
 @given(problems)
 def test_any_model_equals_one_process(problem):

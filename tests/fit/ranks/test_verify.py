@@ -231,6 +231,7 @@ def loop_step(model, loss=mean_error, weighted=True, **options):
 
 
 @pytest.mark.contract
+@pytest.mark.slow
 def test_a_custom_loop():
     model, even, uneven = mlp(), regression(4, RANK), regression(2 + (RANK == 0), RANK)
     assert hvd.verify(step := loop_step(model), *uneven) == []

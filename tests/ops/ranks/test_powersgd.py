@@ -55,8 +55,9 @@ def assert_same_bits(value):
     assert len(set(hvd.allgather_object(np.asarray(value).tobytes()))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.contract
-@pytest.mark.parametrize("any_mode", [slow("eager"), "graph", slow("xla")], indirect=True)
+@pytest.mark.parametrize("any_mode", ["eager", "graph", "xla"], indirect=True)
 def test_it_is_the_papers_algorithm_after_its_exact_steps(any_mode):
     shapes = [SHAPE, (2, 6, 10), (7,), (2, 3)]
     variables = [tf.Variable(tf.zeros(shape)) for shape in shapes]

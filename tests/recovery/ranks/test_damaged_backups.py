@@ -139,6 +139,7 @@ def test_with_no_weights_every_rank_raises_and_nothing_is_touched(tmp_path):
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_double_checkpoint_falls_back_with_a_warning(tmp_path):
     fit(backup_in(tmp_path, double=True, delete_checkpoint=False))
     if RANK == 0:

@@ -31,6 +31,7 @@ QUIET = {"verbose": 0, "shuffle": False, "batch_size": 2}
 stock = keras.callbacks
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(KERAS < (3, 11), reason="EarlyStopping resets its best value by itself")
 def test_a_backup_holds_what_the_callbacks_have_learnt(tmp_path):
     def train(*more):

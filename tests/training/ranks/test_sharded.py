@@ -151,6 +151,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option_of_the_optimizer_holds(option):
     assert_as_in_one_process(OPTIONS[option], constraint=keras.constraints.MaxNorm(1.5))
@@ -307,7 +308,8 @@ def datasets_of(path):
     return {name: values for name, values in found.items() if "metrics" not in name}
 
 
-@pytest.mark.parametrize("save_freq", ["epoch", slow(2)])
+@pytest.mark.slow
+@pytest.mark.parametrize("save_freq", ["epoch", 2])
 def test_model_checkpoint_writes_stock_files(tmp_path, save_freq):
     def checkpoint(name):
         path = tmp_path / f"{name}.weights.h5"

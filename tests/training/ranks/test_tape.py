@@ -17,7 +17,6 @@ from tests.support.world import (
     gradient,
     mismatch,
     several_ranks,
-    slow,
     weight,
 )
 
@@ -83,6 +82,7 @@ def test_a_graph_names_the_gradient_that_some_ranks_lack():
         tf.function(only_rank_0_uses(weight(name="lonely")))()
 
 
+@pytest.mark.slow
 def test_two_calls_of_a_persistent_tape_never_mix(mode):
     a, b = weight([0.0] * 3), weight([0.0] * 3)
 
@@ -218,7 +218,8 @@ def test_stats_count_one_reduction_and_its_bytes(mode, compression, width):
     assert hvd.stats().bytes_sent - before.bytes_sent == pytest.approx(ring, rel=0.01)
 
 
-@pytest.mark.parametrize("steps", [120, slow(1000)])
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [120, 1000])
 def test_eager_steps_keep_memory_and_traces_flat(steps):
     w = tf.Variable(tf.zeros([50_000]))
 
