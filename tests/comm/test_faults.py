@@ -141,17 +141,18 @@ def test_a_fault_within_nccl_ends_the_job_and_reaches_no_backup(engine, fault, m
 
 @slow
 def test_a_stopped_rank_is_named_and_nothing_is_left_after_a_kill():
-    before = set(Path("/dev/shm").iterdir())
     job = jobs.start("horovod-gloo", 2, FAULTY, "none", HVDTAPE_TIMEOUT="20")
     job.wait_for("fault at")
     ranks = [p for p in job.processes() if "python" in p.name() and "HOROVOD_RANK" in p.environ()]
     assert all(any("memfd:hvdtape" in m.path for m in rank.memory_maps()) for rank in ranks)
+    mapped = {found.path for rank in ranks for found in rank.memory_maps()}
     next(rank for rank in ranks if rank.environ()["HOROVOD_RANK"] == "1").suspend()
     job.wait_for("Missing ranks: 1.")
     job.kill()
     job.finish()
-    left = set(Path("/dev/shm").iterdir()) - before - set(Path("/dev/shm").glob("sem.*"))
-    assert (len(ranks), left) == (2, set())  # The semaphores are the launcher's.
+    # Only what these ranks mapped counts, since other tests' jobs run at the same time.
+    left = {path for path in mapped if path.startswith("/dev/shm/") and Path(path).exists()}
+    assert (len(ranks), left) == (2, set())
 
 
 @slow
