@@ -4,18 +4,19 @@ import argparse
 import json
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-import hvdtape as hvd
-
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import task
 
 BATCH, EPOCHS, TESTS_PER_EPOCH = 256, 3, 8
+HOROVOD = "Horovod fp16"
 
 
 def network() -> keras.Model:
@@ -33,18 +34,18 @@ def network() -> keras.Model:
     )
 
 
-def train(folder: Path, seed: int, compression: str) -> list[tuple[float, float]]:
-    """Seconds of training, tracing included, and the test accuracy in percent after them."""
+def train(hvd: ModuleType, folder: Path, seed: int, compression: str) -> list[tuple[float, float]]:
+    """Seconds of training, tracing included, and the test accuracy in percent after them. `hvd`
+    is hvdtape, or Horovod's own module."""
     (images, labels), (test_images, test_labels) = task.load(folder=folder)
     keras.utils.set_random_seed(seed)
     model, steps = network(), len(images) // BATCH
     rate = keras.optimizers.schedules.CosineDecay(0.1, steps * EPOCHS)
     optimizer, reduce = keras.optimizers.SGD(rate, momentum=0.9), list
-    if compression == "Horovod fp16":
-        import horovod.tensorflow as horovod
+    if compression == HOROVOD:
 
         def reduce(gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-            return [horovod.allreduce(g, compression=horovod.Compression.fp16) for g in gradients]
+            return [hvd.allreduce(g, compression=hvd.Compression.fp16) for g in gradients]
     else:
         codec = hvd.Compression.powersgd(4, 20) if compression == "powersgd" else compression
         optimizer = hvd.DistributedOptimizer(optimizer, compression=codec)
@@ -62,12 +63,11 @@ def train(folder: Path, seed: int, compression: str) -> list[tuple[float, float]
         batches = random.permutation(len(images))[: steps * BATCH].reshape(steps, BATCH)
         for stretch in np.array_split(batches, TESTS_PER_EPOCH):
             began = time.perf_counter()
-            for rows in map(hvd.shard, stretch):
+            for rows in stretch[:, hvd.rank() :: hvd.size()]:
                 step(images[rows], labels[rows])
             seconds += time.perf_counter() - began
-            logits = hvd.unshard(model(hvd.shard(test_images)))
+            logits = model(test_images)
             curve.append((seconds, 100 * np.mean(np.argmax(logits, axis=1) == test_labels)))
-    hvd.assert_in_sync(model.variables)
     return curve
 
 
@@ -78,7 +78,9 @@ if __name__ == "__main__":
     parser.add_argument("compression")
     parser.add_argument("seeds", type=int)
     arguments = parser.parse_args()
-    hvd.init()
-    curves = [train(arguments.folder, s, arguments.compression) for s in range(arguments.seeds)]
-    if hvd.rank() == 0:
+    library = import_module("horovod.tensorflow" if arguments.compression == HOROVOD else "hvdtape")
+    library.init()
+    seeds = range(arguments.seeds)
+    curves = [train(library, arguments.folder, seed, arguments.compression) for seed in seeds]
+    if library.rank() == 0:
         arguments.output.write_text(json.dumps(curves))

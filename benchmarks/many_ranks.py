@@ -19,19 +19,19 @@ from horovod.runner.http.guarded import make_secret
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousServer
 
 from hvdtape._comm.calls import Call
-from hvdtape._comm.engines.protocol import MAX_COUNTED_BYTES, Topology
+from hvdtape._comm.engines.horovod import HorovodEngine
+from hvdtape._comm.engines.protocol import Topology
 from hvdtape._comm.engines.roll_calls import RendezvousRollCall
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._fit.metrics import logs
 from hvdtape._fit.metrics.sources import MetricSources
-from hvdtape._fit.step_notes import StepNotes, step_note
+from hvdtape._fit.step_notes import StepNote, StepNotes
 
 SIZES = (2, 64, 256, 1024)
 
 
-class Echo:
-    rank, roll_call, max_bytes = 0, None, MAX_COUNTED_BYTES
-    has_nccl = has_graph_ops = False
+class Echo(HorovodEngine):
+    rank, roll_call, comm, has_nccl = 0, None, None, False
 
     def __init__(self, size: int) -> None:
         self.size, self.members, self.topology = size, range(size), Topology(size=size)
@@ -54,13 +54,13 @@ def median_ms(work: Callable[[], object]) -> float:
 
 def steps(size: int, model: keras.Model) -> dict[str, float]:
     ranks = ProcessCommunicator(Echo(size), timeout=600)
-    note, call = step_note((32, 32), 7, False, [None, 0]), Call("gradients")
+    note, call = StepNote((32, 32), 7, 1, False, [None, 0]).encode(), Call("gradients")
     returned = [{"loss": tf.constant(1.0), "mae": tf.constant(1.0), "plain": tf.constant(2.0)}]
 
     def notes() -> None:
         ranks.headers.attach(note)
         ranks.headers.agree(call, own_keys=True, eager=True)
-        StepNotes(ranks.headers.attached_notes()).proposals()
+        StepNotes(ranks.headers.attached_notes()).proposals  # noqa: B018
 
     def combine() -> None:
         options = {"position": 1, "method": "auto", "keep_state": False}

@@ -1,270 +1,237 @@
 """Runs hvdtape beside its peers, and prints medians, spread and ratios.
 
-The slow link needs `unshare`, `ip` and `tc`, and the right to make a network namespace.
+A slow link needs `unshare`, `ip` and `tc`, and the right to make a network namespace. JAX and
+torch need an environment of their own:
+
+    python -m venv peers && peers/bin/pip install keras jax torch
 """
 
 import argparse
 import contextlib
 import json
-import os
 import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from turns import Samples, launched
+
 HERE = Path(__file__).parent
-MODELS = ("ResNet50", "MobileNetV2", "DenseNet121", "EfficientNetB0", "VGG16", "BERT-base")
-FP16_MEGABITS = 25_583_592 * 16 / 1e6  # ResNet-50's parameters.
-ALONE = "no communication"
-WITH_AND_WITHOUT_XLA = ("XLA", "no XLA")
-PLOTTED = {
-    "model ResNet50 horovod": "One host, shared memory",
-    "link horovod": "A link of 1 Gbit/s each way",
+APART = {"HVDTAPE_SHARED_MEMORY": "0"}
+LIBRARIES = {
+    "stock": {},
+    "stock, one process": {},
+    "hvdtape": {"HVDTAPE_BACKEND": "mpi"},
+    "hvdtape, one process": {},
+    "hvdtape by hosts": {"HVDTAPE_BACKEND": "mpi", "HVDTAPE_SHARED_MEMORY": "1"},
+    "hvdtape over MPI": {"HVDTAPE_BACKEND": "mpi", **APART},
+    "hvdtape beside Horovod": {"HVDTAPE_BACKEND": "horovod", **APART},
+    "hvdtape over Gloo": {"HVDTAPE_BACKEND": "horovod", **APART},
+    "Horovod": {},
+    "Horovod, tuned": {"HOROVOD_FUSION_THRESHOLD": "0", "OMPI_MCA_mpi_yield_when_idle": "1"},
+    "MultiWorkerMirroredStrategy": {},
+    "Keras on JAX": {},
+    "Keras on torch": {},
+    "torch": {},
 }
+"""Each with the variables that its launch gets. Stock Keras does not communicate."""
+HOROVODS, PEERS = ("Horovod", "Horovod, tuned"), ("Keras on JAX", "Keras on torch", "torch")
+ON_ONE_HOST, ON_A_LINK = (("stock", ours, *HOROVODS) for ours in ("hvdtape", "hvdtape over MPI"))
 
 
-class Launch(NamedTuple):
-    engine: str | None
+class Benchmark(NamedTuple):
     case: str
     options: dict[str, Any]
+    libraries: tuple[str, ...] = ("stock", "hvdtape")
+    rounds: int = 0
     ranks: int = 2
     link_mbit: int = 0
 
 
-def gradients(model: str, compressions: str, rounds: int, **more: str) -> tuple[str, Any]:
-    return "gradients", {"model": model, "compressions": compressions, "rounds": rounds, **more}
+def gradients(model: str, compressions: str = "none fp16", calls: int = 3) -> tuple[str, Any]:
+    return "gradients", {"model": model, "compressions": compressions, "calls": calls}
 
 
-def on_both(name: str, case: str, options: dict[str, Any], **more: Any) -> dict[str, Launch]:
-    return {f"{name} {e}": Launch(e, case, options, **more) for e in ("mpi", "horovod")}
+def training(model: str, steps: int, together: int = 1) -> Benchmark:
+    peers = PEERS if together == 1 else PEERS[:1]  # A loop of torch's has no such option.
+    options = {"model": model, "steps": steps, "together": together}
+    return Benchmark("training", options, ("stock", "hvdtape", "hvdtape over MPI", *peers), 5)
 
 
-LAUNCHES = {
+HEADLINE = {
+    "short step": Benchmark(
+        "short_step", {}, ("stock", "hvdtape", "hvdtape over MPI", "hvdtape beside Horovod"), 11
+    ),
+    "peers tiny": training("tiny", 320),
+    "peers tiny 32": training("tiny", 320, 32),
+    "peers transformer": training("transformer", 4),
+    "peers wide": training("wide", 4),
+    "host ResNet50": Benchmark(*gradients("ResNet50"), ON_ONE_HOST, 5),
+    "link ResNet50": Benchmark(
+        *gradients("ResNet50", "none fp16 int8 powersgd", 1), ON_A_LINK, 3, link_mbit=1000
+    ),
+    "step narrow XLA": Benchmark(
+        "whole_step", {"model": "narrow", "xla": True, "calls": 20}, ON_ONE_HOST, 9
+    ),
+}
+BENCHMARKS = HEADLINE | {
     **{
-        name: launch
-        for model, rounds in zip(MODELS, (7, 9, 9, 9, 3, 3), strict=True)
-        for name, launch in on_both(
-            f"model {model}", *gradients(model, "none fp16", rounds)
-        ).items()
-    },
-    **on_both("real convnet", "real_step", {"model": "convnet", "rounds": 15}),
-    **on_both("real transformer", "real_step", {"model": "transformer", "rounds": 15}),
-    "gloo": Launch("gloo", *gradients("ResNet50", "none fp16", 5)),
-    "workers": Launch("mpi", *gradients("ResNet50", "none", 3, peers="workers")),
-    **on_both("link", *gradients("ResNet50", "none fp16 int8", 3, peers="fp16"), link_mbit=1000),
-    **on_both("fast link", *gradients("ResNet50", "none fp16 int8", 7), link_mbit=10_000),
-    **{
-        f"bytes {compression} {engine} {ranks}": Launch(
-            engine, "bytes_between_hosts", {"compression": compression}, ranks, 10_000
-        )
-        for compression in ("none", "fp16")
-        for engine in ("mpi", "horovod")
-        for ranks in (2, 4)
-    },
-    **{
-        f"peak {layers * 4.2:.0f} MB{' XLA' * xla} {name}": Launch(
-            engine,
-            "fit_memory",
-            {"distributed": bool(engine), "layers": layers, "jit_compile": xla},
-        )
-        for layers, xla in ((72, False), (72, True), (238, False))
-        for name, engine in (("stock", None), ("mpi", "mpi"), ("horovod", "horovod"))
+        f"host {model}": Benchmark(*gradients(model), ON_ONE_HOST, rounds)
+        for model, rounds in (("MobileNetV2", 9), ("DenseNet121", 9), ("BERT-base", 3))
     },
     **{
-        f"peak 1000 MB sharded{ranks}": Launch(
-            "horovod",
-            "fit_memory",
-            {"distributed": True, "layers": 238, "jit_compile": False, "shards": True},
-            ranks,
-        )
-        for ranks in (2, 4)
+        f"link {model}": Benchmark(*gradients(model, "fp16", 2), ON_A_LINK, 5, link_mbit=1000)
+        for model in ("MobileNetV2", "small tensors")
     },
-    **{f"state {ranks}": Launch("mpi", "sharded_state", {}, ranks) for ranks in (2, 4, 8)},
-    **on_both("sharded narrow", "sharded_step", {"model": "narrow", "rounds": 15, "calls": 8}),
-    **on_both(
-        "sharded transformer", "sharded_step", {"model": "transformer", "rounds": 7, "calls": 2}
+    "fast link": Benchmark(
+        *gradients("ResNet50", "none fp16 int8"), ON_A_LINK, 5, link_mbit=10_000
+    ),
+    "gloo link": Benchmark(
+        *gradients("ResNet50", "fp16", 1), ("stock", "hvdtape over Gloo"), 3, link_mbit=1000
+    ),
+    "step narrow plain": Benchmark(
+        "whole_step", {"model": "narrow", "xla": False, "calls": 20}, ON_ONE_HOST, 9
+    ),
+    "step transformer": Benchmark(
+        "whole_step", {"model": "transformer", "xla": True, "calls": 3}, ON_ONE_HOST, 5
     ),
     **{
-        f"short {count}": Launch("horovod", "short_fit", {"variables": count, "rounds": rounds})
-        for count, rounds in ((140, 3), (600, 1), (2000, 1))
-    },
-    "backup": Launch("horovod", "backup_pause", {"layers": 80, "rounds": 5}),
-    **on_both("powersgd", "powersgd", {"rounds": 5}, link_mbit=1000),
-    **on_both("small", "small_tensors", {"rounds": 5}),
-    **on_both("step", "training_step", {"rounds": 25}),
-    **on_both("fit", "fit_and_loop", {"rounds": 9}),
-    **on_both("overlap 512", "overlap", {"rounds": 3, "batch": 512}, link_mbit=1000),
-    **on_both("overlap 1024", "overlap", {"rounds": 3, "batch": 1024}, link_mbit=1000),
-    "memory mpi": Launch("mpi", "memory", {"compression": "none", "steps": 400}),
-    "memory horovod": Launch("horovod", "memory", {"compression": "none", "steps": 40}),
-    "memory fp16": Launch("mpi", "memory", {"compression": "fp16", "steps": 40}),
-    "memory powersgd": Launch("mpi", "memory", {"compression": "powersgd", "steps": 40}),
-    **{
-        f"models {kind}{' XLA' * xla}": Launch(
-            "horovod", "many_models", {"distributed": kind == "hvdtape", "jit_compile": xla}
+        f"overlap {rows}": Benchmark(
+            "overlap", {"rows": rows}, ("stock", "hvdtape over MPI"), 5, link_mbit=1000
         )
-        for xla in (False, True)
-        for kind in ("stock", "hvdtape")
+        for rows in (512, 1024)
     },
+    "batch norm": Benchmark("batch_norm", {"xla": False}, ("hvdtape", "hvdtape over MPI"), 7),
+    **{f"growth {n}": Benchmark("growth", {"count": n}, rounds=5) for n in (200, 2000, 20_000)},
+    "memory plain": Benchmark("fit_memory", {"layers": 72, "xla": False}),
+    "memory XLA": Benchmark("fit_memory", {"layers": 72, "xla": True}),
     **{
-        f"scaling {name}": Launch("mpi", "scaling", {"tensors": n, "size": size, "rounds": 7})
-        for name, n, size in (
-            ("base", 100, 100_000),
-            ("parameters", 100, 1_000_000),
-            ("tensors", 1000, 100_000),
+        f"memory sharded {ranks}": Benchmark(
+            "fit_memory",
+            {"layers": 238, "xla": False, "shards": True},
+            ("stock, one process", "hvdtape"),
+            ranks=ranks,
         )
+        for ranks in (2, 4)
     },
-    "alone": Launch(None, "fit_alone", {"rounds": 25}),
-    "mirrored": Launch(None, "mirrored", {"rounds": 41}),
-    "sparse": Launch("mpi", "sparse", {"rounds": 7}),
-    "four ranks": Launch("mpi", *gradients("ResNet50", "none fp16", 3), 4),
-    "buckets": Launch("mpi", "buckets", {"rounds": 5}),
+    **{f"state {n}": Benchmark("sharded_state", {}, ("hvdtape",), ranks=n) for n in (2, 4, 8)},
+    **{f"start {count}": Benchmark("short_fit", {"variables": count}) for count in (140, 600)},
+    "backup": Benchmark(
+        "backup_pause", {"layers": 80, "rounds": 3}, ("stock, one process", "hvdtape")
+    ),
+    **{
+        f"bytes {ranks}": Benchmark(
+            "bytes_between_hosts", {"compression": "fp16"}, ("hvdtape by hosts",), 0, ranks, 10_000
+        )
+        for ranks in (2, 4)
+    },
 }
+OTHERS = {
+    "sparse": Benchmark("sparse", {}, ("hvdtape", *HOROVODS), 7),
+    "workers": Benchmark(
+        *gradients("ResNet50", "none"), ("stock", "hvdtape", "MultiWorkerMirroredStrategy"), 3
+    ),
+    "mirrored": Benchmark("mirrored", {}, ("stock, one process", "hvdtape, one process"), 15),
+    "models plain": Benchmark("many_models", {"xla": False}),
+    "models XLA": Benchmark("many_models", {"xla": True}),
+}
+"""The manual quotes none of these, so they run only when they are named."""
 
 
-def measure(launch: Launch) -> dict[str, list[float]]:
-    command = []
-    if launch.link_mbit:
-        command += [str(HERE / "slow-link.sh")]
-    if launch.engine:
-        gloo = launch.engine == "gloo"
-        command += (
-            ["horovodrun", "--gloo"] if gloo else ["mpirun", "--oversubscribe", "--bind-to", "none"]
-        )
-        command += ["-np", str(launch.ranks)]
+def command_for(library: str, benchmark: Benchmark, peers: Path | None) -> tuple[list[Any], int]:
+    """Returns the command, and the number of ranks that it starts."""
+    ranks = 1 if library.endswith("one process") else benchmark.ranks
+    program = (
+        [peers, HERE / "peers.py"] if library in PEERS else [sys.executable, HERE / "cases.py"]
+    )
+    launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
+    if "Gloo" in library:
+        launcher = ["horovodrun", "--gloo", "-np", str(ranks)]
+    elif "torch" in library:
+        launcher = [
+            peers,
+            "-m",
+            "torch.distributed.run",
+            f"--nproc-per-node={ranks}",
+            "--no-python",
+        ]
+    link = [HERE / "slow-link.sh"] * bool(benchmark.link_mbit)
+    return [*link, *(launcher if ranks > 1 else []), *program], ranks
+
+
+def free_ports() -> str:
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
-        ports = " ".join(str(server.getsockname()[1]) for server in servers)
-    variables = {"HVDTAPE_BACKEND": "mpi" if launch.engine == "mpi" else "horovod"}
-    if launch.link_mbit:
-        variables["LINK_MBIT"] = str(launch.link_mbit)
-    if launch.case in ("bytes_between_hosts", "buckets"):
-        variables["HVDTAPE_SHARED_MEMORY"] = str(int(launch.case != "buckets"))
-    with tempfile.NamedTemporaryFile() as output:
-        command += [sys.executable, str(HERE / "cases.py"), output.name, launch.case]
-        done = subprocess.run(
-            [*command, json.dumps(launch.options)],
-            env={**os.environ, **variables, "BENCHMARK_PORTS": ports},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            timeout=3600,
-        )
-        if done.returncode:
-            raise SystemExit(f"{launch} failed:\n{done.stdout[-3000:]}")
-        return json.load(output)
+        return " ".join(str(server.getsockname()[1]) for server in servers)
 
 
-def ratios(name: str, medians: dict[str, dict[str, float]]) -> Iterator[tuple[str, float, str]]:
-    """What one launch says of the targets: (what, figure, target)."""
-    found = medians[name]
-
-    def speed_up(ours: str, theirs: str, alone: float = 0) -> float:
-        peers = [v for k, v in found.items() if k.startswith("Horovod") and k.endswith(theirs)]
-        return (min(peers) - alone) / (found[f"hvdtape, {ours}"] - alone)
-
-    match name.split()[0]:
-        case "model" | "real" | "gloo":
-            for codec, target in (("none", ">= 2.5"), ("fp16", ">= 3")):
-                added = speed_up(codec, codec, found[ALONE])
-                yield f"time that Horovod adds over ours, {codec}", added, target
-        case "link" | "fast":
-            yield "fp16 against Horovod's fp16", speed_up("fp16", "fp16"), ">= 1"
-            if name.startswith("link"):
-                wire = FP16_MEGABITS / LAUNCHES[name].link_mbit * 1e3
-                yield "fp16 over the wire's limit", found["hvdtape, fp16"] / wire, "<= 1.12"
-                yield "int8 against Horovod's fp16", speed_up("int8", "fp16"), ">= 1.9"
-        case "bytes" if name.endswith("4") and (single := medians.get(f"{name[:-1]}2")):
-            yield "over two hosts of one rank", found["MB"] / single["MB"], "<= 1.05"
-        case "peak" if stock := medians.get(f"{name.rpartition(' ')[0]} stock"):
-            if stock is not found:
-                target = {"2": "<= 0.85", "4": "<= 0.75"}.get(name[-1], "<= 1.1")
-                yield "over stock Keras", found["peak MB"] / stock["peak MB"], target
-        case "state":
-            yield "the fullest rank over its share", max(found.values()) / 100, "<= 1.1"
-        case "sharded":
-            target = ">= 3" if "narrow" in name else ">= 1.5"
-            yield "with XLA, against Horovod's best", speed_up("sharded, XLA", ""), target
-        case "short":
-            yield "over stock Keras", found["hvdtape"] / found["stock"], "<= 1.25"
-        case "backup":
-            yield "over stock Keras's pause", found["hvdtape"] / found["stock"], "<= 0.25"
-        case "powersgd":
-            fewer = found["MB sent by none"] / found["MB sent by powersgd"]
-            yield "times fewer bytes than float32", fewer, ">= 50"
-            yield "against Horovod's fp16", speed_up("powersgd", "fp16"), ">= 3.5"
-        case "small":
-            yield "against Horovod per tensor", speed_up("none", "per tensor, none"), ">= 30"
-        case "step":
-            yield "with XLA, against Horovod, which cannot use it", speed_up("XLA", ""), ">= 2"
-            yield "against Horovod, both without XLA", speed_up("no XLA", ""), ">= 1"
-        case "fit":
-            for how in WITH_AND_WITHOUT_XLA:
-                cost = found[f"fit, {how}"] / found[f"loop, {how}"]
-                yield f"over the custom loop, {how}", cost, "<= 1.15"
-        case "overlap":
-            for how, target in zip(WITH_AND_WITHOUT_XLA, (">= 0.6", ">= 0.7"), strict=True):
-                parts = found[f"compute, {how}"], found["communication"]
-                hidden = (sum(parts) - found[f"both, {how}"]) / min(parts)
-                yield f"part of the shorter that is hidden, {how}", hidden, target
-        case "memory":
-            target = "<= 2.2" if name.endswith("powersgd") else "<= 1.5"
-            yield "over the gradients' size", found["extra MB"] / found["gradient MB"], target
-        case "scaling" if name != "scaling base" and "scaling base" in medians:
-            for what, value in found.items():
-                yield f"growth of {what}", value / medians["scaling base"][what], "<= 11"
-        case "alone" | "mirrored":
-            target = "<= 1.03" if name == "alone" else "<= 1.05"
-            yield "over stock Keras", found["hvdtape"] / found["stock"], target
+def measure(benchmark: Benchmark, peers: Path | None) -> dict[str, Samples]:
+    with contextlib.ExitStack() as stack:
+        launches = {}
+        for library in (name for name in benchmark.libraries if peers or name not in PEERS):
+            variables = {"BENCHMARK_LIBRARY": library, "BENCHMARK_PORTS": free_ports()}
+            variables |= LIBRARIES[library] | {"LINK_MBIT": str(benchmark.link_mbit)}
+            command, ranks = command_for(library, benchmark, peers)
+            launch = launched(command, variables, ranks, benchmark.case, benchmark.options)
+            launches[library] = stack.enter_context(launch)
+            if not benchmark.rounds:  # It is done, and the next needs its memory.
+                stack.close()
+        for _ in range(benchmark.rounds):
+            for running in launches.values():
+                running.take_turns()
+        return {library: launch.samples for library, launch in launches.items()}
 
 
-def plot(medians: dict[str, dict[str, float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, 2), PLOTTED.items(), strict=True):
-        contenders = (item for item in medians[name].items() if ", " in item[0])
-        times = dict(sorted(contenders, key=lambda item: -item[1]))
-        colors = ["tab:blue" if key.startswith("hvdtape") else "silver" for key in times]
-        labels = [key.replace("none", "float32") for key in times]
-        axes.bar_label(axes.barh(labels, list(times.values()), color=colors), fmt=" %.0f")
-        axes.set(title=title, xlabel="ms to average ResNet-50's gradients on 2 ranks")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=100)
+def ratios(
+    benchmark: Benchmark, medians: dict[str, dict[str, float]]
+) -> Iterator[tuple[str, float]]:
+    stock = medians.get("stock") or medians.get("stock, one process") or {}
+    ours = {library: found for library, found in medians.items() if library.startswith("hvdtape")}
+    theirs = [item for library in HOROVODS for item in medians.get(library, {}).items()]
+    for library, found in ours.items():
+        for name, figure in found.items():
+            what = f"{library}, {name}"
+            if benchmark.case == "overlap" and name in stock:
+                parts = stock[name], found["communication"]
+                yield f"{what}: hidden of the shorter", (sum(parts) - figure) / min(parts)
+            elif benchmark.case == "gradients":
+                if same := [time for key, time in theirs if key.startswith(name)]:
+                    added = (min(same) - stock["none"]) / (figure - stock["none"])
+                    yield f"{what}: the time that Horovod adds, over ours", added
+            elif name in stock:
+                yield f"{what}: over stock Keras", figure / stock[name]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"the start of some of: {', '.join(LAUNCHES)}")
-    parser.add_argument("--json", type=Path, help="write the JSON here, not after the table")
-    parser.add_argument("--plot", type=Path, help="draw the ResNet-50 results into this image")
+    known = BENCHMARKS | OTHERS
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("only", nargs="*", help=f"headline, or the start of: {', '.join(known)}")
+    parser.add_argument("--peers", type=Path, help="the Python that has JAX and torch")
+    parser.add_argument("--json", type=Path, help="write every sample into this file")
     arguments = parser.parse_args()
-    chosen = [name for name in LAUNCHES if name.startswith(tuple(arguments.only or [""]))]
-    if not chosen or (arguments.plot and not set(PLOTTED) <= set(chosen)):
-        parser.error(f"Name at least one benchmark. A plot needs {list(PLOTTED)}.")
-    report, medians = {}, {}
+    chosen = [name for name in known if name.startswith(tuple(arguments.only))]
+    chosen = [*HEADLINE] * ("headline" in arguments.only) + chosen if arguments.only else BENCHMARKS
+    if not chosen:
+        parser.error("No benchmark has such a name.")
+    report = {}
     for name in chosen:
-        samples = measure(LAUNCHES[name])
-        medians[name] = {key: statistics.median(values) for key, values in samples.items()}
-        print(f"\n{name:<42}{'median':>9}{'min':>9}{'max':>9}")
-        for key, values in samples.items():
-            print(f"  {key:<40}{medians[name][key]:>9.1f}{min(values):>9.1f}{max(values):>9.1f}")
-        figures = list(ratios(name, medians))
-        for what, figure, target in figures:
-            met = figure >= float(target[2:]) if target[0] == ">" else figure <= float(target[2:])
-            print(f"  => {what}: {figure:.2f} (target {target}: {'met' if met else 'MISSED'})")
+        report[name] = samples = measure(known[name], arguments.peers)
+        print(f"\n{name:<54}{'median':>9}{'min':>9}{'max':>9}")
+        medians: dict[str, dict[str, float]] = {library: {} for library in samples}
+        for library, found in samples.items():
+            for key, values in found.items():
+                medians[library][key] = statistics.median(values)
+                figures = (medians[library][key], min(values), max(values))
+                print(f"  {f'{library}: {key}':<52}", *(f"{figure:>8.2f}" for figure in figures))
+        for what, figure in ratios(known[name], medians):
+            print(f"  => {what}: {figure:.2f}")
         sys.stdout.flush()
-        report[name] = {"medians": medians[name], "samples": samples, "ratios": figures}
-    if arguments.json:
-        arguments.json.write_text(json.dumps(report, indent=1))
-    else:
-        print(json.dumps(report))
-    if arguments.plot:
-        plot(medians, arguments.plot)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

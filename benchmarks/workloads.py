@@ -1,16 +1,23 @@
-"""The gradient shapes and the models that the benchmarks use."""
+"""The gradient shapes and the models that the benchmarks use, for any backend of Keras."""
+
+import time
+from collections.abc import Callable
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 Shape = tuple[int, ...]
 
 
 def gradient_shapes(model: str) -> list[Shape]:
-    """`model` is "BERT-base", or a name in `keras.applications`."""
-    if model == "BERT-base":
-        return _bert_base()
+    """`model` is one of those below, or a name in `keras.applications`."""
+    own = {
+        "BERT-base": _bert_base(),
+        "wide": [(1024, 1024), (1024,)] * 12,
+        "small tensors": [(64, 64), (64,), (64,), (64,)] * 500,
+    }
+    if model in own:
+        return own[model]
     built = getattr(keras.applications, model)(weights=None)
     return [tuple(variable.shape) for variable in built.trainable_variables]
 
@@ -36,24 +43,70 @@ def wide_model(layers: int) -> keras.Model:
     return keras.Sequential([keras.Input((1024,)), *stack])
 
 
-def _convnet(random: np.random.Generator) -> tuple[keras.Model, tf.Tensor]:
-    """ResNet-50, and a batch of 4 images of 64 x 64."""
+def residual_model() -> keras.Model:
+    """Six small residual blocks, whose step is so short that any cost on the host shows."""
     keras.utils.set_random_seed(0)
-    model = keras.applications.ResNet50(
-        weights=None, input_shape=(64, 64, 3), classifier_activation=None
-    )
-    return model, tf.constant(random.standard_normal((4, 64, 64, 3), np.float32))
-
-
-def _transformer(random: np.random.Generator) -> tuple[keras.Model, tf.Tensor]:
-    """Six encoder layers of width 512, which are 76 MB, and a batch of 2 x 32 tokens."""
-    keras.utils.set_random_seed(0)
-    layers, inputs = keras.layers, keras.Input((32, 512))
-    x = inputs
+    layers = keras.layers
+    x = inputs = keras.Input((128,))
     for _ in range(6):
-        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(8, 64)(x, x))
-        x = layers.LayerNormalization()(x + layers.Dense(512)(layers.Dense(2048, "gelu")(x)))
-    return keras.Model(inputs, x), tf.constant(random.standard_normal((2, 32, 512), np.float32))
+        x = x + layers.Dense(128)(layers.Dense(128, "relu")(layers.LayerNormalization()(x)))
+    return keras.Model(inputs, x)
 
 
-REAL_MODELS = {"convnet": _convnet, "transformer": _transformer}
+def tiny_model() -> keras.Model:
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(32)]
+    return keras.Sequential([keras.Input((32,)), *layers])
+
+
+def transformer() -> keras.Model:
+    """Six encoder layers of width 256, with 4.7 million weights."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    x = inputs = keras.Input((64, 256))
+    for _ in range(6):
+        x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 64)(x, x))
+        x = layers.LayerNormalization()(x + layers.Dense(256)(layers.Dense(1024, "relu")(x)))
+    return keras.Model(inputs, x)
+
+
+def resnet() -> keras.Model:
+    """ResNet-50, with its 53 batch norms, for images of 64 x 64."""
+    keras.utils.set_random_seed(0)
+    return keras.applications.ResNet50(
+        weights=None, input_shape=(64, 64, 3), classes=10, classifier_activation=None
+    )
+
+
+MODELS = {
+    "tiny": (tiny_model, 32),
+    "residual": (residual_model, 64),
+    "narrow": (narrow_model, 32),
+    "transformer": (transformer, 4),
+    "wide": (lambda: wide_model(24), 32),
+    "ResNet-50": (resnet, 8),
+}
+"""Each with the rows of one rank's batch."""
+
+
+def batch_for(model: keras.Model, rows: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    draw = np.random.default_rng(rank).standard_normal
+    x, y = (draw((rows, *s[1:]), np.float32) for s in (model.input_shape, model.output_shape))
+    return x, y
+
+
+def fit_turn(model: keras.Model, data: object) -> Callable[[], float]:
+    """Times the second of two epochs, which has none of the work that starts a `fit`."""
+
+    class Clock(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+            self.began = time.perf_counter()
+
+        def on_epoch_end(self, epoch: int, logs: object = None) -> None:
+            self.milliseconds = (time.perf_counter() - self.began) * 1e3 / self.params["steps"]
+
+    def turn() -> float:
+        model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[clock := Clock()])
+        return clock.milliseconds
+
+    return turn

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-import os
 import statistics
 import sys
 import time
@@ -12,6 +11,8 @@ from collections.abc import Callable, Mapping
 from hvdtape._comm.engines.launcher import GLOO, find_launcher, horovod_is_installed
 
 _WORTHWHILE = 1.1  # A smaller gain is within the noise, and not worth a lossy format.
+_Timings = tuple[int, int, dict[str, dict[str, float]]]
+"""This rank, the number of ranks, and the seconds of each case on each backend."""
 _STEPS_PER_TIMING = 5  # In a row, because a step may return before its GPU is done.
 
 
@@ -23,6 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="auto",
         choices=["auto", "bert-base", "small", "tiny"],
         help="time a transformer's training step instead: BERT-base on GPUs, else a small one",
+    )
+    parser.add_argument(
+        "--horovod",
+        action="store_true",
+        help="with --step, time Horovod's own allreduce instead, with Horovod's own defaults",
     )
     parser.add_argument("--repeats", type=_positive, default=9, help="timings of each case")
     parser.add_argument("--backend", choices=["horovod", "mpi"], help="measure only this backend")
@@ -40,44 +46,71 @@ def run(arguments: argparse.Namespace) -> int:
     if launcher is None or (launcher.size == 1 and not arguments.step):
         print("This needs several ranks. Run: horovodrun -np 2 hvdtape bench", file=sys.stderr)
         return 2
+    if arguments.horovod and not arguments.step:
+        print("--horovod times a training step. Add --step.", file=sys.stderr)
+        return 2
+    rank, size, seconds = _time_horovod(arguments) if arguments.horovod else _time(arguments)
+    model = arguments.step and _model(arguments.step)
+    if rank == 0 and arguments.json:
+        work = {"step": model} if model else {"megabytes": arguments.megabytes}
+        print(json.dumps({"ranks": size, **work, "seconds": seconds}))
+    elif rank == 0 and model:
+        print(_step_table(seconds, size, model))
+    elif rank == 0:
+        print(_table(seconds, size, arguments.megabytes))
+    return 0
+
+
+def _model(name: str) -> str:
     import tensorflow as tf
 
-    import hvdtape as hvd
-    from hvdtape._comm.job.start import start
-    from hvdtape._comm.locality import expects_shared_memory_alone
+    if name != "auto":
+        return name
+    return "bert-base" if tf.config.get_visible_devices("GPU") else "small"
 
-    backends = ["horovod"] * horovod_is_installed() + ["mpi"] * (launcher.name != GLOO)
+
+def _time(arguments: argparse.Namespace) -> _Timings:
+    import hvdtape as hvd
+    from hvdtape._cli.bench_step import SHAPES, make_steps
+    from hvdtape._comm.job.start import start
+
+    launcher = find_launcher()
+    backends = ["horovod"] * horovod_is_installed()
+    backends += ["mpi"] * bool(launcher and launcher.name != GLOO)
     if arguments.backend or arguments.step:  # A step is timed on the backend that a job would use.
         backends = [arguments.backend]
     elif len(backends) > 1:
         # If Horovod started MPI it would also end it, and MPI cannot start twice.
         from mpi4py import MPI  # noqa: F401
-    seconds, model = {}, arguments.step
-    if model and expects_shared_memory_alone():  # Horovod's own allreduce is a contender.
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "1")
+    seconds = {}
     for backend in backends:
         start(backend, None, communicate_alone=True)
-        rank, size = hvd.rank(), hvd.size()
-        if model:
-            from hvdtape._cli.bench_step import SHAPES, make_steps
-
-            if model == "auto":
-                model = "bert-base" if tf.config.get_visible_devices("GPU") else "small"
-            times = measure(make_steps(SHAPES[model]), arguments.repeats, _STEPS_PER_TIMING)
+        rank, size, calls = hvd.rank(), hvd.size(), _STEPS_PER_TIMING if arguments.step else 1
+        if arguments.step:
+            steps = make_steps(SHAPES[_model(arguments.step)])
         else:
-            times = measure(_allreduces(arguments.megabytes), arguments.repeats)
-        seconds[hvd.backend()] = times
+            steps = _allreduces(arguments.megabytes)
+        seconds[hvd.backend()] = measure(steps, hvd.allgather_object, arguments.repeats, calls)
         hvd.shutdown()
-    if rank == 0 and arguments.json:
-        work = {"step": model} if model else {"megabytes": arguments.megabytes}
-        print(json.dumps({"ranks": size, **work, "seconds": seconds}))
-    elif rank == 0:
-        print(
-            _step_table(seconds, size, model)
-            if model
-            else _table(seconds, size, arguments.megabytes)
-        )
-    return 0
+    return rank, size, seconds
+
+
+def _time_horovod(arguments: argparse.Namespace) -> _Timings:
+    """This never calls `hvd.init`, which would change Horovod's settings."""
+    import tensorflow as tf
+
+    from hvdtape._cli.bench_step import SHAPES, make_steps_of_horovod
+    from hvdtape._comm.engines.horovod import load_horovod
+
+    load_horovod()
+    import horovod.tensorflow as horovod
+
+    horovod.init()
+    if gpus := tf.config.list_physical_devices("GPU"):
+        tf.config.set_visible_devices(gpus[horovod.local_rank() % len(gpus)], "GPU")
+    steps = make_steps_of_horovod(SHAPES[_model(arguments.step)], horovod.grouped_allreduce)
+    times = measure(steps, horovod.allgather_object, arguments.repeats, _STEPS_PER_TIMING)
+    return horovod.rank(), horovod.size(), {"horovod": times}
 
 
 def _allreduces(megabytes: int) -> dict[str, Callable[[], object]]:
@@ -103,20 +136,21 @@ def _allreduces(megabytes: int) -> dict[str, Callable[[], object]]:
 
 
 def measure(
-    steps: Mapping[str, Callable[[], object]], repeats: int, calls: int = 1
+    steps: Mapping[str, Callable[[], object]],
+    gather: Callable[[float], list[float]],
+    repeats: int,
+    calls: int,
 ) -> dict[str, float]:
     """The median seconds of a call on the slowest rank. The steps take turns."""
     import tensorflow as tf
 
-    import hvdtape as hvd
-
     def timed(step: Callable[[], object]) -> float:
-        hvd.barrier()
+        gather(0)  # The ranks start together.
         began = time.perf_counter()
         for _ in range(calls):
             step()
         tf.test.experimental.sync_devices()
-        return max(hvd.allgather_object(time.perf_counter() - began)) / calls
+        return max(gather(time.perf_counter() - began)) / calls
 
     rounds = [{name: timed(step) for name, step in steps.items()} for _ in range(repeats + 2)]
     return {name: statistics.median(times[name] for times in rounds[2:]) for name in steps}

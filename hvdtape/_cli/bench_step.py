@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._comm.engines.horovod import load_horovod
 from hvdtape._ops.codecs import BY_NAME
 from hvdtape._ops.codecs.codec import Codec
 
@@ -50,52 +49,57 @@ def steady_codecs() -> dict[str, Codec]:
     return BY_NAME | {"powersgd": hvd.Compression.powersgd(start_step=0)}
 
 
-def make_steps(shape: Shape) -> dict[str, Step]:
-    """Returns a step for each way to communicate. All train one model under XLA, in mixed precision
-    on a GPU."""
-    if tf.config.get_visible_devices("GPU"):
-        keras.mixed_precision.set_global_policy("mixed_bfloat16")
-    # A rate of zero costs the same work, and keeps the ranks equal in steps that do not
-    # communicate.
-    model, optimizer = transformer(shape), keras.optimizers.Adam(0.0)
-    variables = model.trainable_variables
-    optimizer.build(variables)
-    hvd.broadcast_variables(variables)
-    tokens = tf.random.uniform([shape.batch, shape.length], 0, shape.vocabulary, tf.int32)
+class _Training:
+    """A model that trains under XLA, in mixed precision on a GPU."""
 
-    def gradients(tape: tf.GradientTape, batch: tf.Tensor) -> list[tf.Tensor]:
-        with tape:
-            loss = tf.nn.sparse_softmax_cross_entropy_with_logits(batch[:, 0] % 2, model(batch))
+    def __init__(self, shape: Shape) -> None:
+        if tf.config.get_visible_devices("GPU"):
+            keras.mixed_precision.set_global_policy("mixed_bfloat16")
+        # A rate of zero costs the same work, and keeps the ranks equal in steps that do not
+        # communicate.
+        self._model, self._optimizer = transformer(shape), keras.optimizers.Adam(0.0)
+        self.variables = self._model.trainable_variables
+        self._optimizer.build(self.variables)
+        self.tokens = tf.random.uniform([shape.batch, shape.length], 0, shape.vocabulary, tf.int32)
+
+    def gradients(self, batch: tf.Tensor, tape: tf.GradientTape | None = None) -> list[tf.Tensor]:
+        with tape or tf.GradientTape() as tape:
+            logits = self._model(batch)
+            loss = tf.nn.sparse_softmax_cross_entropy_with_logits(batch[:, 0] % 2, logits)
             loss = tf.reduce_mean(loss)
-        return list(map(tf.convert_to_tensor, tape.gradient(loss, variables)))
+        return list(map(tf.convert_to_tensor, tape.gradient(loss, self.variables)))
 
-    def update(totals: Sequence[tf.Tensor]) -> None:
-        optimizer.apply(totals, variables)
+    def update(self, totals: Sequence[tf.Tensor]) -> None:
+        self._optimizer.apply(totals, self.variables)
 
-    def through(make_tape: Callable[[], tf.GradientTape]) -> Step:
-        step = hvd.function(lambda batch: update(gradients(make_tape(), batch)), jit_compile=True)
-        return functools.partial(step, tokens)
+    def compiled(self, step: Callable[[tf.Tensor], object]) -> Step:
+        return functools.partial(hvd.function(step, jit_compile=True), self.tokens)
 
-    steps = {ALONE: through(tf.GradientTape)}
-    if hvd.backend() == "horovod":
-        load_horovod()
-        from horovod.tensorflow import grouped_allreduce
+    def through(self, make_tape: Callable[[], tf.GradientTape]) -> Step:
+        return self.compiled(lambda batch: self.update(self.gradients(batch, make_tape())))
 
-        # The best that Horovod allows: XLA on both sides of its allreduce.
-        first = tf.function(lambda batch: gradients(tf.GradientTape(), batch), jit_compile=True)
-        second = tf.function(update, jit_compile=True)
-        step = tf.function(lambda batch: second(grouped_allreduce(first(batch))))
-        steps[HOROVOD] = functools.partial(step, tokens)
+
+def make_steps(shape: Shape) -> dict[str, Step]:
+    """Returns a step for each of hvdtape's ways to communicate."""
+    work = _Training(shape)
+    hvd.broadcast_variables(work.variables)
+    steps = {ALONE: work.through(tf.GradientTape)}
     for name, codec in steady_codecs().items():
         tape = functools.partial(
             hvd.DistributedGradientTape, compression=codec, sparse_as_dense=True
         )
-        steps[f"hvdtape, {name}"] = through(tape)
+        steps[f"hvdtape, {name}"] = work.through(tape)
     sharded = keras.optimizers.Adam(0.0)
     hvd.DistributedOptimizer(sharded, shard_optimizer_state=True)
-    step = hvd.function(
-        lambda batch: sharded.apply(gradients(tf.GradientTape(), batch), variables),
-        jit_compile=True,
+    steps["hvdtape, sharded state"] = work.compiled(
+        lambda batch: sharded.apply(work.gradients(batch), work.variables)
     )
-    steps["hvdtape, sharded state"] = functools.partial(step, tokens)
     return steps
+
+
+def make_steps_of_horovod(shape: Shape, reduce: _Reduce) -> dict[str, Step]:
+    """The best that Horovod allows is XLA on both sides of its allreduce."""
+    work = _Training(shape)
+    first, second = (tf.function(half, jit_compile=True) for half in (work.gradients, work.update))
+    step = tf.function(lambda batch: second(reduce(first(batch))))
+    return {ALONE: work.through(tf.GradientTape), HOROVOD: functools.partial(step, work.tokens)}

@@ -78,7 +78,7 @@ class Call:
     parts: tuple["Call", ...] = ()
     """If this stands for a whole XLA program, the calls in it."""
     turns: tuple[int, ...] = ()
-    """For each wave of messages in the program, the index of the part that sends it."""
+    """For each op of the program that sends or waits, the index of its part."""
 
     @classmethod
     def of_program(cls, calls: Sequence["Call"], turns: Sequence[int]) -> "Call":

@@ -12,6 +12,7 @@ from hvdtape._comm import notes
 from hvdtape._comm.backends.alone import AloneBackend
 from hvdtape._comm.backends.backend import Backend
 from hvdtape._comm.calls import Call
+from hvdtape._comm.engines.protocol import Member
 from hvdtape._comm.engines.strategy import once_per_process
 from hvdtape._comm.wire import Wire
 from hvdtape._compat import tf_compat
@@ -42,7 +43,8 @@ class Communicator:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.engine, self.size, self.ledger = backend.engine, backend.engine.size, backend.ledger
+        self.engine: Member = backend.engine
+        self.size, self.ledger = backend.engine.size, backend.ledger
         self.members: Sequence[int] = range(self.size)
         """Each member's rank in the job."""
         self.traces = Traces(capacity=512)
@@ -72,7 +74,7 @@ class Communicator:
 
     def exchange(self, call: Call, note: bytes) -> notes.Notes:
         """Eagerly gathers a note from each member."""
-        return notes.gather(self.engine, note)
+        return notes.gather(self.backend.engine, note)
 
     def exchange_json(self, name: str, note: Json) -> list[Json]:
         return [json.loads(text) for text in self.exchange(Call(name), json.dumps(note).encode())]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from hvdtape._comm.engines.horovod import records_timeline
 from hvdtape._compat.placement import GPU
 from hvdtape._native import library, nccl
 
@@ -50,7 +51,7 @@ def obstacle_to_own_nccl(engine_has_nccl: bool) -> str:
     GPU."""
     if is_turned_off():
         return f"{SETTING} is 0"
-    if engine_has_nccl and os.environ.get("HOROVOD_TIMELINE") and not os.environ.get(SETTING):
+    if engine_has_nccl and records_timeline() and not os.environ.get(SETTING):
         return "HOROVOD_TIMELINE is set, and shows only what Horovod carries"
     if not library.load().has_custom_calls:
         return f"TensorFlow {tf.__version__} lacks the interface to XLA that it needs"

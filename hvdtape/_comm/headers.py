@@ -3,30 +3,34 @@
 A header has the same key and shape for every call. So ranks that disagree still meet, and Horovod
 answers from its cache. The ledger writes it, as int64 words: the call's digest, the three digests
 of its `TensorOrder`, whether its messages have their own keys, the microseconds that the rank has
-waited so far, the collectives launched on its GPU, whether a check has failed there, a note's
+waited so far, the collectives that it has launched, whether a check has failed on its GPU, a note's
 serial number and length, and the note if it fits.
 """
 
 import json
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm import notes
-from hvdtape._comm.calls import JOIN, Call, MismatchError, RefusalError, find_mismatch
+from hvdtape._comm.calls import JOIN, Call, MismatchError, RefusalError, digest_of, find_mismatch
+from hvdtape._comm.engines.native import NativeEngine
 from hvdtape._comm.engines.protocol import Engine
 from hvdtape._comm.messages import EarlyMessage
 from hvdtape._comm.notes import Notes
+from hvdtape._compat.errors import is_horovod_style
 from hvdtape._compat.log import logger
-from hvdtape._compat.placement import HOST, on_host
+from hvdtape._compat.placement import on_host
 from hvdtape._native import library
 from hvdtape._native.ledger import Ledger, ranks_disagree
 
+_KEY = "hvdtape_header"
 _OWN_KEYS, _WAITED, _SERIAL, _NOTE = 4, 5, 8, 9
 _OUT_OF_STEP = (
-    "Ranks {} have launched different numbers of collectives on their GPUs. An error must have "
-    "ended a step on some of them only, and the job cannot go on after that."
+    "Ranks {} have launched different numbers of collectives. An error must have ended a step on "
+    "some of them only, and the job cannot go on after that."
 )
 
 
@@ -37,6 +41,7 @@ class Headers:
         self.members = members
         self._ledger = ledger
         self._serial = 0
+        self._traced: dict[int, Call] = {}
         library.reviewers[ledger.number] = self
 
     def attach(self, note: bytes) -> None:
@@ -76,12 +81,22 @@ class Headers:
         """Adds the ops that gather the headers. Returns whether ranks disagree, and a ticket."""
         with on_host():
             token, ticket, header = self._ledger.begin(token, call.name, identity_of(call, True))
-            return self._ledger.compare(token, self._send(tf.reshape(header, [1, -1]))), ticket
+            headers = self.engine.allgather(tf.reshape(header, [1, -1]), _KEY)
+            return self._ledger.compare(token, headers), ticket
 
-    def review(self, call: bytes, ranks_disagree: bool) -> None:
+    def agreement_settings(self, call: Call) -> list[int]:
+        """Returns the settings of a native op that gathers and compares the call's headers."""
+        assert isinstance(self.engine, NativeEngine)
+        code = tf.errors.FAILED_PRECONDITION if is_horovod_style() else tf.errors.UNKNOWN
+        number = digest_of(call.to_json())
+        self._traced[number] = call
+        wait = self._ledger.wait_settings(call.name, identity_of(call, True))
+        return [*wait, self.engine.group.number, number, logger.isEnabledFor(logging.DEBUG), code]
+
+    def review(self, number: int, ranks_disagree: bool) -> None:
         """Called back by a native op that has gathered the headers, to explain a mismatch or to
         log."""
-        own = Call.from_json(json.loads(call))
+        own = self._traced[number]
         if ranks_disagree:
             self.resolve(own, (), eager=False)
         log_call(own)
@@ -127,15 +142,11 @@ class Headers:
         header = self._ledger.header(identity_of(call, own_keys))
         if note is not None:
             header[_SERIAL:] = _words(note)
-        with tf.device(HOST):
-            headers = np.asarray(self._send(tf.constant(header[None])).numpy())
+        headers = notes.gather_words(self.engine, header, _KEY)
         return headers, self.resolve(call, (), eager) if ranks_disagree(headers) else call
 
     def _notes(self, headers: np.ndarray, own: bytes) -> Notes:
         return notes.complete(self.engine, headers[:, _NOTE:], own)
-
-    def _send(self, header: tf.Tensor) -> tf.Tensor:
-        return self.engine.allgather(header, "hvdtape_header")
 
 
 def log_call(call: Call) -> None:

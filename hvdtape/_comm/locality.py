@@ -1,6 +1,7 @@
 """Finds out which ranks of a communicator can share memory, and connects them."""
 
 import collections
+import contextlib
 import dataclasses
 import os
 import socket
@@ -10,12 +11,14 @@ from pathlib import Path
 import tensorflow as tf
 
 from hvdtape._comm.consensus import Exchange
+from hvdtape._comm.engines.horovod import records_timeline
 from hvdtape._comm.engines.launcher import is_elastic, is_on_one_host
 from hvdtape._comm.engines.protocol import ProcessEngine
 from hvdtape._compat.log import logger
 from hvdtape._native.group import Address, Group
 
 SETTING = "HVDTAPE_SHARED_MEMORY"
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,24 @@ class Locality:
     def is_one_host(self) -> bool:
         return len(self.hosts) == 1
 
+    def describe(self, library: str) -> str:
+        if self.hosts:
+            return (
+                f"shared memory within each of {len(self.hosts)} hosts, and {library} between them"
+            )
+        return f"{library} alone, with no shared memory, because {self.obstacle}"
+
+    def couriers(self, rank: int, size: int) -> tuple[list[int], list[int]]:
+        """Says who carries each host's sum of a shard to its owner, as `src/shards.h` explains.
+
+        Returns, for each owner, the index of its courier among the ranks of this host; and, for
+        each host, the member that carries this rank's own shard.
+        """
+        hosts = self.hosts or [[member] for member in range(size)]
+        places = {member: place for host in hosts for place, member in enumerate(host)}
+        of_host = [places[owner] % (self.group.size if self.group else 1) for owner in range(size)]
+        return of_host, [host[places[rank] % len(host)] for host in hosts]
+
 
 def obstacle_in_environment() -> str:
     """Returns why this process may not share memory, or an empty string. Raises for a bad
@@ -40,7 +61,7 @@ def obstacle_in_environment() -> str:
     setting = os.environ.get(SETTING, "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"{SETTING}={setting!r} is unknown. Use 0 to turn it off, or 1.")
-    if not setting and os.environ.get("HOROVOD_TIMELINE"):
+    if not setting and records_timeline():
         return "HOROVOD_TIMELINE is set, and shows only what Horovod carries"
     return f"{SETTING} is 0" if setting == "0" else ""
 
@@ -83,7 +104,9 @@ def find_locality(engine: ProcessEngine, exchange: Exchange, silence_limit: floa
 
 def _host() -> str:
     """Names this host. Containers, and the names given to `horovodrun`, count as separate hosts."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    boot = ""
+    with contextlib.suppress(OSError):  # Some sandboxes hide it.
+        boot = _BOOT_ID.read_text()[:8]
     return f"{os.environ.get('HOROVOD_HOSTNAME') or socket.gethostname()} {boot}"
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hvdtape._comm import chunks
+from hvdtape._comm.engines.native import NativeEngine
 from hvdtape._comm.engines.protocol import Engine
 from hvdtape._compat.placement import HOST
 
@@ -36,6 +37,12 @@ class Notes:
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def is_same(self, other: "Notes") -> bool:
+        """Whether all members have sent what they did in `other`. It is much faster than reading
+        the notes."""
+        mine, theirs = ((n._lengths.tobytes(), n._data.tobytes()) for n in (self, other))
+        return mine == theirs
 
     def __getitem__(self, member: int) -> bytes:
         start = self._starts[member]
@@ -127,6 +134,12 @@ def complete(engine: Engine, words: np.ndarray, own: bytes) -> Notes:
 
 def gather(engine: Engine, own: bytes) -> Notes:
     """Gathers a note from each member, eagerly and without a header."""
+    return complete(engine, gather_words(engine, first_words(own), "hvdtape_bytes"), own)
+
+
+def gather_words(engine: Engine, own: np.ndarray, key: str) -> np.ndarray:
+    """Eagerly gathers a row of a few int64 words from each member."""
+    if isinstance(engine, NativeEngine):
+        return engine.group.allgather_short(own)
     with tf.device(HOST):
-        words = engine.allgather(tf.constant(first_words(own)[None]), "hvdtape_bytes").numpy()
-    return complete(engine, words, own)
+        return np.asarray(engine.allgather(tf.constant(own[None]), key).numpy())

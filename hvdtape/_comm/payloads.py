@@ -34,6 +34,8 @@ class Terms(NamedTuple):
     divisor: int = 1
     number: int = 0
     """The bucket's place in its call, which gives it rounding noise of its own."""
+    sizes: tuple[int, ...] = ()
+    """The values of each tensor in the bucket, so that the padding need not be sent."""
 
     @property
     def factor(self) -> tf.Tensor:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from hvdtape._comm.backends import choice
 from hvdtape._comm.backends.backend import Booked, ProcessBackend
+from hvdtape._comm.backends.compiling import CompilingBackend
 from hvdtape._comm.backends.nccl_check import WrongValuesError
 from hvdtape._comm.background import Background
 from hvdtape._comm.calls import JOIN, SHUTDOWN, Call, MismatchError, TensorOrder
@@ -25,6 +26,7 @@ from hvdtape._comm.monitors.shard_log import ShardLog
 from hvdtape._comm.monitors.stragglers import StragglerCheck
 from hvdtape._comm.monitors.watchdog import Watchdog
 from hvdtape._comm.notes import Notes
+from hvdtape._comm.programs import ProgramCall
 from hvdtape._comm.sequencer import CLOSED, CallSequencer
 from hvdtape._comm.transport import Checks
 from hvdtape._comm.wire import Wire
@@ -34,6 +36,7 @@ from hvdtape._compat.placement import HOST, refuse_v1_graph, will_be_split
 from hvdtape._compat.traces import Traced, Traces, trace
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._native.ledger import Cost, Ledger
+from hvdtape._native.ops import NativeOp
 
 
 class ProcessCommunicator(Communicator):
@@ -51,12 +54,12 @@ class ProcessCommunicator(Communicator):
         """`calls_beside` counts the calls of this process's other communicators. Unless
         `silence_limit` is 0, the job is elastic, and a rank that is stopped for so long is lost."""
         super().__init__(choice.of_engine(engine, Ledger()))
-        self.members = engine.members
-        self.headers = Headers(engine, self.members, self.ledger)
+        self.engine, self.members = engine, engine.members
+        self.headers = Headers(self.backend.engine, self.members, self.ledger)
         self.background = Background()
         self.finite_check = FiniteCheck()
         self.shard_log = ShardLog(self)
-        self.drift_check = DriftCheck(self, self.shard_log)
+        self.drift_check = DriftCheck(self, self.ledger, self.shard_log)
         self._named_calls = TensorOrder()
         self._order = CallSequencer()
         self._checks = Checks(self.headers, self._order, self.ledger, self.background)
@@ -167,18 +170,21 @@ class ProcessCommunicator(Communicator):
             self.as_member(functools.partial(count, variables, horovod_style))
 
     def between_calls(self, predicate: tf.Tensor, work: Callable[[], None]) -> tf.Tensor:
-        """Runs `work` if the predicate holds. Even in a graph, it may make eager calls."""
-        if tf.executing_eagerly():
-            if predicate:
-                work()
-            return predicate
+        """Adds ops that run `work` if the predicate holds. It may make eager calls."""
         with tf.control_dependencies([self._order.enter()]):
             done = self.background.run_if(predicate, work)
         self._order.leave([done])
         return done
 
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
-        return add_ops() if tf.executing_eagerly() else self.backend.keep_books(add_ops)
+        return self.backend.keep_books(add_ops)
+
+    def keep_books_in_program(self, op: NativeOp, add_ops: Callable[[], Booked]) -> None:
+        """Adds `op` to the XLA program that is being traced, and the other ops in front of it."""
+        assert isinstance(self.backend, CompilingBackend)
+        call = ProgramCall(self.backend, prologue=functools.partial(self.keep_books, add_ops))
+        call.add(op)
+        call.end()
 
     def join(self, join: Call, take_part: Callable[[Call, Wire], None]) -> int:
         """Calls `take_part` for each of the other ranks' calls until all have joined. Returns the
@@ -255,7 +261,7 @@ class ProcessCommunicator(Communicator):
         try:
             with tf.init_scope(), tf_compat.stop_recording():
                 choice.choose(
-                    self.engine, self.ledger, self.exchange_json, self._silence_limit, self._adopt
+                    self.engine, self.backend, self.exchange_json, self._silence_limit, self._adopt
                 )
         # A script that catches this must not go on with wrong sums.
         except WrongValuesError as error:

@@ -1,12 +1,13 @@
-"""Calls whose messages are ops of an XLA program on a GPU.
+"""Calls whose messages are ops of an XLA program.
 
-The host could read nothing in such a program without waiting for it. So the ranks agree on all of
-a program's calls before it is launched, and the program only moves numbers.
+XLA reuses a variable's memory as it likes, so a program that failed halfway could leave garbage.
+The ranks therefore agree on all of a program's calls in one header, before it is launched. Only
+calls in a loop or a conditional cannot be known by then. In such a program, each call compares its
+own header, and the caller keeps the variables' old values.
 """
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import re
 import weakref
@@ -18,43 +19,85 @@ import tensorflow as tf
 from hvdtape._comm.calls import Call
 from hvdtape._comm.transport import Checks
 from hvdtape._compat.errors import is_horovod_style, use_horovod_style
-from hvdtape._compat.placement import keep_until_split
+from hvdtape._compat.placement import keep_until_split, kept_until_split
+from hvdtape._native import custom_calls
 from hvdtape._native.ledger import Cost
+from hvdtape._native.ops import NativeOp
 
 _MARK = "hvdtape_in_program_"
 _numbers = itertools.count()
 _calls: "weakref.WeakValueDictionary[int, ProgramCall]" = weakref.WeakValueDictionary()
 Results = TypeVar("Results")
+Epilogue = Callable[[], object]
+"""Adds ops that are to run after a program."""
 
 
-class Announcer(Protocol):
+class ProgramBackend(Protocol):
     device: str
 
-    def announce(self, checks: Checks, call: Call) -> tf.Operation:
-        """Adds the op in which the ranks agree on the call."""
+    @property
+    def program_token(self) -> tf.Variable:
+        """XLA orders ops by their data alone, so each call reads this first, and writes it last."""
 
-    def conclude(self, checks: Checks, after: Sequence[tf.Operation], cost: Cost) -> None:
-        """Counts the call, and keeps the next one behind those ops."""
+    @property
+    def agrees_in_program(self) -> bool:
+        """Whether a custom call can carry a header."""
+
+    def announce(self, checks: Checks, call: Call | None) -> tuple[tf.Operation, Epilogue]:
+        """Adds the op in which the ranks agree on a program's calls. With None, they will do so
+        within the program."""
 
 
 @dataclasses.dataclass(eq=False)
 class ProgramCall:
-    announcer: Announcer
+    """A run of custom calls. Without `checks` it is no collective, and needs no header."""
+
+    backend: ProgramBackend
     checks: Checks | None = None
-    """None for a check that needs no header."""
-    call: Call = dataclasses.field(default_factory=lambda: Call("a check"))
+    call: Call = dataclasses.field(default_factory=lambda: Call("bookkeeping"))
+    after: Sequence[tf.Tensor] = ()
+    """The call's inputs. If one comes from outside XLA, the step is cut before the call."""
+    prologue: Callable[[], tf.Tensor | tf.Operation | None] | None = None
+    """Adds ops in front of the program, and returns the last."""
+    epilogue: Epilogue | None = None
     cost: Cost = dataclasses.field(default_factory=Cost)
     is_horovod_style: bool = dataclasses.field(default_factory=is_horovod_style)
 
     def __post_init__(self) -> None:
         self._number = next(_numbers)
+        self._first_token: tf.Tensor | None = None
+        self._token: tf.Tensor | None = None
         _calls[self._number] = self
         keep_until_split(self)
 
-    def marking(self, op: str) -> contextlib.AbstractContextManager[object]:
-        """Returns the name scope that marks the call's ops. Each takes and returns a token
-        first."""
-        return tf.name_scope(f"{_MARK}{self._number}_{op}")
+    def add(self, op: NativeOp) -> list[tf.Tensor]:
+        """Adds the op behind the call's earlier ones, and returns its results."""
+        self._begin()
+        with tf.name_scope(f"{_MARK}{self._number}_{op.name}"), tf.control_dependencies(self.after):
+            self._token, *results = custom_calls.add(op, self._token, self.backend.device)
+        self.after = ()
+        return results
+
+    def join_factor(self, ledger: int) -> tf.Tensor:
+        op = NativeOp("Factor", [ledger], (), [tf.TensorSpec([], tf.float32)])
+        return custom_calls.add(op, self._begin(), self.backend.device)[1]
+
+    def end(self, cost: Cost | None = None) -> None:
+        if cost and self.checks:
+            self.cost, ledger = cost, self.checks.ledger.number
+            self.add(NativeOp("Leave", [ledger, cost.calls, cost.reductions, cost.bytes_sent]))
+        self.backend.program_token.assign(self._token, read_value=False)
+
+    def _begin(self) -> tf.Tensor:
+        """Returns a token that exists once the ranks have agreed on the call."""
+        if self._first_token is None:
+            calls = (found for found in kept_until_split() if isinstance(found, ProgramCall))
+            backends = dict.fromkeys(found.backend for found in calls)
+            self._first_token = self._token = tf.add_n([b.program_token for b in backends])
+            if self.checks and self.backend.agrees_in_program:
+                self.add(NativeOp("Enter", self.checks.headers.agreement_settings(self.call)))
+                self._first_token = self._token
+        return self._first_token
 
 
 class CallSite(NamedTuple):
@@ -69,41 +112,55 @@ def is_in_program(op_name: str) -> bool:
     return _MARK in op_name
 
 
-def site_of(op: tf.Operation) -> CallSite:
-    mark = re.search(rf"{_MARK}(\d+)_", op.name)
+def site_of(op_name: str) -> CallSite:
+    mark = re.search(rf"{_MARK}(\d+)_", op_name)
     assert mark
-    return CallSite(op.name[: mark.start()], _calls[int(mark[1])])
+    return CallSite(op_name[: mark.start()], _calls[int(mark[1])])
 
 
-def is_start(op: tf.Operation) -> bool:
-    return bool(re.search(rf"{_MARK}\d+_Start", op.name))
+def is_start(op_name: str) -> bool:
+    """Whether the op starts a wave that travels in the background."""
+    return _is_of_kind(op_name, "Start|Send")
+
+
+def _is_of_kind(op_name: str, kinds: str) -> bool:
+    return bool(re.search(rf"{_MARK}\d+_({kinds})", op_name))
 
 
 def launch(
-    ops: Sequence[tf.Operation],
-    chain: Sequence[tf.Operation],
+    marks: Sequence[str],
+    is_known_ahead: bool,
     program: Callable[[], tuple[Results, tf.Operation]],
 ) -> tuple[Results, tf.Operation]:
-    """Adds a header for each communicator that `ops` use, and then the op that launches `program`.
-    `chain` lists the custom calls in the order in which they will run."""
-    uses = list(dict.fromkeys(site_of(op) for op in ops if is_in_program(op.name)))
-    if not uses:
-        return program()
-    if any(use.call.is_horovod_style for use in uses):
+    """Adds a program's headers and other bookkeeping around the op that `program` adds.
+
+    Args:
+        marks: The names of its custom calls, in the order in which they will run.
+        is_known_ahead: Whether each of them runs exactly once.
+    """
+    sites = list(dict.fromkeys(map(site_of, marks)))
+    calls = [site.call for site in sites]
+    if any(call.is_horovod_style for call in calls):
         use_horovod_style()
-    headers: list[tf.Operation] = []
-    endings = []
-    for announcer, checks in {c.announcer: c.checks for _, c in uses if c.checks}.items():
-        own = [use for use in uses if use.call.announcer is announcer and use.call.checks]
-        places = {use: place for place, use in enumerate(own)}
-        turns = [places[site_of(op)] for op in chain if is_start(op) and site_of(op) in places]
-        call = Call.of_program([use.call.call for use in own], turns)
-        cost = Cost(*map(sum, zip(*(use.call.cost for use in own), strict=True)))
-        with tf.control_dependencies(headers[-1:]):
-            headers.append(announcer.announce(checks, call))
-        endings.append(functools.partial(announcer.conclude, checks, cost=cost))
-    with tf.device(uses[0].call.announcer.device), tf.control_dependencies(headers):
+    before: list[tf.Tensor | tf.Operation | None] = []
+    epilogues = []
+    for prologue in filter(None, (call.prologue for call in calls)):
+        with tf.control_dependencies(before[-1:]):
+            before.append(prologue())
+    for backend, checks in {call.backend: call.checks for call in calls if call.checks}.items():
+        own = [site for site in sites if site.call.backend is backend and site.call.checks]
+        places = {site: place for place, site in enumerate(own)}
+        sending = (site_of(mark) for mark in marks if not _is_of_kind(mark, "Enter|Leave"))
+        turns = [places[site] for site in sending if site in places]
+        whole = Call.of_program([site.call.call for site in own], turns)
+        with tf.control_dependencies(before[-1:]):
+            header, epilogue = backend.announce(checks, whole if is_known_ahead else None)
+        before.append(header)
+        epilogues.append(epilogue)
+    on_device = tf.device(calls[0].backend.device) if calls else contextlib.nullcontext()
+    with on_device, tf.control_dependencies(before):
         results, launched = program()
-    for conclude in endings:
-        conclude([launched])
+    with tf.control_dependencies([launched]):
+        for epilogue in (*epilogues, *filter(None, (call.epilogue for call in calls))):
+            epilogue()
     return results, launched

@@ -32,19 +32,6 @@ def python_op(
         return list(map(tf.identity, results))
 
 
-def message_op(
-    send: Callable[..., tf.Tensor],
-    inputs: Sequence[tf.Tensor],
-    name: str,
-    horovod_style: bool = False,
-) -> tf.Tensor:
-    """Adds a Python op that sends a message by a blocking engine. Its dtype is the first
-    input's."""
-    with tf.device(HOST):
-        dtypes = [inputs[0].dtype]
-        return python_op(lambda *values: [send(*values)], inputs, dtypes, horovod_style, name)[0]
-
-
 def _fail_precondition_unless_empty(message: tf.Tensor) -> tf.Operation:
     """Fails the step with `FailedPreconditionError`, which a Python op cannot do. A hash table
     does, when it gets two values for one key."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.engines.strategy import replica_number
 from hvdtape._comm.host import HostVariable
 from hvdtape._comm.weights import Weight
@@ -41,7 +42,8 @@ class SampleWeights:
     `lockstep` began. So every graph reads the factors from variables.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, members: Communicator) -> None:
+        self._members = members
         self._factors: Factors = {}
         self._steps: dict[object, Factors] = {}
         self._variables: dict[tuple[Purpose, int, str], tf.Variable] = {}
@@ -96,7 +98,8 @@ class SampleWeights:
         device = device or current_device()
         if (key := (op, replica, device)) not in self._variables:
             self._variables[key] = tf_compat.plain_variable(self._factor(op, replica), device)
-        with outside_xla_if_split():  # XLA could not read it if the step ran on another device.
+        # XLA could not read it if the step ran on another device.
+        with contextlib.nullcontext() if self._members.compiles_calls() else outside_xla_if_split():
             return Weight(self._variables[key].read_value(), self._is_uneven)
 
     def _write_variables(self) -> None:

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,14 +13,10 @@ from hvdtape._comm.engines.protocol import Engine
 from hvdtape._comm.headers import Headers
 from hvdtape._comm.messages import Message
 from hvdtape._comm.pending import Pending, finished
-from hvdtape._comm.python_ops import message_op
 from hvdtape._comm.sequencer import CallSequencer
 from hvdtape._compat.placement import HOST, cut_after, outside_xla, will_be_split
 from hvdtape._native.ledger import Cost, Ledger
-
-HostCollective = Callable[[tf.Tensor | int], list[tf.Tensor]]
-"""A native op over this host's ranks. It takes a token, and returns the next as its first
-result."""
+from hvdtape._native.ops import NativeOp
 
 
 class Transport:
@@ -30,11 +25,12 @@ class Transport:
     gate: tf.Tensor | int = 0
     """An int32 zero. In a graph, it is computed only after the previous call has ended."""
 
-    def __init__(self, engine: Engine, has_graph_ops: bool = True) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._has_graph_ops = has_graph_ops
         self._received: list[tf.Tensor] = []
         self._flushed = 0
+        self.await_turn: Callable[[], None] = lambda: None
+        """Runs before each op that sends or waits."""
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which the messages' ops are to be made."""
@@ -54,16 +50,19 @@ class Transport:
             cut_after(messages)
         self._flushed = len(self._received)
 
-    def among_host(self, collective: HostCollective, ready: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Runs a native collective in its turn, and returns its results without the token. If the
-        header has not been sent yet, it is sent once the `ready` tensors exist."""
-        results = self._among_host(collective, ready)
+    def run_native(self, op: NativeOp) -> list[tf.Tensor]:
+        """Runs a native collective in its turn, and returns its results without the token."""
+        results = self._run_native(op)
         self._received += results[:1]
         return results
 
     def confirm(self, tensor: tf.Tensor) -> tf.Tensor:
         """Returns the tensor, delayed until the ranks are known to agree."""
         return tensor
+
+    def join_factor(self, ledger: Ledger) -> tf.Tensor | None:
+        """Returns the factor that corrects a finished average for the ranks that have joined."""
+        return ledger.join_factor(self.agreed())
 
     def agreed(self) -> Sequence[tf.Tensor | tf.Operation]:
         """Returns what an op must depend on to run after the ranks have agreed. No message may
@@ -78,15 +77,13 @@ class Transport:
         """In a graph, counts the call once those tensors exist, and lets the next one begin."""
 
     def _send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
-        send = functools.partial(message.send, self.engine)
-        direct = self._has_graph_ops or tf.executing_eagerly()
-        return send(*inputs) if direct else message_op(send, inputs, message.key)
+        self.await_turn()
+        return message.send(self.engine, *inputs)
 
-    def _among_host(
-        self, collective: HostCollective, ready: Sequence[tf.Tensor]
-    ) -> list[tf.Tensor]:
+    def _run_native(self, op: NativeOp) -> list[tf.Tensor]:
+        self.await_turn()
         with tf.device(HOST):
-            return collective(0)[1:]
+            return op.run(0)[1:]
 
 
 class Checks(NamedTuple):

@@ -119,7 +119,7 @@ class Wire:
 
     def join_factor(self) -> tf.Tensor | None:
         """Returns the factor that corrects a finished average for the ranks that have joined."""
-        return self._ledger.join_factor(self.transport.agreed())
+        return self.transport.join_factor(self._ledger)
 
     def applies_join_factor(self, codec: Format) -> bool:
         """Whether `reduce` applies the join factor itself."""
@@ -307,6 +307,15 @@ class Wire:
         result = branch(weight.is_needed(), *branches, [tensor, weight.factor])
         result.set_shape(tensor.shape)
         return result
+
+    def _kernel_options(
+        self, encoding: ops.Encoding, dtype: tf.DType, terms: Terms
+    ) -> ops.KernelOptions:
+        salt = terms.number * self.size + int(self.rank)
+        return ops.KernelOptions(encoding, dtype, terms.op, terms.divisor, salt)
+
+    def _count_as_ring(self, tensor: tf.Tensor, reduction: ops.KernelOptions) -> None:
+        self._count(tensor, 2 * (self.size - 1) / self.size, reduction.encoded_bytes)
 
     @property
     def _most_uncounted_bytes(self) -> float:

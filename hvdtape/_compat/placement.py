@@ -4,8 +4,7 @@ The marks are parts of the ops' names, by which `hvd.function` cuts a step into 
 """
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
@@ -13,9 +12,6 @@ from hvdtape._compat import tf_compat
 
 HOST, GPU = "/device:CPU:0", "/device:GPU:0"
 _UNCOMPILED, _CUT, _SPLITTABLE = "hvdtape_uncompiled", "hvdtape_cut", "hvdtape_splittable"
-Prologue = Callable[[], tf.Tensor]
-"""A function that adds ops in front of a step, and returns a tensor that the step waits for."""
-_prologues: weakref.WeakValueDictionary[int, Prologue] = weakref.WeakValueDictionary()
 
 
 @contextlib.contextmanager
@@ -85,23 +81,17 @@ def allow_splitting() -> None:
 
 def keep_until_split(record: object) -> None:
     """Keeps `record` alive for as long as the graph being traced, and the step that contains it."""
-    tf.compat.v1.get_collection(_SPLITTABLE)[0].append(record)
+    kept_until_split().append(record)
     tf.compat.v1.add_to_collection("hvdtape_originals", record)
+
+
+def kept_until_split() -> list[object]:
+    return tf.compat.v1.get_collection(_SPLITTABLE)[0]
 
 
 def runs_on_host() -> bool:
     """Whether XLA would run the ops being traced where hvdtape's own variables are."""
     return not tf.config.get_visible_devices("GPU") and current_device().endswith("CPU:0")
-
-
-def run_before_programs(variable: tf.Variable, prologue: Prologue) -> None:
-    """Has `hvd.function` add these ops in front of each step that uses the variable, so that the
-    step itself stays one program. The caller keeps `prologue` alive."""
-    _prologues[id(variable.handle)] = prologue
-
-
-def prologues_of(captured: Sequence[tf.Tensor]) -> list[Prologue]:
-    return [found for handle in captured if (found := _prologues.get(id(handle)))]
 
 
 def will_be_split() -> bool:

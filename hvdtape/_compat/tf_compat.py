@@ -234,16 +234,6 @@ def variable_spec(handle: tf.Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(found.shape, found.dtype)
 
 
-def redirect_call(
-    call: tf.Operation, original: tf.types.experimental.ConcreteFunction, definition: "FunctionDef"
-) -> None:
-    """Has a call of `original` run another function with the same signature."""
-    make = load("tensorflow.python.eager.polymorphic_function.atomic_function.from_function_def")
-    get(call.graph, "Graph._add_function_recursive")(make(definition, original.function_type))
-    name = tf.compat.v1.NameAttrList(name=definition.signature.name)
-    get(call, "Operation._set_attr")("f", tf.compat.v1.AttrValue(func=name))
-
-
 def called_functions(node: tf.compat.v1.NodeDef) -> list[str]:
     """The names of the functions that a call, a conditional or a loop may run."""
     attributes = node.attr.values()

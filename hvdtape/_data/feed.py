@@ -95,16 +95,16 @@ class Feed:
     def is_rest(self) -> bool:
         return self._start.rest is not None
 
-    def count(self, samples: np.ndarray) -> None:
-        """Counts a step, in which each rank had so many `samples`, or -1 if it had no batch. After
-        a pass's first step, it is a collective."""
-        reader = self.reader()
-        has_batch = reader and reader.given and samples[self._ranks.rank] >= 0
-        batch = reader.given.popleft() if reader and has_batch else None
-        if not self._batches.any() and self.keeps_place:
-            self._compare_first(batch)
-        self._batches += samples >= 0
-        self._samples += int(samples[samples > 0].sum()) - self._repeated
+    def count(self, samples: np.ndarray, steps: int = 1) -> None:
+        """Counts steps, in each of which each rank had so many `samples`, or -1 if it had no batch.
+        After a pass's first step, it is a collective."""
+        reader, used = self.reader(), []
+        if reader and samples[self._ranks.rank] >= 0:
+            used = [reader.given.popleft() for _ in range(min(steps, len(reader.given)))]
+        if self.keeps_place and not self._batches.any():
+            self._compare_first(used[0] if used else None)
+        self._batches += (samples >= 0) * steps
+        self._samples += int(samples[samples > 0].sum()) * steps - self._repeated
         self._repeated = self._rows_done = 0
 
     def end_pass(self) -> None:

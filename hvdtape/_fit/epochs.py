@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import tensorflow as tf
@@ -101,12 +101,13 @@ class Epochs:
     def place(self) -> Json:
         return vars(self.feed.place)
 
-    def check(self, batch: Batch | None, is_first: bool) -> None:
-        """Checks the data before a step, on all ranks together."""
+    def check(self, batches: Sequence[Batch | None], is_first: bool) -> None:
+        """Checks the data before its steps, on all ranks together."""
         if self._log and is_first:
             self._log.compare(is_finite=self._reads_to_end and self._is_generator)
         if self._same_data:
-            self._same_data.see(batch)
+            for batch in batches:
+                self._same_data.see(batch)
 
     def end_epoch(self) -> None:
         stock, feed = self._stock(), self.feed

@@ -5,6 +5,7 @@ stopped. That note travels a step ahead, in the header of the gradients. A rank 
 ended goes on with a weight of zero.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,17 +17,18 @@ from hvdtape._comm.consensus import require_same
 from hvdtape._comm.engines.strategy import replica_count
 from hvdtape._comm.job import current
 from hvdtape._comm.job.step_times import times
+from hvdtape._comm.notes import Notes
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._compat.types import Nest
 from hvdtape._data.batches import row_counts, sample_count
-from hvdtape._fit.batches import Batch, fetch
+from hvdtape._fit.batches import Batch, fetch, shapes_of
 from hvdtape._fit.epochs import EpochIterator, Epochs
 from hvdtape._fit.metrics import logs as log_tools
 from hvdtape._fit.options import CollectiveDecision
 from hvdtape._fit.rates import Rates
 from hvdtape._fit.state import ModelState
 from hvdtape._fit.step import Step
-from hvdtape._fit.step_notes import StepNotes, step_note
+from hvdtape._fit.step_notes import StepNote, StepNotes
 
 _TRAINING_STEP, _TEST_STEP = Call("a training step"), Call("a test step")
 
@@ -55,6 +57,9 @@ class Pass:
         self._restore: Callable[[], None] | None = None
         self._has_compared = False
         self.logs: Nest = {}
+        # In most steps all ranks say what they said before, so these save most of the work.
+        self._own_note: tuple[object, bytes] = (None, b"")
+        self._notes: StepNotes | None = None
         self._state, self._rates = state, rates
         self._model = state.model
         self._training = training
@@ -124,7 +129,7 @@ class Pass:
                 self._synchronize()
         # It had no data, but its metrics must exist, and it must get the broadcast.
         elif self._last is None:
-            self._run_step(self._prepare(None), [0] * self._replicas, np.zeros(1, int))
+            self._run_steps([self._prepare(None)], [0] * self._replicas, np.zeros(1, int))
             self._steps_run = 0
         if self._last is not None:
             logs = self._combine(keep_state=True)
@@ -170,39 +175,42 @@ class Pass:
         carrier = workers if self._training and isinstance(workers, ProcessCommunicator) else None
         steps, steps_before = self._model.steps_per_execution, self._steps_run
         epochs = data.epochs() if self._state.options.in_fit else None
-        for index in range(steps):
+        index = 0
+        while index < steps:
             notes, self._next_notes = self._next_notes, None
             if notes is None:
                 own = self._note(batches[index:], self._position if index == 0 else None)
-                call = _TRAINING_STEP if self._training else _TEST_STEP
-                notes = StepNotes(workers.exchange(call, own))
+                notes = self._read(
+                    workers.exchange(_TRAINING_STEP if self._training else _TEST_STEP, own)
+                )
             if notes.stop:
                 setattr(self._model, self._stop_flag, True)
                 self._stopped = True
             if self._stopped or notes.leader is None:
                 break
-            batch = batches[index] if index < len(batches) else None
+            own_batches = batches[index : index + notes.steps]
+            batch, more = own_batches[0] if own_batches else None, own_batches[1:]
             leader = None if self.needs_broadcast else notes.leader
             if epochs:
-                epochs.check(batch, self._steps_run == 0)
+                epochs.check([batch, *more], self._steps_run == 0)
             filled = self._prepare(batch)
             if index == 0:
-                for decision, proposals in zip(self._decisions, notes.proposals(), strict=False):
+                for decision, proposals in zip(self._decisions, notes.proposals, strict=False):
                     decision.decide(proposals, leader, self._position)
-            ahead = carrier and self._note_ahead(batches, index + 1, iterator, data)
+            index += notes.steps
+            ahead = carrier and self._note_ahead(batches, index, iterator, data)
             if carrier and ahead:
                 carrier.headers.attach(ahead)
-            counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
-            samples = np.maximum(notes.samples, 0)
             # The other ranks' sizes may be needed to tell which input has the rows.
-            if self._replicas == 1:
-                counts = [int(samples[workers.rank])]
-            self._run_step(filled, counts, samples, notes.rows_match)
+            counts = [int(notes.counts[workers.rank])]
+            if self._replicas > 1:
+                counts = list(map(sample_count, batch)) if batch else [0] * self._replicas
+            self._run_steps([filled, *more], counts, notes.counts, notes.rows_match)
             if epochs:
-                epochs.feed.count(notes.samples)
+                epochs.feed.count(notes.samples, notes.steps)
             # A step that only accumulates makes no call, and so has carried nothing.
             if carrier and ahead and (carried := carrier.headers.attached_notes()):
-                self._next_notes = StepNotes(carried)
+                self._next_notes = self._read(carried)
         if self._steps_run == steps_before:
             return False
         self._position += 1
@@ -218,12 +226,26 @@ class Pass:
     def _note(self, batches: list[Batch], position: int | None) -> bytes:
         """Returns the note for the first of `batches`. `position` is given if that begins an
         execution."""
-        return step_note(
-            np.sum(list(map(row_counts, batches[0])), axis=0) if batches else (-1, -1),
-            self.step.row_shapes(batches[0] if batches else None),
-            not batches and bool(getattr(self._model, self._stop_flag, False)),
-            [] if position is None else [d.propose(position) for d in self._decisions],
-        )
+        shapes, alike = shapes_of(batches[0]) if batches else None, 1
+        if shapes is not None and len(batches) > 1 and self.step.can_loop:
+            alike += len(list(itertools.takewhile(shapes.__eq__, map(shapes_of, batches[1:]))))
+        proposals = [] if position is None else [d.propose(position) for d in self._decisions]
+        key = (shapes, alike, proposals)
+        if shapes is None or key != self._own_note[0] or self._position == 0:
+            note = StepNote(
+                np.sum(list(map(row_counts, batches[0])), axis=0).tolist() if batches else (-1, -1),
+                self.step.row_shapes(batches[0] if batches else None),
+                alike,
+                not batches and bool(getattr(self._model, self._stop_flag, False)),
+                proposals,
+            )
+            self._own_note = (key, note.encode())
+        return self._own_note[1]
+
+    def _read(self, notes: Notes) -> StepNotes:
+        if not (self._notes and notes.is_same(self._notes.encoded)):
+            self._notes = StepNotes(notes)
+        return self._notes
 
     def _note_ahead(
         self,
@@ -265,14 +287,18 @@ class Pass:
             self._state.average_moving_statistics()
             self._state.broadcast(self._training)
 
-    def _run_step(
-        self, filled: Batch, counts: list[int], rank_counts: np.ndarray, rows_match: bool = True
+    def _run_steps(
+        self,
+        filled: list[Batch],
+        counts: list[int],
+        rank_counts: np.ndarray,
+        rows_match: bool = True,
     ) -> None:
         with times.computing(current.seconds_waited, self._training and self._state.rank == 0):
             self._last = (self.step.run(filled, counts, rank_counts, rows_match), counts)
-        self._steps_run += 1
+        self._steps_run += len(filled)
         if self._training:
-            self._state.samples_since_averaging += sum(counts)
+            self._state.samples_since_averaging += sum(counts) * len(filled)
 
     def _combine(self, keep_state: bool) -> Nest:
         assert self._last is not None

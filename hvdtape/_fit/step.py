@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._comm.communicator import alone
 from hvdtape._comm.engines.strategy import distribute_values, replica_count
 from hvdtape._comm.sample_weights import Factors, Purpose, SampleWeights, Share
 from hvdtape._compat import keras_compat, private
@@ -18,7 +19,7 @@ from hvdtape._compat.seeds import seeded_by_rank
 from hvdtape._compat.types import Nest
 from hvdtape._compat.variables import local_copies
 from hvdtape._data.batches import sample_count, zeros_like
-from hvdtape._fit.batches import Batch
+from hvdtape._fit.batches import Batch, stacked
 from hvdtape._fit.layers.aggregation import aggregating
 from hvdtape._fit.layers.idle import without_idle_batches
 from hvdtape._fit.losses.added import find_added_sums
@@ -41,7 +42,7 @@ class Step:
         self._model = model = state.model
         self._strategy = model.distribute_strategy
         self._replicas = replica_count(self._strategy)
-        self._weights = state.members.sample_weights or SampleWeights()
+        self._weights = state.members.sample_weights or SampleWeights(alone())
         self._loss = GlobalLoss(state, self._weights, training)
         self._aggregated: list[keras.Variable] = []
         self.graph: tf.Graph | None = None
@@ -85,6 +86,12 @@ class Step:
         self._function = function(
             self._traced, jit_compile=self._model.jit_compile, reduce_retracing=True
         )
+        self._loop = tf.function(self._traced_loop, autograph=False, reduce_retracing=True)
+
+    @property
+    def can_loop(self) -> bool:
+        """Whether `run` can take several batches."""
+        return not self._model.run_eagerly and self._strategy.num_replicas_in_sync == 1
 
     def row_shapes(self, batch: Batch | None) -> int:
         """Returns a digest of the shapes of the rows that this rank will run the step on."""
@@ -147,14 +154,14 @@ class Step:
 
     def run(
         self,
-        batch: Batch,
+        batches: Sequence[Batch],
         counts: list[int],
         rank_counts: np.ndarray,
         rows_match: bool = True,
         as_trial: Callable[[Callable[[], Nest]], Nest] | None = None,
     ) -> Sequence[Nest]:
-        """Runs the step, and returns each replica's logs. A filler batch changes no metric or
-        statistic.
+        """Runs the step on each of these batches, which have the same shapes. Returns each
+        replica's logs of the last. A filler batch changes no metric or statistic.
 
         `counts` are the samples of this rank's replicas, and `rank_counts` those of all ranks.
         `rows_match` says whether their rows have the same shapes. If `as_trial` is given, it is
@@ -178,10 +185,14 @@ class Step:
             raising_interrupts(),
         ):
             if eager:
-                run = functools.partial(self._on_replicas, batch, weigh_again, rows_match)
+                run = functools.partial(self._on_replicas, batches[0], weigh_again, rows_match)
                 logs = as_trial(run) if as_trial else run()
             else:
-                logs = self._function(batch, rows_match or not self._loss.depends_on_shapes)
+                rows_match = rows_match or not self._loss.depends_on_shapes
+                if len(batches) == 1:
+                    logs = self._function(batches[0], rows_match)
+                else:
+                    logs = self._loop(stacked(batches), tf.constant(len(batches)), rows_match)
         if eager and self._loss.learn_correction():
             raise RuntimeError(
                 "This step reduces its gradients in its own way, which with run_eagerly=True came "
@@ -228,6 +239,21 @@ class Step:
     @tf.autograph.experimental.do_not_convert
     def _traced(self, batch: Batch, rows_match: bool) -> Sequence[Nest]:
         return self._on_replicas(batch, lambda: None, rows_match)
+
+    def _traced_loop(self, batches: Batch, count: tf.Tensor, rows_match: bool) -> Sequence[Nest]:
+        def step(index: tf.Tensor) -> Sequence[Nest]:
+            batch = tf.nest.map_structure(
+                lambda part: None if part is None else tf.gather(part, index), batches
+            )
+            return self._function(batch, rows_match)
+
+        def step_and_count(index: tf.Tensor) -> list[tf.Tensor]:
+            step(index)
+            return [index + 1]
+
+        # The last step is outside the loop, which then need not carry any logs.
+        (last,) = tf.while_loop(lambda i: i < count - 1, step_and_count, [0], parallel_iterations=1)
+        return step(last)
 
     def _on_replicas(
         self, batch: Batch, on_keras_mean: Callable[[], None], rows_match: bool

@@ -8,7 +8,7 @@ from pathlib import Path
 
 PATH = Path(__file__).with_name("libhvdtape.so")
 HEADER_WORDS = 24
-Review = ctypes.CFUNCTYPE(c_size_t, c_int64, c_void_p, c_size_t, c_bool, c_void_p, c_size_t)
+Review = ctypes.CFUNCTYPE(c_size_t, c_int64, c_int64, c_bool, c_void_p, c_size_t)
 _ERROR = (c_char_p, c_size_t)
 # The result, and then the arguments.
 _SIGNATURES = {
@@ -16,10 +16,12 @@ _SIGNATURES = {
     "xla_handler": (c_void_p, c_char_p, c_bool),
     "best_instructions": (c_int64,),
     "row_bytes": (c_size_t, c_int64),
+    "shard_bytes": (None, c_int64, c_void_p, c_size_t, c_void_p, c_size_t),
     "ledger_open": (c_int64,),
     "begin_wait": (c_int64, c_int64, c_int64, c_bool),
     "end_wait": (None, c_int64, c_int64),
     "count": (None, c_int64, c_int64, c_int64, c_int64),
+    "updates": (c_void_p, c_int64, c_int64),
     "dismiss_refusals": (None, c_int64),
     "set_join_factor": (None, c_int64, c_float),
     "read_totals": (None, c_int64, c_void_p),
@@ -32,6 +34,9 @@ _SIGNATURES = {
     "ranks_disagree": (c_bool, c_void_p, c_size_t),
     "create_segment": (c_int,),
     "group_open": (c_int64, c_int, c_size_t, c_void_p, c_size_t, c_double, *_ERROR),
+    "mpi_open": (c_int64, c_void_p, c_size_t, c_size_t, c_bool),
+    "mpi_set_couriers": (None, c_int64, c_int64, c_void_p, c_void_p, c_size_t),
+    "group_allgather": (c_int, c_int64, c_char_p, c_size_t, c_void_p, *_ERROR),
     "group_set_interruptible": (None, c_int64, c_bool),
     "group_leave": (None, c_int64, c_char_p),
     "group_close": (None, c_int64),

@@ -1,4 +1,4 @@
-"""The ranks of one host, and the segment of memory that they share."""
+"""Groups of ranks in host memory, and the segment that those of one host share."""
 
 import ctypes
 import os
@@ -6,8 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import tensorflow as tf
+
 from hvdtape._native.exports import checked
 from hvdtape._native.library import load
+
+_ERRORS = {
+    tf.errors.CANCELLED: tf.errors.CancelledError,
+    tf.errors.INVALID_ARGUMENT: tf.errors.InvalidArgumentError,
+    tf.errors.ABORTED: tf.errors.AbortedError,
+}
 
 
 class Address(NamedTuple):
@@ -32,30 +41,51 @@ class Address(NamedTuple):
         return os.open(path, os.O_RDWR)
 
 
-class Group:
-    def __init__(
-        self, descriptor: int, rank: int, members: Sequence[int], silence_limit: float = 0
-    ) -> None:
-        """Takes over the descriptor. `members` are ranks of the job, and `rank` is an index into
-        them. A member that is stopped for `silence_limit` seconds counts as lost, unless that is
-        0."""
-        self.rank, self.size = rank, len(members)
-        self._native, self._member = load().functions, members[rank]
-        listed = (ctypes.c_int64 * self.size)(*members)
-        self.number = checked(
-            self._native.hvdtape_group_open, descriptor, rank, listed, self.size, silence_limit
+class NativeGroup:
+    """Ranks whose collectives the native library runs in host memory. Ops know it by its number."""
+
+    def __init__(self, number: int, rank: int, size: int, leaving: str) -> None:
+        """`leaving` is the error of the collectives that `leave` ends."""
+        self.number, self.rank, self.size = number, rank, size
+        self._native, self._leaving = load().functions, leaving
+        self._error = ctypes.create_string_buffer(2048)
+
+    def allgather_short(self, words: np.ndarray) -> np.ndarray:
+        """Returns a row of int64 words from each member. This is many times as fast as an op."""
+        own, found, error = (
+            words.tobytes(),
+            np.empty((self.size, len(words)), np.int64),
+            self._error,
         )
+        gather = self._native.hvdtape_group_allgather
+        if code := gather(self.number, own, len(own), found.ctypes.data, error, len(error)):
+            raise _ERRORS.get(code, tf.errors.UnknownError)(None, None, error.value.decode())
+        return found
 
     def set_interruptible(self, interruptible: bool) -> None:
         """Says whether SIGINT is to end a wait."""
         self._native.hvdtape_group_set_interruptible(self.number, interruptible)
 
     def leave(self) -> None:
-        """Fails the current collective and all later ones, on every member. Any thread may call
-        it."""
-        reason = f"Rank {self._member} has left the shared memory of its host."
-        self._native.hvdtape_group_leave(self.number, reason.encode())
+        """Fails the current collective and all later ones. Any thread may call it."""
+        self._native.hvdtape_group_leave(self.number, self._leaving.encode())
 
     def close(self) -> None:
         self.leave()
         self._native.hvdtape_group_close(self.number)
+
+
+class Group(NativeGroup):
+    """The ranks of one host. If one leaves, the collectives of all fail."""
+
+    def __init__(
+        self, descriptor: int, rank: int, members: Sequence[int], silence_limit: float = 0
+    ) -> None:
+        """Takes over the descriptor. `members` are ranks of the job, and `rank` is an index into
+        them. A member that is stopped for `silence_limit` seconds counts as lost, unless that is
+        0."""
+        size, open_group = len(members), load().functions.hvdtape_group_open
+        listed = (ctypes.c_int64 * size)(*members)
+        number = checked(open_group, descriptor, rank, listed, size, silence_limit)
+        leaving = f"Rank {members[rank]} has left the shared memory of its host."
+        super().__init__(number, rank, size, leaving)

@@ -34,7 +34,7 @@ class Totals(NamedTuple):
     refusal: str | None
     """The message of a check that has failed on the GPU."""
     collectives_launched: int
-    """The count of collectives launched on the GPU. Ranks that differ in it are out of step."""
+    """The collectives started in the background. Ranks that differ in this are out of step."""
 
 
 class Cost(NamedTuple):
@@ -53,6 +53,15 @@ class Span(NamedTuple):
     began: float
     waiting: float
     ended: float
+
+
+class Updates(ctypes.Structure):
+    """Counts the updates of some variables, in the native ledger's memory."""
+
+    _fields_ = (("count", ctypes.c_int64), ("due_after", ctypes.c_int64))
+    count: int
+    due_after: int
+    """The count from which a step calls back into Python, to compare the variables."""
 
 
 class Ledger:
@@ -98,6 +107,9 @@ class Ledger:
 
     def count(self, cost: Cost) -> None:
         self._native.hvdtape_count(self.number, cost.calls, cost.reductions, int(cost.bytes_sent))
+
+    def updates(self, key: int) -> Updates:
+        return Updates.from_address(self._native.hvdtape_updates(self.number, key))
 
     def dismiss_refusals(self) -> None:
         self._native.hvdtape_dismiss_refusals(self.number)
@@ -173,12 +185,12 @@ class Ledger:
         return ops.run("Compare", token, [self.number], [headers], [tf.TensorSpec([], tf.bool)])[1]
 
     def end_wait(self, token: tf.Tensor, ticket: tf.Tensor) -> tf.Tensor:
-        return ops.run("End", token, [self.number, False, False], [ticket])[0]
+        return self.end_call(token, ticket, Cost(calls=0))
 
     def end_call(self, token: tf.Tensor | int, ticket: tf.Tensor | int, cost: Cost) -> tf.Tensor:
         """Ends a call's wait and counts its cost. A ticket of 0 means that there was no wait."""
         inputs = [tf.convert_to_tensor(value, tf.int64) for value in (ticket, cost.bytes_sent)]
-        return ops.run("End", token, [self.number, cost.calls, cost.reductions], inputs)[0]
+        return ops.run("End", token, [self.number, cost.calls, cost.reductions, 0], inputs)[0]
 
     def calls_ended(self) -> tf.Tensor:
         """Adds an op that reads how many calls have ended by the time that it runs."""

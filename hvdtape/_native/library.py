@@ -14,7 +14,7 @@ INSTRUCTIONS = ("portable", "AVX2", "AVX-512")
 
 
 class Reviewer(Protocol):
-    def review(self, call: bytes, ranks_disagree: bool) -> None:
+    def review(self, number: int, ranks_disagree: bool) -> None:
         """Runs in the middle of a step, and raises to end it."""
 
 
@@ -49,9 +49,9 @@ def best_instructions() -> str:
 
 
 @Review
-def _review(ledger: int, call: int, length: int, disagree: bool, error: int, capacity: int) -> int:
+def _review(ledger: int, call: int, disagree: bool, error: int, capacity: int) -> int:
     try:
-        reviewers[ledger].review(ctypes.string_at(call, length), disagree)
+        reviewers[ledger].review(call, disagree)
     except BaseException as raised:  # ctypes would print it, and let the step go on.
         message = f"{type(raised).__name__}: {raised}".encode()[:capacity]
         ctypes.memmove(error, message, len(message))

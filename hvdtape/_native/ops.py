@@ -1,7 +1,8 @@
-"""Runs the ops of `src/ops.cc`, which says what each takes and gives."""
+"""Runs the ops that `src/ops.cc` lists. Their headers say what each takes and gives."""
 
 import itertools
-from collections.abc import Sequence
+import types
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,10 +14,36 @@ from hvdtape._native.library import load
 
 BLOCK = 256
 """The number of values that share one scale."""
+SLOTS = 4096
+"""A slot pairs the op that starts a wave with the one that waits for it. Far fewer waves than this
+are ever under way together."""
 Encoding = Literal["exact", "fp16", "bf16", "int8"]
 FORMATS = ("float32", "float64", "int32", "int64", "fp16", "bf16", "int8")
 OPERATIONS = (Sum, Min, Max, Product)
 TOKEN, TICKET = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.int64)
+
+
+class NativeOp(NamedTuple):
+    """An op that can be added to a graph, or to an XLA program."""
+
+    name: str
+    settings: Sequence[int]
+    inputs: Sequence[tf.Tensor] = ()
+    results: Sequence[tf.TensorSpec] = ()
+    in_place: Mapping[int, int] = types.MappingProxyType({})
+    """The results that may overwrite an input, each with that input's index."""
+
+    def run(self, token: tf.Tensor | int) -> list[tf.Tensor]:
+        return run(self.name, token, self.settings, self.inputs, self.results)
+
+    @classmethod
+    def overwriting(
+        cls, name: str, settings: Sequence[int], *first: tf.Tensor, tensors: Sequence[tf.Tensor]
+    ) -> "NativeOp":
+        """An op that takes `first` and then `tensors`, and returns new values of the latter."""
+        results = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+        in_place = {place: len(first) + place for place in range(len(tensors))}
+        return cls(name, settings, [*first, *tensors], results, in_place)
 
 
 def run(
@@ -76,18 +103,20 @@ class KernelOptions(NamedTuple):
     def format(self) -> int:
         return FORMATS.index(self.dtype.name if self.encoding == "exact" else self.encoding)
 
-    @property
-    def row_bytes(self) -> int:
-        return int(load().functions.hvdtape_row_bytes(self.format))
-
     def encoded_bytes(self, values: int | tf.Tensor) -> int | tf.Tensor:
-        if self.encoding == "exact":
-            return values * self.dtype.size
-        return (values + BLOCK - 1) // BLOCK * self.row_bytes
+        each, of_scale = divmod(int(load().functions.hvdtape_row_bytes(self.format)), BLOCK)
+        return values * each + (values + BLOCK - 1) // BLOCK * of_scale
 
-    def settings(self, ledger: int, group: int, rows_per_shard: int = 0) -> list[int]:
+    def shard_bytes(self, sizes: Sequence[int], ranks: int) -> list[int]:
+        """Returns the length of each rank's shard of tensors with so many values."""
+        given, found = np.array(sizes, np.uint64), np.empty(ranks, np.uint64)
+        measure = load().functions.hvdtape_shard_bytes
+        measure(self.format, given.ctypes.data, len(given), found.ctypes.data, ranks)
+        return list(map(int, found))
+
+    def settings(self, ledger: int, group: int, slot: int = 0) -> list[int]:
         operation = OPERATIONS.index(self.op)
-        return [ledger, group, self.format, operation, self.divisor, self.salt, rows_per_shard]
+        return [ledger, group, self.format, operation, self.divisor, self.salt, slot]
 
 
 def as_words(text: str) -> list[int]:

@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from hvdtape._comm.communicator import Communicator
 from hvdtape._compat import keras_compat, private
-from hvdtape._compat.checks import require
 from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import assign_locally, identity, is_overwritten, label, unwrap
@@ -164,7 +163,7 @@ class Window:
         uses."""
 
         def flush() -> None:
-            gradients = [self._take(variable, sparse) for variable in self.variables]
+            gradients = [self._take(variable, sparse, workers) for variable in self.variables]
             weight_sum = tf.identity(self.weight_sum) if self._has_weights else None
             if self._has_weights:
                 self.weight_sum.assign(tf.zeros([2]))
@@ -181,10 +180,10 @@ class Window:
         with workers.is_cycle_ending(self._counters[0], self._steps) as is_full:
             cond(is_full, flush, count)
 
-    def _take(self, variable: Variable, sparse: bool) -> Gradient:
+    def _take(self, variable: Variable, sparse: bool, workers: Communicator) -> Gradient:
         key = identity(variable)
         total = tf.convert_to_tensor(self.sums[key])
-        if key not in self._expected and not _may_hold_gradient(total, variable):
+        if key not in self._expected and not _may_hold_gradient(total, variable, workers):
             return None
         self.sums[key].assign(tf.zeros_like(total))
         if is_overwritten(variable):
@@ -245,7 +244,7 @@ def _zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
         return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
-def _may_hold_gradient(total: tf.Tensor, variable: Variable) -> bool:
+def _may_hold_gradient(total: tf.Tensor, variable: Variable, workers: Communicator) -> bool:
     """Whether a sum is nonzero although its variable is not known to have had a gradient. A graph
     cannot adapt to that, so there it is an error."""
     if tf.executing_eagerly():
@@ -254,5 +253,5 @@ def _may_hold_gradient(total: tf.Tensor, variable: Variable) -> bool:
         f"{label(variable)!r} had a gradient earlier in this accumulation window, but has none "
         'in the graph that ends it. Pass unconnected_gradients="zero" to tape.gradient.'
     )
-    require(tf.reduce_all(total == 0), message)
+    workers.require(tf.reduce_all(total == 0), message)
     return False

@@ -139,6 +139,10 @@ CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned /*flags*/) {
   return in_context();
 }
 
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+  return run_on(stream, [=] { std::fill_n(reinterpret_cast<unsigned*>(to), count, value); });
+}
+
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
   return run_on(stream, [=] { std::memcpy(to, reinterpret_cast<void*>(from), bytes); });
 }

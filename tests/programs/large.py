@@ -7,12 +7,10 @@ import hvdtape as hvd
 hvd.init()
 COUNT = 2**29 + 1001
 for sizes, compression in (([COUNT], "none"), ([COUNT], "fp16"), ([COUNT // 9 + 1] * 9, "none")):
-    variables = [tf.Variable(tf.zeros([size])) for size in sizes]
-    with hvd.DistributedGradientTape(compression=compression) as tape:
-        losses = [(2 * hvd.rank() + 1) * tf.reduce_sum(v) for v in variables]
-    for gradient in tape.gradient(losses, variables):
-        assert float(tf.reduce_min(gradient)) == float(tf.reduce_max(gradient)) == hvd.size()
-    del variables, tape, losses, gradient
+    tensors = [tf.fill([size], 2.0 * hvd.rank() + 1) for size in sizes]
+    for mean in hvd.grouped_allreduce(tensors, compression=compression):
+        assert float(tf.reduce_min(mean)) == float(tf.reduce_max(mean)) == hvd.size()
+    del tensors, mean
 own = tf.fill([COUNT // 2 + hvd.rank()], float(hvd.rank()))
 for move in (hvd.allgather, lambda rows: hvd.alltoall(rows, [len(rows), 0])[0]):
     if len(found := move(own)):

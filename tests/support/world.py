@@ -9,6 +9,9 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._comm.backends.compiling import CompilingBackend
+from hvdtape._comm.backends.horovod import HorovodBackend
+from hvdtape._comm.backends.mpi import MpiBackend
 from hvdtape._comm.backends.nccl import NcclBackend
 from hvdtape._comm.backends.shared_memory import SharedMemoryBackend
 from hvdtape._comm.job import current
@@ -41,12 +44,10 @@ HOSTS = [list(range(SIZE))] if IS_ONE_HOST else list(getattr(BACKEND, "hosts", (
 """The ranks that reduce through the same memory."""
 on_one_host = pytest.mark.skipif(not IS_ONE_HOST, reason="needs shared memory")
 on_nccl = pytest.mark.skipif(not ON_NCCL, reason="needs NCCL, or its stand-in")
+on_mpi = pytest.mark.skipif(not isinstance(BACKEND, MpiBackend), reason="needs MPI between hosts")
 as_one_program = pytest.mark.skipif(
-    not ((IS_ONE_HOST or ON_NCCL) and library.load().has_custom_calls),
-    reason="needs shared memory or NCCL, and a TensorFlow whose custom calls are known",
-)
-over_an_engine = pytest.mark.skipif(
-    SIZE == 1 or bool(HOSTS) or ON_NCCL, reason="needs several ranks that only an engine joins"
+    not (isinstance(BACKEND, CompilingBackend) and library.load().has_custom_calls),
+    reason="needs shared memory, MPI or NCCL, and a TensorFlow whose custom calls are known",
 )
 
 
@@ -61,9 +62,11 @@ def many_draws(value):
 
 
 def on_horovod(test):
-    """Only Horovod's collectives are graph ops."""
-    skip = pytest.mark.skipif(SIZE == 1 or hvd.backend() != "horovod", reason="needs Horovod")
-    return pytest.mark.graph_ops(skip(over_an_engine(test)))
+    """For the path on which Horovod carries every message, as with Gloo or its own NCCL."""
+    is_alone = isinstance(BACKEND, HorovodBackend) and not HOSTS
+    return pytest.mark.graph_ops(
+        pytest.mark.skipif(not is_alone, reason="needs Horovod alone")(test)
+    )
 
 
 @contextlib.contextmanager
@@ -74,14 +77,6 @@ def process_set(ranks):
     added = hvd.add_process_set(ranks)
     yield added
     hvd.remove_process_set(added)
-
-
-def programs_and_the_rest(function, *arguments):
-    """How many XLA programs a compiled step launches, and the native ops outside them."""
-    graph = function.get_concrete_function(*arguments).graph
-    compiled = [op for op in graph.get_operations() if "_XlaMustCompile" in op.node_def.attr]
-    kinds = [op.type for op in graph.get_operations()]
-    return len(compiled), [kind for kind in kinds if kind.startswith("Hvdtape")]
 
 
 def weight(value=0.0, **options):

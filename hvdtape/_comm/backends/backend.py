@@ -14,6 +14,7 @@ from hvdtape._comm.wire import Wire
 from hvdtape._compat.checks import require
 from hvdtape._compat.placement import on_host
 from hvdtape._compat.traces import Traces
+from hvdtape._native.group import NativeGroup
 from hvdtape._native.ledger import Ledger
 
 Booked: TypeAlias = tf.Tensor | tf.Operation | None
@@ -66,6 +67,8 @@ class ProcessBackend(Backend, abc.ABC):
 
     description: str
     """The name that `hvdtape doctor` shows."""
+    groups: Sequence[NativeGroup] = ()
+    """The groups in host memory that it owns."""
 
     @property
     def on_host(self) -> "ProcessBackend":
@@ -106,6 +109,15 @@ class ProcessBackend(Backend, abc.ABC):
 
     def set_interruptible(self, interruptible: bool) -> None:
         """Says whether SIGINT is to end a wait."""
+        for group in self.groups:
+            group.set_interruptible(interruptible)
 
     def leave(self) -> None:
         """Fails the current collective and all later ones. Any thread may call it."""
+        for group in self.groups:
+            group.leave()
+
+    def close(self) -> None:
+        for group in self.groups:
+            group.close()
+        super().close()

@@ -11,8 +11,9 @@ from hvdtape._comm.backends.nccl import NcclBackend
 from hvdtape._comm.backends.nccl_check import check_handlers
 from hvdtape._comm.backends.shared_memory import SharedMemoryBackend
 from hvdtape._comm.consensus import Exchange
+from hvdtape._comm.engines.horovod import HorovodEngine, records_timeline
 from hvdtape._comm.engines.protocol import ProcessEngine
-from hvdtape._comm.locality import find_locality
+from hvdtape._comm.locality import Locality, find_locality
 from hvdtape._compat.log import logger
 from hvdtape._native import nccl
 from hvdtape._native.ledger import Ledger
@@ -20,12 +21,15 @@ from hvdtape._native.ledger import Ledger
 
 def of_engine(engine: ProcessEngine, ledger: Ledger) -> ProcessBackend:
     """Returns the engine's plain backend, which serves until the ranks have chosen the best one."""
-    return (HorovodBackend if engine.has_graph_ops else MpiBackend)(engine, ledger)
+    if engine.comm is not None:
+        return MpiBackend(engine.comm, ledger)
+    assert isinstance(engine, HorovodEngine)
+    return HorovodBackend(engine, ledger)
 
 
 def choose(
     engine: ProcessEngine,
-    ledger: Ledger,
+    plain: ProcessBackend,
     exchange: Exchange,
     silence_limit: float,
     adopt: Callable[[ProcessBackend], None],
@@ -38,19 +42,19 @@ def choose(
     gpu, obstacle = gpus.own_gpu(), ""
     if gpu:
         obstacle = gpus.obstacle_to_own_nccl(engine.has_nccl) or nccl.obstacle_to_loading()
-    own = [gpu and gpu.identity, obstacle]
-    identities, obstacles = zip(*exchange("the choice of GPUs", own), strict=True)
+    own = [gpu and gpu.identity, obstacle, records_timeline()]
+    identities, obstacles, timelines = zip(*exchange("the choice of GPUs", own), strict=True)
     misfit, obstacle = gpus.obstacle_among(identities), next(filter(None, obstacles), "")
     if misfit and engine.has_nccl:
         raise RuntimeError(misfit)
+    host: ProcessBackend
     if any(identities) and (misfit or obstacle):
-        adopt(_without_own_nccl(engine, ledger, bool(silence_limit), misfit, obstacle))
-        return
-    locality = find_locality(engine, exchange, silence_limit)
-    if locality.is_one_host and locality.group:
-        host: ProcessBackend = SharedMemoryBackend(locality.group, ledger)
+        host, gpu = _without_own_nccl(engine, plain, bool(silence_limit), misfit, obstacle), None
     else:
-        host = HostsBackend(of_engine(engine, ledger), locality)
+        locality = find_locality(engine, exchange, silence_limit)
+        host = _in_host_memory(engine, plain, locality, any(timelines))
+    if host is not plain:
+        plain.close()
     if not gpu:
         adopt(host)
         return
@@ -59,10 +63,24 @@ def choose(
     check_handlers(backend, exchange)
 
 
-def _without_own_nccl(
-    engine: ProcessEngine, ledger: Ledger, is_elastic: bool, misfit: str, obstacle: str
+def _in_host_memory(
+    engine: ProcessEngine, plain: ProcessBackend, locality: Locality, has_timeline: bool
 ) -> ProcessBackend:
-    backend = ElasticHorovodOnGpus(engine, ledger) if is_elastic else of_engine(engine, ledger)
+    if locality.is_one_host and locality.group:
+        return SharedMemoryBackend(locality.group, plain.ledger)
+    if isinstance(engine, HorovodEngine) and (has_timeline or engine.comm is None):
+        return HostsBackend(engine, plain.ledger, locality)
+    assert isinstance(plain, MpiBackend)
+    plain.use_hosts(locality)
+    return plain
+
+
+def _without_own_nccl(
+    engine: ProcessEngine, plain: ProcessBackend, is_elastic: bool, misfit: str, obstacle: str
+) -> ProcessBackend:
+    backend = plain
+    if isinstance(engine, HorovodEngine):
+        backend = (ElasticHorovodOnGpus if is_elastic else HorovodBackend)(engine, plain.ledger)
     reason = misfit or f"hvdtape does not call NCCL itself, because {obstacle}."
     backend.description = f"{'the NCCL of Horovod' if engine.has_nccl else 'the host'}. {reason}"
     if not engine.has_nccl and engine.rank == 0:

@@ -8,18 +8,19 @@ import tensorflow as tf
 
 from hvdtape._comm.backends.backend import ProcessBackend
 from hvdtape._comm.calls import Call
-from hvdtape._comm.engines.protocol import ProcessEngine
+from hvdtape._comm.engines.horovod import HorovodEngine
 from hvdtape._comm.headers import log_call
 from hvdtape._comm.messages import EarlyMessage, Message
-from hvdtape._comm.transport import Checks, GraphTransport, HostCollective
+from hvdtape._comm.transport import Checks, GraphTransport
 from hvdtape._compat.log import logger
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.placement import GPU, HOST, current_device, on_host
 from hvdtape._native.ledger import Cost
+from hvdtape._native.ops import NativeOp
 
 
 class HorovodBackend(ProcessBackend):
-    engine: ProcessEngine
+    engine: HorovodEngine
     description = "Horovod"
 
     def graph_transport(
@@ -74,12 +75,10 @@ class _KeyedTransport(GraphTransport):
             gated = tf.squeeze(tf.expand_dims(tensor, gate), [0])
             return message.send(self.engine, gated, *counts)
 
-    def _among_host(
-        self, collective: HostCollective, ready: Sequence[tf.Tensor]
-    ) -> list[tf.Tensor]:
-        token = self.agreement(ready) if self._host_token is None else self._host_token
+    def _run_native(self, op: NativeOp) -> list[tf.Tensor]:
+        token = self.agreement(op.inputs) if self._host_token is None else self._host_token
         with on_host():
-            self._host_token, *results = collective(token)
+            self._host_token, *results = op.run(token)
         return results
 
     def confirm(self, tensor: tf.Tensor) -> tf.Tensor:

@@ -1,114 +1,101 @@
-"""Host memory over an engine, with the native library's codecs.
+"""Host memory over Horovod, with the native library's codecs.
 
-A bucket is cut into a shard for each rank. On every host one rank, the shard's courier, sends the
-host's sum of it to that owner, and gets the whole sum back. So a host sends the same bytes however
-many ranks it has, and hosts may differ in size.
+`_native/src/shards.h` explains the steps. A host sends the same bytes however many ranks it has,
+and hosts may differ in size.
 """
 
-import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtape._comm.backends.backend import ProcessBackend
-from hvdtape._comm.backends.native import GroupBackend, NativeWire
-from hvdtape._comm.calls import Call
+from hvdtape._comm.backends.horovod import HorovodBackend
+from hvdtape._comm.engines.horovod import HorovodEngine
 from hvdtape._comm.locality import Locality
-from hvdtape._comm.messages import Message
+from hvdtape._comm.messages import Collective, Message
 from hvdtape._comm.payloads import Format, Terms
 from hvdtape._comm.pending import Pending
-from hvdtape._comm.transport import Checks, GraphTransport, Transport
+from hvdtape._comm.transport import Transport
 from hvdtape._comm.wire import Wire
 from hvdtape._compat.placement import on_host
-from hvdtape._native import ops
+from hvdtape._native.ledger import Ledger
+from hvdtape._native.ops import KernelOptions, NativeOp
 
 _LEAST_EXACT_BYTES = 32 << 10  # Below this, one message beats two.
 
 
-class HostsBackend(GroupBackend):
-    def __init__(self, between: ProcessBackend, locality: Locality) -> None:
-        super().__init__(between.engine, between.ledger)
-        self.hosts, self.group = locality.hosts, locality.group
-        self.description = (
-            f"shared memory within each of {len(self.hosts)} hosts, and the backend between them"
-            if self.hosts
-            else f"the backend alone, with no shared memory, because {locality.obstacle}"
-        )
-        self._between = between
-
-    def direct_transport(self) -> Transport:
-        return self._between.direct_transport()
-
-    def graph_transport(
-        self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]
-    ) -> GraphTransport:
-        return self._between.graph_transport(checks, call, inputs)
+class HostsBackend(HorovodBackend):
+    def __init__(self, engine: HorovodEngine, ledger: Ledger, locality: Locality) -> None:
+        super().__init__(engine, ledger)
+        self.locality, self.hosts = locality, locality.hosts
+        self.groups = list(filter(None, [locality.group]))
+        self.description = locality.describe("Horovod")
 
     def wire_over(self, transport: Transport, prefix: str) -> Wire:
         return _HostsWire(transport, prefix, self)
 
 
-class _HostsWire(NativeWire):
+class _HostsWire(Wire):
     def __init__(self, transport: Transport, prefix: str, backend: HostsBackend) -> None:
         super().__init__(transport, prefix, backend.ledger, backend.traces)
-        self._hosts, self._group = backend.hosts, backend.group
+        self._locality = backend.locality
 
     def reduce(self, codec: Format, values: tf.Tensor, terms: Terms) -> Pending[tf.Tensor]:
         is_large = (values.shape.num_elements() or 0) * values.dtype.size >= _LEAST_EXACT_BYTES
-        # For small or uncompressed tensors, the engine's own allreduce is as fast.
-        if codec.encoding and (codec.encoding != "exact" or (self._hosts and is_large)):
-            reduction = self._reduction(codec.encoding, values.dtype, terms)
-            return self._by_couriers(reduction, values, terms.factor)
-        return super().reduce(codec, values, terms)
+        is_exact = codec.encoding == "exact"
+        # For small or uncompressed tensors, Horovod's own allreduce is as fast.
+        if not codec.encoding or (is_exact and not (self._locality.hosts and is_large)):
+            return super().reduce(codec, values, terms)
+        reduction = self._kernel_options(codec.encoding, values.dtype, terms)
+        sizes = terms.sizes if terms.sizes and not is_exact else [values.shape[0]]
+        return self._by_couriers(reduction, values, sizes, terms.factor)
 
     def _by_couriers(
-        self, reduction: ops.KernelOptions, vector: tf.Tensor, factor: tf.Tensor
+        self, reduction: KernelOptions, bucket: tf.Tensor, sizes: Sequence[int], factor: tf.Tensor
     ) -> Pending[tf.Tensor]:
-        rank, size, group, gate = int(self.rank), self.size, self._group, self.transport.gate
-        hosts = self._hosts or [[member] for member in range(size)]
-        local_ranks = {member: local for host in hosts for local, member in enumerate(host)}
-        couriers = [local_ranks[owner] % (group.size if group else 1) for owner in range(size)]
-        rows = -(-vector.shape[0] // (ops.BLOCK * size))
-        shard_bytes = rows * reduction.row_bytes
-        cargo_bytes = couriers.count(local_ranks[rank]) * shard_bytes
-        settings = reduction.settings(self._ledger.number, group.number if group else 0, rows)
+        rank, size, group = int(self.rank), self.size, self._locality.group
+        couriers, sources = self._locality.couriers(rank, size)
+        shards = reduction.shard_bytes(sizes, size)
+        carried = [
+            length * (couriers[owner] == couriers[rank]) for owner, length in enumerate(shards)
+        ]
+        settings = reduction.settings(self._ledger.number, group.number if group else 0)
+        settings += [rank, size, *couriers, *sizes]
+        self._fixed_bytes += round(sum(shards) * 2 * (size - 1) / size)
 
-        def within_host(op: str, alone: str, *inputs: tf.Tensor, like: tf.TensorSpec) -> tf.Tensor:
-            run = functools.partial(
-                ops.run, settings=settings + couriers, inputs=inputs, results=[like]
+        def on_own(name: str, *inputs: tf.Tensor, like: tf.TensorSpec) -> tf.Tensor:
+            with on_host():
+                return NativeOp(name, settings, inputs, [like]).run(self.transport.gate)[1]
+
+        def within_host(
+            name: str, alone: str, *inputs: tf.Tensor, like: tf.TensorSpec
+        ) -> tf.Tensor:
+            if not group:
+                return on_own(alone, *inputs, like=like)
+            return self.transport.run_native(NativeOp(name, settings, inputs, [like]))[0]
+
+        def send_back(parts: tf.Tensor) -> Pending[tf.Tensor]:
+            # With one rank to a host, each carries every shard, and so all need the same sum.
+            copies = len(sources) if self._locality.hosts else 1
+            total = on_own(
+                "Sum", parts, tf.constant(copies, tf.int64), like=_bytes(copies * shards[rank])
             )
-            if group:
-                return self.transport.among_host(functools.partial(run, op), [vector])[0]
-            with on_host():
-                return run(alone, gate)[1]
-
-        def sum_shard(parts: tf.Tensor, copies: int) -> tf.Tensor:
-            with on_host():
-                inputs = [parts, tf.constant(copies, tf.int64)]
-                return ops.run("Sum", gate, settings, inputs, [_bytes(copies * shard_bytes)])[1]
+            if not self._locality.hosts:
+                return self._send_parts("allgather", total, shards, sum(carried))
+            lengths = [shards[rank] * (member in sources) for member in range(size)]
+            return self._send_parts("alltoall", total, lengths, sum(carried))
 
         def unload(cargo: tf.Tensor) -> tf.Tensor:
-            like = tf.TensorSpec(vector.shape, vector.dtype)
-            return within_host("Gather", "Decode", cargo, vector, like=like)
+            like = tf.TensorSpec(bucket.shape, bucket.dtype)
+            return within_host("Gather", "Decode", cargo, bucket, like=like)
 
-        cargo = within_host("Scatter", "Encode", factor, vector, like=_bytes(cargo_bytes))
-        # With one rank to a host, each carries every shard, so plain collectives do.
-        if not self._hosts:
-            there = self.alltoall(cargo)
-            return there.followed_by(lambda parts: self.allgather(sum_shard(parts, 1))).then(unload)
-        self._count_as_ring(vector, reduction)
-        to_owners = [shard_bytes * (courier == local_ranks[rank]) for courier in couriers]
-        own_couriers = {host[local_ranks[rank] % len(host)] for host in hosts}
-        back = [shard_bytes * (member in own_couriers) for member in range(size)]
-        there = self._send_parts(cargo, to_owners, len(hosts) * shard_bytes)
-        return there.followed_by(
-            lambda parts: self._send_parts(sum_shard(parts, len(hosts)), back, cargo_bytes)
-        ).then(unload)
+        cargo = within_host("Scatter", "Encode", factor, bucket, like=_bytes(sum(carried)))
+        there = self._send_parts("alltoall", cargo, carried, len(sources) * shards[rank])
+        return there.followed_by(send_back).then(unload)
 
     def _send_parts(
-        self, vector: tf.Tensor, lengths: Sequence[int], incoming: int
+        self, collective: Collective, vector: tf.Tensor, lengths: Sequence[int], incoming: int
     ) -> Pending[tf.Tensor]:
-        message = Message("alltoall", f"{next(self._keys)}_parts", splits=tuple(lengths))
+        message = Message(collective, f"{next(self._keys)}_parts", splits=tuple(lengths))
         return self._start(message, [vector], 0, tf.TensorShape([incoming]))
 
 

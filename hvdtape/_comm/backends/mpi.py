@@ -1,77 +1,66 @@
-"""MPI, on host memory. Its calls block, so in a graph each message is a Python op."""
+"""MPI, called from the native library. A wave travels in the background, as on NCCL."""
 
-import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from hvdtape._comm.backends.backend import ProcessBackend
-from hvdtape._comm.calls import Call
-from hvdtape._comm.headers import log_call
-from hvdtape._comm.messages import Message
-from hvdtape._comm.python_ops import message_op
-from hvdtape._comm.transport import Checks, GraphTransport, HostCollective, Transport
-from hvdtape._compat.errors import is_horovod_style
-from hvdtape._compat.placement import on_host
-from hvdtape._native.ledger import Cost
+from hvdtape._comm.backends.native import Batch, NativeBackend, NativeWire
+from hvdtape._comm.locality import Locality
+from hvdtape._comm.pending import Pending
+from hvdtape._comm.transport import Transport
+from hvdtape._comm.wire import Pacing, Wire
+from hvdtape._native.ledger import Ledger
+from hvdtape._native.mpi import MpiGroup
+from hvdtape._native.ops import SLOTS, KernelOptions, NativeOp
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 
-class MpiBackend(ProcessBackend):
+class MpiBackend(NativeBackend):
     description = "MPI"
 
-    def direct_transport(self) -> Transport:
-        return Transport(self.engine, has_graph_ops=False)
+    def __init__(self, comm: "MPI.Intracomm", ledger: Ledger) -> None:
+        self._mpi = MpiGroup(comm)
+        super().__init__(self._mpi, ledger)
+        self.hosts: Sequence[Sequence[int]] = ()
+        self.slots = itertools.cycle(range(SLOTS))
 
-    def graph_transport(
-        self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]
-    ) -> GraphTransport:
-        return _PythonTransport(checks, call, inputs)
+    def use_hosts(self, locality: Locality) -> None:
+        """From now on, the ranks of each host sum their values before one of them sends."""
+        self.description, self.hosts = locality.describe("MPI"), locality.hosts
+        self._mpi.set_couriers(locality.group, *locality.couriers(self._mpi.rank, self._mpi.size))
+        self.groups = [self._mpi, *filter(None, [locality.group])]
+
+    def wire_over(self, transport: Transport, prefix: str) -> Wire:
+        return MpiWire(transport, prefix, self)
 
 
-class _PythonTransport(GraphTransport):
-    """Sends each message from a Python op. The first of them also sends the header."""
+class MpiWire(NativeWire):
+    # Waiting for a wave holds up the backward pass, but then enough is queued to keep a link busy.
+    pacing = Pacing(most_waves=32, waves_under_way=2, bytes_under_way=64 << 20)
 
-    def __init__(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> None:
-        super().__init__(checks, call, inputs)
-        self._sent: list[tf.Tensor] = []
-        self.gate = checks.order.enter()
+    def __init__(self, transport: Transport, prefix: str, backend: MpiBackend) -> None:
+        super().__init__(transport, prefix, backend)
+        self._slots = backend.slots
 
-    def agreement(self, ready: Sequence[tf.Tensor]) -> tf.Tensor:
-        with on_host(), tf.control_dependencies(ready):
-            if not self._sent:
-                return self._add(lambda zero: zero, [self.gate], "header")
-            with tf.control_dependencies(self._sent[-1:]):
-                return tf.identity(self.gate)
+    def _start_batch(self, batch: Batch) -> Pending[list[tf.Tensor]]:
+        settings = batch.reduction.settings(self._ledger.number, self._group, next(self._slots))
+        self.transport.run_native(NativeOp("Send", settings, [batch.factor, *batch.tensors]))
+        return self._awaiting(NativeOp.overwriting("Receive", settings, tensors=batch.tensors))
 
-    def end(self, after: Sequence[tf.Tensor], cost: Cost) -> None:
-        with on_host(), tf.control_dependencies(after):
-            self._checks.order.pass_on(self._checks.ledger.end_call(self.agreement(()), 0, cost))
+    def _start_parts(
+        self,
+        reduction: KernelOptions,
+        pieces: list[int],
+        inputs: Sequence[tf.Tensor],
+        results: Sequence[tf.TensorSpec],
+    ) -> Pending[list[tf.Tensor]]:
+        settings = reduction.settings(self._ledger.number, self._group, next(self._slots)) + pieces
+        self.transport.run_native(NativeOp("Sendparts", settings, inputs))
+        return self._awaiting(NativeOp("Receiveparts", settings, (), results))
 
-    def _send(self, message: Message, inputs: Sequence[tf.Tensor], early: bool) -> tf.Tensor:
-        return self._add(functools.partial(message.send, self.engine), inputs, message.key)
-
-    def _among_host(
-        self, collective: HostCollective, ready: Sequence[tf.Tensor]
-    ) -> list[tf.Tensor]:
-        ledger = self._checks.ledger
-        with on_host(), tf.control_dependencies(ready):
-            token, ticket, _ = ledger.begin(self.agreement(()), self._call.name)
-            token, *results = collective(token)
-            self._sent.append(ledger.end_wait(token, ticket))
-        return results
-
-    def _add(
-        self, send: Callable[..., tf.Tensor], inputs: Sequence[tf.Tensor], name: str
-    ) -> tf.Tensor:
-        checks, call, is_first = self._checks, self._call, not self._sent
-
-        def run(*values: tf.Tensor) -> tf.Tensor:
-            with checks.ledger.waiting(call.name, begins=is_first):
-                if is_first:
-                    checks.headers.agree(call, own_keys=True, eager=False)
-                    log_call(call)
-                return send(*values)
-
-        with tf.control_dependencies(self._sent[-1:] or [self.gate]):
-            self._sent.append(message_op(run, inputs, name, is_first and is_horovod_style()))
-        return self._sent[-1]
+    def _awaiting(self, op: NativeOp) -> Pending[list[tf.Tensor]]:
+        return Pending(lambda: self.transport.run_native(op))

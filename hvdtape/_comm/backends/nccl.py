@@ -1,6 +1,5 @@
 """NCCL, called from the native library. Another backend carries the headers, on the host."""
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -10,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import tensorflow as tf
 
 from hvdtape._comm.backends.backend import Booked, ProcessBackend
+from hvdtape._comm.backends.compiling import CompilingBackend
+from hvdtape._comm.backends.native import NativeBackend
 from hvdtape._comm.backends.nccl_transports import (
     Link,
     NcclGraphTransport,
@@ -20,7 +21,7 @@ from hvdtape._comm.calls import Call
 from hvdtape._comm.consensus import Exchange
 from hvdtape._comm.gpus import Gpu
 from hvdtape._comm.host import as_one_op, call_from
-from hvdtape._comm.programs import ProgramCall
+from hvdtape._comm.programs import Epilogue, ProgramCall
 from hvdtape._comm.transport import Checks, GraphTransport, Transport
 from hvdtape._comm.weights import Weight, weigh
 from hvdtape._comm.wire import Pacing, Wire
@@ -32,10 +33,8 @@ from hvdtape._compat.traces import Traced
 from hvdtape._native import nccl, ops
 from hvdtape._native.ledger import Cost
 
-_SLOTS = 4096  # This is far more than the waves that are ever in flight together.
 
-
-class NcclBackend(ProcessBackend):
+class NcclBackend(CompilingBackend):
     def __init__(self, host: ProcessBackend, gpu: Gpu, is_elastic: bool) -> None:
         super().__init__(host.engine, host.ledger)
         self.device = gpu.device
@@ -46,7 +45,7 @@ class NcclBackend(ProcessBackend):
         self._functions = weakref.WeakValueDictionary[Hashable, Traced]()
         rank, size = int(host.engine.rank), host.engine.size
         self._group = nccl.NcclGroup(host.ledger.number, rank, size, may_abort=is_elastic)
-        self._link = Link(self._group.number, gpu.device, itertools.cycle(range(_SLOTS)))
+        self._link = Link(self._group.number, gpu.device, itertools.cycle(range(ops.SLOTS)))
 
     def connect(self, exchange: Exchange) -> None:
         with _as_op_errors():
@@ -60,10 +59,12 @@ class NcclBackend(ProcessBackend):
     def direct_transport(self) -> Transport:
         return NcclTransport(self._link, self._host.direct_transport())
 
-    def program_transport(
-        self, call: ProgramCall, inputs: Sequence[tf.Tensor] = ()
-    ) -> NcclProgramTransport:
-        return NcclProgramTransport(self._link, self._host.direct_transport(), call, inputs)
+    @property
+    def agrees_in_program(self) -> bool:
+        return isinstance(self._host, NativeBackend)
+
+    def program_transport(self, call: ProgramCall) -> NcclProgramTransport:
+        return NcclProgramTransport(self._link, self._host.direct_transport(), call)
 
     def graph_transport(
         self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]
@@ -72,17 +73,13 @@ class NcclBackend(ProcessBackend):
         return self._host.graph_transport(checks, call, ())
 
     def checked_wire(self, checks: Checks, call: Call, inputs: Sequence[tf.Tensor]) -> Wire:
-        transport: Transport
         if not call.is_static:
-            transport = self._with_counts(checks, call)
-        elif self.compiles_calls():
-            transport = self.program_transport(ProgramCall(self, checks, call), inputs)
-        else:
-            agree = functools.partial(self.announce, checks, call)
-            conclude = functools.partial(self.conclude, checks)
-            transport = NcclGraphTransport(
-                self._link, self._host.direct_transport(), agree, conclude
-            )
+            return self.wire_over(self._with_counts(checks, call), call.key)
+        if self.compiles_calls():
+            return super().checked_wire(checks, call, inputs)
+        agree = functools.partial(self._agree, checks, call)
+        conclude = functools.partial(self._conclude, checks)
+        transport = NcclGraphTransport(self._link, self._host.direct_transport(), agree, conclude)
         return self.wire_over(transport, call.key)
 
     def wire_over(self, transport: Transport, prefix: str) -> Wire:
@@ -94,19 +91,32 @@ class NcclBackend(ProcessBackend):
         spec, own = map(tf.DeviceSpec.from_string, (current_device(), self.device))
         return (spec.device_type, spec.device_index or 0) == (own.device_type, own.device_index)
 
-    def announce(self, checks: Checks, call: Call, ready: Sequence[tf.Tensor] = ()) -> tf.Operation:
-        def agree() -> None:
-            header = self.graph_transport(checks, call, ())
-            # After NCCL has failed, no step may start, since it would spoil the weights.
-            with on_host():
-                healthy = ops.run("Settle", header.agreement(()), [self._group.number, False])
-            header.end(healthy, Cost(calls=0))
+    def announce(self, checks: Checks, call: Call | None) -> tuple[tf.Operation, Epilogue]:
+        return self._agree(checks, call), lambda: self._conclude(checks, (), Cost(calls=0))
 
-        key = (call, call.labels, call.order, is_horovod_style(), logger.getEffectiveLevel())
+    def _agree(
+        self, checks: Checks, call: Call | None, ready: Sequence[tf.Tensor] = ()
+    ) -> tf.Operation:
+        def agree() -> None:
+            header = call and self.graph_transport(checks, call, ())
+            with on_host():
+                if header:
+                    token = header.agreement(())
+                else:
+                    (token,) = ops.run("Expect", checks.order.token(), [self.ledger.number])
+                # After NCCL has failed, no step may start, since it would spoil the weights.
+                healthy = ops.run("Settle", token, [self._group.number, False])
+            header.end(healthy, Cost(calls=0)) if header else checks.order.leave(healthy)
+
+        key = (
+            call and (call, call.labels, call.order),
+            is_horovod_style(),
+            logger.getEffectiveLevel(),
+        )
         with tf.control_dependencies(ready):
             return self._call(key, agree)
 
-    def conclude(self, checks: Checks, after: Sequence[tf.Operation], cost: Cost) -> None:
+    def _conclude(self, checks: Checks, after: Sequence[tf.Operation], cost: Cost) -> None:
         def count() -> None:
             with on_host():
                 token = checks.order.token()
@@ -130,27 +140,6 @@ class NcclBackend(ProcessBackend):
             host.end([*after, *self.seal(after)], cost)
 
         return NcclGraphTransport(self._link, host, host.agreement, conclude)
-
-    def take_part(self, call: Call, own_keys: bool, send: Callable[[Call, Wire], None]) -> None:
-        """Takes part on a rank that has joined. The waves of a program's calls are interleaved, so
-        this makes them in the same order."""
-        if not call.parts:
-            super().take_part(call, own_keys, send)
-            return
-        turns = collections.deque(call.turns)
-
-        def make(part: int) -> None:
-            def await_turn() -> None:
-                while turns[0] != part:
-                    make(turns[0])
-                turns.popleft()
-
-            transport = NcclTransport(self._link, self._host.direct_transport(), await_turn)
-            send(call.parts[part], self.wire_over(transport, call.key))
-
-        while turns:
-            make(turns[0])
-        self.seal([tf.constant(0)])
 
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
         return call_from(self.device, as_one_op(add_ops))
@@ -176,7 +165,9 @@ class NcclBackend(ProcessBackend):
         GPU."""
         if not self.compiles_calls():
             return super().require(condition, message)
-        self.program_transport(ProgramCall(self)).check(~condition, self.ledger.index(message))
+        call = ProgramCall(self)
+        self.program_transport(call).check(~condition, self.ledger.index(message))
+        call.end()
         return []
 
     def seal(self, received: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -4,21 +4,20 @@ They travel on a side stream meanwhile. The same pair serves eagerly, in a graph
 the ranks may differ in that. `src/nccl_ops.cc` has the layout of the settings.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
+from hvdtape._comm.backends.compiling import ProgramTransport
 from hvdtape._comm.messages import Message
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.programs import ProgramCall
 from hvdtape._comm.transport import Transport
-from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import Max, Min, Product, Sum
 from hvdtape._compat.placement import HOST
-from hvdtape._native import custom_calls, ops
+from hvdtape._native import ops
 from hvdtape._native.ledger import Cost
 
 _ALLREDUCE, _REDUCESCATTER, _ALLGATHER, _ALLTOALL, _BROADCAST, _CHECK = range(6)
@@ -60,14 +59,11 @@ class _Wave:
 class NcclTransport(Transport):
     """Sends a call that the ranks have agreed on. Messages in host memory go through `host`."""
 
-    def __init__(
-        self, link: Link, host: Transport, before_start: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, link: Link, host: Transport) -> None:
         super().__init__(host.engine)
         self._link, self._host = link, host
         self._token: tf.Tensor | int = 0
         self._wave = _Wave()
-        self._before_start = before_start
 
     def start(
         self, message: Message, inputs: Sequence[tf.Tensor], early: bool
@@ -96,16 +92,18 @@ class NcclTransport(Transport):
         wave, self._wave = self._wave, _Wave()
         if not (transfers := wave.transfers):
             return
-        self._before_start()
         settings = [self._link.group, next(self._link.slots)]
         words = [word for transfer in transfers for word in transfer.words]
         sources, specs = [t.source for t in transfers], [t.result for t in transfers]
         in_place = {place: place for place, t in enumerate(transfers) if t.is_in_place}
-        results = self._run("Start", [*settings, *words], sources, specs, in_place)
+        results = self._run_native(
+            ops.NativeOp("Start", settings + words, sources, specs, in_place)
+        )
         # The wait holds on to the sources, or XLA would reuse their memory while they travel.
         held = [*results, *(t.source for t in transfers if not t.is_in_place)]
         same = {place: place for place in range(len(results))}
-        wave.started = Pending(functools.partial(self._run, "Done", settings, held, specs, same))
+        done = ops.NativeOp("Done", settings, held, specs, same)
+        wave.started = Pending(functools.partial(self._run_native, done))
         transfers.clear()
 
     def received(self) -> list[tf.Tensor]:
@@ -123,16 +121,12 @@ class NcclTransport(Transport):
 
         return Pending(finish)
 
-    def _run(
-        self,
-        op: str,
-        settings: Sequence[int | tf.Tensor],
-        inputs: Sequence[tf.Tensor],
-        results: Sequence[tf.TensorSpec],
-        in_place: Mapping[int, int],
-    ) -> list[tf.Tensor]:
+    def _run_native(self, op: ops.NativeOp) -> list[tf.Tensor]:
+        self.await_turn()
         with self.scope(), tf.device(self._link.device):
-            self._token, *found = ops.run_on_device(op, self._token, settings, inputs, results)
+            self._token, *found = ops.run_on_device(
+                op.name, self._token, op.settings, op.inputs, op.results
+            )
         return found
 
 
@@ -169,46 +163,10 @@ class NcclGraphTransport(NcclTransport):
         self._conclude([*sent, *self._host.received()], cost)
 
 
-class NcclProgramTransport(NcclTransport):
-    """Sends by custom calls inside an XLA program. `programs.py` adds the header in front of it."""
-
-    def __init__(
-        self, link: Link, host: Transport, call: ProgramCall, inputs: Sequence[tf.Tensor]
-    ) -> None:
+class NcclProgramTransport(ProgramTransport, NcclTransport):
+    def __init__(self, link: Link, host: Transport, call: ProgramCall) -> None:
         super().__init__(link, host)
-        self._call, self._inputs = call, inputs
-
-    def scope(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def received(self) -> list[tf.Tensor]:
-        return []
-
-    def end(self, after: Sequence[tf.Tensor], cost: Cost) -> None:
-        self._call.cost = cost
-        # A call with no messages still needs an op, for `programs.py` to find it.
-        if isinstance(self._token, int):
-            self._run("Done", [self._link.group, 0], [], [], {})
-
-    def _run(
-        self,
-        op: str,
-        settings: Sequence[int | tf.Tensor],
-        inputs: Sequence[tf.Tensor],
-        results: Sequence[tf.TensorSpec],
-        in_place: Mapping[int, int],
-    ) -> list[tf.Tensor]:
-        is_first = isinstance(self._token, int)
-        inputs = [tf.constant(0.0) if is_first else self._token, *inputs]
-        results = [tf.TensorSpec([], tf.float32), *results]
-        aliases = {0: 0} | {result + 1: source + 1 for result, source in in_place.items()}
-        module = custom_calls.module(f"Hvdtape{op}", inputs, results, aliases, settings)
-        platform = "CUDA" if "GPU" in self._link.device else "CPU"
-        # If an input comes from outside XLA, this has the step cut before the call, not within it.
-        with self._call.marking(op), tf.control_dependencies(self._inputs if is_first else []):
-            version = custom_calls.MODULE_VERSION
-            self._token, *found = tf_compat.call_module(module, version, platform, inputs, results)
-        return found
+        self.call = call
 
 
 def _transfer(

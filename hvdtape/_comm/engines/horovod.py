@@ -16,9 +16,9 @@ import tensorflow as tf
 
 from hvdtape._comm.engines import rendezvous
 from hvdtape._comm.engines.launcher import is_elastic
-from hvdtape._comm.engines.mpi import load_mpi, yield_when_idle
+from hvdtape._comm.engines.mpi import MpiEngine, allows_threads, yield_when_idle
 from hvdtape._comm.engines.protocol import MAX_COUNTED_BYTES, RollCall, Topology
-from hvdtape._comm.engines.roll_calls import MpiRollCall, RendezvousRollCall
+from hvdtape._comm.engines.roll_calls import RendezvousRollCall
 from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import ReduceOp
 from hvdtape._compat.placement import HOST
@@ -95,7 +95,7 @@ def start_horovod(
     timeout: float, comm: "MPI.Intracomm | None", has_subsets: bool, stays_idle: bool = False
 ) -> "HorovodEngine":
     """Starts Horovod. `stays_idle` says that shared memory will carry all but the first
-    messages."""
+    messages, whatever the launcher."""
     horovod = load_horovod()
     yield_when_idle()
     # hvdtape's watchdog reports stalls and ends the job, so Horovod's must not come first.
@@ -104,44 +104,56 @@ def start_horovod(
     if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
         defaults["HOROVOD_STALL_CHECK_DISABLE"] = "1"
     uses_nccl = horovod.nccl_built() and tf.config.list_physical_devices("GPU")
-    defaults |= tuning(stays_idle, bool(uses_nccl))
     if has_subsets:  # The sets are added later, so that the ranks can first compare them.
         defaults["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
     if horovod.mpi_built() and rendezvous.ADDRESS not in os.environ:
-        _start_mpi()
+        stays_idle |= _start_mpi() and not records_timeline()
+    defaults |= tuning(stays_idle, bool(uses_nccl))
     with _environment_defaults(defaults):
         horovod.init(comm)
-    roll_call: RollCall | None = None
-    if horovod.mpi_enabled():
-        roll_call = MpiRollCall.open(comm)
-    elif rendezvous.ADDRESS in os.environ:
-        roll_call = RendezvousRollCall(horovod.rank(), horovod.size())
-    return HorovodEngine(horovod, range(horovod.size()), 0, roll_call)
+    mpi = MpiEngine(comm) if horovod.mpi_enabled() and allows_threads() else None
+    has_store = not horovod.mpi_enabled() and rendezvous.ADDRESS in os.environ
+    store = RendezvousRollCall(horovod.rank(), horovod.size()) if has_store else None
+    return HorovodEngine(horovod, range(horovod.size()), 0, mpi, store)
 
 
-def _start_mpi() -> None:
-    """Starts MPI through mpi4py. If Horovod did, its `shutdown` would end MPI, which cannot
-    restart."""
+def records_timeline() -> bool:
+    """Whether Horovod writes its own timeline, which shows only the messages that it carries."""
+    return bool(os.environ.get("HOROVOD_TIMELINE"))
+
+
+def _start_mpi() -> bool:
+    """Starts MPI through mpi4py, and returns whether hvdtape may call it beside Horovod. If Horovod
+    started it, its `shutdown` would end MPI, which cannot restart."""
     if os.environ.get("HOROVOD_MPI_THREADS_DISABLE", "0") == "0":
-        load_mpi()
-    elif (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_finalized():
+        return allows_threads()
+    if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_finalized():
         raise RuntimeError(
             "With --mpi-threads-disable, hvd.shutdown ends MPI for good. Call hvd.init only once."
         )
+    return False
 
 
 class HorovodEngine:
-    sums_float16 = has_graph_ops = True
+    sums_float16 = True
     max_bytes: int | None = MAX_COUNTED_BYTES
 
     def __init__(
-        self, horovod: ModuleType, members: Sequence[int], set_id: int, roll_call: RollCall | None
+        self,
+        horovod: ModuleType,
+        members: Sequence[int],
+        set_id: int,
+        mpi: MpiEngine | None,
+        store: RendezvousRollCall | None,
     ) -> None:
+        """`mpi` joins the same members, if hvdtape may call MPI beside Horovod's thread."""
         self.has_nccl = bool(horovod.nccl_built())
         self.topology = Topology(*(getattr(horovod, query)() for query in Topology._fields))
         self.members = members
         self.rank, self.size = members.index(self.topology.rank), len(members)
-        self.roll_call = roll_call
+        self.roll_call: RollCall | None = mpi.roll_call if mpi else store
+        self.comm = mpi.comm if mpi else None
+        self._mpi, self._store = mpi, store
         self._horovod = horovod
         self._set_id = set_id
         self._subsets: dict[tuple[int, ...], object] = {}
@@ -192,26 +204,25 @@ class HorovodEngine:
                 'Horovod cannot add a process set to this job. Pass process_sets="dynamic" to '
                 "hvd.init."
             ) from error
-        roll_call = self.roll_call and self.roll_call.subset(ranks)
+        mpi = self._mpi.subset(ranks) if self._mpi else None
+        store = self._store.subset(ranks) if self._store else None
         if self.rank not in ranks:
             return None
-        return HorovodEngine(self._horovod, list(ranks), added.process_set_id, roll_call)
+        return HorovodEngine(self._horovod, list(ranks), added.process_set_id, mpi, store)
 
     def remove_subset(self, ranks: Sequence[int]) -> None:
         self._horovod.remove_process_set(self._subsets.pop(tuple(ranks)))
 
     def shutdown(self) -> None:
         self._traces.clear()
-        if self.roll_call:
-            self.roll_call.close()
+        if self._mpi:
+            self._mpi.shutdown()
         if not self._set_id:
             self._horovod.shutdown()
 
     def abort(self) -> None:
-        if isinstance(self.roll_call, MpiRollCall):
-            from mpi4py import MPI
-
-            MPI.COMM_WORLD.Abort(1)
+        if self._mpi:
+            self._mpi.abort()
 
     def _keeping_bits(self, tensor: tf.Tensor) -> contextlib.AbstractContextManager[object]:
         """Keeps int64 on the host, since Horovod's fusion kernel for GPUs rounds it through

@@ -1,16 +1,27 @@
 """The interface of an engine: a library that moves tensors, such as Horovod or MPI."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 import tensorflow as tf
 
 from hvdtape._compat.ops import ReduceOp
 
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
 MAX_COUNTED_BYTES = 1 << 30  # MPI and Horovod count in 32 bits.
 
 
-class Engine(Protocol):
+class Member(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def rank(self) -> int | tf.Tensor: ...
+
+
+class Engine(Member, Protocol):
     """Four collectives. Members call them in the same order.
 
     `key` tells apart those that are under way together. `allreduce` gets int32, int64, float32
@@ -27,12 +38,6 @@ class Engine(Protocol):
     def prefers_allreduce(self) -> bool:
         """Whether 16-bit values travel faster by `allreduce` than by the other collectives."""
 
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def rank(self) -> int | tf.Tensor: ...
-
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
         """The sum, minimum, maximum or product, which is then divided by `divisor`."""
 
@@ -42,7 +47,7 @@ class Engine(Protocol):
     def alltoall(self, tensor: tf.Tensor, key: str, splits: tf.Tensor | None = None) -> tf.Tensor:
         """Sends the i-th of `size` parts to member i, and joins the parts received.
 
-        The parts are equal. A `ProcessEngine` also takes a vector and its parts' lengths.
+        The parts are equal. A launcher's engine also takes a vector and its parts' lengths.
         """
 
     def broadcast(self, tensor: tf.Tensor, key: str, root: int) -> tf.Tensor:
@@ -74,9 +79,6 @@ class RollCall(Protocol):
 
     def close(self) -> None: ...
 
-    def subset(self, ranks: Sequence[int]) -> "RollCall | None":
-        """Returns a roll call among these ranks, in the way of `ProcessEngine.subset`."""
-
 
 class Topology(NamedTuple):
     rank: int = 0
@@ -88,8 +90,8 @@ class Topology(NamedTuple):
     is_homogeneous: bool = True
 
 
-class ProcessEngine(Engine, Protocol):
-    """An engine whose members are the processes that a launcher started."""
+class ProcessEngine(Member, Protocol):
+    """The library that has joined the processes which a launcher started."""
 
     rank: int
     members: Sequence[int]
@@ -97,9 +99,8 @@ class ProcessEngine(Engine, Protocol):
     topology: Topology
     """The topology of the whole job, even if this engine serves a subset."""
     roll_call: RollCall | None
-    has_graph_ops: bool
-    """Whether its collectives are ops that match by key. Otherwise they run only eagerly, one
-    at a time, and match by their order."""
+    comm: "MPI.Intracomm | None"
+    """A communicator of the members on which the native library may send, if there is one."""
     has_nccl: bool
     """Whether it moves a GPU's tensors without copying them to the host."""
 

@@ -14,25 +14,8 @@ from hvdtape._comm.engines.rendezvous import request
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-# Open MPI creates a subset's communicator with ordinary messages of tag 0 on its parent, so the
-# tables use another tag.
-_TABLE_TAG = 1
 # A probe may only advance MPI's progress engine, so one miss does not mean that nothing came.
 _PROBES = 20
-
-
-def split(world: "MPI.Intracomm", ranks: Sequence[int]) -> "MPI.Intracomm | None":
-    """Returns a communicator of `ranks`, in that order, or None on other ranks, which need not
-    call."""
-    if world.rank not in ranks:
-        return None
-    everyone = world.Get_group()
-    group = everyone.Incl(list(ranks))
-    try:
-        return world.Create_group(group)
-    finally:
-        group.Free()
-        everyone.Free()
 
 
 class MpiRollCall:
@@ -50,19 +33,6 @@ class MpiRollCall:
         self._sends: list[MPI.Request] = []
         self._receipts: list[tuple[MPI.Request, np.ndarray]] = []
         self._lock = threading.Lock()
-
-    @classmethod
-    def open(cls, world: "MPI.Intracomm | None") -> "MpiRollCall | None":
-        """A roll call, unless this MPI cannot be called from a second thread."""
-        from mpi4py import MPI
-
-        if MPI.Is_initialized() and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            return cls((world or MPI.COMM_WORLD).Dup())
-        return None
-
-    def subset(self, ranks: Sequence[int]) -> "MpiRollCall | None":
-        part = split(self._communicator, ranks)
-        return MpiRollCall(part) if part else None
 
     def post(self, position: int) -> bool:
         with self._lock:
@@ -85,7 +55,7 @@ class MpiRollCall:
             self._sends = [send for send in self._sends if not send.Test()]
             if self._has_news:
                 self._has_news, table, send = False, self._table.copy(), self._communicator.Isend
-                self._sends += [send(table, rank, _TABLE_TAG) for rank in self._neighbours]
+                self._sends += [send(table, rank) for rank in self._neighbours]
 
     def gather(self, note: str) -> list[str]:
         own, lengths = note.encode(), np.empty(self._communicator.size, np.int64)
@@ -105,7 +75,7 @@ class MpiRollCall:
         halfway."""
         misses = 0
         while misses < _PROBES:
-            if message := self._communicator.Improbe(tag=_TABLE_TAG):
+            if message := self._communicator.Improbe():
                 table = np.empty_like(self._table)
                 self._receipts.append((message.Irecv(table), table))
             else:

@@ -262,7 +262,7 @@ def route_over(workers: Communicator, replicas: Communicator | None = None) -> R
     if first.is_alone:
         return Route(workers)
     if first not in _sample_weights:
-        _sample_weights[first] = SampleWeights()
+        _sample_weights[first] = SampleWeights(weakref.proxy(first))
     return Route(workers, replicas, _sample_weights[first])
 
 

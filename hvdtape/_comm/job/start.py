@@ -15,9 +15,8 @@ from hvdtape._comm.engines.launcher import (
     horovod_is_installed,
     is_elastic,
 )
-from hvdtape._comm.engines.mpi import MpiEngine, load_mpi
+from hvdtape._comm.engines.mpi import MpiEngine, load_mpi, split
 from hvdtape._comm.engines.protocol import ProcessEngine
-from hvdtape._comm.engines.roll_calls import split
 from hvdtape._comm.gpus import is_turned_off
 from hvdtape._comm.job import current, devices, lifecycle
 from hvdtape._comm.job import process_sets as sets

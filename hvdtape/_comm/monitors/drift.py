@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,10 +17,12 @@ from hvdtape._comm.calls import NEW_RATE, Call
 from hvdtape._comm.monitors.shard_log import ShardLog
 from hvdtape._comm.notes import Notes, of_arrays
 from hvdtape._compat import keras_compat, tf_compat
-from hvdtape._compat.placement import HOST, Prologue, on_host, run_before_programs
+from hvdtape._compat.placement import on_host
 from hvdtape._compat.traces import Traced, trace
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import VariableSet, identity, label, listen_to, local_copies, unwrap
+from hvdtape._native import ops
+from hvdtape._native.ledger import Ledger
 
 # Horovod's scripts broadcast after their first step, in which some make several updates.
 _FIRST, _FIRST_IN_HOROVOD = 1, 10
@@ -49,27 +52,22 @@ class _Communicator(Protocol):
 
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked: ...
 
+    def keep_books_in_program(self, op: ops.NativeOp, add_ops: Callable[[], Booked]) -> None: ...
+
 
 class _Trained:
     """The check's state for one list of variables that are trained together."""
 
-    def __init__(self, first: int) -> None:
-        self.steps = tf_compat.plain_variable(np.int64(0), HOST)
-        self.due_after = tf_compat.plain_variable(np.int64(0), HOST)
-        """The value of `steps` from which a step calls back into Python to compare."""
+    def __init__(self, ledger: Ledger, key: int, first: int) -> None:
+        self.updates, self.settings = ledger.updates(key), [ledger.number, key]
         self.first = self.next_check = first
-        self.prologue: Prologue | None = None
         self.sketch: Traced | None = None
         self.checks = 0
         self.rates: list[weakref.ref[Variable]] = []
         self.agreed_rates: list[float] | None = None
 
     def on_assignment(self) -> None:
-        self.call_back_after(0)
-
-    def call_back_after(self, steps: int) -> None:
-        with tf.device(HOST):
-            self.due_after.assign(steps, read_value=False)
+        self.updates.due_after = 0
 
     def read_rates(self) -> list[float]:
         variables = (reference() for reference in self.rates)
@@ -83,9 +81,10 @@ class DriftCheck:
     change it, their calls differ, and the job stops before the next update.
     """
 
-    def __init__(self, ranks: _Communicator, shard_log: ShardLog) -> None:
+    def __init__(self, ranks: _Communicator, ledger: Ledger, shard_log: ShardLog) -> None:
         self.optimizers: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
-        self._ranks, self._shard_log = ranks, shard_log
+        self._ranks, self._ledger, self._shard_log = ranks, ledger, shard_log
+        self._keys = itertools.count()
         self._trained: dict[tuple[int, ...], _Trained] = {}
         self._may_have_new_optimizers = False
         self._graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
@@ -95,8 +94,7 @@ class DriftCheck:
         """Returns a function that tells whether any variables have been updated since this call."""
 
         def counts() -> dict[_Trained, int]:
-            with tf.device(HOST):
-                return {found: int(found.steps.numpy()) for found in list(self._trained.values())}
+            return {found: found.updates.count for found in list(self._trained.values())}
 
         before = counts()
         return lambda: any(steps > before.get(found, 0) for found, steps in counts().items())
@@ -113,34 +111,34 @@ class DriftCheck:
         them."""
         key = tuple(map(identity, variables))
         if key not in self._trained:
-            self._trained[key] = _Trained(_FIRST_IN_HOROVOD if horovod_style else _FIRST)
+            first = _FIRST_IN_HOROVOD if horovod_style else _FIRST
+            self._trained[key] = _Trained(self._ledger, next(self._keys), first)
             self._may_have_new_optimizers = True
             for variable in variables:
                 weakref.finalize(unwrap(variable), self._trained.pop, key, None).atexit = False
         trained = self._trained[key]
-        check = functools.partial(self._compare_if_due, key, list(map(weakref.ref, variables)))
-        compared = []
         if tf.executing_eagerly():
-            check()
-        elif self._ranks.compiles_calls():
-            trained.prologue = functools.partial(self._ranks.keep_books, check)
-            run_before_programs(trained.steps, trained.prologue)
-        else:
-            compared = [self._between_updates(check, variables, reduces)]
+            if trained.updates.count >= trained.updates.due_after:
+                self._compare(trained, variables)
+            trained.updates.count += 1
+            return
+        check = functools.partial(self._compare_if_due, key, list(map(weakref.ref, variables)))
+        count = ops.NativeOp("Update", trained.settings)
+        if self._ranks.compiles_calls():
+            self._ranks.keep_books_in_program(count, check)
+            return
 
-        def count() -> None:
+        def add_count() -> None:
             with on_host():
-                trained.steps.assign_add(1, read_value=False)
+                count.run(0)
 
-        with tf.control_dependencies(compared):
-            self._ranks.keep_books(count)
+        with tf.control_dependencies([self._between_updates(check, variables, reduces)]):
+            self._ranks.keep_books(add_count)
 
     def restart(self) -> None:
         """Starts the counts again, after the ranks have taken different numbers of steps."""
         for trained in list(self._trained.values()):
-            with tf.device(HOST):
-                trained.steps.assign(0, read_value=False)
-            trained.call_back_after(0)
+            trained.updates.count = trained.updates.due_after = 0
             trained.next_check, trained.agreed_rates = trained.first, None
 
     def count_reduced_by_hand(self, values: int) -> None:
@@ -161,7 +159,7 @@ class DriftCheck:
         return self if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
 
     def _between_updates(
-        self, check: Prologue, variables: Sequence[Variable], reduces: bool
+        self, check: Callable[[], tf.Tensor], variables: Sequence[Variable], reduces: bool
     ) -> tf.Tensor:
         graph = tf.compat.v1.get_default_graph()
         handles = [graph.capture(local_copies(variable)[0].handle) for variable in variables]
@@ -181,19 +179,14 @@ class DriftCheck:
     ) -> tf.Tensor:
         trained, variables = self._trained[key], [reference() for reference in references]
         with on_host():
-            due = trained.steps >= trained.due_after
-        done = self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
-        with on_host(), tf.control_dependencies([done]):
-            # The next increment waits for this read, so Python sees this count.
-            trained.steps.read_value()
-        return done
+            _, due = ops.run("Due", 0, trained.settings, (), [tf.TensorSpec([], tf.bool)])
+        return self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
 
     def _compare(self, trained: _Trained, variables: Sequence[Variable]) -> None:
-        with tf.device(HOST):
-            updates = int(trained.steps.numpy())
+        updates = trained.updates.count
         if is_due := updates >= trained.next_check:
             trained.next_check = updates + _INTERVAL
-        trained.call_back_after(trained.next_check)
+        trained.updates.due_after = trained.next_check
         if is_due or (self._shard_log.is_due and not updates):
             self._shard_log.compare()
         if is_due:

@@ -95,7 +95,7 @@ class ModelStep:
         batch = tuple(parts[state.rank * replicas + index == 1] for index in range(replicas))
         own, run = counts[state.rank].tolist(), _in_a_graph if state.members.replicas else _eagerly
         with self._prepared():
-            logs = step.run(batch, own, counts.sum(axis=1), as_trial=run)
+            logs = step.run([batch], own, counts.sum(axis=1), as_trial=run)
             if not self._compares_logs:
                 return {}
             combine = functools.partial(log_tools.combine, self._model, state.workers, step.sources)

@@ -10,6 +10,10 @@
 
 namespace hvdtape {
 
+constexpr std::size_t divided_up(std::size_t count, std::size_t divisor) {
+  return (count + divisor - 1) / divisor;
+}
+
 // The result may be the input's own memory. Either is null if it is not used.
 struct Operand {
   const std::byte* input;
@@ -26,11 +30,14 @@ class Blocks {
   Blocks(std::vector<Operand> operands, std::size_t value_bytes)
       : operands_(std::move(operands)), block_bytes_(kBlock * value_bytes), starts_(1) {
     for (const Operand& operand : operands_) {
-      starts_.push_back(starts_.back() + ((operand.bytes + block_bytes_ - 1) / block_bytes_));
+      starts_.push_back(starts_.back() + divided_up(operand.bytes, block_bytes_));
     }
   }
 
   [[nodiscard]] std::size_t count() const { return starts_.back(); }
+  [[nodiscard]] std::size_t first_of(std::size_t operand) const { return starts_[operand]; }
+  // Only a tensor's last block has fewer than kBlock.
+  std::size_t values_in(std::size_t block) { return find(block).bytes * kBlock / block_bytes_; }
 
   // Valid until the next use. What lies beyond a tensor's end, or beyond all, reads as zeros.
   const void* read(std::size_t block) {

@@ -57,22 +57,38 @@ void exchange(Group& group, Collective collective,
 
 }  // namespace
 
+void allgather_short(Group& group, std::span<const std::byte> own, std::byte* result) {
+  Rounds rounds(group, signature(Collective::kShortAllgather, {}, own.size()));
+  std::ranges::copy(own, rounds.outbox());
+  rounds.post();
+  rounds.await();
+  for (size_t rank = 0; rank < group.size(); ++rank) {
+    result = std::copy_n(rounds.inbox(rank), own.size(), result);
+  }
+}
+
 void allgather(Group& group, std::span<const std::byte> own, const Allocate& allocate) {
   exchange(group, Collective::kAllgather, {own}, 0, allocate);
 }
 
-void alltoall(Group& group, std::span<const std::byte> own, std::span<const size_t> lengths,
-              const Allocate& allocate) {
+std::vector<std::span<const std::byte>> parts_of(std::span<const std::byte> whole,
+                                                 std::span<const size_t> lengths, size_t ranks) {
   std::vector<std::span<const std::byte>> parts;
   for (const size_t length : lengths) {
-    if (length > own.size()) break;
-    parts.push_back(own.first(length));
-    own = own.subspan(length);
+    if (length > whole.size()) break;
+    parts.push_back(whole.first(length));
+    whole = whole.subspan(length);
   }
-  if (parts.size() != group.size()) {
+  if (parts.size() != ranks) {
     throw Error(Code::kInvalidArgument, "The parts of an alltoall do not fit its tensor.");
   }
-  exchange(group, Collective::kAlltoall, parts, group.rank(), allocate);
+  return parts;
+}
+
+void alltoall(Group& group, std::span<const std::byte> own, std::span<const size_t> lengths,
+              const Allocate& allocate) {
+  exchange(group, Collective::kAlltoall, parts_of(own, lengths, group.size()), group.rank(),
+           allocate);
 }
 
 }  // namespace hvdtape

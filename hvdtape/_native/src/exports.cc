@@ -1,7 +1,8 @@
 // What Python calls through ctypes. `_native/exports.py` has the same signatures.
 #include <cstdio>
 
-#include "group.h"
+#include "call_ops.h"
+#include "groups.h"
 #include "nccl_group.h"
 #include "ops.h"
 #include "registry.h"
@@ -14,10 +15,18 @@ namespace {
 
 // A function that can fail takes a buffer as its last two arguments, and writes there why it has.
 template <class Work>
-void reporting(char* error, size_t capacity, Work work) {
-  guarded(work, [&](Code /*code*/, const char* message) {
+Code reporting(char* error, size_t capacity, Work work) {
+  Code found = Code::kOk;
+  guarded(work, [&](Code code, const char* message) {
     static_cast<void>(std::snprintf(error, capacity, "%s", message));
+    found = code;
   });
+  return found;
+}
+
+template <class Work>
+void unless_closed(int64_t group, Work work) {
+  guarded([&] { with_group(group, work); }, [](Code /*code*/, const char* /*message*/) {});
 }
 
 }  // namespace
@@ -40,6 +49,19 @@ size_t hvdtape_row_bytes(int64_t format) {
   return kernels_for(static_cast<Format>(format), Operation::kSum).row_bytes;
 }
 
+// The bytes of each rank's shard, for tensors with so many values.
+void hvdtape_shard_bytes(int64_t format, const size_t* sizes, size_t count, size_t* bytes,
+                         size_t ranks) {
+  std::vector<Operand> tensors;
+  for (const size_t size : std::span(sizes, count)) {
+    tensors.push_back({.input = nullptr, .result = nullptr, .bytes = size});
+  }
+  Blocks blocks(std::move(tensors), 1);
+  for (const Rows& shard : cut_evenly(rows_of(blocks, 0, blocks.count()), ranks)) {
+    *bytes++ = encoded_bytes(shard, static_cast<Format>(format));
+  }
+}
+
 int64_t hvdtape_ledger_open() {
   return Registry<Ledger>::instance().add(std::make_shared<Ledger>());
 }
@@ -52,6 +74,10 @@ void hvdtape_end_wait(int64_t ledger, int64_t ticket) { find<Ledger>(ledger)->en
 
 void hvdtape_count(int64_t ledger, int64_t calls, int64_t reductions, int64_t bytes_sent) {
   find<Ledger>(ledger)->count(calls, reductions, bytes_sent);
+}
+
+Ledger::Updates* hvdtape_updates(int64_t ledger, int64_t key) {
+  return &find<Ledger>(ledger)->updates(key);
 }
 
 void hvdtape_dismiss_refusals(int64_t ledger) { find<Ledger>(ledger)->dismiss_refusals(); }
@@ -106,20 +132,40 @@ int64_t hvdtape_group_open(int descriptor, size_t rank, const int64_t* members, 
   return number;
 }
 
-// These three do nothing to a group that is closed.
+int64_t hvdtape_mpi_open(const Mpi* mpi, size_t rank, size_t size, bool allows_threads) {
+  return Registry<MpiGroup>::instance().add(
+      std::make_shared<MpiGroup>(*mpi, rank, size, allows_threads));
+}
+
+// A `host` of zero is none.
+void hvdtape_mpi_set_couriers(int64_t group, int64_t host, const int64_t* of_host,
+                              const int64_t* of_own_shard, size_t hosts) {
+  const auto found = find<MpiGroup>(group);
+  found->set_couriers({.host = Registry<Group>::instance().look_up(host),
+                       .of_host = {of_host, of_host + found->size()},
+                       .of_own_shard = {of_own_shard, of_own_shard + hosts}});
+}
+
+// The next four take a group of either kind. The first returns the code of its error.
+int hvdtape_group_allgather(int64_t group, const std::byte* own, size_t bytes, std::byte* result,
+                            char* error, size_t capacity) {
+  return static_cast<int>(reporting(error, capacity, [&] {
+    with_group(group, [&](auto& found) { allgather_short(found, {own, bytes}, result); });
+  }));
+}
+
 void hvdtape_group_set_interruptible(int64_t group, bool interruptible) {
-  if (const auto found = Registry<Group>::instance().look_up(group)) {
-    found->set_interruptible(interruptible);
-  }
+  unless_closed(group, [&](auto& found) { found.set_interruptible(interruptible); });
 }
 
 void hvdtape_group_leave(int64_t group, const char* reason) {
-  if (const auto found = Registry<Group>::instance().look_up(group)) {
-    found->leave(Error(Code::kUnknown, reason));
-  }
+  unless_closed(group, [&](auto& found) { found.leave(Error(Code::kUnknown, reason)); });
 }
 
-void hvdtape_group_close(int64_t group) { Registry<Group>::instance().remove(group); }
+void hvdtape_group_close(int64_t group) {
+  Registry<MpiGroup>::instance().remove(group);
+  Registry<Group>::instance().remove(group);
+}
 
 // Returns NCCL's version.
 int hvdtape_nccl_load(const char* driver_path, const char* nccl_path, int ordinal, char* error,

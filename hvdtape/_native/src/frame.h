@@ -17,7 +17,7 @@
 
 namespace hvdtape {
 
-// The arguments and results of one run of an op. Under XLA there may be more inputs than it reads.
+// The arguments and results of one run of an op.
 class Frame {
  public:
   virtual ~Frame() = default;
@@ -28,6 +28,8 @@ class Frame {
   // A vector of so many bytes.
   virtual std::span<std::byte> result(std::size_t index, std::size_t bytes) = 0;
   virtual std::byte* scalar_result(std::size_t index) = 0;
+  // Unlike the others, this writes to a GPU's memory too.
+  virtual void float_result(std::size_t index, float value) = 0;
   // Takes the input's shape, and its memory too if nothing else reads that.
   virtual Operand in_place(std::size_t input, std::size_t result) = 0;
   // The result is the input itself.

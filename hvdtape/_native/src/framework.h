@@ -4,12 +4,17 @@
 
 namespace hvdtape {
 
-// A C function of the TensorFlow that this process has loaded, or null. The library is built
-// without TensorFlow, and so fits every version of it.
+// A function of a library that this process has loaded, or null.
+template <class Function>
+Function* loaded_function(const char* library, const char* name) noexcept {
+  void* const loaded = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  return loaded != nullptr ? reinterpret_cast<Function*>(dlsym(loaded, name)) : nullptr;
+}
+
+// The library is built without TensorFlow, and so fits every version of it.
 template <class Function>
 Function* framework_function(const char* name) noexcept {
-  static void* const framework = dlopen("libtensorflow_framework.so.2", RTLD_LAZY | RTLD_NOLOAD);
-  return framework != nullptr ? reinterpret_cast<Function*>(dlsym(framework, name)) : nullptr;
+  return loaded_function<Function>("libtensorflow_framework.so.2", name);
 }
 
 }  // namespace hvdtape

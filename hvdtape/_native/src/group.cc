@@ -22,9 +22,6 @@ constexpr int kSpins = 200;
 constexpr auto kYieldFor = 300us;
 constexpr timespec kLookForFaultsEvery{.tv_sec = 0, .tv_nsec = 50'000'000};
 constexpr auto kBeatEvery = 100ms;
-// If the peer comes within this, the collective ends well, and a script that catches the
-// KeyboardInterrupt can go on.
-constexpr auto kGraceAfterInterrupt = 1500ms;
 
 void relax() {
 #ifdef __x86_64__
@@ -99,24 +96,22 @@ void Group::wait_for(std::size_t peer, std::uint32_t rounds) {
 
 void Group::sleep_until_posted(std::size_t peer, std::uint32_t rounds) {
   Flags& flags = segment_->flags(peer);
-  const InterruptWatch interrupts;
+  InterruptWatch interrupts;
   std::uint32_t heartbeats = flags.heartbeats;
   Seconds silence = 0s;
-  Seconds since_interrupt = 0s;
   for (auto before = Clock::now();;) {
     sleep_briefly(flags, rounds);
     if (has_posted(flags, rounds)) return;
     // A long gap means that this rank was stopped itself, and says nothing of the peer.
     const Seconds elapsed = std::min<Seconds>(Clock::now() - before, 1s);
     before = Clock::now();
-    if (!interruptible_) InterruptWatch::pass_on();
-    if (InterruptWatch::holds_one()) {
-      since_interrupt += elapsed;
-      if (since_interrupt < kGraceAfterInterrupt) continue;
-      InterruptWatch::drop();
-      leave(Error(Code::kAborted, "A collective was interrupted, so this rank can join no other."));
-      throw Error(Code::kCancelled, "Ctrl-C has ended a wait for other ranks.");
+    try {
+      interrupts.throw_if_due(interruptible_);
+    } catch (const Error& error) {
+      leave(lasting(error));
+      throw;
     }
+    if (interrupts.is_in_grace()) continue;
     throw_if_left();
     fail_if_one_is_gone(rounds);
     silence = flags.heartbeats == heartbeats ? silence + elapsed : 0s;

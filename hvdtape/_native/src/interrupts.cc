@@ -9,12 +9,20 @@ namespace {
 
 using Handler = void (*)(int);
 
+// If the peer comes within this, the collective ends well, and a script that catches the
+// KeyboardInterrupt can go on.
+constexpr std::chrono::milliseconds kGrace(1500);
+
 std::mutex watches_mutex;
 int watches = 0;
 std::atomic<bool> is_held;
 std::atomic<Handler> previous;
 
 void hold(int /*number*/) { is_held = true; }
+
+void pass_on() {
+  if (is_held.exchange(false)) previous.load()(SIGINT);
+}
 
 }  // namespace
 
@@ -43,12 +51,20 @@ InterruptWatch::~InterruptWatch() {
   pass_on();
 }
 
-bool InterruptWatch::holds_one() { return is_held; }
-
-void InterruptWatch::pass_on() {
-  if (is_held.exchange(false)) previous.load()(SIGINT);
+void InterruptWatch::throw_if_due(bool may_end_wait) {
+  if (!may_end_wait) pass_on();
+  if (!is_held) return;
+  const auto now = std::chrono::steady_clock::now();
+  if (!since_) since_ = now;
+  if (now - *since_ < kGrace) return;
+  is_held =
+      false;  // TensorFlow garbles an error that it raises while Python has a signal to act on.
+  throw Error(Code::kCancelled, "Ctrl-C has ended a wait for other ranks.");
 }
 
-void InterruptWatch::drop() { is_held = false; }
+Error lasting(const Error& error) {
+  if (error.code() != Code::kCancelled) return error;
+  return {Code::kAborted, "A collective was interrupted, so this rank can join no other."};
+}
 
 }  // namespace hvdtape

@@ -33,6 +33,10 @@ Instructions best_instructions();
 Kernels kernels_for(Format format, Operation operation,
                     Instructions instructions = best_instructions());
 
+inline std::size_t value_bytes(Format format) {
+  return kernels_for(format, Operation::kSum).value_bytes;
+}
+
 // The format that holds the values of `format` unchanged.
 constexpr Format exact(Format format) { return format < Format::kFp16 ? format : Format::kFloat32; }
 

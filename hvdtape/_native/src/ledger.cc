@@ -53,9 +53,19 @@ void Ledger::pause() {
   if (!waits_.empty()) waits_.rbegin()->second.ended = now();
 }
 
-bool Ledger::resume() {
-  const std::scoped_lock lock(mutex_);
-  return !waits_.empty() && skip_pause(waits_.rbegin()->second, now());
+Ledger::Waiting::Waiting(std::shared_ptr<Ledger> ledger) : ledger_(std::move(ledger)) {
+  std::unique_lock lock(ledger_->mutex_);
+  if (!ledger_->waits_.empty()) {
+    was_paused_ = skip_pause(ledger_->waits_.rbegin()->second, now());
+  } else if (const std::int64_t name = ledger_->latest_name_; name != kNoName) {
+    lock.unlock();
+    own_ticket_ = ledger_->begin_wait(name, false);
+  }
+}
+
+Ledger::Waiting::~Waiting() {
+  if (was_paused_) ledger_->pause();
+  ledger_->end_wait(own_ticket_);
 }
 
 void Ledger::end_wait(std::int64_t ticket) {
@@ -86,6 +96,26 @@ Ledger::Totals Ledger::totals() {
   totals_.refusal = refusal_;
   totals_.collectives_launched = collectives_launched_;
   return totals_;
+}
+
+Ledger::Updates& Ledger::updates(std::int64_t key) {
+  const std::scoped_lock lock(mutex_);
+  return updates_[key];
+}
+
+void Ledger::count_launch() {
+  const std::scoped_lock lock(mutex_);
+  ++collectives_launched_;
+}
+
+void Ledger::fail_check(std::string message) {
+  const std::scoped_lock lock(mutex_);
+  failed_check_ = std::move(message);
+}
+
+std::string Ledger::take_failed_check() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(failed_check_, "");
 }
 
 void Ledger::begin_transfer(bool is_collective) {

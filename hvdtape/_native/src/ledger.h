@@ -9,8 +9,10 @@
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace hvdtape {
@@ -47,20 +49,47 @@ class Ledger {
     std::int64_t name, began, waiting, ended;
   };
 
+  // How many updates some variables have had, and after how many the ranks next compare them.
+  struct Updates {
+    std::atomic<std::int64_t> count, due_after;
+  };
+
+  // Whether one header has covered all calls of the XLA program that is running.
+  std::atomic<bool> has_agreed_on_program = true;
   // Turns an average over all ranks into one over those that have not joined.
   std::atomic<float> join_factor = 1;
 
   // Returns a ticket, which is never zero.
   std::int64_t begin_wait(std::int64_t name, bool begins_call);
   void mark_inputs_ready(std::int64_t ticket);
-  // Between these, the latest wait is open but its step computes, and so the time does not count.
-  // `resume` returns whether it was paused.
+  // The latest wait stays open, but its step computes, and so the time does not count.
   void pause();
-  bool resume();
   // Ignores a ticket that is not open.
   void end_wait(std::int64_t ticket);
   void count(std::int64_t calls, std::int64_t reductions, std::int64_t bytes_sent);
   Totals totals();
+  // The reference stays valid.
+  Updates& updates(std::int64_t key);
+  // For a reduction that is started now, and awaited later.
+  void count_launch();
+
+  // Keeps the message of a check that has failed in a program on the host, until it is taken.
+  void fail_check(std::string message);
+  std::string take_failed_check();
+
+  // Counts the time for which it lives as a part of the latest call's wait.
+  class Waiting {
+   public:
+    explicit Waiting(std::shared_ptr<Ledger> ledger);
+    ~Waiting();
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+
+   private:
+    std::shared_ptr<Ledger> ledger_;
+    std::int64_t own_ticket_ = 0;
+    bool was_paused_ = false;
+  };
 
   // Work that the latest call has put on the device's side stream. It ends in the same order.
   void begin_transfer(bool is_collective);
@@ -97,6 +126,8 @@ class Ledger {
   std::vector<Span> spans_;
   Header::Note note_{};
   std::vector<Header> last_headers_;
+  std::map<std::int64_t, Updates> updates_;
+  std::string failed_check_;
 };
 
 }  // namespace hvdtape

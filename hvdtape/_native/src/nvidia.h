@@ -20,22 +20,23 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventWithoutTiming = 2;
 
 // Each function returns zero for success.
-#define HVDTAPE_CUDA_FUNCTIONS(F)                                    \
-  F(cuInit, int(unsigned))                                           \
-  F(cuGetErrorString, int(int, const char**))                        \
-  F(cuDeviceGet, int(int*, int))                                     \
-  F(cuDevicePrimaryCtxRetain, int(cuda::Context*, int))              \
-  F(cuCtxPushCurrent_v2, int(cuda::Context))                         \
-  F(cuCtxPopCurrent_v2, int(cuda::Context*))                         \
-  F(cuCtxGetStreamPriorityRange, int(int*, int*))                    \
-  F(cuStreamCreateWithPriority, int(cuda::Stream*, unsigned, int))   \
-  F(cuStreamWaitEvent, int(cuda::Stream, cuda::Event, unsigned))     \
-  F(cuStreamSynchronize, int(cuda::Stream))                          \
-  F(cuEventCreate, int(cuda::Event*, unsigned))                      \
-  F(cuEventRecord, int(cuda::Event, cuda::Stream))                   \
-  F(cuEventDestroy_v2, int(cuda::Event))                             \
-  F(cuLaunchHostFunc, int(cuda::Stream, cuda::HostFunction*, void*)) \
-  F(cuMemHostAlloc, int(void**, std::size_t, unsigned))              \
+#define HVDTAPE_CUDA_FUNCTIONS(F)                                               \
+  F(cuInit, int(unsigned))                                                      \
+  F(cuGetErrorString, int(int, const char**))                                   \
+  F(cuDeviceGet, int(int*, int))                                                \
+  F(cuDevicePrimaryCtxRetain, int(cuda::Context*, int))                         \
+  F(cuCtxPushCurrent_v2, int(cuda::Context))                                    \
+  F(cuCtxPopCurrent_v2, int(cuda::Context*))                                    \
+  F(cuCtxGetStreamPriorityRange, int(int*, int*))                               \
+  F(cuStreamCreateWithPriority, int(cuda::Stream*, unsigned, int))              \
+  F(cuStreamWaitEvent, int(cuda::Stream, cuda::Event, unsigned))                \
+  F(cuStreamSynchronize, int(cuda::Stream))                                     \
+  F(cuEventCreate, int(cuda::Event*, unsigned))                                 \
+  F(cuEventRecord, int(cuda::Event, cuda::Stream))                              \
+  F(cuEventDestroy_v2, int(cuda::Event))                                        \
+  F(cuLaunchHostFunc, int(cuda::Stream, cuda::HostFunction*, void*))            \
+  F(cuMemHostAlloc, int(void**, std::size_t, unsigned))                         \
+  F(cuMemsetD32Async, int(std::uintptr_t, unsigned, std::size_t, cuda::Stream)) \
   F(cuMemcpyDtoHAsync_v2, int(void*, std::uintptr_t, std::size_t, cuda::Stream))
 
 }  // namespace cuda

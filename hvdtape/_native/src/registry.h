@@ -1,6 +1,7 @@
 // A graph knows an object by its number, so one that outlives the object gets an error.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -8,6 +9,9 @@
 #include "error.h"
 
 namespace hvdtape {
+
+// Objects of all kinds share one count, so a number also tells the kind.
+inline std::atomic<std::int64_t> last_number = 0;
 
 template <class T>
 class Registry {
@@ -21,8 +25,9 @@ class Registry {
   // The number is never zero, and never used again.
   std::int64_t add(std::shared_ptr<T> object) {
     const std::scoped_lock lock(mutex_);
-    objects_[++last_number_] = std::move(object);
-    return last_number_;
+    const std::int64_t number = ++last_number;
+    objects_[number] = std::move(object);
+    return number;
   }
 
   void remove(std::int64_t number) {
@@ -38,7 +43,6 @@ class Registry {
 
  private:
   std::mutex mutex_;
-  std::int64_t last_number_ = 0;
   std::map<std::int64_t, std::shared_ptr<T>> objects_;
 };
 

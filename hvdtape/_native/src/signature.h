@@ -9,6 +9,7 @@ enum class Collective : std::uint8_t {
   kScatter,
   kGather,
   kAllgather,
+  kShortAllgather,
   kAlltoall,
   kReduce,
   kShare

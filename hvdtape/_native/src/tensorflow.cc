@@ -99,6 +99,8 @@ class KernelFrame final : public Frame {
     return allocate(index, {}, TF_DataTypeSize(type_of(index))).data();
   }
 
+  void float_result(size_t index, float value) override { write(*this, index, value); }
+
   Operand in_place(size_t input, size_t result) override {
     OwnedTensor tensor = handle(input);
     const auto values = bytes_of(tensor);
@@ -198,7 +200,7 @@ void register_op(const Op& op, Compute* function) {
   TF_OpDefinitionBuilderAddInput(builder, "inputs: Tin");
   TF_OpDefinitionBuilderAddOutput(builder, "output: Tout");  // As XlaCallModule names it.
   // TensorFlow 2.16 takes false for true, and would then run a header after its call's messages.
-  if (op.is_stateful) TF_OpDefinitionBuilderSetIsStateful(builder, true);
+  if (!op.is_pure) TF_OpDefinitionBuilderSetIsStateful(builder, true);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, TF_ShapeInferenceContextSetUnknownShape);
   TF_RegisterOpDefinition(builder, status.get());
   TF_RegisterKernelBuilder(op.name, TF_NewKernelBuilder(op.name, "CPU", nullptr, function, nullptr),

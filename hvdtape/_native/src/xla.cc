@@ -1,9 +1,11 @@
 // Gives XLA some of the ops as custom calls, so that a step is one program.
+#include <bit>
 #include <string_view>
 #include <utility>
 
 #include "device.h"
 #include "framework.h"
+#include "group.h"
 #include "ops.h"
 #include "xla_ffi.h"
 
@@ -25,94 +27,79 @@ std::span<std::byte> bytes_of(const ffi::Buffer& buffer) {
 template <class T>
 constexpr ffi::Prefix kPrefix{.size = sizeof(T), .extensions = nullptr};
 
-// XLA has made the results, and given some the memory of an input.
-class CustomCallFrame : public Frame {
+// XLA has made the results, and given some the memory of an input. The host cannot read a GPU's
+// buffers, so the settings are the call's only attribute, and the tokens have no value.
+class CustomCallFrame final : public Frame {
  public:
-  explicit CustomCallFrame(const ffi::CallFrame& frame) : frame_(frame) {}
+  CustomCallFrame(const ffi::CallFrame& frame, bool is_on_gpu)
+      : frame_(frame), is_on_gpu_(is_on_gpu) {}
 
-  size_t input_count() override { return frame_.inputs.count; }
+  size_t input_count() override { return frame_.inputs.count + 1; }
 
   size_t result_count() override { return frame_.results.count; }
 
   std::span<const std::byte> input(size_t index) override {
-    return bytes_of(*frame_.inputs.buffers[index]);
-  }
-
-  std::span<std::byte> result(size_t index, size_t /*bytes*/) override {
-    return bytes_of(*frame_.results.buffers[index]);
-  }
-
-  std::byte* scalar_result(size_t index) override { return result(index, 0).data(); }
-
-  Operand in_place(size_t from, size_t to) override {
-    const auto values = input(from);
-    return {.input = values.data(), .result = result(to, 0).data(), .bytes = values.size()};
-  }
-
-  void pass_on(size_t from, size_t to) override {
-    if (!input(from).empty() && input(from).data() != result(to, 0).data()) {
-      throw Error(Code::kInternal, "XLA has not given a result the memory of its input.");
-    }
-  }
-
-  // XLA frees no ticket after an error, so the wait then stays open, but paused.
-  void ticket_result(size_t index, const std::shared_ptr<Ledger>& /*ledger*/,
-                     std::int64_t ticket) override {
-    std::memcpy(scalar_result(index), &ticket, sizeof ticket);
-  }
-
-  cuda::Stream stream() override { return nullptr; }
-
-  std::shared_ptr<void> keep_memory() override { return nullptr; }
-
- protected:
-  [[nodiscard]] const ffi::CallFrame& frame() const { return frame_; }
-
- private:
-  const ffi::CallFrame& frame_;
-};
-
-// The host cannot read a device's buffers. So the settings are the call's only attribute, and the
-// tokens have no value.
-class DeviceCallFrame final : public CustomCallFrame {
- public:
-  DeviceCallFrame(const ffi::CallFrame& frame, bool is_on_gpu)
-      : CustomCallFrame(frame), is_on_gpu_(is_on_gpu) {}
-
-  size_t input_count() override { return CustomCallFrame::input_count() + 1; }
-
-  std::span<const std::byte> input(size_t index) override {
-    if (index != 1) return CustomCallFrame::input(index == 0 ? 0 : index - 1);
-    const ffi::Array& settings = *frame().attributes.values[0];
+    if (index != 1) return bytes_of(*frame_.inputs.buffers[index == 0 ? 0 : index - 1]);
+    const ffi::Array& settings = *frame_.attributes.values[0];
     return {static_cast<const std::byte*>(settings.data), settings.count * sizeof(std::int64_t)};
+  }
+
+  std::span<std::byte> result(size_t index, size_t bytes) override {
+    const auto made = buffer(index);
+    if (made.size() != bytes) throw Error(Code::kAborted, kOutOfStep);
+    return made;
   }
 
   std::byte* scalar_result(size_t /*index*/) override { return token_.data(); }
 
+  void float_result(size_t index, float value) override {
+    if (!is_on_gpu_) {
+      std::memcpy(buffer(index).data(), &value, sizeof value);
+      return;
+    }
+    const Device& device = Device::get();
+    const Device::Current current(device);
+    HVDTAPE_CUDA(device, cuMemsetD32Async, reinterpret_cast<std::uintptr_t>(buffer(index).data()),
+                 std::bit_cast<unsigned>(value), 1, stream());
+  }
+
+  Operand in_place(size_t from, size_t to) override {
+    const auto values = input(from);
+    return {.input = values.data(), .result = buffer(to).data(), .bytes = values.size()};
+  }
+
+  void pass_on(size_t from, size_t to) override {
+    if (!input(from).empty() && input(from).data() != buffer(to).data()) {
+      throw Error(Code::kInternal, "XLA has not given a result the memory of its input.");
+    }
+  }
+
+  void ticket_result(size_t /*index*/, const std::shared_ptr<Ledger>& /*ledger*/,
+                     std::int64_t /*ticket*/) override {
+    throw Error(Code::kInternal, "XLA cannot hold a ticket.");
+  }
+
   cuda::Stream stream() override {
     ffi::StreamArguments arguments{
-        .prefix = kPrefix<ffi::StreamArguments>, .context = frame().context, .stream = nullptr};
-    if (is_on_gpu_ && frame().api->get_stream(&arguments) != nullptr) {
+        .prefix = kPrefix<ffi::StreamArguments>, .context = frame_.context, .stream = nullptr};
+    if (is_on_gpu_ && frame_.api->get_stream(&arguments) != nullptr) {
       throw Error(Code::kInternal, "XLA has no stream for a custom call.");
     }
     Device::get().learn_compute_stream(arguments.stream);
     return arguments.stream;
   }
 
+  std::shared_ptr<void> keep_memory() override { return nullptr; }
+
  private:
+  [[nodiscard]] std::span<std::byte> buffer(size_t result) const {
+    return bytes_of(*frame_.results.buffers[result]);
+  }
+
+  const ffi::CallFrame& frame_;
   bool is_on_gpu_;
   std::array<std::byte, sizeof(std::int32_t)> token_{};
 };
-
-void run(const Op& op, const ffi::CallFrame& call, bool is_on_gpu) {
-  if (op.is_on_device) {
-    DeviceCallFrame frame(call, is_on_gpu);
-    op.run(frame);
-  } else {
-    CustomCallFrame frame(call);
-    op.run(frame);
-  }
-}
 
 template <size_t kIndex, bool kIsOnGpu>
 ffi::Failure* handle(ffi::CallFrame* call) {
@@ -125,7 +112,8 @@ ffi::Failure* handle(ffi::CallFrame* call) {
     return nullptr;
   }
   ffi::Failure* failure = nullptr;
-  guarded([call] { run(all_ops()[kIndex], *call, kIsOnGpu); },
+  CustomCallFrame frame(*call, kIsOnGpu);
+  guarded([&frame] { all_ops()[kIndex].run(frame); },
           [call, &failure](Code code, const char* message) {
             ffi::FailureArguments arguments{.prefix = kPrefix<ffi::FailureArguments>,
                                             .message = message,
@@ -142,8 +130,7 @@ constexpr auto handlers(std::index_sequence<kIndices...> /*unused*/) {
 
 ffi::Handler* handler_of(size_t index, bool for_gpu) {
   constexpr auto kIndices = std::make_index_sequence<kOpCount>();
-  const Op& op = all_ops()[index];
-  if (!op.runs_in_xla || (for_gpu && !op.is_on_device)) return nullptr;
+  if (!all_ops()[index].runs_in_xla) return nullptr;
   return (for_gpu ? handlers<true>(kIndices) : handlers<false>(kIndices)).at(index);
 }
 
@@ -158,7 +145,12 @@ bool register_call(const ffi::Api& api, size_t index, bool for_gpu) {
 }
 
 bool register_calls() {
-  auto* const get_api = framework_function<const ffi::Api*()>("XLA_FFI_GetApi");
+  // The builds for Arm and without CUDA lack the C function, but have the C++ one behind it.
+  auto* get_api = framework_function<const ffi::Api*()>("XLA_FFI_GetApi");
+  if (get_api == nullptr) {
+    get_api =
+        loaded_function<const ffi::Api*()>("libtensorflow_cc.so.2", "_ZN3xla3ffi12GetXlaFfiApiEv");
+  }
   const ffi::Api* api = get_api != nullptr ? get_api() : nullptr;
   // The first versions had no number, and were shorter than what is read here.
   bool is_known = api != nullptr && api->prefix.size >= sizeof(ffi::Api) &&

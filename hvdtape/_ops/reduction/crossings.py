@@ -18,7 +18,6 @@ from hvdtape._comm.route import Route
 from hvdtape._comm.sample_weights import Share
 from hvdtape._comm.weights import Weight
 from hvdtape._compat import tf_compat
-from hvdtape._compat.checks import require
 from hvdtape._compat.ops import ReduceOp, Sum
 from hvdtape._compat.placement import current_device
 from hvdtape._ops.reduction.given_weights import ZERO_WEIGHT
@@ -102,9 +101,11 @@ def _weight_at_run_time(route: Route, may_be_inner: bool) -> Weight:
     if (graph := tf.compat.v1.get_default_graph()) not in _traced_ahead:
         _traced_ahead[graph] = replica_number(), tf_compat.plain_variable(_UNSET, current_device())
     told = _traced_ahead[graph][1].read_value()
-    checks = require((told != 0) | (active.factor == 0), ZERO_WEIGHT)
+    checks = route.workers.require((told != 0) | (active.factor == 0), ZERO_WEIGHT)
     if may_be_inner:
-        checks += require((told != _UNSET) | (assumed.factor == active.factor), _AMBIGUOUS)
+        checks += route.workers.require(
+            (told != _UNSET) | (assumed.factor == active.factor), _AMBIGUOUS
+        )
     with tf.control_dependencies(checks):
         return Weight(tf.where(told == _UNSET, assumed.factor, told))
 

@@ -39,8 +39,8 @@ def reduce_dense(
     dtypes = (tensor.dtype for tensor in tensors)
     families = list(map(functools.cache(functools.partial(_family, wire)), codecs, dtypes, ops))
 
-    def start(number: int, family: _Family, values: tf.Tensor) -> Pending[tf.Tensor]:
-        terms = Terms(Sum, weight, divisor, number) if family.op is Sum else Terms(family.op)
+    def start(number: int, family: _Family, values: tf.Tensor, *sizes: int) -> Pending[tf.Tensor]:
+        terms = Terms(Sum, weight, divisor, number, sizes) if family.op is Sum else Terms(family.op)
         return wire.reduce(family.codec, values, terms)
 
     def alone(number: int, family: _Family, tensor: tf.Tensor) -> tf.Tensor:
@@ -50,8 +50,11 @@ def reduce_dense(
 
     def transfer(number: int, bucket: Bucket[_Family]) -> Transfer[tf.Tensor]:
         family, layout = bucket.family, bucket.family.layout
+        sizes = [piece.size for piece in bucket.pieces]
         return Transfer(
-            lambda: start(number, family, pack(bucket, tensors, layout.dtype, layout.whole)),
+            lambda: start(
+                number, family, pack(bucket, tensors, layout.dtype, layout.whole), *sizes
+            ),
             [tensors[piece.tensor] for piece in bucket.pieces],
             bucket.size_bytes,
         )

@@ -1,4 +1,4 @@
-"""Lifts a GPU's collectives out of function calls and conditionals, which would cut their step.
+"""Lifts a program's collectives out of function calls and conditionals.
 
 A conditional whose predicate is known when the step starts, as at the end of an accumulation
 window, is decided before it. Each outcome then has a program of its own, with no branch in it. So
@@ -14,7 +14,7 @@ from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
 from hvdtape._compat.traces import call_as_op
 from hvdtape._training.xla.copier import Copier
-from hvdtape._training.xla.graphs import calls_any, controls_of, in_order
+from hvdtape._training.xla.graphs import controls_of, in_order, names_within
 
 Applied = tuple[tf.Graph, Sequence[tf.Tensor]]
 """A graph, and the values of its inputs."""
@@ -106,7 +106,11 @@ def _copy(
 
 def _holding_collectives(graph: tf.Graph, kind: str) -> list[tf.Operation]:
     ops = (op for op in graph.get_operations() if op.type.endswith(kind))
-    return [op for op in ops if not is_outside_xla(op.name) and calls_any(op, is_in_program)]
+    return [
+        op
+        for op in ops
+        if not is_outside_xla(op.name) and any(map(is_in_program, names_within(op)))
+    ]
 
 
 def _early_ops(predicate: tf.Tensor) -> list[tf.Operation] | None:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import tensorflow as tf
 
 from hvdtape._compat import tf_compat
-from hvdtape._compat.placement import is_outside_xla
+from hvdtape._compat.placement import is_outside_xla, runs_on_host
 from hvdtape._training.xla.graphs import controls_of
 from hvdtape._training.xla.overlap import Stretch
 
@@ -33,9 +33,9 @@ class Copier:
         return self._tensors[old.ref()]
 
     def copy(self, op: tf.Operation, token: tf.Tensor | None = None) -> tf.Operation:
-        inputs = [self.tensor(tensor) for tensor in op.inputs]
-        if token is not None:
-            inputs[0] = token
+        """With a `token`, that replaces the op's first input."""
+        first = [] if token is None else [token]
+        inputs = [*first, *map(self.tensor, op.inputs[len(first) :])]
         with tf.control_dependencies(self.controls([op])), tf.device(op.device):
             made = _duplicate(op, inputs)
         self.record([op], [made], op.outputs, made.outputs)
@@ -44,10 +44,10 @@ class Copier:
     def copy_stretch(self, stretch: Stretch) -> None:
         """Copies a stretch. XLA orders ops by data alone, so a token is threaded through the
         calls."""
+        if stretch.call and self._token is None:
+            self._token = tf.constant(0.0)
         if stretch.held_back is not None:
-            self.record(
-                [], [], [stretch.held_back], self._with_token([self.tensor(stretch.held_back)])
-            )
+            self.record([], [], [stretch.held_back], [self._held_back(stretch.held_back)])
         for op in stretch.ops:
             self.copy(op)
         if handles := list(map(self.tensor, stretch.updated)):
@@ -60,6 +60,11 @@ class Copier:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
         if stretch.call:
             self._token = self.copy(stretch.call, self._token).outputs[0]
+
+    def _held_back(self, old: tf.Tensor) -> tf.Tensor:
+        if runs_on_host():  # XLA drops a barrier before it orders a CPU's ops. The token is zero.
+            return self.tensor(old) + tf.cast(self._token, old.dtype)
+        return self._with_token([self.tensor(old)])[0]
 
     def _with_token(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         self._token, *same = tf_compat.optimization_barrier([self._token, *tensors])

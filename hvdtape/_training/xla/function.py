@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape._comm.programs import is_in_program
+from hvdtape._comm import programs
 from hvdtape._compat import tf_compat
-from hvdtape._compat.placement import allow_splitting, prologues_of
-from hvdtape._compat.traces import with_stack_room
+from hvdtape._compat.placement import allow_splitting
+from hvdtape._compat.traces import Traced, with_stack_room
 from hvdtape._compat.types import Keyword, Nest
-from hvdtape._training.xla.one_program import as_one_program
+from hvdtape._training.xla.launch import marks_of
+from hvdtape._training.xla.overlap import gains_from_overlap
 from hvdtape._training.xla.replay import replay
 from hvdtape._training.xla.schedule import holds_uncompiled
 
@@ -59,18 +60,13 @@ def function(
 
         compiled = tf.function(step, jit_compile=True, autograph=autograph)
         whole = with_stack_room(compiled.get_concrete_function)
-        prologues = [add() for add in prologues_of(whole.captured_inputs)]
         operations = whole.graph.get_operations()
-        uncompiled = list(filter(holds_uncompiled, operations))
-        with tf.control_dependencies(prologues):
-            if not any(is_in_program(op.name) for op in operations):
-                if not uncompiled:
-                    return whole()
-                if program := as_one_program(whole, uncompiled):
-                    return program.call()
+        marks, nested = marks_of(operations)
+        if not (nested or gains_from_overlap(marks) or any(map(holds_uncompiled, operations))):
+            return programs.launch(marks, True, lambda: _call(whole))[0] if marks else whole()
         # The copied ops still refer to Python functions and resources that the original owns.
         tf.compat.v1.add_to_collection("hvdtape_originals", whole)
-        results = iter(replay(whole.graph, whole.captured_inputs, prologues))
+        results = iter(replay(whole.graph, whole.captured_inputs))
         return tf.nest.map_structure(
             lambda value: None if value is None else next(results),
             whole.structured_outputs,
@@ -84,3 +80,10 @@ def function(
     return tf.function(
         split, autograph=False, experimental_attributes=attributes, **tf_function_options
     )
+
+
+def _call(whole: Traced) -> tuple[Nest, tf.Operation]:
+    with tf_compat.stop_recording():
+        results = whole()
+    operations = reversed(tf.compat.v1.get_default_graph().get_operations())
+    return results, next(op for op in operations if op.type == "StatefulPartitionedCall")

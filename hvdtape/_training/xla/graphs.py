@@ -1,6 +1,6 @@
 """Walks a traced graph."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
@@ -37,16 +37,15 @@ def needs(op: tf.Operation) -> list[tf.Operation]:
     return [*(tensor.op for tensor in op.inputs), *controls_of(op)]
 
 
-def calls_any(op: tf.Operation, is_sought: Callable[[str], bool]) -> bool:
-    """Whether a function that the op calls, however indirectly, has an op with such a name."""
+def names_within(op: tf.Operation) -> Iterator[str]:
+    """Yields the names of the ops in all functions that the op calls, however indirectly."""
 
-    def search(functions: Iterable[str]) -> bool:
-        return any(
-            is_sought(node.name) or search(tf_compat.called_functions(node))
-            for name in functions
-            for node in tf_compat.function_definition(op.graph, name).node_def
-        )
+    def search(functions: Iterable[str]) -> Iterator[str]:
+        for name in functions:
+            for node in tf_compat.function_definition(op.graph, name).node_def:
+                yield node.name
+                yield from search(tf_compat.called_functions(node))
 
     if op.type not in _takes_functions:  # Fetching every op's node would take as long as tracing.
         _takes_functions[op.type] = any("func" in attribute.type for attribute in op.op_def.attr)
-    return _takes_functions[op.type] and search(tf_compat.called_functions(op.node_def))
+    return search(tf_compat.called_functions(op.node_def) if _takes_functions[op.type] else ())

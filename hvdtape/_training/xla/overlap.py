@@ -1,4 +1,4 @@
-"""Makes a GPU's buckets leave during the backward pass, within one program.
+"""Makes buckets leave during the backward pass, within one program.
 
 XLA orders ops by their data and to save memory, and knows nothing of a collective's time. So each
 wave's start gets its place among the step's other collectives, and the rest of the backward pass
@@ -7,7 +7,7 @@ come back is applied before the next one leaves.
 """
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -31,16 +31,21 @@ class Stretch(NamedTuple):
     """The handles of variables whose new values `call` waits for."""
 
 
+def gains_from_overlap(marks: Iterable[str]) -> bool:
+    """Whether a program with custom calls of these names sends any call in several waves."""
+    starts = collections.Counter(site_of(name) for name in marks if is_start(name))
+    return any(count > 1 for count in starts.values())
+
+
 def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
     """Divides a program's ops, given in topological order, into the stretches between its calls."""
-    if not (calls := [op for op in ops if is_in_program(op.name)]):
-        return [Stretch(list(ops))]
+    calls = [op for op in ops if is_in_program(op.name)]
     # Tracing has put each custom call behind all those before it. Only its data counts here.
-    sources = {op: [t.op for t in op.inputs] if is_in_program(op.name) else needs(op) for op in ops}
-    starts = collections.Counter(site_of(op) for op in calls if is_start(op))
-    in_waves = {op for op in calls if starts[site_of(op)] > 1}
+    sources = {op: needs(op) for op in ops} | {op: [t.op for t in op.inputs[1:]] for op in calls}
+    starts = collections.Counter(site_of(op.name) for op in calls if is_start(op.name))
+    in_waves = {op for op in calls if starts[site_of(op.name)] > 1}
     # Only reductions are reordered. They have the same inputs on all ranks, so all get one order.
-    chain = _chain(ops, sources, {op for op in in_waves if site_of(op).call.cost.reductions})
+    chain = _chain(ops, sources, {op for op in in_waves if site_of(op.name).call.cost.reductions})
     updates = _early_updates(ops, sources, chain, in_waves)
     numbers = updates | {op: number for number, op in enumerate(chain)}
     for op in reversed(ops):
@@ -52,14 +57,16 @@ def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
         if not is_in_program(op.name):
             groups[numbers[op]].append(op)
     places = {op: place for place, op in enumerate(ops)}
-    firsts = {site_of(op): places[op] for op in reversed(calls)}
+    firsts = {site_of(op.name): places[op] for op in reversed(calls)}
 
     def cotangent(number: int) -> tf.Tensor | None:
         """Returns the newest tensor from which the backward pass goes on after the previous
         call."""
         if not number or chain[number - 1] not in in_waves:
             return None
-        backward = (op for op in groups[number] if places[op] < firsts[site_of(chain[number - 1])])
+        backward = (
+            op for op in groups[number] if places[op] < firsts[site_of(chain[number - 1].name)]
+        )
         found = [
             tensor
             for op in backward
@@ -88,12 +95,12 @@ def _chain(
     single: list[tf.Operation] = []
     behind: dict[int, list[tf.Operation]] = collections.defaultdict(list)
     needed: dict[tf.Operation, int] = {}  # How many of the single messages must run before each op.
-    least, announcer = 0, None
+    least, backend = 0, None
     for op in ops:
         needed[op] = max((needed.get(source, 0) for source in sources[op]), default=0)
         if not is_in_program(op.name):
             continue
-        if announcer is not (announcer := site_of(op).call.announcer):
+        if backend is not (backend := site_of(op.name).call.backend):
             least = len(single)  # Ranks agree only on the order within a communicator.
         if op in in_waves:
             least = needed[op] = max(least, needed[op])
@@ -112,7 +119,7 @@ def _early_updates(
 ) -> dict[tf.Operation, int]:
     """Returns the updates that can run while later waves have yet to start, each with the number of
     custom calls that it must follow."""
-    last_start = max((number for number, op in enumerate(chain) if is_start(op)), default=0)
+    last_start = max((number for number, op in enumerate(chain) if is_start(op.name)), default=0)
     follows = {op: number for number, op in enumerate(chain, 1)}
     for op in ops:
         follows.setdefault(op, max((follows.get(source, 0) for source in sources[op]), default=0))

@@ -1,89 +1,51 @@
 """Copies a traced graph into the current one, with each of its segments compiled by XLA."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
-from hvdtape._comm import programs
 from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
 from hvdtape._training.xla import branches
 from hvdtape._training.xla.copier import Copier
-from hvdtape._training.xla.overlap import plan_overlap
-from hvdtape._training.xla.schedule import Segment, holds_uncompiled, schedule
+from hvdtape._training.xla.launch import as_one_op, compile_ops
+from hvdtape._training.xla.schedule import holds_uncompiled, schedule
 
 _MOST_EARLY_BRANCHES = 2  # Each doubles the number of programs that are compiled.
 
 
 def replay(
-    graph: tf.Graph,
-    inputs: Sequence[tf.Tensor],
-    after: Sequence[tf.Tensor] = (),
-    early_branches: int = _MOST_EARLY_BRANCHES,
+    graph: tf.Graph, inputs: Sequence[tf.Tensor], early_branches: int = _MOST_EARLY_BRANCHES
 ) -> list[tf.Tensor]:
-    """Copies the graph, and returns its outputs. No program starts before the tensors in
-    `after`."""
+    """Copies the graph, and returns its outputs."""
     graph, inputs = branches.without_calls(graph, inputs)
     if early_branches and (conditional := branches.first_known_early(graph)):
-        with tf.control_dependencies(after):
-            predicate = branches.predicate_of(conditional, inputs)
+        predicate = branches.predicate_of(conditional, inputs)
 
         def variant(branch: str) -> list[tf.Tensor]:
             chosen = branches.inlined(graph, inputs, {conditional: branch})
             return replay(*chosen, early_branches=early_branches - 1)
 
         return branches.either(predicate, variant, inputs)
-    copier, last_segment = Copier.of(graph, inputs), list(after)
+    copier = Copier.of(graph, inputs)
+    last_segment: list[tf.Operation] = []
     with tf.name_scope("split"):  # In a scope of their own, ops keep their names.
         for stage in schedule(graph):
             if stage.compiled:
-                last_segment = [_compile(copier, stage, last_segment)]
+                last_segment = [compile_ops(copier, stage.compiled, stage.results, last_segment)]
             for op in stage.uncompiled:
                 if is_outside_xla(op.name) or not holds_uncompiled(op):
                     copier.copy(op)
                 else:
-                    _copy_split(copier, op, after)
+                    _copy_split(copier, op)
         return [copier.tensor(output) for output in graph.outputs]
 
 
-def _compile(copier: Copier, stage: Segment, after: Sequence[tf.Operation]) -> tf.Operation:
-    ops, outputs, stretches = stage.compiled, stage.results, plan_overlap(stage.compiled)
-
-    def hvdtape_segment() -> list[tf.Tensor]:
-        inner = copier.nested()
-        for stretch in stretches:
-            inner.copy_stretch(stretch)
-        return [inner.tensor(tensor) for tensor in outputs]
-
-    def program() -> tuple[list[tf.Tensor], tf.Operation]:
-        # A device runs programs in the order of their launch, so that order must be the plan's.
-        with tf.control_dependencies(after):
-            return _call(hvdtape_segment, jit_compile=True)
-
-    with tf.control_dependencies(copier.controls(ops)):
-        results, call = programs.launch(ops, [stretch.call for stretch in stretches[:-1]], program)
-    copier.record(ops, [call], outputs, results)
-    return call
-
-
-def _copy_split(copier: Copier, op: tf.Operation, after: Sequence[tf.Tensor]) -> None:
+def _copy_split(copier: Copier, op: tf.Operation) -> None:
     inputs = [copier.tensor(tensor) for tensor in op.inputs]
-    with tf.control_dependencies([*copier.controls([op]), *after]), tf.device(op.device):
-        results, call = _call(lambda: _split_inside(op, inputs))
+    with tf.control_dependencies(copier.controls([op])), tf.device(op.device):
+        results, call = as_one_op(lambda: _split_inside(op, inputs))
     copier.record([op], [call], op.outputs, results)
-
-
-def _call(
-    body: Callable[[], list[tf.Tensor]], jit_compile: bool | None = None
-) -> tuple[list[tf.Tensor], tf.Operation]:
-    """Runs `body` as one op, on which others can wait even if it has no result."""
-
-    def with_token() -> list[tf.Tensor]:
-        return [*body(), tf.constant(0.0)]
-
-    with_token.__name__ = body.__name__.strip("<>")
-    *results, token = tf.function(with_token, autograph=False, jit_compile=jit_compile)()
-    return results, token.op
 
 
 def _split_inside(op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -6,10 +6,10 @@ import dataclasses
 
 import tensorflow as tf
 
-from hvdtape._comm.programs import is_in_program
+from hvdtape._comm.programs import is_in_program, site_of
 from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
-from hvdtape._training.xla.graphs import calls_any, controls_of, in_order, needs
+from hvdtape._training.xla.graphs import controls_of, in_order, names_within, needs
 from hvdtape._training.xla.waves import assign_waves
 
 _FORWARDING = ("Identity", "IdentityN", "NoOp")
@@ -26,12 +26,13 @@ class Segment:
 
 def holds_uncompiled(op: tf.Operation) -> bool:
     """Whether the op must stay outside XLA, or a function that it calls has to be cut."""
-    return is_outside_xla(op.name) or calls_any(op, _needs_a_cut)
+    return is_outside_xla(op.name) or any(map(_needs_a_cut, names_within(op)))
 
 
 def _needs_a_cut(op_name: str) -> bool:
-    # A call in a program also cuts, because its header must be sent first.
-    return is_outside_xla(op_name) or is_in_program(op_name)
+    if is_in_program(op_name):  # Where Horovod carries the header, that must be sent first.
+        return not site_of(op_name).call.backend.agrees_in_program
+    return is_outside_xla(op_name)
 
 
 def schedule(graph: tf.Graph) -> list[Segment]:

@@ -16,7 +16,8 @@ from tests.support.one_weight import (
     silence,
     summed_error,
 )
-from tests.support.world import RANK, as_one_program, programs_and_the_rest, sgd, slow, two_ranks
+from tests.support.profiles import programs_of
+from tests.support.world import RANK, as_one_program, sgd, slow, two_ranks
 
 pytestmark = two_ranks
 layers = keras.layers
@@ -184,7 +185,7 @@ def test_a_layer_takes_a_message_each_way_inside_the_one_program():
     model = hvd.distribute(keras.Sequential([keras.Input((1,)), layers.Dense(1), normalizing()]))
     step = loop(model, hvd.function(jit_compile=True))
     assert hvd.stats().reductions - before == 3
-    assert programs_and_the_rest(step, X, Y) == (1, [])
+    assert programs_of(lambda: step(X, Y)) == 1
 
 
 def test_horovods_callbacks_leave_plain_batch_norm_alone():

@@ -22,6 +22,7 @@ from hvdtape._native.group import Address
 from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors
 from tests.support.models import assert_close, assert_same_weights, compiled, dense
+from tests.support.profiles import programs_of
 from tests.support.world import (
     HOSTS,
     IS_ONE_HOST,
@@ -37,7 +38,6 @@ from tests.support.world import (
     logged,
     mismatch,
     on_one_host,
-    programs_and_the_rest,
     several_ranks,
     three_ranks,
     weight,
@@ -216,9 +216,8 @@ def test_a_step_is_one_program_and_equals_one_process():
     random = np.random.default_rng(0)
     data = random.integers(0, 9, (4 * SIZE, 2)), random.normal(size=(4 * SIZE, 1)).astype("float32")
     for _ in range(2):
-        step(*hvd.shard(data))
+        assert programs_of(lambda: step(*hvd.shard(data))) == 1
         reference.train_on_batch(*data)
-    assert programs_and_the_rest(step, *hvd.shard(data)) == (1, [])
     assert_same_weights(model, reference, 1e-5)
 
 

@@ -19,7 +19,7 @@ from tests.support.world import (
     TOTAL,
     gradient,
     mismatch,
-    over_an_engine,
+    on_horovod,
     several_ranks,
     sgd,
     slow,
@@ -93,8 +93,7 @@ def test_rows_that_do_not_divide_or_differ():
 
 
 @several_ranks
-@pytest.mark.contract
-@over_an_engine
+@on_horovod
 def test_what_an_engine_could_not_count_travels_in_pieces(mode, monkeypatch):
     engine, sizes = current.job().engine, []
     monkeypatch.setattr(engine, "max_bytes", 16 * SIZE)  # Four floats from each rank.

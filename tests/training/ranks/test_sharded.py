@@ -22,6 +22,7 @@ from tests.support.models import (
     regression,
 )
 from tests.support.moments import At, Crash, crash
+from tests.support.profiles import programs_of
 from tests.support.ranks_suite import wrapper
 from tests.support.world import (
     FP16_BY_ALLREDUCE,
@@ -34,7 +35,6 @@ from tests.support.world import (
     many_draws,
     mismatch,
     process_set,
-    programs_and_the_rest,
     several_ranks,
     slow,
 )
@@ -287,7 +287,7 @@ def test_under_xla_the_step_is_one_program_and_a_mismatch_changes_nothing():
     step = hvd.function(lambda gradients: optimizer.apply(gradients, variables), jit_compile=True)
     gradients = local_gradients(RANK, 0)
     step(gradients)
-    assert programs_and_the_rest(step, gradients) == (1, [])
+    assert programs_of(lambda: step(gradients)) == 1
     before = [variable.numpy().copy() for variable in (*variables, *own_variables(optimizer))]
     with mismatch("Ranks disagree"):
         hvd.barrier() if LAST else step(gradients)

@@ -10,7 +10,7 @@ from tensorflow.python.framework import kernels
 
 import hvdtape as hvd
 from tests.support.models import assert_same_weights, compiled, dense, regression
-from tests.support.world import DEVICE, FP16_BY_ALLREDUCE, SIZE, on_horovod, over_an_engine, slow
+from tests.support.world import DEVICE, FP16_BY_ALLREDUCE, SIZE, on_horovod, slow
 
 HOST = "CPU:0"
 LAYERS = 4
@@ -186,12 +186,11 @@ def test_a_step_of_fit_takes_one_round_too():
     assert_one_round_and_no_stop(graph)
 
 
-@over_an_engine
-@pytest.mark.contract
+@on_horovod
 def test_under_xla_buckets_leave_while_the_backward_pass_goes_on():
     model, graph = custom_step(hvd.function(jit_compile=True))
     programs = graph.of("StatefulPartitionedCall", "PartitionedCall", "XlaLaunch")
-    messages = graph.of("HorovodAllreduce", "EagerPyFunc")
+    messages = graph.of("HorovodAllreduce")
     needed = sorted(sum(p.name in graph.before(m) for p in programs) for m in messages)
     assert (needed, len(programs)) == ([*range(1, LAYERS + 1)], LAYERS + 1)
     waiting = [p for p in programs if any(m.name in graph.before(p) for m in messages)]
@@ -209,8 +208,7 @@ def test_under_xla_a_call_ends_only_after_its_messages():
     assert {node.name for node in graph.of("HorovodAllreduce")} <= graph.before(end)
 
 
-@over_an_engine
-@pytest.mark.graph_ops
+@on_horovod
 def test_programs_pass_each_other_neither_weights_nor_shapes():
     model = stack()
 

@@ -1,27 +1,29 @@
-"""The engine of ranks that are all on one host. Its native ops match by their order."""
+"""The native library's collectives, in shared memory or over MPI. They match by their order."""
 
 import tensorflow as tf
 
 from hvdtape._compat.ops import ReduceOp
 from hvdtape._compat.placement import HOST
 from hvdtape._native import ops
-from hvdtape._native.group import Group
+from hvdtape._native.group import NativeGroup
 
 
-class SharedMemoryEngine:
+class NativeEngine:
     sums_float16 = prefers_allreduce = False
     max_bytes: int | None = None
 
-    def __init__(self, group: Group, ledger: int) -> None:
+    def __init__(self, group: NativeGroup, ledger: int) -> None:
         self.rank, self.size = group.rank, group.size
-        self._group, self._ledger = group.number, ledger
+        self.group, self._ledger = group, ledger
 
     def allreduce(self, tensor: tf.Tensor, key: str, op: ReduceOp, divisor: int) -> tf.Tensor:
         with tf.device(HOST):
-            reduction = ops.KernelOptions("exact", tensor.dtype, op, divisor)
-            settings = reduction.settings(self._ledger, self._group)
-            like = tf.TensorSpec(tensor.shape, tensor.dtype)
-            return ops.run("Allreduce", 0, settings, [tf.constant(1.0), tensor], [like])[1]
+            return self.allreduce_op(tensor, op, divisor).run(0)[1]
+
+    def allreduce_op(self, tensor: tf.Tensor, op: ReduceOp, divisor: int) -> ops.NativeOp:
+        reduction = ops.KernelOptions("exact", tensor.dtype, op, divisor)
+        settings = reduction.settings(self._ledger, self.group.number)
+        return ops.NativeOp.overwriting("Allreduce", settings, tf.constant(1.0), tensors=[tensor])
 
     def allgather(self, tensor: tf.Tensor, key: str) -> tf.Tensor:
         with tf.device(HOST):
@@ -47,4 +49,4 @@ class SharedMemoryEngine:
 
     def _exchange(self, op: str, tensor: tf.Tensor, *lengths: tf.Tensor) -> tf.Tensor:
         vector = tf.TensorSpec([None], tensor.dtype)
-        return ops.run(op, 0, [self._ledger, self._group], [tensor, *lengths], [vector])[1]
+        return ops.run(op, 0, [self._ledger, self.group.number], [tensor, *lengths], [vector])[1]
