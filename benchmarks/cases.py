@@ -205,8 +205,8 @@ def short_step() -> Results:
     return {
         "loop": timed(loop.checked("loop", adam, True, **fp16), 100),
         "scaling": timed(loop.checked("scaling", scaling, True, **fp16), 100),
-        "fit": fit("residual", 160, {"jit_compile": True}, **fp16),
-        "fit 16": fit("residual", 160, {"jit_compile": True, "steps_per_execution": 16}, **fp16),
+        "fit": fit("residual", 480, {"jit_compile": True}, **fp16),
+        "fit 16": fit("residual", 480, {"jit_compile": True, "steps_per_execution": 16}, **fp16),
     }
 
 

@@ -9,6 +9,7 @@ torch need an environment of their own:
 import argparse
 import contextlib
 import json
+import os
 import socket
 import statistics
 import sys
@@ -20,8 +21,10 @@ from turns import Samples, launched
 
 HERE = Path(__file__).parent
 APART = {"HVDTAPE_SHARED_MEMORY": "0"}
+SHARE_OF_CORES = {"TF_NUM_INTRAOP_THREADS": str(max((os.cpu_count() or 1) // 2, 1))}
+"""hvdtape sets this by itself. It makes the others faster too, so it must not count for us."""
 LIBRARIES = {
-    "stock": {},
+    "stock": SHARE_OF_CORES,
     "stock, one process": {},
     "hvdtape": {"HVDTAPE_BACKEND": "mpi"},
     "hvdtape, one process": {},
@@ -30,7 +33,11 @@ LIBRARIES = {
     "hvdtape beside Horovod": {"HVDTAPE_BACKEND": "horovod", **APART},
     "hvdtape over Gloo": {"HVDTAPE_BACKEND": "horovod", **APART},
     "Horovod": {},
-    "Horovod, tuned": {"HOROVOD_FUSION_THRESHOLD": "0", "OMPI_MCA_mpi_yield_when_idle": "1"},
+    "Horovod, tuned": {
+        "HOROVOD_FUSION_THRESHOLD": "0",
+        "OMPI_MCA_mpi_yield_when_idle": "1",
+        **SHARE_OF_CORES,
+    },
     "MultiWorkerMirroredStrategy": {},
     "Keras on JAX": {},
     "Keras on torch": {},

@@ -51,13 +51,12 @@ def test_many_draws_of_the_property_tests():
     ("engine", "markers"),
     [
         ("horovod-mpi", CONTRACT),
-        slow("horovod-mpi", f"(contract or graph_ops) and not ({CONTRACT})"),
-        slow("horovod-gloo", CONTRACT),
-        slow("mpi4py", CONTRACT),
+        slow("mpi4py", "(contract and slow) or (graph_ops and not contract)"),
+        slow("horovod-gloo", "(contract and not slow) or graph_ops"),
     ],
 )
 def test_the_contract_with_no_shared_memory(engine, markers):
-    """Horovod's own NCCL takes the path that its MPI takes here."""
+    """Horovod's own NCCL takes the path that Gloo takes here."""
     run_suite("ranks", engine, "aa", markers, **NO_SHARING)
 
 

@@ -41,6 +41,7 @@ class Headers:
         self.members = members
         self._ledger = ledger
         self._serial = 0
+        self._short_notes: tuple[bytes, Notes] | None = None
         self._traced: dict[int, Call] = {}
         library.reviewers[ledger.number] = self
 
@@ -141,12 +142,19 @@ class Headers:
         """Gathers the headers eagerly. If there is a `note`, it replaces the attached one."""
         header = self._ledger.header(identity_of(call, own_keys))
         if note is not None:
-            header[_SERIAL:] = _words(note)
+            header[_SERIAL:] = np.frombuffer(_words(note), np.int64)
         headers = notes.gather_words(self.engine, header, _KEY)
         return headers, self.resolve(call, (), eager) if ranks_disagree(headers) else call
 
     def _notes(self, headers: np.ndarray, own: bytes) -> Notes:
-        return notes.complete(self.engine, headers[:, _NOTE:], own)
+        """Returns the same object while the ranks send the same short notes, as they mostly do."""
+        words = headers[:, _NOTE:]
+        if self._short_notes and self._short_notes[0] == words.tobytes():
+            return self._short_notes[1]
+        found = notes.complete(self.engine, words, own)
+        if words[:, 0].max() <= notes.SHORT_BYTES:
+            self._short_notes = words.tobytes(), found
+        return found
 
 
 def log_call(call: Call) -> None:
@@ -157,6 +165,6 @@ def identity_of(call: Call, own_keys: bool) -> list[int]:
     return [call.digest, *call.order, own_keys]
 
 
-def _words(note: bytes, serial: int = 0) -> np.ndarray:
+def _words(note: bytes, serial: int = 0) -> bytes:
     """Encodes a note as the last words of a header."""
-    return np.append(serial, notes.first_words(note))
+    return serial.to_bytes(8, "little") + notes.first_words(note)

@@ -38,12 +38,6 @@ class Notes:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def is_same(self, other: "Notes") -> bool:
-        """Whether all members have sent what they did in `other`. It is much faster than reading
-        the notes."""
-        mine, theirs = ((n._lengths.tobytes(), n._data.tobytes()) for n in (self, other))
-        return mine == theirs
-
     def __getitem__(self, member: int) -> bytes:
         start = self._starts[member]
         return self._data[start : start + self._lengths[member]].tobytes()
@@ -111,9 +105,8 @@ def of_arrays(values: Sequence[np.ndarray]) -> bytes:
     return b"".join([digest, layout, b"\n", *(array.tobytes() for array in arrays)])
 
 
-def first_words(note: bytes) -> np.ndarray:
-    text = note[:SHORT_BYTES].ljust(SHORT_BYTES, b"\0")
-    return np.frombuffer(len(note).to_bytes(8, "little") + text, np.int64)
+def first_words(note: bytes) -> bytes:
+    return len(note).to_bytes(8, "little") + note[:SHORT_BYTES].ljust(SHORT_BYTES, b"\0")
 
 
 def complete(engine: Engine, words: np.ndarray, own: bytes) -> Notes:
@@ -134,7 +127,8 @@ def complete(engine: Engine, words: np.ndarray, own: bytes) -> Notes:
 
 def gather(engine: Engine, own: bytes) -> Notes:
     """Gathers a note from each member, eagerly and without a header."""
-    return complete(engine, gather_words(engine, first_words(own), "hvdtape_bytes"), own)
+    words = np.frombuffer(first_words(own), np.int64)
+    return complete(engine, gather_words(engine, words, "hvdtape_bytes"), own)
 
 
 def gather_words(engine: Engine, own: np.ndarray, key: str) -> np.ndarray:

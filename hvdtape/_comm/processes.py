@@ -26,7 +26,7 @@ from hvdtape._comm.monitors.shard_log import ShardLog
 from hvdtape._comm.monitors.stragglers import StragglerCheck
 from hvdtape._comm.monitors.watchdog import Watchdog
 from hvdtape._comm.notes import Notes
-from hvdtape._comm.programs import ProgramCall
+from hvdtape._comm.programs import ProgramCall, Prologue
 from hvdtape._comm.sequencer import CLOSED, CallSequencer
 from hvdtape._comm.transport import Checks
 from hvdtape._comm.wire import Wire
@@ -179,10 +179,11 @@ class ProcessCommunicator(Communicator):
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
         return self.backend.keep_books(add_ops)
 
-    def keep_books_in_program(self, op: NativeOp, add_ops: Callable[[], Booked]) -> None:
-        """Adds `op` to the XLA program that is being traced, and the other ops in front of it."""
+    def keep_books_in_program(self, op: NativeOp, prologue: Prologue) -> None:
+        """Adds `op` to the XLA program that is being traced, and the prologue in front of it."""
         assert isinstance(self.backend, CompilingBackend)
-        call = ProgramCall(self.backend, prologue=functools.partial(self.keep_books, add_ops))
+        add_ops = functools.partial(self.keep_books, prologue.add_ops)
+        call = ProgramCall(self.backend, prologue=prologue._replace(add_ops=add_ops))
         call.add(op)
         call.end()
 

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.calls import Call
@@ -32,6 +33,14 @@ Epilogue = Callable[[], object]
 """Adds ops that are to run after a program."""
 
 
+class Prologue(NamedTuple):
+    """Work in front of a program, which is seldom due."""
+
+    add_ops: Callable[[], tf.Tensor | tf.Operation | None]
+    """Returns the last op. The ops ask by themselves whether the work is due."""
+    is_due: Callable[[], bool]
+
+
 class ProgramBackend(Protocol):
     device: str
 
@@ -42,6 +51,12 @@ class ProgramBackend(Protocol):
     @property
     def agrees_in_program(self) -> bool:
         """Whether a custom call can carry a header."""
+
+    @property
+    def launches_from_python(self) -> bool:
+        """Whether a native header is all that a program needs around it."""
+
+    def find_failure(self) -> str | None: ...
 
     def announce(self, checks: Checks, call: Call | None) -> tuple[tf.Operation, Epilogue]:
         """Adds the op in which the ranks agree on a program's calls. With None, they will do so
@@ -57,8 +72,7 @@ class ProgramCall:
     call: Call = dataclasses.field(default_factory=lambda: Call("bookkeeping"))
     after: Sequence[tf.Tensor] = ()
     """The call's inputs. If one comes from outside XLA, the step is cut before the call."""
-    prologue: Callable[[], tf.Tensor | tf.Operation | None] | None = None
-    """Adds ops in front of the program, and returns the last."""
+    prologue: Prologue | None = None
     epilogue: Epilogue | None = None
     cost: Cost = dataclasses.field(default_factory=Cost)
     is_horovod_style: bool = dataclasses.field(default_factory=is_horovod_style)
@@ -127,40 +141,74 @@ def _is_of_kind(op_name: str, kinds: str) -> bool:
     return bool(re.search(rf"{_MARK}\d+_({kinds})", op_name))
 
 
-def launch(
-    marks: Sequence[str],
-    is_known_ahead: bool,
-    program: Callable[[], tuple[Results, tf.Operation]],
-) -> tuple[Results, tf.Operation]:
-    """Adds a program's headers and other bookkeeping around the op that `program` adds.
+class Launch:
+    """The headers and the other bookkeeping around one program."""
 
-    Args:
-        marks: The names of its custom calls, in the order in which they will run.
-        is_known_ahead: Whether each of them runs exactly once.
-    """
-    sites = list(dict.fromkeys(map(site_of, marks)))
-    calls = [site.call for site in sites]
-    if any(call.is_horovod_style for call in calls):
-        use_horovod_style()
-    before: list[tf.Tensor | tf.Operation | None] = []
-    epilogues = []
-    for prologue in filter(None, (call.prologue for call in calls)):
-        with tf.control_dependencies(before[-1:]):
-            before.append(prologue())
-    for backend, checks in {call.backend: call.checks for call in calls if call.checks}.items():
-        own = [site for site in sites if site.call.backend is backend and site.call.checks]
-        places = {site: place for place, site in enumerate(own)}
-        sending = (site_of(mark) for mark in marks if not _is_of_kind(mark, "Enter|Leave"))
-        turns = [places[site] for site in sending if site in places]
-        whole = Call.of_program([site.call.call for site in own], turns)
-        with tf.control_dependencies(before[-1:]):
-            header, epilogue = backend.announce(checks, whole if is_known_ahead else None)
-        before.append(header)
-        epilogues.append(epilogue)
-    on_device = tf.device(calls[0].backend.device) if calls else contextlib.nullcontext()
-    with on_device, tf.control_dependencies(before):
-        results, launched = program()
-    with tf.control_dependencies([launched]):
-        for epilogue in (*epilogues, *filter(None, (call.epilogue for call in calls))):
+    def __init__(self, marks: Sequence[str], is_known_ahead: bool) -> None:
+        """`marks` are the names of its custom calls, in the order in which they will run.
+        `is_known_ahead` says that each of them runs exactly once."""
+        sites = list(dict.fromkeys(map(site_of, marks)))
+        self._calls = calls = [site.call for site in sites]
+        if any(call.is_horovod_style for call in calls):
+            use_horovod_style()
+        sending = [site_of(mark) for mark in marks if not _is_of_kind(mark, "Enter|Leave")]
+        self._headers: list[tuple[ProgramBackend, Checks, Call | None]] = []
+        for backend, checks in {call.backend: call.checks for call in calls if call.checks}.items():
+            own = [site for site in sites if site.call.backend is backend and site.call.checks]
+            places = {site: place for place, site in enumerate(own)}
+            turns = [places[site] for site in sending if site in places]
+            whole = Call.of_program([site.call.call for site in own], turns)
+            self._headers.append((backend, checks, whole if is_known_ahead else None))
+        self._settings = [
+            (checks.ledger, np.array(checks.headers.agreement_settings(call), np.int64).tobytes())
+            for backend, checks, call in self._headers
+            if call and backend.launches_from_python
+        ]
+        self._prologues = [call.prologue for call in calls if call.prologue]
+        self._epilogues = [call.epilogue for call in calls if call.epilogue]
+
+    def add_to_graph(
+        self, program: Callable[[], tuple[Results, tf.Operation]]
+    ) -> tuple[Results, tf.Operation]:
+        """`program` adds the op that launches it."""
+        before: list[tf.Tensor | tf.Operation | None] = []
+        epilogues = []
+        for prologue in self._prologues:
+            with tf.control_dependencies(before[-1:]):
+                before.append(prologue.add_ops())
+        for backend, checks, call in self._headers:
+            with tf.control_dependencies(before[-1:]):
+                header, epilogue = backend.announce(checks, call)
+            before.append(header)
+            epilogues.append(epilogue)
+        device = (
+            tf.device(self._calls[0].backend.device) if self._calls else contextlib.nullcontext()
+        )
+        with device, tf.control_dependencies(before):
+            results, launched = program()
+        with tf.control_dependencies([launched]):
+            for epilogue in (*epilogues, *self._epilogues):
+                epilogue()
+        return results, launched
+
+    def needs_graph(self) -> bool:
+        """Whether the next launch has more to do than `run` can."""
+        return (
+            len(self._settings) < len(self._headers)
+            or any(prologue.is_due() for prologue in self._prologues)
+            or any(c.order.is_closed or backend.find_failure() for backend, c, _ in self._headers)
+        )
+
+    def run(self, program: Callable[[], Results]) -> Results:
+        """Launches it from Python, which takes far less time than the ops of a graph would."""
+        tickets = []
+        try:
+            for ledger, settings in self._settings:
+                tickets.append((ledger, ledger.agree(settings)))
+            results = program()
+        finally:
+            for ledger, ticket in tickets:
+                ledger.end(ticket)
+        for epilogue in self._epilogues:
             epilogue()
-    return results, launched
+        return results

@@ -67,6 +67,11 @@ class SampleWeights:
             del self._steps[key]
             self.set(next(reversed(self._steps.values()), {}))
 
+    @property
+    def is_set(self) -> bool:
+        """Whether any factor differs from 1."""
+        return bool(self._factors)
+
     def set(self, factors: Factors) -> None:
         factors = {op: found for op, found in factors.items() if set(found) != {1}}
         if factors != self._factors:

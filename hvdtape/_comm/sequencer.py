@@ -21,6 +21,7 @@ class CallSequencer:
 
     def __init__(self) -> None:
         self._closed = HostVariable(np.array(0, np.int32))
+        self.is_closed = False
 
     def enter(self) -> tf.Tensor:
         """Returns an int32 zero that exists once the previous call has ended.
@@ -52,4 +53,5 @@ class CallSequencer:
             tf_compat.forget_traces_that_use(self._closed.in_graph)
 
     def close(self) -> None:
+        self.is_closed = True
         self._closed.write(np.array(1, np.int32))

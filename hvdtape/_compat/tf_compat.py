@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 NOT_INLINED = {"_noinline": True}
 """The attributes of a function that starts only once all its arguments exist."""
 
+INLINED = {"_noinline": False}
+
 COLOCATION = "_class"
 """The attribute that ties an op to another's device."""
 
@@ -124,10 +126,20 @@ def plain_variable(value: object, device: str) -> tf.Variable:
         return kind(value, trainable=False)
 
 
-def call_flat(function: tf.types.experimental.ConcreteFunction, inputs: Sequence[tf.Tensor]) -> Any:
+def call_flat(
+    function: tf.types.experimental.ConcreteFunction,
+    inputs: Sequence[tf.Tensor],
+    captured: list[tf.Tensor] | None = None,
+) -> Any:
     """Calls a traced function without binding its arguments, which would cost more than reducing a
-    small tensor does."""
-    return get(function, "ConcreteFunction._call_flat")(list(inputs), function.captured_inputs)
+    small tensor does. `captured` takes the place of the tensors that it has captured."""
+    captured = function.captured_inputs if captured is None else captured
+    return get(function, "ConcreteFunction._call_flat")(list(inputs), captured)
+
+
+def function_class() -> type:
+    """Returns the class of what `tf.function` makes."""
+    return load("tensorflow.python.eager.polymorphic_function.polymorphic_function.Function")
 
 
 def instances_of(kind: type | tuple[type, ...], frozen_too: bool = True) -> list[Any]:

@@ -243,7 +243,7 @@ class Pass:
         return self._own_note[1]
 
     def _read(self, notes: Notes) -> StepNotes:
-        if not (self._notes and notes.is_same(self._notes.encoded)):
+        if not (self._notes and notes is self._notes.encoded):
             self._notes = StepNotes(notes)
         return self._notes
 
@@ -265,6 +265,8 @@ class Pass:
 
     def _prepare(self, batch: Batch | None) -> Batch:
         filled = self.step.fill(batch, self._spec)
+        if self._is_prepared and not self.needs_broadcast:
+            return filled
         self.step.build(
             filled,
             self._state.reduction_method,

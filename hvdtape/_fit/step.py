@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtape._comm.communicator import alone
 from hvdtape._comm.engines.strategy import distribute_values, replica_count
 from hvdtape._comm.sample_weights import Factors, Purpose, SampleWeights, Share
-from hvdtape._compat import keras_compat, private
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.errors import raising_interrupts
 from hvdtape._compat.ops import Adasum, Average, Sum
 from hvdtape._compat.seeds import seeded_by_rank
@@ -84,7 +84,10 @@ class Step:
     def _forget_traces(self) -> None:
         self._generation = self._state.generation
         self._function = function(
-            self._traced, jit_compile=self._model.jit_compile, reduce_retracing=True
+            self._traced,
+            jit_compile=self._model.jit_compile,
+            reduce_retracing=True,
+            experimental_attributes=tf_compat.INLINED,  # Its batch is there before it is called.
         )
         self._loop = tf.function(self._traced_loop, autograph=False, reduce_retracing=True)
 
@@ -169,6 +172,13 @@ class Step:
         """
         if self._generation != self._state.generation:
             self._forget_traces()
+        if len(self._loss.ops) == 1:
+            self._weights.weigh_loss_for(*self._loss.ops)
+        # Nearly every step is of this kind, and needs none of the work below.
+        is_plain = not (as_trial or self._aggregated or self._weights.is_set) and self.can_loop
+        if is_plain and counts[0] and (rank_counts == counts[0]).all():
+            with raising_interrupts():
+                return self._run_traced(batches, rows_match)
         idle = [index for index, count in enumerate(counts) if not count]
         before = {copy.ref(): copy.read_value() for copy in self._data_dependent(idle)}
 
@@ -176,8 +186,6 @@ class Step:
             with tf.init_scope():
                 self._weights.set(self._factors(counts, rank_counts))
 
-        if len(self._loss.ops) == 1:
-            self._weights.weigh_loss_for(*self._loss.ops)
         eager = bool(as_trial) or self._model.run_eagerly
         with (
             without_idle_batches(self._state, rank_counts),
@@ -188,11 +196,7 @@ class Step:
                 run = functools.partial(self._on_replicas, batches[0], weigh_again, rows_match)
                 logs = as_trial(run) if as_trial else run()
             else:
-                rows_match = rows_match or not self._loss.depends_on_shapes
-                if len(batches) == 1:
-                    logs = self._function(batches[0], rows_match)
-                else:
-                    logs = self._loop(stacked(batches), tf.constant(len(batches)), rows_match)
+                logs = self._run_traced(batches, rows_match)
         if eager and self._loss.learn_correction():
             raise RuntimeError(
                 "This step reduces its gradients in its own way, which with run_eagerly=True came "
@@ -202,6 +206,12 @@ class Step:
         for copy in self._data_dependent(idle):
             copy.assign(before.get(copy.ref(), tf.zeros_like(copy)))
         return logs
+
+    def _run_traced(self, batches: Sequence[Batch], rows_match: bool) -> Sequence[Nest]:
+        rows_match = rows_match or not self._loss.depends_on_shapes
+        if len(batches) == 1:
+            return self._function(batches[0], rows_match)
+        return self._loop(stacked(batches), tf.constant(len(batches)), rows_match)
 
     def _factors(self, counts: list[int], rank_counts: np.ndarray) -> Factors:
         active = tuple(float(count > 0) for count in counts)

@@ -19,6 +19,7 @@ _SIGNATURES = {
     "shard_bytes": (None, c_int64, c_void_p, c_size_t, c_void_p, c_size_t),
     "ledger_open": (c_int64,),
     "begin_wait": (c_int64, c_int64, c_int64, c_bool),
+    "agree": (c_int, c_void_p, c_void_p, *_ERROR),
     "end_wait": (None, c_int64, c_int64),
     "count": (None, c_int64, c_int64, c_int64, c_int64),
     "updates": (c_void_p, c_int64, c_int64),

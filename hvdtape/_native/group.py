@@ -7,16 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from hvdtape._native.exports import checked
-from hvdtape._native.library import load
-
-_ERRORS = {
-    tf.errors.CANCELLED: tf.errors.CancelledError,
-    tf.errors.INVALID_ARGUMENT: tf.errors.InvalidArgumentError,
-    tf.errors.ABORTED: tf.errors.AbortedError,
-}
+from hvdtape._native.library import Raising, load
 
 
 class Address(NamedTuple):
@@ -48,18 +41,12 @@ class NativeGroup:
         """`leaving` is the error of the collectives that `leave` ends."""
         self.number, self.rank, self.size = number, rank, size
         self._native, self._leaving = load().functions, leaving
-        self._error = ctypes.create_string_buffer(2048)
+        self._allgather = Raising(self._native.hvdtape_group_allgather)
 
     def allgather_short(self, words: np.ndarray) -> np.ndarray:
         """Returns a row of int64 words from each member. This is many times as fast as an op."""
-        own, found, error = (
-            words.tobytes(),
-            np.empty((self.size, len(words)), np.int64),
-            self._error,
-        )
-        gather = self._native.hvdtape_group_allgather
-        if code := gather(self.number, own, len(own), found.ctypes.data, error, len(error)):
-            raise _ERRORS.get(code, tf.errors.UnknownError)(None, None, error.value.decode())
+        own, found = words.tobytes(), np.empty((self.size, len(words)), np.int64)
+        self._allgather(self.number, own, len(own), found.ctypes.data)
         return found
 
     def set_interruptible(self, interruptible: bool) -> None:

@@ -17,7 +17,7 @@ from hvdtape._compat.errors import raising_interrupts
 from hvdtape._compat.placement import current_device
 from hvdtape._native import ops
 from hvdtape._native.exports import HEADER_WORDS
-from hvdtape._native.library import load
+from hvdtape._native.library import Raising, load
 
 
 class Totals(NamedTuple):
@@ -71,6 +71,7 @@ class Ledger:
     def __init__(self) -> None:
         self._native = load().functions
         self.number = int(self._native.hvdtape_ledger_open())
+        self._agree = Raising(self._native.hvdtape_agree)
         self._names: list[str] = []
         self._join_factor = 1.0
         self._join_factors: dict[str, tf.Variable] = {}
@@ -103,7 +104,16 @@ class Ledger:
             with raising_interrupts():
                 yield
         finally:
-            self._native.hvdtape_end_wait(self.number, ticket)
+            self.end(ticket)
+
+    def agree(self, settings: bytes) -> int:
+        """Does what the op "Agree" does with these settings. Returns a ticket for `end`."""
+        ticket = ctypes.c_int64()
+        self._agree(settings, ctypes.byref(ticket))
+        return ticket.value
+
+    def end(self, ticket: int) -> None:
+        self._native.hvdtape_end_wait(self.number, ticket)
 
     def count(self, cost: Cost) -> None:
         self._native.hvdtape_count(self.number, cost.calls, cost.reductions, int(cost.bytes_sent))
@@ -145,9 +155,9 @@ class Ledger:
                 spans.append(Span(self._names[name], *(moment / 1e9 for moment in times)))
         return spans
 
-    def attach(self, note: np.ndarray) -> None:
+    def attach(self, note: bytes) -> None:
         """Appends these words to the headers of the next calls."""
-        self._native.hvdtape_attach(self.number, note.ctypes.data)
+        self._native.hvdtape_attach(self.number, note)
 
     def header(self, identity: Sequence[int]) -> np.ndarray:
         words, header = np.array(identity, np.int64), np.empty(HEADER_WORDS, np.int64)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import weakref
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,12 @@ import tensorflow as tf
 from hvdtape._native.exports import PATH, Review, functions
 
 INSTRUCTIONS = ("portable", "AVX2", "AVX-512")
+_ERRORS = {
+    tf.errors.CANCELLED: tf.errors.CancelledError,
+    tf.errors.INVALID_ARGUMENT: tf.errors.InvalidArgumentError,
+    tf.errors.FAILED_PRECONDITION: tf.errors.FailedPreconditionError,
+    tf.errors.ABORTED: tf.errors.AbortedError,
+}
 
 
 class Reviewer(Protocol):
@@ -42,6 +49,18 @@ def load() -> Library:
             "Install one of the versions that hvdtape's manual lists as tested."
         )
     return Library(functions(), ops, functions().hvdtape_start(_review))
+
+
+class Raising:
+    """Calls a native function that returns the code of its error, and raises what an op would."""
+
+    def __init__(self, function: Callable[..., int]) -> None:
+        self._function, self._message = function, ctypes.create_string_buffer(1 << 16)
+
+    def __call__(self, *arguments: object) -> None:
+        if code := self._function(*arguments, self._message, len(self._message)):
+            message = self._message.value.decode(errors="replace")
+            raise _ERRORS.get(code, tf.errors.UnknownError)(None, None, message)
 
 
 def best_instructions() -> str:

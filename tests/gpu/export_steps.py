@@ -64,9 +64,9 @@ def export(path, step, batch):
 
     def announce(backend, checks, call):
         digests.append(call.digest)
-        return tf.no_op()
+        return tf.no_op(), mock.Mock()
 
-    host = {"announce": announce, "conclude": mock.Mock(), "keep_books": lambda *_: tf.no_op()}
+    host = {"announce": announce, "keep_books": lambda *_: tf.no_op()}
     seed = mock.patch.object(Ledger, "calls_ended", lambda _: tf.constant(0, tf.int64))
     with mock.patch.multiple(NcclBackend, **host), seed:
         program = compiled.get_concrete_function(*batch)

@@ -26,6 +26,8 @@ from hvdtape._native import exports, nccl
 
 DEADLINE = 280
 STAND_IN = os.environ.get("TEST_NCCL")
+ON_GROUP, ON_LEDGER = ("Start", "Done"), ("Enter", "Factor", "Leave", "Update")
+"""The custom calls of a step, by what their first setting is the number of."""
 _DEVICE_IN = 6  # Among the ledger's totals.
 
 
@@ -40,7 +42,7 @@ class Rank:
         self.jax, self.native, self.rank, self.peer = jax, exports.functions(), rank, peer
         self.folder, self.device = folder / f"rank{rank}", jax.devices()[0]
         self.steps = json.loads((self.folder / "steps.json").read_text())
-        for name in ("HvdtapeStart", "HvdtapeDone"):
+        for name in (f"Hvdtape{op}" for op in (*ON_GROUP, *ON_LEDGER)):
             handler = ctypes.c_void_p(self.native.hvdtape_xla_handler(name.encode(), not STAND_IN))
             capsule = jax.ffi.pycapsule(handler)
             jax.ffi.register_ffi_target(name, capsule, platform="cpu" if STAND_IN else "CUDA")
@@ -73,7 +75,9 @@ class Rank:
     def compile(self, name):
         """Returns a function from a batch and the variables to their new values."""
         text = (self.folder / f"{name}.mlir").read_text()
-        text = re.sub(r"(settings = array<i64: )\d+", rf"\g<1>{self.group.number}", text)
+        for ops, number in ((ON_GROUP, self.group.number), (ON_LEDGER, self.ledger)):
+            first_setting = rf"(@Hvdtape(?:{'|'.join(ops)})\(.*?settings = array<i64: )\d+"
+            text = re.sub(first_setting, rf"\g<1>{number}", text)
         options = self.jax.extend.backend.get_compile_options(num_replicas=1, num_partitions=1)
         program = self.device.client.compile_and_load(text, [self.device], options)
         return lambda values: [*values[:2], *program.execute(values)[: len(values) - 2]]

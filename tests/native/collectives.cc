@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
+#include <ranges>
 #include <source_location>
 #include <thread>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "exchanges.h"
 #include "ledger.h"
 #include "reductions.h"
+#include "shards.h"
 
 namespace {
 
@@ -116,6 +118,11 @@ void test_one_host(Group& group) {
     }
     Bytes swapped;
     alltoall(group, own, lengths, into(swapped));
+    std::vector<size_t> ranks(group.size());
+    const size_t rank = group.rank();
+    allgather_short(group, std::as_bytes(std::span(&rank, 1)),
+                    reinterpret_cast<std::byte*>(ranks.data()));
+    require(std::ranges::equal(ranks, std::views::iota(size_t{0}, group.size())));
     require(gathered == all && swapped == expected);
     for (const Floats& tensor : tensors) require_sum(tensor, group.size(), format);
   }
@@ -144,37 +151,44 @@ void test_owners(Group& group) {
 
 // Ranks 0 to 2 share a host, and rank 3 has its own. Copies stand for the engine.
 void test_two_hosts(Format format) {
-  constexpr size_t kLength = 100'001, kRanks = 4;
-  constexpr size_t kRows = (kLength / kBlock / kRanks) + 1;
-  const size_t shard_bytes = kRows * kernels_for(format, Operation::kSum).row_bytes;
+  constexpr size_t kRanks = 4;
   const auto groups = make_host(3);
   const std::vector<std::int64_t> shared{0, 1, 2, 0}, alone(kRanks);
   const auto group_of = [&](size_t rank) { return rank < 3 ? groups[rank].get() : nullptr; };
-  const auto shards_of = [&](size_t rank) {
-    return Shards{.blocks_each = kRows, .couriers = rank < 3 ? shared : alone};
+  std::vector<std::vector<Floats>> tensors(kRanks);
+  std::vector<Blocks> blocks;
+  for (size_t rank = 0; rank < kRanks; ++rank) {
+    for (const size_t length : {3, 100'001, 0, 255})
+      tensors[rank].push_back(values_of(rank, length));
+    std::vector<Operand> operands(tensors[rank].size());
+    std::ranges::transform(tensors[rank], operands.begin(), in_place);
+    blocks.emplace_back(operands, sizeof(float));
+  }
+  const auto shards = cut_evenly(rows_of(blocks[0], 0, blocks[0].count()), kRanks);
+  const auto rows_for = [&](size_t rank) {
+    return cargoes_of(shards, rank < 3 ? shared : alone, group_of(rank));
   };
-  std::vector<Floats> values(kRanks);
-  std::vector<Bytes> cargoes;
-  for (const size_t shards : {2, 1, 1, 4}) cargoes.emplace_back(shards * shard_bytes);
+  std::vector<Bytes> cargoes(kRanks);
   in_threads(kRanks, [&](size_t rank) {
-    values[rank] = values_of(rank, kLength);
-    scatter(group_of(rank), sum_in(format, rank), shards_of(rank), in_place(values[rank]),
+    cargoes[rank].resize(encoded_bytes(rows_for(rank)[rank % 3], format));
+    scatter(group_of(rank), sum_in(format, rank), rows_for(rank), blocks[rank],
             cargoes[rank].data());
   });
-  for (size_t shard = 0; shard < kRanks; ++shard) {
-    std::byte* places[] = {&cargoes[shard % 3][shard / 3 * shard_bytes],
-                           &cargoes[3][shard * shard_bytes]};
-    Bytes parts, sums(2 * shard_bytes);
-    for (const std::byte* place : places) parts.insert(parts.end(), place, place + shard_bytes);
-    sum_parts(sum_in(format, shard), kRows, parts, sums);
-    std::copy_n(sums.begin(), shard_bytes, places[0]);
-    std::copy_n(&sums[shard_bytes], shard_bytes, places[1]);
+  std::vector<size_t> taken(kRanks);
+  for (size_t owner = 0; owner < kRanks; ++owner) {
+    const size_t bytes = encoded_bytes(shards[owner], format);
+    const auto take = [&](size_t rank) {
+      return &cargoes[rank][std::exchange(taken[rank], taken[rank] + bytes)];
+    };
+    std::byte* const places[] = {take(owner % 3), take(3)};
+    sum_parts(sum_in(format, owner), shards[owner], places, format, places[0]);
+    std::copy_n(places[0], bytes, places[1]);
   }
   in_threads(kRanks, [&](size_t rank) {
-    gather(group_of(rank), format, shards_of(rank), cargoes[rank].data(), in_place(values[rank]));
+    gather(group_of(rank), format, rows_for(rank), cargoes[rank].data(), blocks[rank]);
   });
-  require_sum(values[0], kRanks, format);
-  require(std::cmp_equal(std::ranges::count(values, values[0]), kRanks));
+  for (const Floats& tensor : tensors[0]) require_sum(tensor, kRanks, format);
+  require(std::cmp_equal(std::ranges::count(tensors, tensors[0]), kRanks));
 }
 
 void require_error(Group& group, size_t length, const char* text) {

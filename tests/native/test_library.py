@@ -145,7 +145,16 @@ def compile_test(*arguments):
 
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_collectives_under_a_sanitizer(sanitizers, tmp_path):
-    names = ("exchanges", "group", "interrupts", "kernels", "ledger", "reductions", "segment")
+    names = (
+        "exchanges",
+        "group",
+        "interrupts",
+        "kernels",
+        "ledger",
+        "reductions",
+        "segment",
+        "shards",
+    )
     # As one unit, which reads the standard headers only once.
     sources = [argument for name in names for argument in ("-include", SOURCES / f"{name}.cc")]
     options = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-Og", "-pthread"]

@@ -31,6 +31,10 @@ class CompilingBackend(ProcessBackend, abc.ABC):
     def agrees_in_program(self) -> bool:
         return True
 
+    @property
+    def launches_from_python(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def announce(self, checks: Checks, call: Call | None) -> tuple[tf.Operation, Epilogue]: ...
 
@@ -66,7 +70,7 @@ class CompilingBackend(ProcessBackend, abc.ABC):
 
 
 class ProgramTransport(Transport):
-    """Sends by custom calls. `programs.launch` adds the header."""
+    """Sends by custom calls. `programs.Launch` adds the header."""
 
     call: ProgramCall
 

@@ -63,6 +63,10 @@ class NcclBackend(CompilingBackend):
     def agrees_in_program(self) -> bool:
         return isinstance(self._host, NativeBackend)
 
+    @property
+    def launches_from_python(self) -> bool:
+        return self.agrees_in_program and not self._is_elastic
+
     def program_transport(self, call: ProgramCall) -> NcclProgramTransport:
         return NcclProgramTransport(self._link, self._host.direct_transport(), call)
 

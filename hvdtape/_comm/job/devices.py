@@ -1,5 +1,6 @@
-"""Gives each rank a GPU of its own, or says why it cannot."""
+"""Gives each rank a GPU of its own, or else its share of the cores."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hvdtape._compat.log import logger
 
 _RESERVE = "TF_DEVICE_MIN_SYS_MEMORY_IN_MB"
 _RESERVED_MB = 3072  # By itself TensorFlow leaves at most 1.8 GB, for its own libraries.
+_THREADS = "TF_NUM_INTRAOP_THREADS"
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
@@ -24,11 +26,22 @@ def set_up(topology: Topology, has_nccl: bool) -> None:
                 "to learn why, or set CUDA_VISIBLE_DEVICES=-1 if that is meant.",
                 sign,
             )
+        _share_cores(topology.local_size)
         return
     # NCCL allocates memory at its first collective. A limit that the user has set wins.
     if _may_use_nccl(topology, has_nccl):
         os.environ.setdefault(_RESERVE, str(_RESERVED_MB))
     pin_gpu(topology, has_nccl)
+
+
+def _share_cores(ranks: int) -> None:
+    """By default each rank would spread every op over all cores, and hold up the others."""
+    cores, threading = len(os.sched_getaffinity(0)), tf.config.threading
+    is_chosen = _THREADS in os.environ or threading.get_intra_op_parallelism_threads()
+    # With fewer cores than the host has, a launcher has divided them already.
+    if ranks > 1 and cores == os.cpu_count() and not is_chosen:
+        with contextlib.suppress(RuntimeError):  # TensorFlow has started its threads.
+            threading.set_intra_op_parallelism_threads(max(cores // ranks, 1))
 
 
 def _may_use_nccl(topology: Topology, has_nccl: bool) -> bool:

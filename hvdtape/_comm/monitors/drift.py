@@ -16,6 +16,7 @@ from hvdtape._comm.backends.backend import Booked
 from hvdtape._comm.calls import NEW_RATE, Call
 from hvdtape._comm.monitors.shard_log import ShardLog
 from hvdtape._comm.notes import Notes, of_arrays
+from hvdtape._comm.programs import Prologue
 from hvdtape._compat import keras_compat, tf_compat
 from hvdtape._compat.placement import on_host
 from hvdtape._compat.traces import Traced, trace
@@ -52,7 +53,7 @@ class _Communicator(Protocol):
 
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked: ...
 
-    def keep_books_in_program(self, op: ops.NativeOp, add_ops: Callable[[], Booked]) -> None: ...
+    def keep_books_in_program(self, op: ops.NativeOp, prologue: Prologue) -> None: ...
 
 
 class _Trained:
@@ -65,6 +66,9 @@ class _Trained:
         self.checks = 0
         self.rates: list[weakref.ref[Variable]] = []
         self.agreed_rates: list[float] | None = None
+
+    def is_due(self) -> bool:
+        return self.updates.count >= self.updates.due_after
 
     def on_assignment(self) -> None:
         self.updates.due_after = 0
@@ -118,14 +122,14 @@ class DriftCheck:
                 weakref.finalize(unwrap(variable), self._trained.pop, key, None).atexit = False
         trained = self._trained[key]
         if tf.executing_eagerly():
-            if trained.updates.count >= trained.updates.due_after:
+            if trained.is_due():
                 self._compare(trained, variables)
             trained.updates.count += 1
             return
         check = functools.partial(self._compare_if_due, key, list(map(weakref.ref, variables)))
         count = ops.NativeOp("Update", trained.settings)
         if self._ranks.compiles_calls():
-            self._ranks.keep_books_in_program(count, check)
+            self._ranks.keep_books_in_program(count, Prologue(check, trained.is_due))
             return
 
         def add_count() -> None:

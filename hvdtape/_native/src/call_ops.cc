@@ -81,12 +81,19 @@ void compare_headers(Frame& frame) {
   write(frame, 1, ranks_disagree(headers));
 }
 
-void agree(Frame& frame) {
-  const auto settings = start<Agreement>(frame);
-  const auto ledger = find<Ledger>(settings.wait.ledger);
-  frame.ticket_result(1, ledger, exchange_headers(*ledger, settings));
+int64_t agree_now(const int64_t* settings) {
+  Agreement agreement{};
+  std::memcpy(&agreement, settings, sizeof agreement);
+  const auto ledger = find<Ledger>(agreement.wait.ledger);
+  const int64_t ticket = exchange_headers(*ledger, agreement);
   ledger->pause();
   ledger->has_agreed_on_program = true;
+  return ticket;
+}
+
+void agree(Frame& frame) {
+  const auto ledger = find<Ledger>(start<Agreement>(frame).wait.ledger);
+  frame.ticket_result(1, ledger, agree_now(view<int64_t>(frame.input(1)).data()));
 }
 
 void expect_headers(Frame& frame) {

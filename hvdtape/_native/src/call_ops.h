@@ -19,6 +19,8 @@ void compare_headers(Frame& frame);
 
 // Exchanges and compares the headers of a call, or of all calls in a program. Result: the ticket.
 void agree(Frame& frame);
+// The same for Python, with the op's settings. Returns the ticket.
+std::int64_t agree_now(const std::int64_t* settings);
 // Takes the place of that before a program whose calls each need a header of their own.
 void expect_headers(Frame& frame);
 // Begins each call in a program. It exchanges headers only after `expect_headers`.

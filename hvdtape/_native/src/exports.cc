@@ -70,6 +70,11 @@ int64_t hvdtape_begin_wait(int64_t ledger, int64_t name, bool begins_call) {
   return find<Ledger>(ledger)->begin_wait(name, begins_call);
 }
 
+// Returns the code of its error.
+int hvdtape_agree(const int64_t* settings, int64_t* ticket, char* error, size_t capacity) {
+  return static_cast<int>(reporting(error, capacity, [&] { *ticket = agree_now(settings); }));
+}
+
 void hvdtape_end_wait(int64_t ledger, int64_t ticket) { find<Ledger>(ledger)->end_wait(ticket); }
 
 void hvdtape_count(int64_t ledger, int64_t calls, int64_t reductions, int64_t bytes_sent) {
@@ -98,8 +103,10 @@ size_t hvdtape_take_spans(int64_t ledger, Ledger::Span* spans, size_t capacity) 
   return find<Ledger>(ledger)->take_spans({spans, capacity});
 }
 
-void hvdtape_attach(int64_t ledger, const Header::Note* note) {
-  find<Ledger>(ledger)->attach(*note);
+void hvdtape_attach(int64_t ledger, const std::byte* bytes) {
+  Header::Note note{};
+  std::memcpy(note.data(), bytes, sizeof note);
+  find<Ledger>(ledger)->attach(note);
 }
 
 void hvdtape_header(int64_t ledger, const Header::Identity* identity, Header* header) {

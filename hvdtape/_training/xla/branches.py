@@ -12,18 +12,17 @@ import tensorflow as tf
 from hvdtape._comm.programs import is_in_program
 from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
-from hvdtape._compat.traces import call_as_op
-from hvdtape._training.xla.copier import Copier
+from hvdtape._compat.traces import Traced, call_as_op
+from hvdtape._training.xla.copier import Copier, rewritten
 from hvdtape._training.xla.graphs import controls_of, in_order, names_within
 
-Applied = tuple[tf.Graph, Sequence[tf.Tensor]]
-"""A graph, and the values of its inputs."""
+Branch = Callable[[], list[tf.Tensor]]
 
 
-def without_calls(graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> Applied:
-    while calls := _holding_collectives(graph, "PartitionedCall"):
-        graph, inputs = inlined(graph, inputs, dict.fromkeys(calls, "f"))
-    return graph, inputs
+def without_calls(step: Traced) -> Traced:
+    while calls := _holding_collectives(step.graph, "PartitionedCall"):
+        step = inlined(step, dict.fromkeys(calls, "f"))
+    return step
 
 
 def first_known_early(graph: tf.Graph) -> tf.Operation | None:
@@ -41,19 +40,19 @@ def predicate_of(conditional: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.T
 
 
 def either(
-    predicate: tf.Tensor, run: Callable[[str], list[tf.Tensor]], inputs: Sequence[tf.Tensor]
+    predicate: tf.Tensor, branches: Sequence[Branch], inputs: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """A conditional that does not stall the GPU. `run` gets the attribute that names the branch.
+    """A conditional that does not stall the GPU. The branch for False comes first.
 
     `tf.cond` would tie inputs in host memory to its predicate by control edges, each of which waits
     for the GPU.
     """
 
-    def outcome(branch: str, token: tf.Tensor) -> list[tf.Tensor]:
+    def outcome(branch: Branch, token: tf.Tensor) -> list[tf.Tensor]:
         def hvdtape_outcome(_: tf.Tensor) -> list[tf.Tensor]:
             for tensor in inputs:  # Capturing them lets the variables alone order the two calls.
                 tf.compat.v1.get_default_graph().capture(tensor)
-            return run(branch)
+            return branch()
 
         traced = tf.function(
             hvdtape_outcome, autograph=False, experimental_attributes=tf_compat.NOT_INLINED
@@ -67,24 +66,19 @@ def either(
         return list(results)
 
     tokens = list(tf.raw_ops.Switch(data=tf.constant(0), pred=tf.cast(predicate, tf.bool)))
-    outcomes = list(map(outcome, ("else_branch", "then_branch"), tokens))
+    outcomes = list(map(outcome, branches, tokens))
     return [tf.raw_ops.Merge(inputs=list(pair)).output for pair in zip(*outcomes, strict=True)]
 
 
-def inlined(
-    graph: tf.Graph, inputs: Sequence[tf.Tensor], bodies: Mapping[tf.Operation, str]
-) -> Applied:
-    """Returns a copy of the graph, with each op in `bodies` replaced by the function in that
+def inlined(step: Traced, bodies: Mapping[tf.Operation, str]) -> Traced:
+    """Returns a copy of the step, with each op in `bodies` replaced by the function in that
     attribute."""
 
-    def hvdtape_inlined() -> list[tf.Tensor]:
-        here = tf.compat.v1.get_default_graph()
+    def hvdtape_inlined(inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         with tf.name_scope("inlined"):
-            return _copy(graph, list(map(here.capture, inputs)), bodies)
+            return _copy(step.graph, inputs, bodies)
 
-    traced = tf.function(hvdtape_inlined, autograph=False).get_concrete_function()
-    tf.compat.v1.add_to_collection("hvdtape_originals", traced)
-    return traced.graph, traced.captured_inputs
+    return rewritten(step, hvdtape_inlined)
 
 
 def _copy(

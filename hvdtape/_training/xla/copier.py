@@ -1,11 +1,13 @@
 """Copies the ops of a traced graph into the current one."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import tensorflow as tf
 
 from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla, runs_on_host
+from hvdtape._compat.traces import Traced
+from hvdtape._compat.types import Nest
 from hvdtape._training.xla.graphs import controls_of
 from hvdtape._training.xla.overlap import Stretch
 
@@ -89,6 +91,28 @@ class Copier:
             new.set_shape(old.shape)
             tf_compat.copy_handle_data(old, new)
             self._tensors[old.ref()] = new
+
+
+def rewritten(step: Traced, copy: Callable[[list[tf.Tensor]], list[tf.Tensor]]) -> Traced:
+    """Traces a compiled function with the step's results. `copy` maps its inputs to its outputs."""
+
+    def with_structure() -> Nest:
+        inputs = list(map(tf.compat.v1.get_default_graph().capture, step.captured_inputs))
+        return as_results_of(step, copy(inputs))
+
+    with_structure.__name__ = copy.__name__
+    made = tf.function(with_structure, jit_compile=True, autograph=False).get_concrete_function()
+    tf.compat.v1.add_to_collection("hvdtape_originals", made)
+    return made
+
+
+def as_results_of(step: Traced, tensors: Iterable[tf.Tensor]) -> Nest:
+    results = iter(tensors)
+    return tf.nest.map_structure(
+        lambda value: None if value is None else next(results),
+        step.structured_outputs,
+        expand_composites=True,
+    )
 
 
 def _duplicate(op: tf.Operation, inputs: list[tf.Tensor]) -> tf.Operation:

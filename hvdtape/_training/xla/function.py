@@ -5,15 +5,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hvdtape._comm import programs
 from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import allow_splitting
-from hvdtape._compat.traces import Traced, with_stack_room
+from hvdtape._compat.traces import with_stack_room
 from hvdtape._compat.types import Keyword, Nest
-from hvdtape._training.xla.launch import marks_of
-from hvdtape._training.xla.overlap import gains_from_overlap
-from hvdtape._training.xla.replay import replay
-from hvdtape._training.xla.schedule import holds_uncompiled
+from hvdtape._training.xla.copier import as_results_of
+from hvdtape._training.xla.plans import plan
+from hvdtape._training.xla.shortcut import FunctionWithShortcuts, note_plan
 
 
 def function(
@@ -22,11 +20,12 @@ def function(
     jit_compile: bool = False,
     **tf_function_options: Keyword,
 ) -> Callable[..., Nest]:
-    """A `tf.function` in which XLA can compile everything except the collectives.
+    """A `tf.function` that XLA can compile although it holds collectives.
 
-    The step is traced once and cut at its collectives, also inside conditionals and loops. On
-    GPUs, and on the CPUs of one host, reductions need no cut, and so most steps are one program.
-    Take gradients inside the function, not through it.
+    A step is one XLA program, with its reductions and broadcasts in it, also those in conditionals
+    and loops. It is cut into several only at a collective whose size is not known in advance, such
+    as `allgather`, or where Horovod carries the messages. Take gradients inside the function, not
+    through it.
 
     Args:
         fn: The step.
@@ -60,30 +59,18 @@ def function(
 
         compiled = tf.function(step, jit_compile=True, autograph=autograph)
         whole = with_stack_room(compiled.get_concrete_function)
-        operations = whole.graph.get_operations()
-        marks, nested = marks_of(operations)
-        if not (nested or gains_from_overlap(marks) or any(map(holds_uncompiled, operations))):
-            return programs.launch(marks, True, lambda: _call(whole))[0] if marks else whole()
-        # The copied ops still refer to Python functions and resources that the original owns.
+        # Copied ops still refer to Python functions and resources that the original owns.
         tf.compat.v1.add_to_collection("hvdtape_originals", whole)
-        results = iter(replay(whole.graph, whole.captured_inputs))
-        return tf.nest.map_structure(
-            lambda value: None if value is None else next(results),
-            whole.structured_outputs,
-            expand_composites=True,
-        )
+        results = (chosen := plan(whole)).add_to_graph()
+        note_plan(chosen)
+        return as_results_of(whole, results)
 
     # If it were inlined into another graph, it could send a header although its batch never comes.
     attributes = tf_compat.NOT_INLINED | (
         tf_function_options.pop("experimental_attributes", {}) or {}
     )
-    return tf.function(
+    made = tf.function(
         split, autograph=False, experimental_attributes=attributes, **tf_function_options
     )
-
-
-def _call(whole: Traced) -> tuple[Nest, tf.Operation]:
-    with tf_compat.stop_recording():
-        results = whole()
-    operations = reversed(tf.compat.v1.get_default_graph().get_operations())
-    return results, next(op for op in operations if op.type == "StatefulPartitionedCall")
+    made.__class__ = FunctionWithShortcuts
+    return made

@@ -23,6 +23,12 @@ def in_order(graph: tf.Graph) -> list[tf.Operation]:
     return list(done)
 
 
+def computing_ops(graph: tf.Graph) -> list[tf.Operation]:
+    """Returns the ops in order, but not the inputs and constants, which are copied where needed."""
+    inputs = {tensor.op for tensor in graph.inputs}
+    return [op for op in in_order(graph) if op not in inputs and op.type != "Const"]
+
+
 def controls_of(op: tf.Operation) -> list[tf.Operation]:
     """Returns an op's control dependencies, with those that TensorFlow has put on its constants."""
     constants = [tensor.op for tensor in op.inputs if tensor.op.type == "Const"]

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from hvdtape._comm import programs
-from hvdtape._comm.programs import is_in_program
+from hvdtape._comm.programs import Launch, is_in_program
 from hvdtape._compat import tf_compat
 from hvdtape._training.xla.copier import Copier
 from hvdtape._training.xla.graphs import names_within
@@ -47,7 +46,7 @@ def compile_ops(
 
     # A device runs programs in the order of their launch, so that order must be the plan's.
     with tf.control_dependencies([*copier.controls(ops), *after]):
-        results, call = programs.launch([*marks, *nested], not nested, program)
+        results, call = Launch([*marks, *nested], not nested).add_to_graph(program)
     copier.record(ops, [call], outputs, results)
     return call
 

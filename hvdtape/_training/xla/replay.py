@@ -6,27 +6,13 @@ import tensorflow as tf
 
 from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
-from hvdtape._training.xla import branches
 from hvdtape._training.xla.copier import Copier
 from hvdtape._training.xla.launch import as_one_op, compile_ops
 from hvdtape._training.xla.schedule import holds_uncompiled, schedule
 
-_MOST_EARLY_BRANCHES = 2  # Each doubles the number of programs that are compiled.
 
-
-def replay(
-    graph: tf.Graph, inputs: Sequence[tf.Tensor], early_branches: int = _MOST_EARLY_BRANCHES
-) -> list[tf.Tensor]:
+def replay(graph: tf.Graph, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     """Copies the graph, and returns its outputs."""
-    graph, inputs = branches.without_calls(graph, inputs)
-    if early_branches and (conditional := branches.first_known_early(graph)):
-        predicate = branches.predicate_of(conditional, inputs)
-
-        def variant(branch: str) -> list[tf.Tensor]:
-            chosen = branches.inlined(graph, inputs, {conditional: branch})
-            return replay(*chosen, early_branches=early_branches - 1)
-
-        return branches.either(predicate, variant, inputs)
     copier = Copier.of(graph, inputs)
     last_segment: list[tf.Operation] = []
     with tf.name_scope("split"):  # In a scope of their own, ops keep their names.

@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvdtape._comm.programs import is_in_program, site_of
 from hvdtape._compat import tf_compat
 from hvdtape._compat.placement import is_outside_xla
-from hvdtape._training.xla.graphs import controls_of, in_order, names_within, needs
+from hvdtape._training.xla.graphs import computing_ops, controls_of, names_within, needs
 from hvdtape._training.xla.waves import assign_waves
 
 _FORWARDING = ("Identity", "IdentityN", "NoOp")
@@ -36,9 +36,7 @@ def _needs_a_cut(op_name: str) -> bool:
 
 
 def schedule(graph: tf.Graph) -> list[Segment]:
-    """Assigns every op to a segment, except inputs and constants, which are copied where needed."""
-    inputs = {tensor.op for tensor in graph.inputs}
-    ops = [op for op in in_order(graph) if op not in inputs and op.type != "Const"]
+    inputs, ops = {tensor.op for tensor in graph.inputs}, computing_ops(graph)
     uncompiled = set(filter(holds_uncompiled, ops))
     waves = assign_waves(ops)
     ops.sort(key=waves.__getitem__)

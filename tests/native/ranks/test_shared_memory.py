@@ -13,6 +13,8 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._comm import locality
+from hvdtape._comm.backends.horovod import HorovodBackend
 from hvdtape._comm.backends.shared_memory import SharedMemoryWire
 from hvdtape._comm.engines.mpi import MpiEngine
 from hvdtape._comm.processes import ProcessCommunicator
@@ -24,8 +26,8 @@ from hvdtape._ops.reduction.reducer import reduce_tensors
 from tests.support.models import assert_close, assert_same_weights, compiled, dense
 from tests.support.profiles import programs_of
 from tests.support.world import (
+    BACKEND,
     HOSTS,
-    IS_ONE_HOST,
     LAST,
     MEAN,
     ON_NCCL,
@@ -121,8 +123,8 @@ def test_a_format_that_is_asked_for_is_honoured(compression, bits):
 @pytest.mark.contract
 @pytest.mark.parametrize(("compression", "row_bytes"), [("none", 1024), ("fp16", 514)])
 def test_a_host_sends_what_one_rank_in_its_place_would(compression, row_bytes, monkeypatch):
-    if not HOSTS or IS_ONE_HOST:
-        pytest.skip("needs several hosts that share memory")
+    if not (HOSTS and isinstance(BACKEND, HorovodBackend)):
+        pytest.skip("needs several hosts that share memory, and Horovod between them")
     engine, rows, sent = communicator().engine, 60 * SIZE, []
     (host,) = (host for host in HOSTS if RANK in host)
     alltoall = engine.alltoall
@@ -136,6 +138,34 @@ def test_a_host_sends_what_one_rank_in_its_place_would(compression, row_bytes, m
     assert_close(total, np.full((rows, 256), MEAN))
     # Each shard leaves every host but its owner's, and returns to it.
     assert sum(hvd.allgather_object(sum(sent))) == 2 * (len(HOSTS) - 1) * rows * row_bytes
+
+
+@pytest.mark.contract
+@pytest.mark.many_ranks
+@pytest.mark.skipif(ON_NCCL, reason="its buckets are padded")
+@pytest.mark.parametrize(("compression", "width"), [("fp16", 2), ("int8", 1)])
+def test_small_tensors_send_no_padding_and_keep_their_own_scales(compression, width):
+    sizes = [1, 64, 255, 257, 0, 600] * 5
+    scales = np.logspace(-20, 20, len(sizes))
+    own = [
+        tf.fill([size], np.float32(OWN * scale)) for size, scale in zip(sizes, scales, strict=True)
+    ]
+    before = hvd.stats().bytes_sent
+    means = hvd.grouped_allreduce(own, compression=compression)
+    sent = (hvd.stats().bytes_sent - before) * SIZE / (2 * (SIZE - 1))
+    assert sent == pytest.approx(sum(width * size + 2 * -(-size // 256) for size in sizes), 0.01)
+    for mean, size, scale in zip(means, sizes, scales, strict=True):
+        assert_close(mean / np.float32(scale), np.full(size, MEAN), 3e-2)
+
+
+@pytest.mark.skipif(not hvd.mpi_enabled(), reason="the second communicator needs MPI")
+def test_ranks_find_each_other_without_a_boot_id(monkeypatch, tmp_path):
+    monkeypatch.setattr(locality, "_BOOT_ID", tmp_path / "hidden")
+    second = ProcessCommunicator(MpiEngine(), timeout=120)
+    (total,) = reduce_tensors(Route(workers=second), [tf.constant(OWN)], ReduceOptions(Sum))
+    second.close()
+    assert_close(total, TOTAL)
+    assert type(second.backend) is type(BACKEND)
 
 
 @on_one_host
