@@ -4,7 +4,7 @@ Zig's compiler comes from PyPI, so the system needs none. The library uses no he
 or TensorFlow's and links only to an old glibc, so one wheel serves every version of them.
 """
 
-import platform
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +16,6 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path("hvdtape/_native/src")
 GLIBC = "2.27"  # What TensorFlow's own wheels need.
 FLAGS = [
-    f"--target={platform.machine()}-linux-gnu.{GLIBC}",
     "-mcpu=baseline",
     "-std=c++20",
     "-O3",
@@ -37,7 +36,14 @@ class BuildWithZig(build_ext):
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
         compiler = [sys.executable, "-m", "ziglang", "c++"]
-        subprocess.run([*compiler, *FLAGS, *ext.sources, "-o", library], check=True)
+        target = f"--target={self.plat_name.rpartition('-')[2]}-linux-gnu.{GLIBC}"
+        # Zig needs a cache, and a container's user may have no home for one.
+        has_home = os.access(
+            os.environ.get("XDG_CACHE_HOME") or os.environ.get("HOME", ""), os.W_OK
+        )
+        cache = {} if has_home else {"ZIG_GLOBAL_CACHE_DIR": str(Path(self.build_temp).resolve())}
+        command = [*compiler, target, *FLAGS, *ext.sources, "-o", library]
+        subprocess.run(command, check=True, env=cache | os.environ)
 
 
 class WheelForAnyPython(bdist_wheel):

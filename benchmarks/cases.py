@@ -240,6 +240,11 @@ def overlap(rows: int) -> Results:
         optimizer = keras.optimizers.SGD()
         step = loop.step(hvd.DistributedOptimizer(optimizer) if IS_OURS else optimizer, xla)
         results[name] = timed(step, 1)
+    if not IS_OURS:  # Nothing can be sent during this part.
+        x = tf.constant(workloads.batch_for(loop.model, rows, RANK)[0])
+        results["forward"] = timed(
+            functools.partial(tf.function(loop.model, jit_compile=True), x), 1
+        )
     return results
 
 

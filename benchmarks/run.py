@@ -106,9 +106,9 @@ BENCHMARKS = HEADLINE | {
     ),
     **{
         f"overlap {rows}": Benchmark(
-            "overlap", {"rows": rows}, ("stock", "hvdtape over MPI"), 5, link_mbit=1000
+            "overlap", {"rows": rows}, ("stock", "hvdtape over MPI"), 3, link_mbit=1000
         )
-        for rows in (512, 1024)
+        for rows in (512, 2048)
     },
     "batch norm": Benchmark("batch_norm", {"xla": False}, ("hvdtape", "hvdtape over MPI"), 7),
     **{f"growth {n}": Benchmark("growth", {"count": n}, rounds=5) for n in (200, 2000, 20_000)},

@@ -92,8 +92,18 @@ def test_bench_times_a_step_with_each_way_to_communicate(ranks):
     ours = [
         f"hvdtape, {name}" for name in ("none", "fp16", "bf16", "int8", "powersgd", "sharded state")
     ]
-    assert list(rows) == ["no communication", "Horovod grouped", *ours]
+    assert list(rows) == ["no communication", *ours]
     assert rows["no communication"] == "100.0"
+
+
+@pytest.mark.slow
+def test_bench_times_horovod_in_a_launch_of_its_own():
+    arguments = ["-m", "hvdtape", "bench", "--step", "tiny", "--repeats", "1", "--horovod"]
+    output = jobs.succeed("horovod-mpi", 2, *arguments)
+    assert re.findall(r"^(\S.*?) +[\d.]+ ", output, re.M)[-2:] == [
+        "no communication",
+        "Horovod grouped",
+    ]
 
 
 @pytest.mark.parametrize(("fp16", "verdict"), [(0.5, "fp16 is fastest"), (2.0, "does not pay")])

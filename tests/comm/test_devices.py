@@ -109,3 +109,26 @@ def test_a_job_that_was_meant_for_gpus_and_finds_none_says_so(
     monkeypatch.setattr(logging.getLogger("hvdtape"), "propagate", True)
     devices.set_up(Topology(), has_nccl)
     assert (sign in caplog.text) if sign else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("ranks", "allowed", "variables", "expected"),
+    [
+        (4, 16, {}, [4]),
+        (32, 16, {}, [1]),
+        (1, 16, {}, []),
+        (4, 4, {}, []),
+        (4, 16, {"TF_NUM_INTRAOP_THREADS": "8"}, []),
+    ],
+)
+def test_ranks_on_cpus_share_the_cores_unless_someone_has_chosen(
+    ranks, allowed, variables, expected, monkeypatch
+):
+    chosen = []
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda kind: [])
+    monkeypatch.setattr(tf.config.threading, "set_intra_op_parallelism_threads", chosen.append)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed))
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "environ", variables)
+    devices.set_up(Topology(size=ranks, local_size=ranks), has_nccl=False)
+    assert chosen == expected

@@ -93,8 +93,7 @@ class _Choice(Plan):
         )
         self._captures = None
         if not any(isinstance(variant, _Segments) for variant in variants):
-            # Compiled, it runs on the calling thread.
-            predicate = tf.function(self._predicate, jit_compile=True, autograph=False)
+            predicate = tf.function(self._predicate, autograph=False)
             self._captures = _Captures(predicate.get_concrete_function())
 
     def add_to_graph(self) -> list[tf.Tensor]:

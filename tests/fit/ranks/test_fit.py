@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._fit.step import Step
 from tests.support.models import (
     Scalar,
     assert_close,
@@ -106,6 +107,19 @@ def test_looking_ahead_takes_no_batch_from_the_next_epoch(steps_per_execution):
     )
     data = regression(24 * SIZE)
     found, expected = fit_both(hvd.distribute(model), reference, data, epochs=3, steps_per_epoch=2)
+    assert_same_weights(model, reference)
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("jit_compile", [False, slow(True)])
+def test_an_execution_is_one_call_for_as_long_as_its_batches_are_alike(jit_compile, monkeypatch):
+    calls, run = [], Step.run
+    monkeypatch.setattr(Step, "run", lambda *given: calls.append(len(given[1])) or run(*given))
+    model = compiled(mlp(RANK), steps_per_execution=4, jit_compile=jit_compile)
+    reference = compiled(mlp())
+    # The last rank's seventh batch is short.
+    found, expected = fit_both(hvd.distribute(model), reference, regression(28 * SIZE - 1))
+    assert calls == [4, 2, 1]
     assert_same_weights(model, reference)
     assert_close(found, expected)
 

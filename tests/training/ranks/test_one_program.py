@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._comm.programs import Launch
 from tests.support.models import assert_close, assert_same_weights, compiled, dense, regression
 from tests.support.profiles import events_of, programs_of
 from tests.support.world import (
@@ -269,3 +270,46 @@ def test_a_program_with_calls_in_a_set_and_in_the_whole_job():
             return hvd.broadcast(x * OWN, 1, process_set=pair) if RANK < 2 else 3 * x
 
         assert_close(step(tf.constant(OWN)), 3 * (TOTAL + 4))
+
+
+def test_a_launch_from_python_gives_what_the_graph_would(monkeypatch):
+    launches, run = [], Launch.run
+    monkeypatch.setattr(Launch, "run", lambda *given: launches.append(1) or run(*given))
+
+    class Scaled:
+        @xla
+        def step(self, parts, factor, _=None):
+            return {
+                "sum": hvd.allreduce(parts["b"] - parts["a"][0], hvd.Sum) * factor,
+                "none": None,
+            }
+
+    scaled = Scaled()
+    for number in range(4):
+        for factor, length in ((1, 2), (2.0, 2), (2.0, 3)):
+            b, a = tf.fill([length], OWN * number), np.ones(length, "float32")
+            found = scaled.step({"b": b, "a": [a]}, factor)
+            assert found["none"] is None
+            assert_close(found["sum"], np.full(length, (TOTAL * number - SIZE) * factor))
+    assert bool(launches) == BACKEND.launches_from_python
+
+
+def test_a_mismatch_in_a_launch_from_python_changes_nothing():
+    w, optimizer = weight(), hvd.DistributedOptimizer(sgd(weight_decay=0.5))
+    step = xla(lambda: optimizer.apply([tf.constant(OWN)], [w]))
+    for _ in range(4):
+        step()
+    before = w.numpy()
+    with mismatch("rank 0 has gradients, rank . has barrier"):
+        hvd.barrier() if LAST else step()
+    assert (w.numpy(), communicator().ledger.read().waiting_in) == (before, None)
+
+
+def test_an_input_signature_still_converts_and_refuses():
+    signature = [tf.TensorSpec([2], tf.float32)]
+    step = hvd.function(lambda x: hvd.allreduce(x), jit_compile=True, input_signature=signature)
+    for _ in range(3):
+        assert step(np.full(2, OWN, "float64")).dtype == tf.float32
+        assert_close(step([OWN, OWN]), [MEAN, MEAN])
+        with pytest.raises((TypeError, ValueError)):
+            step(tf.ones([3]))
