@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the engines' contract on MPICH and on Intel MPI, from their wheels, with no shared memory.
+# Runs the backends' contract on MPICH and on Intel MPI, from their wheels, with no shared memory.
 # Horovod is built for each, which takes minutes. Arguments name the wheels, as in `check-mpis.sh mpich`.
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"

@@ -188,7 +188,8 @@ def _explain(first: Call, second: Call, rank: int, other: int) -> str:
         return (
             f"Ranks disagree on the number or the order of a step's collectives: rank {rank} makes "
             f"{len(programs[0])} in one program, rank {other} makes {len(programs[1])}. Run the "
-            "same step on every rank, and compile it on all or none."
+            "same step on every rank, and compile it on all or none. If a trace may lose the shape "
+            "of a tensor that is reduced, give it with tf.ensure_shape."
         )
     subject, ours, theirs, remedy = _first_difference(first, second)
     return (

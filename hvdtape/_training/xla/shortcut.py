@@ -59,7 +59,7 @@ def _describe(value: Nest, tensors: list[tf.Tensor]) -> tuple[object, ...] | Non
     kind = type(value)
     if kind is np.ndarray or isinstance(value, tf.Tensor):
         tensors.append(tensor := tf.convert_to_tensor(value) if kind is np.ndarray else value)
-        return tensor.dtype, tensor.shape
+        return None if tensor.dtype in (tf.resource, tf.variant) else (tensor.dtype, tensor.shape)
     if value is None or kind in (bool, int, float, str):
         return kind, value
     if kind is dict and all(isinstance(key, str) for key in value):
