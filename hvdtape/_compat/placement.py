@@ -96,3 +96,13 @@ def runs_on_host() -> bool:
 
 def will_be_split() -> bool:
     return tf.inside_function() and bool(tf.compat.v1.get_collection(_SPLITTABLE))
+
+
+def is_in_control_flow() -> bool:
+    """Whether the ops being traced are in a loop or a conditional of the step."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.get_collection(_SPLITTABLE):
+        if getattr(graph, "is_control_flow_graph", False):
+            return True
+        graph = graph.outer_graph
+    return False

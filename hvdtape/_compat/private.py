@@ -25,6 +25,7 @@ _TENSORFLOW = {
         "_batch_size _buffer_size _deterministic _drop_remainder _filename _flat_structure "
         "_functions _inputs _reshuffle_each_iteration _seed _seed2 _tensors"
     ),
+    "Function": "_key_for_call_stats",
     "Graph": "_add_function_recursive _create_op_internal _get_function",
     "Iterator": "_iterator_resource",
     "Operation": "_add_control_input _control_outputs _set_attr",

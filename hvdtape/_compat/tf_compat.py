@@ -142,6 +142,13 @@ def function_class() -> type:
     return load("tensorflow.python.eager.polymorphic_function.polymorphic_function.Function")
 
 
+def count_call_without_tracing(function: object) -> None:
+    """TensorFlow warns if many of the calls that it has seen of a `tf.function` were traced."""
+    module = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
+    detectors = load(f"{module}._frequent_tracing_detector_manager")
+    detectors.called_without_tracing(get(function, "Function._key_for_call_stats"))
+
+
 def instances_of(kind: type | tuple[type, ...], frozen_too: bool = True) -> list[Any]:
     """Searches the heap, which is slow. It is only for the links that the frameworks lack: from a
     variable to its layer, and from a graph to its `tf.function`."""

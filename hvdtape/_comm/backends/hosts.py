@@ -85,8 +85,9 @@ class _HostsWire(Wire):
             return self._send_parts("alltoall", total, lengths, sum(carried))
 
         def unload(cargo: tf.Tensor) -> tf.Tensor:
+            # If the ranks disagree, the cargo is their answer of zeros, and has another length.
             like = tf.TensorSpec(bucket.shape, bucket.dtype)
-            return within_host("Gather", "Decode", cargo, bucket, like=like)
+            return within_host("Gather", "Decode", self.confirm(cargo), bucket, like=like)
 
         cargo = within_host("Scatter", "Encode", factor, bucket, like=_bytes(sum(carried)))
         there = self._send_parts("alltoall", cargo, carried, len(sources) * shards[rank])

@@ -28,7 +28,13 @@ from hvdtape._comm.wire import Pacing, Wire
 from hvdtape._compat.errors import is_horovod_style
 from hvdtape._compat.log import logger
 from hvdtape._compat.ops import Sum
-from hvdtape._compat.placement import current_device, on_host, outside_xla, will_be_split
+from hvdtape._compat.placement import (
+    current_device,
+    is_in_control_flow,
+    on_host,
+    outside_xla,
+    will_be_split,
+)
 from hvdtape._compat.traces import Traced
 from hvdtape._native import nccl, ops
 from hvdtape._native.ledger import Cost
@@ -152,7 +158,7 @@ class NcclBackend(CompilingBackend):
     def is_cycle_ending(self, counter: tf.Variable, period: int) -> Iterator[tf.Tensor]:
         """Keeps a copy of the count on the host, which then need not wait for the GPU to read
         it."""
-        if not self.compiles_calls():
+        if not self.compiles_calls() or (self.agrees_in_program and is_in_control_flow()):
             with super().is_cycle_ending(counter, period) as is_ending:
                 yield is_ending
             return

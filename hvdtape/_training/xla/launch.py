@@ -77,6 +77,8 @@ def _written(ops: Sequence[tf.Operation]) -> list[tf.Tensor]:
 def _hold(copier: Copier, original: tf.Tensor) -> tf.Tensor:
     """Returns a variable's value, in the variable's own memory. While that has a second reader,
     XLA writes the new value elsewhere, and so a program that fails changes nothing."""
-    handle, dtype = copier.tensor(original), tf_compat.variable_spec(original).dtype
+    handle = copier.tensor(original)
+    # The body of a loop that is cut has been read back without its variables' types.
+    dtype = tf_compat.variable_spec(handle if tf.is_symbolic_tensor(handle) else original).dtype
     with tf.control_dependencies([tf.raw_ops.DisableCopyOnRead(resource=handle)]):
         return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)

@@ -41,7 +41,10 @@ def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
     """Divides a program's ops, given in topological order, into the stretches between its calls."""
     calls = [op for op in ops if is_in_program(op.name)]
     # Tracing has put each custom call behind all those before it. Only its data counts here.
-    sources = {op: needs(op) for op in ops} | {op: [t.op for t in op.inputs[1:]] for op in calls}
+    sources = {
+        op: [tensor.op for tensor in op.inputs] if op.type == "XlaCallModule" else needs(op)
+        for op in ops
+    } | {op: [tensor.op for tensor in op.inputs[1:]] for op in calls}
     starts = collections.Counter(site_of(op.name) for op in calls if is_start(op.name))
     in_waves = {op for op in calls if starts[site_of(op.name)] > 1}
     # Only reductions are reordered. They have the same inputs on all ranks, so all get one order.

@@ -31,6 +31,7 @@ class FunctionWithShortcuts(tf_compat.function_class()):  # type: ignore[misc]
             return super().__call__(*args, **kwargs)
         known: list[Plan | None] = self._plans.get(signature, list)
         if known and known[0] and (shortcut := known[0].shortcut(tensors)):
+            tf_compat.count_call_without_tracing(self)
             return shortcut()
         traces = self.experimental_get_tracing_count()
         results = super().__call__(*args)

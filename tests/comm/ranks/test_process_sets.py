@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import hvdtape as hvd
 import hvdtape.tensorflow as horovod
-from hvdtape._comm.engines.roll_calls import MpiRollCall
+from hvdtape._comm.engines.mpi import MpiEngine
 from tests.support.models import (
     assert_close,
     assert_same_weights,
@@ -154,16 +154,17 @@ def test_a_graph_that_was_traced_before_a_set_changed(halves):
 
 @pytest.mark.skipif(not hvd.mpi_enabled(), reason="the second communicator needs MPI")
 def test_a_roll_call_and_the_making_of_a_set_keep_their_messages_apart():
-    roll_call, everyone = MpiRollCall.open(None), list(range(SIZE))
+    engine, everyone = MpiEngine(), list(range(SIZE))
+    roll_call = engine.roll_call
     if RANK == 0:  # The watchdog reads while the others are already making the set.
         time.sleep(0.3)
         assert roll_call.read() == {}
-    assert roll_call.subset(everyone)
+    assert engine.subset(everyone)
 
     hvd.barrier()
     roll_call.post(10 + RANK)  # These notes lie unread while the next set is made.
     hvd.barrier()
-    assert roll_call.subset(everyone)
+    assert engine.subset(everyone)
     hvd.barrier()
     assert heard(roll_call, SIZE) == {rank: 10 + rank for rank in everyone}
 
@@ -178,7 +179,8 @@ def heard(roll_call, count):
 
 @pytest.mark.many_ranks
 def test_a_roll_call_names_those_that_have_posted_and_their_last_position():
-    roll_call = communicator().engine.roll_call.subset(list(range(SIZE)))
+    own = communicator().engine.roll_call
+    roll_call = MpiEngine().roll_call if hvd.mpi_enabled() else own.subset(list(range(SIZE)))
     if RANK % 3 == 0:
         assert roll_call.post(-5)
         assert roll_call.post(RANK + 1)

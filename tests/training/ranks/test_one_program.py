@@ -134,8 +134,8 @@ def test_accumulation_loss_scaling_and_a_weight_are_one_program(sharded):
     assert_close([v.numpy() for v in variables], [v.numpy() for v in expected], 1e-5)
 
 
-def test_a_branch_that_rests_on_the_step_and_a_loop():
-    w, optimizer = weight(), hvd.DistributedOptimizer(sgd())
+def test_a_branch_that_rests_on_the_step_and_a_loop_that_accumulates():
+    w, optimizer = weight(), hvd.DistributedOptimizer(sgd(), backward_passes_per_step=SIZE)
     optimizer.build([w])
 
     def train(total):
