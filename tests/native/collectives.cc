@@ -181,7 +181,8 @@ void test_two_hosts(Format format) {
       return &cargoes[rank][std::exchange(taken[rank], taken[rank] + bytes)];
     };
     std::byte* const places[] = {take(owner % 3), take(3)};
-    sum_parts(sum_in(format, owner), shards[owner], places, format, places[0]);
+    const std::byte* const parts[] = {places[0], places[1]};
+    sum_parts(sum_in(format, owner), shards[owner], parts, format, places[0]);
     std::copy_n(places[0], bytes, places[1]);
   }
   in_threads(kRanks, [&](size_t rank) {

@@ -106,6 +106,12 @@ void MpiGroup::keep_moving() {
 // any has moved on.
 bool MpiGroup::advance() {
   bool has_moved = false;
+  while (!under_way_.empty() && under_way_.front()->stage == Stage::kSendingSums &&
+         under_way_.front()->requests.have_ended()) {
+    under_way_.front()->stage = Stage::kEnded;
+    under_way_.pop_front();
+    has_moved = true;
+  }
   bool is_in_turn = true;
   for (size_t index = 0; index < std::min(under_way_.size(), kMostPiecesOnTheWire); ++index) {
     Piece& piece = *under_way_[index];
@@ -115,12 +121,6 @@ bool MpiGroup::advance() {
       send_sums(piece);
     }
     is_in_turn = is_in_turn && piece.stage != Stage::kSendingTerms;
-    if (piece.stage == Stage::kSendingSums && index == 0 && piece.requests.have_ended()) {
-      piece.stage = Stage::kEnded;
-      under_way_.pop_front();
-      advance();
-      return true;
-    }
     has_moved = has_moved || piece.stage != before;
   }
   return has_moved;
