@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import socket
 import statistics
 import sys
@@ -220,6 +221,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, help="the Python that has JAX and torch")
     parser.add_argument("--json", type=Path, help="write every sample into this file")
     arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # No stopped launch may stay behind.
     chosen = [name for name in known if name.startswith(tuple(arguments.only))]
     chosen = [*HEADLINE] * ("headline" in arguments.only) + chosen if arguments.only else BENCHMARKS
     if not chosen:
