@@ -144,8 +144,10 @@ def function_class() -> type:
 
 def count_call_without_tracing(function: object) -> None:
     """TensorFlow warns if many of the calls that it has seen of a `tf.function` were traced."""
-    module = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
-    detectors = load(f"{module}._frequent_tracing_detector_manager")
+    detectors = load(
+        "tensorflow.python.eager.polymorphic_function.polymorphic_function."
+        "_frequent_tracing_detector_manager"
+    )
     detectors.called_without_tracing(get(function, "Function._key_for_call_stats"))
 
 
