@@ -1,5 +1,6 @@
 """Stops a job in which weights that get the same gradients on every rank are not the same."""
 
+import collections
 import functools
 import hashlib
 import itertools
@@ -12,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from hvdtape._comm import chunks
 from hvdtape._comm.backends.backend import Booked
 from hvdtape._comm.calls import NEW_RATE, Call
 from hvdtape._comm.monitors.shard_log import ShardLog
@@ -19,7 +21,6 @@ from hvdtape._comm.notes import Notes, of_arrays
 from hvdtape._comm.programs import Prologue
 from hvdtape._compat import keras_compat, tf_compat
 from hvdtape._compat.placement import on_host
-from hvdtape._compat.traces import Traced, trace
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import VariableSet, identity, label, listen_to, local_copies, unwrap
 from hvdtape._native import ops
@@ -29,6 +30,7 @@ from hvdtape._native.ledger import Ledger
 _FIRST, _FIRST_IN_HOROVOD = 1, 10
 _INTERVAL = 100
 _SAMPLES = 15
+_STACKED_VALUES = 1 << 20
 _CALL = Call("the check for drift", join_plan="")
 # Weights need not be bit-identical, since two GPUs may round an update differently.
 _TOLERANCE, _ROUNDINGS = 1e-4, 4
@@ -62,8 +64,6 @@ class _Trained:
     def __init__(self, ledger: Ledger, key: int, first: int) -> None:
         self.updates, self.settings = ledger.updates(key), [ledger.number, key]
         self.first = self.next_check = first
-        self.sketch: Traced | None = None
-        self.checks = 0
         self.rates: list[weakref.ref[Variable]] = []
         self.agreed_rates: list[float] | None = None
 
@@ -194,7 +194,7 @@ class DriftCheck:
         if is_due or (self._shard_log.is_due and not updates):
             self._shard_log.compare()
         if is_due:
-            self._compare_weights(trained, variables, updates)
+            self._compare_weights(variables, updates)
             self._find_rates(trained, variables)
         if is_due or trained.agreed_rates not in (None, trained.read_rates()):
             self._compare_rates(trained)
@@ -229,16 +229,13 @@ class DriftCheck:
         for rate in rates:
             listen_to(rate, trained)
 
-    def _compare_weights(
-        self, trained: _Trained, variables: Sequence[Variable], updates: int
-    ) -> None:
-        trained.checks += 1
-        if trained.checks == 2:  # Tracing pays only in a longer run.
-            trained.sketch = trace(lambda: _sketch(variables), [])
-        own = (trained.sketch() if trained.sketch else _sketch(variables)).numpy()
+    def _compare_weights(self, variables: Sequence[Variable], updates: int) -> None:
+        own = _sketch(variables)
         exchange = functools.partial(self._ranks.exchange, _CALL)
         sketches = own[None]
-        digests = exchange(hashlib.sha256(own).digest()).without_empty().heads(np.dtype(np.int64))
+        digests = (
+            exchange(hashlib.sha256(own.data).digest()).without_empty().heads(np.dtype(np.int64))
+        )
         # Usually the bits are equal, and the digest is all that is sent.
         if (digests != digests[0]).any():
             (stack,) = exchange(of_arrays([own])).without_empty().stacks()
@@ -255,13 +252,23 @@ class DriftCheck:
             )
 
 
-def _sketch(variables: Sequence[Variable]) -> tf.Tensor:
-    """Returns a row for each variable, with a few of its values and then its mean magnitude."""
-    rows = []
-    for variable in variables:
-        values = tf.cast(tf.reshape(local_copies(variable)[0], [-1]), tf.float32)
-        size = values.shape[0] or 0
+def _sketch(variables: Sequence[Variable]) -> np.ndarray:
+    """Returns a row for each variable, with a few of its values and then its mean magnitude.
+
+    Small variables of one shape are stacked, so that each costs little more than its read.
+    """
+    alike: dict[object, list[int]] = collections.defaultdict(list)
+    copies = [local_copies(variable)[0] for variable in variables]
+    for number, copy in enumerate(copies):
+        alike[copy.dtype, tuple(copy.shape)].append(number)
+    rows = np.zeros((len(copies), _SAMPLES + 1), np.float32)
+    for numbers in alike.values():
+        if not (size := copies[numbers[0]].shape.num_elements()):
+            continue
         places = np.linspace(0, size - 1, _SAMPLES).astype(np.int64)
-        samples = tf.gather(values, places) if size else tf.zeros([_SAMPLES])
-        rows.append(tf.concat([samples, tf.reduce_mean(tf.abs(values), keepdims=True)], 0))
-    return tf.stack(rows)
+        for span in chunks.cut(len(numbers), size, max(size, _STACKED_VALUES)):
+            stacked = tf.stack([copies[number].value() for number in numbers[span]])
+            values = tf.cast(tf.reshape(stacked, [-1, size]), tf.float32)
+            means = tf.reduce_mean(tf.abs(values), axis=1, keepdims=True)
+            rows[numbers[span]] = tf.concat([tf.gather(values, places, axis=1), means], 1)
+    return rows
