@@ -60,7 +60,7 @@ def branch(
     return result
 
 
-def as_one_op(add_ops: Callable[[], object]) -> Traced:
+def trace_bookkeeping(add_ops: Callable[[], object]) -> Traced:
     """Traces host ops that have no result into a function, for `call_from`."""
     horovod_style = is_horovod_style()
 

@@ -14,7 +14,8 @@ Batch = tuple[Nest, ...]
 
 def fetch(strategy: tf.distribute.Strategy, iterator: Iterator[Nest], steps: int) -> list[Batch]:
     found = list(itertools.islice(iterator, steps))
-    # Keras passes a missing part of a generator's batch as an empty Optional.
+    # Keras passes a missing part of a generator's batch as an empty Optional. An iterator's batches
+    # all have one structure and one set of dtypes, so the first speaks for all.
     if any(map(_is_optional, tf.nest.flatten(found[:1]))):
         found = tf.nest.map_structure(lambda part: None if _is_optional(part) else part, found)
     if strategy.num_replicas_in_sync == 1:

@@ -194,9 +194,6 @@ class Ledger:
         """Keeps the headers, and returns whether the ranks disagree."""
         return ops.run("Compare", token, [self.number], [headers], [tf.TensorSpec([], tf.bool)])[1]
 
-    def end_wait(self, token: tf.Tensor, ticket: tf.Tensor) -> tf.Tensor:
-        return self.end_call(token, ticket, Cost(calls=0))
-
     def end_call(self, token: tf.Tensor | int, ticket: tf.Tensor | int, cost: Cost) -> tf.Tensor:
         """Ends a call's wait and counts its cost. A ticket of 0 means that there was no wait."""
         inputs = [tf.convert_to_tensor(value, tf.int64) for value in (ticket, cost.bytes_sent)]

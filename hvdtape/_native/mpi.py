@@ -15,7 +15,7 @@ _CONSTANTS = ("BYTE", "FLOAT", "DOUBLE", "INT32_T", "INT64_T", "SUM", "MIN", "MA
 
 
 class MpiGroup(NativeGroup):
-    def __init__(self, comm: "MPI.Intracomm") -> None:
+    def __init__(self, comm: "MPI.Intracomm", allows_threads: bool) -> None:
         """Nothing else may send on `comm`, which must outlive the group."""
         from mpi4py import MPI
 
@@ -23,7 +23,6 @@ class MpiGroup(NativeGroup):
         functions = (ctypes.cast(library[f"MPI_{name}"], ctypes.c_void_p) for name in _FUNCTIONS)
         words = [*(found.value or 0 for found in functions), comm.handle]
         words += [getattr(MPI, name).handle for name in _CONSTANTS]
-        allows_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         number = load().functions.hvdtape_mpi_open(
             _array(words), comm.rank, comm.size, allows_threads
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import tensorflow as tf
 
 from hvdtape._comm.backends.native import Batch, NativeBackend, NativeWire
+from hvdtape._comm.engines.mpi import allows_threads
 from hvdtape._comm.locality import Locality
 from hvdtape._comm.pending import Pending
 from hvdtape._comm.transport import Transport
@@ -23,7 +24,7 @@ class MpiBackend(NativeBackend):
     description = "MPI"
 
     def __init__(self, comm: "MPI.Intracomm", ledger: Ledger) -> None:
-        self._mpi = MpiGroup(comm)
+        self._mpi = MpiGroup(comm, allows_threads())
         super().__init__(self._mpi, ledger)
         self.hosts: Sequence[Sequence[int]] = ()
         self.slots = itertools.cycle(range(SLOTS))

@@ -20,7 +20,7 @@ from hvdtape._comm.backends.nccl_transports import (
 from hvdtape._comm.calls import Call
 from hvdtape._comm.consensus import Exchange
 from hvdtape._comm.gpus import Gpu
-from hvdtape._comm.host import as_one_op, call_from
+from hvdtape._comm.host import call_from, trace_bookkeeping
 from hvdtape._comm.programs import Epilogue, ProgramCall
 from hvdtape._comm.transport import Checks, GraphTransport, Transport
 from hvdtape._comm.weights import Weight, weigh
@@ -138,7 +138,7 @@ class NcclBackend(CompilingBackend):
 
     def _call(self, key: Hashable, add_ops: Callable[[], None]) -> tf.Operation:
         """Adds the ops as one cached function, since a model's layers make many equal calls."""
-        function = self._functions[key] = self._functions.get(key) or as_one_op(add_ops)
+        function = self._functions[key] = self._functions.get(key) or trace_bookkeeping(add_ops)
         return call_from(self.device, function)
 
     def _with_counts(self, checks: Checks, call: Call) -> Transport:
@@ -152,7 +152,7 @@ class NcclBackend(CompilingBackend):
         return NcclGraphTransport(self._link, host, host.agreement, conclude)
 
     def keep_books(self, add_ops: Callable[[], Booked]) -> Booked:
-        return call_from(self.device, as_one_op(add_ops))
+        return call_from(self.device, trace_bookkeeping(add_ops))
 
     @contextlib.contextmanager
     def is_cycle_ending(self, counter: tf.Variable, period: int) -> Iterator[tf.Tensor]:

@@ -8,7 +8,7 @@ from hvdtape._comm.programs import Launch, is_in_program
 from hvdtape._compat import tf_compat
 from hvdtape._training.xla.copier import Copier
 from hvdtape._training.xla.graphs import names_within
-from hvdtape._training.xla.overlap import Stretch, gains_from_overlap, plan_overlap
+from hvdtape._training.xla.overlap import Stretch, plan_overlap, sent_in_waves
 
 
 def marks_of(ops: Sequence[tf.Operation]) -> tuple[list[str], list[str]]:
@@ -27,7 +27,7 @@ def compile_ops(
     """Copies the ops into a program, and returns the op that launches it."""
     marks, nested = marks_of(ops)
     stretches = [Stretch(list(ops))]
-    if gains_from_overlap(marks) and not nested:
+    if sent_in_waves(marks) and not nested:
         stretches = plan_overlap(ops)
         marks = [stretch.call.name for stretch in stretches if stretch.call]
 

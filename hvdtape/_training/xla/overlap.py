@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._comm.programs import is_in_program, is_start, site_of
+from hvdtape._comm.programs import CallSite, is_in_program, is_start, site_of
 from hvdtape._compat import tf_compat
 from hvdtape._training.xla.graphs import needs
 
@@ -31,10 +31,10 @@ class Stretch(NamedTuple):
     """The handles of variables whose new values `call` waits for."""
 
 
-def gains_from_overlap(marks: Iterable[str]) -> bool:
-    """Whether a program with custom calls of these names sends any call in several waves."""
+def sent_in_waves(marks: Iterable[str]) -> set[CallSite]:
+    """Returns the calls that have several waves, given the names of a program's custom calls."""
     starts = collections.Counter(site_of(name) for name in marks if is_start(name))
-    return any(count > 1 for count in starts.values())
+    return {site for site, count in starts.items() if count > 1}
 
 
 def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
@@ -45,8 +45,8 @@ def plan_overlap(ops: Sequence[tf.Operation]) -> list[Stretch]:
         op: [tensor.op for tensor in op.inputs] if op.type == "XlaCallModule" else needs(op)
         for op in ops
     } | {op: [tensor.op for tensor in op.inputs[1:]] for op in calls}
-    starts = collections.Counter(site_of(op.name) for op in calls if is_start(op.name))
-    in_waves = {op for op in calls if starts[site_of(op.name)] > 1}
+    sites = sent_in_waves(op.name for op in calls)
+    in_waves = {op for op in calls if site_of(op.name) in sites}
     # Only reductions are reordered. They have the same inputs on all ranks, so all get one order.
     chain = _chain(ops, sources, {op for op in in_waves if site_of(op.name).call.cost.reductions})
     updates = _early_updates(ops, sources, chain, in_waves)

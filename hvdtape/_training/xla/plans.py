@@ -13,7 +13,7 @@ from hvdtape._training.xla import branches
 from hvdtape._training.xla.copier import Copier, rewritten
 from hvdtape._training.xla.graphs import computing_ops
 from hvdtape._training.xla.launch import marks_of
-from hvdtape._training.xla.overlap import gains_from_overlap, plan_overlap
+from hvdtape._training.xla.overlap import plan_overlap, sent_in_waves
 from hvdtape._training.xla.replay import replay
 from hvdtape._training.xla.schedule import holds_uncompiled
 
@@ -42,7 +42,7 @@ def plan(step: Traced, early_branches: int = _MOST_EARLY_BRANCHES) -> Plan:
     marks, nested = marks_of(operations)
     if nested or any(map(holds_uncompiled, operations)):
         return _Segments(step)
-    return _Program(*_overlapped(step)) if gains_from_overlap(marks) else _Program(step, marks)
+    return _Program(*_overlapped(step)) if sent_in_waves(marks) else _Program(step, marks)
 
 
 class _Captures:
