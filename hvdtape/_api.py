@@ -55,6 +55,7 @@ from hvdtape._ops.tensors import allgather, barrier, broadcast, grouped_allgathe
 from hvdtape._recovery.backups.loop import Backup
 from hvdtape._training.batch_norm import SyncBatchNormalization
 from hvdtape._training.cond import cond
+from hvdtape._training.embedding.layer import ShardedEmbedding
 from hvdtape._training.optimizer import (
     DistributedOptimizer,
     PartialDistributedOptimizer,
@@ -77,6 +78,7 @@ __all__ = [
     "PartialDistributedOptimizer",
     "ProcessSet",
     "Product",
+    "ShardedEmbedding",
     "Sum",
     "SyncBatchNormalization",
     "add_process_set",

@@ -35,6 +35,7 @@ from hvdtape._compat.layers import require_synchronized
 from hvdtape._compat.placement import HOST, refuse_v1_graph, will_be_split
 from hvdtape._compat.traces import Traced, Traces, trace
 from hvdtape._compat.types import Nest, Variable
+from hvdtape._compat.variables import as_rows
 from hvdtape._native.ledger import Cost, Ledger
 from hvdtape._native.ops import NativeOp
 
@@ -156,7 +157,7 @@ class ProcessCommunicator(Communicator):
         if not horovod_style:
             require_synchronized(variables)
         if self.rank == 0:
-            self.finite_check.watch(variables)
+            self.finite_check.watch([v for v in variables if as_rows(v) is None])
         self.connect()
         with tf_compat.stop_recording():
             self.as_member(functools.partial(self.drift_check.count_step, variables, horovod_style))

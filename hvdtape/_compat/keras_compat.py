@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+import h5py
 import keras
 import tensorflow as tf
 
@@ -30,6 +31,9 @@ CALLBACK_STATE = {
 
 WRAPPED_FUNCTION = ("fn", "_fn")
 """Where a Keras loss, and a Keras metric, keep the function that they wrap."""
+
+KNOWS_TABLES = "hvdtape_knows_tables"
+"""Marks an optimizer that needs no more preparing for sharded tables."""
 
 _Value = TypeVar("_Value")
 
@@ -111,7 +115,7 @@ def unbuilt_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
         if is_plain or not (name in vars(other) or is_ours or name.startswith("_self_")):
             is_container = isinstance(value, list | dict | set)
             setattr(other, name, _plain_container(value) if is_container else value)
-    other.built = False
+    other.built, vars(other)[KNOWS_TABLES] = False, True  # It trains none.
     return other
 
 
@@ -191,6 +195,11 @@ def accumulators(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(get(optimizer, "Optimizer._accumulated_gradients"))
 
 
+def adagrad_sums(optimizer: keras.Optimizer, variable: keras.Variable) -> keras.Variable:
+    place = get(optimizer, "Optimizer._get_variable_index")(variable)
+    return get(optimizer, "Adagrad._accumulators")[place]
+
+
 def scale_variable(optimizer: keras.optimizers.LossScaleOptimizer) -> keras.Variable:
     return get(optimizer, "LossScaleOptimizer.dynamic_scale")
 
@@ -258,6 +267,21 @@ def is_constructed(layer: keras.Layer) -> bool:
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
     return list(get(model, "Layer._flatten_layers")())
+
+
+def is_saved_as_in_keras(owner: keras.Layer | keras.Optimizer) -> bool:
+    methods = (owner.save_own_variables, owner.load_own_variables)
+    return all(getattr(method, "__module__", "").startswith("keras.") for method in methods)
+
+
+def hdf5_group(store: object) -> h5py.Group | None:
+    """Returns the group behind the store of `save_own_variables` or `load_own_variables`, if that
+    is a plain file's."""
+    if type(store).__name__ not in ("H5IOStore", "H5Entry"):  # Early releases have the second.
+        return None
+    entry = "H5IOStore._h5_entry_group"
+    group = get(store, entry if has(store, entry) else "H5Entry.group")
+    return group if isinstance(group, h5py.Group) else None
 
 
 def record_saved_values(

@@ -36,12 +36,15 @@ _TENSORFLOW = {
     "Variable": "_handle _serialize_to_tensors _unique_id _value",
 }
 _KERAS = {
+    "Adagrad": "_accumulators",
     "BatchNormalization": "_moments",
     "CompileLoss": "_flat_losses",
     "DataAdapter": "_dataset _inputs _shuffle",
     "EpochIterator": (
         "_current_iterator _distributed_dataset _epoch_iterator _num_batches _steps_seen"
     ),
+    "Functional": "_run_through_graph",
+    "H5IOStore": "_h5_entry_group",
     "Layer": "_flatten_layers _get_own_losses _losses _non_trainable_variables",
     "MeanMetricWrapper": "_fn _fn_kwargs",
     "Model": (
@@ -51,9 +54,10 @@ _KERAS = {
     "ModelCheckpoint": "_save_model",
     "Muon": "_should_use_adamw",
     "Optimizer": (
-        "_accumulated_gradients _all_reduce_sum_gradients _backend_update_step _clip_gradients "
-        "_distribution_strategy _exclude_from_weight_decay _get_current_learning_rate _iterations "
-        "_learning_rate _lookup_dependency _model_variables_moving_average "
+        "_accumulated_gradients _all_reduce_sum_gradients _backend_apply_gradients "
+        "_backend_update_step _clip_gradients _distribution_strategy _exclude_from_weight_decay "
+        "_get_current_learning_rate _get_variable_index _iterations _learning_rate "
+        "_lookup_dependency _model_variables_moving_average "
         "_overwrite_model_variables_with_average_value _trackable_children _trainable_variables "
         "_trainable_variables_indices _untrack_variable _update_model_variables_moving_average "
         "_use_weight_decay _var_key _variables"

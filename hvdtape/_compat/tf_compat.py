@@ -126,6 +126,19 @@ def plain_variable(value: object, device: str) -> tf.Variable:
         return kind(value, trainable=False)
 
 
+def watched_handle(variable: tf.Variable) -> tf.Tensor:
+    """Tells the tapes that the variable is used, and returns the tensor that they watch."""
+    load("tensorflow.python.ops.resource_variable_ops.variable_accessed")(variable)
+    return variable.handle
+
+
+def allow_reading_in_place(variable: tf.Variable) -> None:
+    """After a gather or a scatter, TensorFlow copies a variable whenever it is read whole. This
+    ends that until the next one."""
+    with tf.device(variable.device):
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+
 def call_flat(
     function: tf.types.experimental.ConcreteFunction,
     inputs: Sequence[tf.Tensor],

@@ -22,6 +22,9 @@ def is_variable(value: object) -> bool:
 
 def unwrap(variable: Variable) -> tf.Variable:
     """The TensorFlow variable in a Keras one. Anything else is returned as it is."""
+    # A gathered table's `value` is all its rows.
+    if (shard := getattr(variable, "hvdtape_shard", None)) is not None:
+        return shard
     is_keras = isinstance(variable, keras_compat.keras_variable_class())
     return variable.value if is_keras else variable
 
@@ -69,6 +72,12 @@ def is_seed(variable: Variable) -> bool:
     tell."""
     named = variable.name == "seed_generator_state"
     return named and tuple(variable.shape) == (2,) and unwrap(variable).dtype.is_integer
+
+
+def as_rows(variable: Variable) -> Variable | None:
+    """If this is a rank's rows of a `ShardedEmbedding`, or of state that has the table's shape,
+    returns the Keras variable that knows the table."""
+    return getattr(unwrap(variable), "hvdtape_rows", None)
 
 
 def is_overwritten(variable: Variable) -> bool:

@@ -13,15 +13,19 @@ Batch = tuple[Nest, ...]
 
 
 def fetch(strategy: tf.distribute.Strategy, iterator: Iterator[Nest], steps: int) -> list[Batch]:
-    found = list(itertools.islice(iterator, steps))
-    # Keras passes a missing part of a generator's batch as an empty Optional. An iterator's batches
-    # all have one structure and one set of dtypes, so the first speaks for all.
-    if any(map(_is_optional, tf.nest.flatten(found[:1]))):
-        found = tf.nest.map_structure(lambda part: None if _is_optional(part) else part, found)
+    found = without_optionals(list(itertools.islice(iterator, steps)))
     if strategy.num_replicas_in_sync == 1:
         return [(data,) for data in found]
     local = [tuple(strategy.experimental_local_results(data)) for data in found]
     return [parts * (replica_count(strategy) // len(parts)) for parts in local]
+
+
+def without_optionals(batches: list[Nest]) -> list[Nest]:
+    """Keras passes a missing part of a generator's batch as an empty Optional. An iterator's
+    batches all have one structure, so the first speaks for all."""
+    if not any(map(_is_optional, tf.nest.flatten(batches[:1]))):
+        return batches
+    return tf.nest.map_structure(lambda part: None if _is_optional(part) else part, batches)
 
 
 def shapes_of(batch: Batch) -> list[tuple[int, ...] | None] | None:

@@ -67,7 +67,8 @@ class FitCall:
         callbacks, checkpoints = self.callbacks, None
         swap_together(self.state, job, callbacks, self.cleanup)
         accumulates = any(keras_steps(hook.optimizer) > 1 for hook in self.state.hooks)
-        if job.any("paths") and (self.state.shardings or (accumulates and self.state.processes)):
+        is_sharded = self.state.shardings or self.state.tables
+        if job.any("paths") and (is_sharded or (accumulates and self.state.processes)):
             checkpoints = Checkpoints(self.state, job)
             callbacks = checkpoints.surround(callbacks, self.cleanup)
         choose_writers(self.state, job, self.callbacks, self.cleanup)

@@ -22,6 +22,7 @@ from hvdtape._fit.state import ModelState
 from hvdtape._fit.trainer import Trainer, attach
 from hvdtape._fit.verify.automatic import FirstStepCheck
 from hvdtape._training import optimizer
+from hvdtape._training.embedding.sharing import prepare_tables
 from hvdtape._training.hook import hook_of
 
 _Stock = Callable[..., Nest]
@@ -98,6 +99,7 @@ def distribute(
     )
     trainer.follow_job()  # The options may name a process set.
     trainer.prepare_parts()
+    prepare_tables(model)
     for name, replacement in (("fit", _fit), ("evaluate", _evaluate)):
         private.replace(model, f"Model.{name}", intercepting(trainer, name, replacement))
     config = functools.partial(_compile_config, state)

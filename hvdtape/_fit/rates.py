@@ -5,7 +5,7 @@ import keras
 from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Json
 from hvdtape._compat.variables import assign_locally, local_copies
-from hvdtape._fit.state import optimizers_of
+from hvdtape._training.optimizers import optimizers_of
 from hvdtape._training.state.inventory import rate_variables
 
 

@@ -24,6 +24,7 @@ from hvdtape._data.parts import is_grain, is_part_of_batches, is_sharded_by_batc
 from hvdtape._data.records import Records
 from hvdtape._data.strided import is_strided
 from hvdtape._fit.metrics.states import describe, own_state, replicas_of, total_states
+from hvdtape._fit.predicting import predicting_together
 from hvdtape._fit.trainer import process_set_of
 from hvdtape._ops.arguments import Among
 from hvdtape._ops.collectives.nests import gather_nests
@@ -63,7 +64,7 @@ def predict(
     by_batch, outputs = is_sharded_by_batch(data), None
     by_rank = isinstance(data, Records)
     naming = data.files.naming_damage() if by_rank else contextlib.nullcontext()
-    with naming, _batch_sizes(model) as batch_sizes:
+    with naming, predicting_together(model, processes), _batch_sizes(model) as batch_sizes:
         rows, is_empty = _peek(data.one_pass(0) if by_rank else data)
         if not is_empty:
             outputs = model.predict(rows, **options | ({"verbose": 0} if processes.rank else {}))

@@ -11,7 +11,6 @@ from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.route import Route
 from hvdtape._compat import keras_compat
-from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.layers import is_synchronized, note_as_known
 from hvdtape._compat.log import logger
 from hvdtape._compat.types import Json, Nest, RankSet, Variable
@@ -23,7 +22,8 @@ from hvdtape._fit.options import FitOptions
 from hvdtape._ops.collectives.variables import assign_from
 from hvdtape._training.batch_norm import synchronize_layers
 from hvdtape._training.hook import Hook, hook_of
-from hvdtape._training.optimizers import build
+from hvdtape._training.optimizers import build, optimizers_of
+from hvdtape._training.sharded import whole_state
 from hvdtape._training.sharded.update import Sharding
 from hvdtape._training.state import sync
 from hvdtape._training.state.compare import require_close
@@ -38,21 +38,6 @@ from hvdtape._training.state.snapshot import Snapshot, restore
 
 BuiltFor = Sequence[Sequence[int | None]]
 """For each optimizer, the indices of its variables among the model's weights."""
-
-
-def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
-    """Returns the outermost optimizers that the model and its layers hold, such as a GAN's two."""
-    own = getattr(model, "optimizer", None)
-    found = {id(own): own} if own is not None else {}
-    for value in (
-        value for layer in keras_compat.layers_of(model) for value in vars(layer).values()
-    ):
-        held = value.values() if isinstance(value, dict) else value
-        for item in held if isinstance(value, dict | list | tuple) else [value]:
-            if isinstance(item, keras.optimizers.Optimizer):
-                found[id(item)] = item
-    inner = {id(leaf) for outer in found.values() for leaf in leaves(outer) if leaf is not outer}
-    return [optimizer for key, optimizer in found.items() if key not in inner]
 
 
 class ModelState:
@@ -86,16 +71,19 @@ class ModelState:
         return VariableSet([*self.local, *(v for hook in self.hooks for v in hook.local_variables)])
 
     @property
+    def tables(self) -> list[whole_state.Whole]:
+        """The tables of the model's `ShardedEmbedding` layers, if they are shared among ranks."""
+        return whole_state.wholes_of(self.model.weights)
+
+    @property
     def shardings(self) -> list[Sharding]:
         return [hook.sharding for hook in self.hooks if hook.sharding]
 
     @contextlib.contextmanager
     def gathered(self, receivers: Collection[int]) -> Iterator[None]:
-        """Lets the `receivers` save the whole job's optimizer state. All ranks must enter."""
-        sync.settle_windows(self.workers, self.inventory(), self.root)
-        with contextlib.ExitStack() as stack:
-            for sharding in self.shardings:
-                stack.enter_context(sharding.state.gathered(receivers))
+        """Lets the `receivers` save the whole job's state. All ranks must enter."""
+        sync.settle_windows(self.workers, inventory := self.inventory(), self.root)
+        with whole_state.gathered(inventory.wholes, receivers):
             yield
 
     @property
@@ -193,13 +181,13 @@ class ModelState:
         if training:
             # The root may have loaded optimizer state for which the others have no variables yet.
             self.build_optimizers(self.exchange("optimizers", self.built_for())[self.root])
-            for sharding in self.shardings:
-                sharding.state.require_loaded_alike()
             inventory = self.inventory()
+            whole_state.require_loaded_alike(inventory.wholes)
             sync.settle_windows(workers, inventory, self.root)
             self.separate_seeds()
         else:
             inventory = self.inventory().of(Kind.WEIGHT)
+            whole_state.require_loaded_alike(self.tables)
         layers = keras_compat.layers_of(self.model)
         assign_from(workers, sync.shared_variables(inventory), self.root)
         if any(list(map(refresh, caching_layers(layers)))):
@@ -223,10 +211,8 @@ class ModelState:
         own, newer = load(inventory), newer or {}
         self.samples_since_averaging = 0
         for hook in self.hooks:
-            if self.rank == self.root:
-                hook.carry_window(ranks_before or self.workers.size, self.workers.size)
-            elif hook.window:
-                hook.window.restart()  # The root's sums already are the mean of all ranks'.
+            size = self.workers.size
+            hook.carry_window(ranks_before or size, size, self.rank == self.root)
         if newer:
             restore(inventory, newer)
         if broadcasts:

@@ -18,11 +18,12 @@ from hvdtape._fit.metrics.logs import parse_method
 from hvdtape._fit.options import FitOptions
 from hvdtape._fit.passes import Pass, PassData
 from hvdtape._fit.rates import Rates
-from hvdtape._fit.state import ModelState, optimizers_of
+from hvdtape._fit.state import ModelState
 from hvdtape._fit.step import Step
 from hvdtape._ops.arguments import Among
 from hvdtape._training.hook import hook_of
 from hvdtape._training.optimizer import hook
+from hvdtape._training.optimizers import optimizers_of
 
 StepFunction = Callable[[Iterator[Nest]], Nest]
 

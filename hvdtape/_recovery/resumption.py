@@ -5,6 +5,7 @@ begin the next. Within an epoch, it is just before the step, and so undoes what 
 on the way there.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -16,6 +17,7 @@ from hvdtape._compat import private
 from hvdtape._compat.types import Json, Keyword
 from hvdtape._fit.call import FitCall
 from hvdtape._fit.state import BuiltFor, ModelState
+from hvdtape._training.sharded.whole_state import whole_of, wholes_of
 from hvdtape._training.state.inventory import Entry, Inventory, Kind, Placement
 from hvdtape._training.state.snapshot import Snapshot, copy_to_host, only
 
@@ -110,7 +112,17 @@ class Resumption:
         """Restores once more, now that the step has made all its variables and named the local
         ones."""
         restored = self._call.inventory().where(lambda entry: _signature(entry) in self._restored)
-        self.restore({} if self._progress.is_in_epoch else copy_to_host(restored))
+        if self._progress.is_in_epoch:
+            self.restore()
+            return
+        # What the callbacks have done since must stay. Tables are too large to copy for that.
+        kept = wholes_of(restored.of(Kind.WEIGHT, Kind.OPTIMIZER).variables)
+        others = restored.where(lambda entry: whole_of(entry.holder) not in kept)
+        with contextlib.ExitStack() as stack:
+            for whole in kept:
+                whole.ignores_loads = True
+                stack.callback(setattr, whole, "ignores_loads", False)
+            self.restore(copy_to_host(others))
 
     def _make_variables(self) -> None:
         model, config = self._state.model, self._progress.build_config

@@ -15,11 +15,19 @@ from hvdtape._comm.communicator import Communicator
 from hvdtape._compat import keras_compat, private
 from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Gradient, Variable
-from hvdtape._compat.variables import assign_locally, identity, is_overwritten, label, unwrap
+from hvdtape._compat.variables import (
+    as_rows,
+    assign_locally,
+    identity,
+    is_overwritten,
+    label,
+    unwrap,
+)
 from hvdtape._ops.reduction.given_weights import Weighing
 from hvdtape._ops.reduction.reducer import scale
 from hvdtape._ops.reduction.sparse import nonzero_rows
 from hvdtape._training.cond import cond
+from hvdtape._training.embedding.variable import RowsVariable
 from hvdtape._training.optimizers import loss_scale
 
 
@@ -46,7 +54,7 @@ class Window:
             sums = [unwrap(s) for leaf in self._leaves for s in keras_compat.accumulators(leaf)]
             self._counters = [unwrap(keras_compat.call_counter(leaf)) for leaf in self._leaves]
         else:
-            sums = [_zeros(v.shape, unwrap(v).dtype) for v in self.variables]
+            sums = list(map(_zeros_like, self.variables))
             self._counters = [_zeros((), tf.int64)]
         self.sums = dict(zip(map(identity, self.variables), sums, strict=True))
         self.weight_sum = _zeros([2], tf.float32)
@@ -104,7 +112,8 @@ class Window:
         unreduced: Sequence[bool],
         weighing: Weighing,
     ) -> None:
-        """Adds one step's gradients, without their loss scale. Unreduced ones are weighted."""
+        """Adds one step's gradients, without their loss scale. Unreduced ones are weighted, but
+        a table's were so on the way to their owner."""
         weight, has_weight = (
             weighing.weight and weighing.weight.factor,
             weighing.weight_sum is not None,
@@ -118,7 +127,8 @@ class Window:
         unscale = None if scale_factor is None else 1 / scale_factor
         weighted = unscale if weight is None else weight if unscale is None else weight * unscale
         for gradient, variable, flag in zip(gradients, variables, unreduced, strict=True):
-            self._add(gradient, variable, flag, weighted if flag else unscale)
+            is_weighted = not flag or as_rows(variable) is not None
+            self._add(gradient, variable, flag, unscale if is_weighted else weighted)
 
     def _add(
         self, gradient: Gradient, variable: Variable, unreduced: bool, factor: tf.Tensor | None
@@ -155,7 +165,7 @@ class Window:
         self,
         update: Callable[[list[Gradient], tf.Tensor | None], None],
         otherwise: Callable[[], None],
-        sparse: bool,
+        is_sent_sparse: Callable[[Variable], bool],
         workers: Communicator,
     ) -> None:
         """Counts a step. If that fills the window, calls `update` with each variable's gradient and
@@ -163,7 +173,7 @@ class Window:
         uses."""
 
         def flush() -> None:
-            gradients = [self._take(variable, sparse, workers) for variable in self.variables]
+            gradients = [self._take(v, is_sent_sparse(v), workers) for v in self.variables]
             weight_sum = tf.identity(self.weight_sum) if self._has_weights else None
             if self._has_weights:
                 self.weight_sum.assign(tf.zeros([2]))
@@ -242,6 +252,14 @@ def advance_moving_average(leaf: keras.Optimizer) -> None:
 def _zeros(shape: Sequence[int], dtype: tf.DType) -> tf.Variable:
     with tf.init_scope():
         return tf.Variable(tf.zeros(shape, dtype), trainable=False)
+
+
+def _zeros_like(variable: Variable) -> tf.Variable:
+    if (rows := as_rows(variable)) is None:
+        return _zeros(variable.shape, unwrap(variable).dtype)
+    with tf.init_scope():
+        total = keras.Variable("zeros", rows.table.shard_shape, rows.dtype, trainable=False)
+        return unwrap(RowsVariable.make_of(total, rows.table))
 
 
 def _may_hold_gradient(total: tf.Tensor, variable: Variable, workers: Communicator) -> bool:

@@ -23,7 +23,7 @@ from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.numbers import switch
 from hvdtape._compat.ops import Sum
 from hvdtape._compat.types import Gradient, Keyword, RankSet, Variable
-from hvdtape._compat.variables import VariableSet, assign_locally, identity, is_overwritten
+from hvdtape._compat.variables import VariableSet, as_rows, assign_locally, identity, is_overwritten
 from hvdtape._ops.reduction import trial
 from hvdtape._ops.reduction.crossings import Crossings
 from hvdtape._ops.reduction.given_weights import Weighing, weighing
@@ -36,6 +36,7 @@ from hvdtape._training.marks import Coverage, Mark, expect_reduced, mark, mark_o
 from hvdtape._training.optimizers import has_own_apply, loss_scale, scale_gradients, scales_loss
 from hvdtape._training.reduce import Reduce
 from hvdtape._training.sharded.update import Sharding
+from hvdtape._training.sharded.whole_state import require_gathered
 from hvdtape._training.update import Stock, Update
 
 Given: TypeAlias = tf.types.experimental.TensorLike | None
@@ -201,14 +202,20 @@ class Hook:
                 self._window = Window(self.optimizer, self._steps, self._average)
         return self._window
 
-    def carry_window(self, ranks_before: int, ranks_now: int) -> None:
-        """Rescales the window's averaged sums, so that their total survives a change in the
-        ranks."""
-        if (window := self.window) and self.options.reduction.op is Sum:
-            for variable in window.variables:
-                total = window.sums[identity(variable)]
-                if window.unreduced.get(identity(variable), True) and not is_overwritten(variable):
-                    assign_locally(total, total * (ranks_before / ranks_now))
+    def carry_window(self, ranks_before: int, ranks_now: int, is_root: bool = True) -> None:
+        """Prepares a restored window for its broadcast. The root's sums are the mean of all ranks',
+        and are rescaled so that their total survives a change in the ranks."""
+        if (window := self.window) is None:
+            return
+        if not is_root:
+            window.restart()
+        for variable in window.variables if self.options.reduction.op is Sum else ():
+            total = window.sums[identity(variable)]
+            is_mean = window.unreduced.get(identity(variable), True) and not is_overwritten(
+                variable
+            )
+            if is_mean and (is_root or as_rows(variable) is not None):
+                assign_locally(total, total * (ranks_before / ranks_now))
 
     def _take_switch(self, options: dict[str, Keyword]) -> bool | None:
         """Removes hvdtape's keywords from `options`. Returns whether to skip the reduction, or None
@@ -229,7 +236,7 @@ class Hook:
     def require_whole(self) -> None:
         """Raises unless this rank has all that a file should hold of the optimizer."""
         if self.sharding:
-            self.sharding.state.require_whole()
+            require_gathered(self.sharding.wholes)
         if self._window and self._guards_saves:
             self._window.require_settled()
 
@@ -249,7 +256,8 @@ class Hook:
         if has_weight or not route.sample_weights.weigh_loss_for(self._reduce.options.op):
             option = "weight" if has_weight else "op"
             raise ValueError(
-                "These gradients have passed through a collective, such as batch norm's, so the "
+                "These gradients have passed through a collective, such as batch norm's or a "
+                "ShardedEmbedding's, so the "
                 f"optimizer's `{option}` comes too late. Use a DistributedGradientTape, and pass "
                 f"`{option}` to that."
             )
@@ -334,9 +342,12 @@ class Hook:
             pairs = zip(totals, window.variables, strict=True)
             update(*_unzip((g, v) for g, v in pairs if g is not None or identity(v) in given))
 
-        sparse = any(pending) and bool(route.hops) and not sends_dense(route, reduce.options)
+        def is_sent_sparse(variable: Variable) -> bool:
+            is_sent = any(pending) and bool(route.hops) and as_rows(variable) is None
+            return is_sent and not sends_dense(route, reduce.options, variable)
+
         callers = route.workers if any(pending) or sharding else alone()
-        window.end_step(end_window, self._end_batch, sparse, callers)
+        window.end_step(end_window, self._end_batch, is_sent_sparse, callers)
 
     def _end_batch(self) -> None:
         """Ends a step that only accumulates, as stock Keras or Horovod would."""

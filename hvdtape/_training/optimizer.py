@@ -10,11 +10,15 @@ from hvdtape._comm.job import current
 from hvdtape._compat import keras2, keras_compat
 from hvdtape._compat.numbers import switch, whole_number
 from hvdtape._compat.types import Keyword
+from hvdtape._compat.variables import as_rows, creation_number
 from hvdtape._ops.arguments import Among, Layers, weights_of
 from hvdtape._ops.codecs import Compression, CompressionLike
 from hvdtape._ops.reduction.options import gradient_options
-from hvdtape._training.hook import Hook, HookOptions, hook_of, sharding_of
-from hvdtape._training.optimizers import scales_loss
+from hvdtape._training import saving
+from hvdtape._training.embedding import files
+from hvdtape._training.hook import Hook, HookOptions, hook_of
+from hvdtape._training.optimizers import optimizers_of, scales_loss
+from hvdtape._training.sharded.whole_state import gathered
 from hvdtape._training.state.inventory import take_inventory
 from hvdtape._training.state.sync import settle_windows
 
@@ -115,14 +119,17 @@ def PartialDistributedOptimizer(
 
 
 @contextlib.contextmanager
-def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
-    """A context that all ranks enter, and in which any one can read or save the optimizer's state.
+def gathered_state(
+    optimizer: keras.Optimizer | keras.Model, *, root_rank: int | None = None
+) -> Iterator[None]:
+    """A context that all ranks enter, and in which any one can read, save or export the state.
 
-    Sharded state is gathered one tensor at a time, into a temporary file on each rank. In the
+    Sharded tables and optimizer state are gathered a block at a time, into a temporary file. In the
     middle of an accumulation window, each rank gets the mean of all ranks' sums.
 
     Args:
-        optimizer: What `DistributedOptimizer` has returned, or a distributed model's optimizer.
+        optimizer: A model, or the optimizer that trains it.
+        root_rank: The only rank that will read the state, which saves the others the file.
 
     Returns:
         The context manager.
@@ -137,15 +144,26 @@ def gathered_state(optimizer: keras.Optimizer) -> Iterator[None]:
         ...         model.save("model.keras")
     """
     keras2.refuse(optimizer, "hvd.gathered_state")
-    if not isinstance(optimizer, keras.optimizers.Optimizer):
-        raise TypeError(f"optimizer={optimizer!r} is no Keras 3 optimizer. Pass model.optimizer.")
-    if (found := hook_of(optimizer)) and found.window:
-        workers = current.workers(
-            keras_compat.optimizer_strategy(optimizer), found.options.process_set
-        )
-        settle_windows(workers, take_inventory([], [optimizer]), root=0)
-    sharding = sharding_of(optimizer)
-    with sharding.state.gathered() if sharding else contextlib.nullcontext():
+    if isinstance(optimizer, keras.Model):
+        models, optimizers = [optimizer], optimizers_of(optimizer)
+    elif isinstance(optimizer, keras.Optimizer):
+        models, optimizers = saving.models_of(optimizer), [optimizer]
+    else:
+        raise TypeError(f"{optimizer!r} is no model or optimizer of Keras 3. Pass one of those.")
+    for found in (hook for hook in map(hook_of, optimizers) if hook and hook.window):
+        strategy = keras_compat.optimizer_strategy(found.optimizer)
+        workers = current.workers(strategy, found.options.process_set)
+        settle_windows(workers, take_inventory([], [found.optimizer]), root=0)
+    trained = (v for found in optimizers for v in keras_compat.optimized_variables(found))
+    weights = [*trained, *(weight for model in models for weight in model.weights)]
+    tables = sorted((v for v in weights if as_rows(v) is not None), key=creation_number)
+    for model in files.models_with(tables) if tables else ():
+        files.prepare_saves(model)
+        model.predict_function = None  # Its lookups would wait for the other ranks.
+    wholes, receivers = take_inventory(tables, optimizers).wholes, None
+    if wholes and root_rank is not None:
+        receivers = [current.place_of_root(root_rank, wholes[0].processes, None)]
+    with gathered(wholes, receivers):
         yield
 
 

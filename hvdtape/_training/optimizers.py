@@ -12,6 +12,21 @@ from hvdtape._compat.variables import identity, is_overwritten, is_variable
 from hvdtape._ops.reduction.reducer import scale
 
 
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+    """Returns the outermost optimizers that the model and its layers hold, such as a GAN's two."""
+    own = getattr(model, "optimizer", None)
+    found = {id(own): own} if own is not None else {}
+    for value in (
+        value for layer in keras_compat.layers_of(model) for value in vars(layer).values()
+    ):
+        held = value.values() if isinstance(value, dict) else value
+        for item in held if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(item, keras.optimizers.Optimizer):
+                found[id(item)] = item
+    inner = {id(leaf) for outer in found.values() for leaf in leaves(outer) if leaf is not outer}
+    return [optimizer for key, optimizer in found.items() if key not in inner]
+
+
 def has_own_apply(optimizer: keras.Optimizer) -> bool:
     """Whether the user has overridden or replaced a method that takes the gradients."""
     methods = (optimizer.apply, optimizer.apply_gradients)
@@ -43,6 +58,28 @@ def scale_gradients(
 ) -> list[Gradient]:
     pairs = zip(gradients, variables, strict=True)
     return [g if is_overwritten(v) else scale(g, factor) for g, v in pairs]
+
+
+def are_finite(gradients: Iterable[Gradient]) -> tf.Tensor:
+    values = (_values(gradient) for gradient in gradients if gradient is not None)
+    return tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(v)) for v in values)])
+
+
+def square_of(gradient: Gradient, loss_factor: tf.Tensor | None = None) -> tf.Tensor:
+    """Returns a gradient's squared norm. A sparse one must have each row once."""
+    values = tf.cast(_values(gradient), tf.float32)
+    return tf.reduce_sum(tf.square(values if loss_factor is None else values / loss_factor))
+
+
+def clipping_factor(leaf: keras.Optimizer, square: tf.Tensor) -> tf.Tensor:
+    """Returns what the optimizer would multiply gradients of this squared norm by. As in Keras, a
+    global norm that is not finite gives NaN."""
+    limit, norm = leaf.clipnorm or leaf.global_clipnorm, tf.sqrt(square)
+    return limit / tf.maximum(norm, limit) + (0 if leaf.clipnorm else norm - norm)
+
+
+def _values(gradient: Gradient) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
 
 
 def own_variables(owner: keras.Optimizer | keras.Layer) -> list[Variable]:

@@ -20,7 +20,7 @@ from hvdtape._ops.reduction.given_weights import Weighing
 from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import local_factor, reduce_gradients, reduce_tensors, scale
 from hvdtape._training.marks import Coverage, Mark, coverage_of, mark_of, take_expected
-from hvdtape._training.optimizers import scale_gradients
+from hvdtape._training.optimizers import are_finite, scale_gradients
 
 
 class Reduce:
@@ -130,11 +130,7 @@ class Reduce:
         self, route: Route, gradients: list[Gradient], variables: list[Variable]
     ) -> list[Gradient]:
         """Makes every rank skip the step if one rank's local gradient is not finite."""
-        finite = tf.constant(True)
-        for gradient, variable in zip(gradients, variables, strict=True):
-            if gradient is not None and variable in self.local:
-                values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-                finite &= tf.reduce_all(tf.math.is_finite(values))
+        finite = are_finite(g for g, v in zip(gradients, variables, strict=True) if v in self.local)
         (overflows,) = reduce_tensors(route, [tf.where(finite, 0.0, 1.0)], ReduceOptions(Sum))
         one_or_nan = tf.where(tf.greater(overflows, 0), float("nan"), 1.0)
         return scale_gradients(gradients, variables, one_or_nan)

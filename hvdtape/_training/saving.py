@@ -16,18 +16,27 @@ def guard_models(optimizer: keras.Optimizer, require_whole: Callable[[], None]) 
     """Makes the optimizer's models check before they save. Keras truncates a file before it asks
     the optimizer for its state, so a check there would come too late."""
 
-    def holds(model: keras.Model) -> bool:
-        return any(held is optimizer for held in vars(model).values())
-
     def check(model: keras.Model) -> None:
-        if holds(model):  # The model may have been compiled with another optimizer since.
+        if _holds(model, optimizer):  # The model may have been compiled with another one since.
             require_whole()
 
-    for model in filter(holds, tf_compat.instances_of(keras.Model, frozen_too=False)):
-        for entry in _METHODS:
-            if private.has(model, entry):  # Early releases have no state tree.
-                stock = private.get(model, entry)
-                private.replace(model, entry, _after(functools.partial(check, model), stock))
+    for model in models_of(optimizer):
+        guard(model, functools.partial(check, model))
+
+
+def models_of(optimizer: keras.Optimizer) -> list[keras.Model]:
+    models = tf_compat.instances_of(keras.Model, frozen_too=False)
+    return [model for model in models if _holds(model, optimizer)]
+
+
+def _holds(model: keras.Model, optimizer: keras.Optimizer) -> bool:
+    return any(held is optimizer for held in vars(model).values())
+
+
+def guard(model: keras.Model, check: Callable[[], None], *more_methods: str) -> None:
+    for entry in (*_METHODS, *more_methods):
+        if private.has(model, entry):  # Early releases have no state tree.
+            private.replace(model, entry, _after(check, private.get(model, entry)))
 
 
 def guard_sums(leaf: keras.Optimizer, require_whole: Callable[[], None]) -> None:

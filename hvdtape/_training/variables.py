@@ -17,7 +17,7 @@ from hvdtape._compat.variables import VariableSet, is_seed, is_variable, unwrap
 from hvdtape._ops.arguments import Among
 from hvdtape._ops.collectives.variables import assign_from
 from hvdtape._training.batch_norm import synchronize_layers
-from hvdtape._training.sharded.whole_state import whole_state_of
+from hvdtape._training.sharded.whole_state import require_loaded_alike, whole_of, wholes_of
 from hvdtape._training.state.compare import require_equal
 from hvdtape._training.state.preprocessing import caching_layers, refresh
 from hvdtape._training.state.sync import separate_seeds
@@ -33,8 +33,8 @@ def broadcast_variables(
 ) -> None:
     """Assigns the values of `root_rank` to every rank's variables.
 
-    Keras's random seed states are made to differ instead, and so are dropout masks. Optimizer
-    state that is sharded is left out. A `Normalization` layer takes up its new values,
+    Keras's random seed states are made to differ instead, and so are dropout masks. Sharded
+    tables and optimizer state are left out. A `Normalization` layer takes up its new values,
     and a batch norm with `synchronized=True` spans these ranks from then on.
 
     Args:
@@ -50,9 +50,8 @@ def broadcast_variables(
         5
     """
     variables = _listed(variables)
-    for state in dict.fromkeys(filter(None, map(whole_state_of, variables))):
-        with tf.init_scope():
-            state.require_loaded_alike()
+    with tf.init_scope():
+        require_loaded_alike(wholes_of(variables))
     chosen = _shared(variables)
     workers = _workers_of(chosen, process_set)
     root = current.place_of_root(root_rank, workers, process_set)
@@ -128,7 +127,7 @@ def _broadcast(
 def assert_in_sync(variables: Iterable[Variable], *, process_set: Among = None) -> None:
     """Raises on every rank, naming the variables whose bits differ between ranks or replicas.
 
-    Only a checksum of each is sent. Seed states and sharded optimizer state are left out.
+    Only a checksum of each is sent. Seed states and all that is sharded are left out.
 
     Args:
         variables: Keras or TensorFlow variables, in the same order on every rank.
@@ -158,7 +157,7 @@ def _listed(variables: Iterable[Variable]) -> list[Variable]:
 
 
 def _shared(variables: Sequence[Variable]) -> list[Variable]:
-    return [v for v in variables if not (whole_state_of(v) or is_seed(v))]
+    return [v for v in variables if not (whole_of(v) or is_seed(v))]
 
 
 def _workers_of(variables: Sequence[Variable], process_set: Among) -> Communicator:

@@ -125,6 +125,10 @@ def acting_alone() -> Iterator[None]:
         _lone_job.reset(token)
 
 
+def is_acting_alone() -> bool:
+    return _lone_job.get() is not None
+
+
 def job() -> Job:
     if lone := _lone_job.get():
         return lone

@@ -22,7 +22,15 @@ from hvdtape._comm.programs import Prologue
 from hvdtape._compat import keras_compat, tf_compat
 from hvdtape._compat.placement import on_host
 from hvdtape._compat.types import Variable
-from hvdtape._compat.variables import VariableSet, identity, label, listen_to, local_copies, unwrap
+from hvdtape._compat.variables import (
+    VariableSet,
+    as_rows,
+    identity,
+    label,
+    listen_to,
+    local_copies,
+    unwrap,
+)
 from hvdtape._native import ops
 from hvdtape._native.ledger import Ledger
 
@@ -194,7 +202,7 @@ class DriftCheck:
         if is_due or (self._shard_log.is_due and not updates):
             self._shard_log.compare()
         if is_due:
-            self._compare_weights(variables, updates)
+            self._compare_weights([v for v in variables if as_rows(v) is None], updates)
             self._find_rates(trained, variables)
         if is_due or trained.agreed_rates not in (None, trained.read_rates()):
             self._compare_rates(trained)
@@ -230,6 +238,8 @@ class DriftCheck:
             listen_to(rate, trained)
 
     def _compare_weights(self, variables: Sequence[Variable], updates: int) -> None:
+        if not variables:
+            return
         own = _sketch(variables)
         exchange = functools.partial(self._ranks.exchange, _CALL)
         sketches = own[None]
@@ -263,12 +273,19 @@ def _sketch(variables: Sequence[Variable]) -> np.ndarray:
         alike[copy.dtype, tuple(copy.shape)].append(number)
     rows = np.zeros((len(copies), _SAMPLES + 1), np.float32)
     for numbers in alike.values():
-        if not (size := copies[numbers[0]].shape.num_elements()):
-            continue
-        places = np.linspace(0, size - 1, _SAMPLES).astype(np.int64)
-        for span in chunks.cut(len(numbers), size, max(size, _STACKED_VALUES)):
-            stacked = tf.stack([copies[number].value() for number in numbers[span]])
-            values = tf.cast(tf.reshape(stacked, [-1, size]), tf.float32)
+        size = copies[numbers[0]].shape.num_elements()
+        for span in chunks.cut(len(numbers), size, max(size, _STACKED_VALUES)) if size else ():
+            stacked = tf.stack([_some_rows(copies[number]) for number in numbers[span]])
+            values = tf.cast(tf.reshape(stacked, [len(stacked), -1]), tf.float32)
+            places = np.linspace(0, values.shape[1] - 1, _SAMPLES).astype(np.int64)
             means = tf.reduce_mean(tf.abs(values), axis=1, keepdims=True)
             rows[numbers[span]] = tf.concat([tf.gather(values, places, axis=1), means], 1)
     return rows
+
+
+def _some_rows(variable: tf.Variable) -> tf.Tensor:
+    """Reads evenly spaced rows of a large variable, since a step may touch far fewer than all."""
+    if (stride := variable.shape.num_elements() // _STACKED_VALUES) < 2:
+        return variable.value()
+    tf_compat.allow_reading_in_place(variable)
+    return variable.value()[::stride]

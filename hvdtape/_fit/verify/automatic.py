@@ -11,7 +11,7 @@ from hvdtape._compat import keras_compat
 from hvdtape._compat.log import logger
 from hvdtape._fit.batches import Batch
 from hvdtape._fit.losses.pooled import is_from_keras
-from hvdtape._fit.state import ModelState, optimizers_of
+from hvdtape._fit.state import ModelState
 from hvdtape._fit.step import Step
 from hvdtape._fit.verify.experiment import (
     NoReference,
@@ -24,7 +24,7 @@ from hvdtape._fit.verify.outcomes import listed
 from hvdtape._fit.verify.rows import agree_on_parts
 from hvdtape._fit.verify.subjects import ModelStep
 from hvdtape._fit.verify.undo import lasting_effect
-from hvdtape._training.optimizers import has_own_apply
+from hvdtape._training.optimizers import has_own_apply, optimizers_of
 
 _METHODS = ("train_step", "compute_loss")
 _ARITHMETIC = ("Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Negative")

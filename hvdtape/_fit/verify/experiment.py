@@ -13,7 +13,7 @@ from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.consensus import run_on_all
 from hvdtape._comm.job import current
 from hvdtape._compat.types import Nest, Variable
-from hvdtape._compat.variables import label, local_copies
+from hvdtape._compat.variables import as_rows, label, local_copies
 from hvdtape._fit.verify import outcomes
 from hvdtape._fit.verify.origins import Origins
 from hvdtape._fit.verify.outcomes import GRADIENT, Measurement, Outcome
@@ -262,7 +262,7 @@ def _on_all_ranks(workers: Communicator) -> Iterator[None]:
 
 def _nudge(variables: Sequence[Variable], seed: int, size: float) -> None:
     """Perturbs the weights, in the same way on all ranks."""
-    for variable in variables:
+    for variable in (variable for variable in variables if as_rows(variable) is None):
         for own in local_copies(variable):
             if own.dtype.is_floating:
                 noise = tf.random.stateless_uniform(own.shape[-1:], [seed, 0], -size, size)
@@ -270,8 +270,14 @@ def _nudge(variables: Sequence[Variable], seed: int, size: float) -> None:
 
 
 def _as_array(value: Nest) -> np.ndarray | None:
-    is_sparse = isinstance(value, tf.IndexedSlices)
-    array = np.asarray(tf.convert_to_tensor(value) if is_sparse else value)
+    if isinstance(value, tf.IndexedSlices):
+        if np.prod(value.dense_shape, dtype=np.int64) > _MOST_VALUES:
+            rows = np.asarray(value.values, np.float64)
+            width = int(np.prod(rows.shape[1:]))
+            places = np.asarray(value.indices, np.int64)[:, None] * width + np.arange(width)
+            return np.bincount(places.ravel() % _MOST_VALUES, rows.ravel(), _MOST_VALUES)
+        value = tf.convert_to_tensor(value)
+    array = np.asarray(value)
     if array.dtype.kind in "OSU":
         return None
     dtype = np.float64 if array.dtype.itemsize > 4 else np.float32

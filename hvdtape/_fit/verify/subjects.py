@@ -24,7 +24,7 @@ from hvdtape._compat.variables import (
     local_copies,
 )
 from hvdtape._fit.metrics import logs as log_tools
-from hvdtape._fit.state import ModelState, optimizers_of
+from hvdtape._fit.state import ModelState
 from hvdtape._fit.step import Step
 from hvdtape._fit.verify.experiment import NoReference, Unverifiable
 from hvdtape._fit.verify.outcomes import GRADIENT
@@ -32,7 +32,7 @@ from hvdtape._fit.verify.rows import SplitBatch
 from hvdtape._fit.verify.undo import lasting_effect, without_traces
 from hvdtape._ops.reduction import trial
 from hvdtape._training.marks import Mark, mark_of
-from hvdtape._training.optimizers import scales_loss
+from hvdtape._training.optimizers import optimizers_of, scales_loss
 from hvdtape._training.state.compare import differing
 from hvdtape._training.state.inventory import Kind, Placement
 
@@ -56,7 +56,8 @@ class ModelStep:
         recurrent = (m.states or () for m in self._layers if isinstance(m, keras.layers.RNN))
         of_batch = VariableSet(filter(is_variable, tf.nest.flatten(list(recurrent))))
         self.variables = [*inventory.variables, *of_batch, *plain, *used]
-        self.state = [v for v in inventory.of(Kind.WEIGHT).variables if v not in of_batch]
+        compared = inventory.of(Kind.WEIGHT).where(lambda e: e.placement is not Placement.SHARDED)
+        self.state = [v for v in compared.variables if v not in of_batch]
         self.is_half_precision = any(layer.compute_dtype in _HALF for layer in self._layers)
         self.trusts_added_losses = step.knows_added_losses
         self._is_asked_for = is_asked_for

@@ -72,36 +72,44 @@ def during(backward: BackwardPass, weight: Weight | None) -> Iterator[None]:
             variable.assign(_UNSET)
 
 
-def weight_of(route: Route, tensors: Sequence[tf.Tensor]) -> Weight | None:
+def weight_of(
+    route: Route, tensors: Sequence[tf.Tensor], goes_to_owner: bool = False
+) -> Weight | None:
     """Returns this member's weight in a collective's backward pass, given its inputs and
     cotangents.
 
     A gradient that another tape records, such as a penalty, is a part of a loss. It is the gradient
     of the plain sum of the ranks' targets, so each rank counts once. The same holds for a gradient
     of inputs, as in a saliency map, unless its target is a loss.
+
+    A cotangent that `goes_to_owner` is a term of a variable's gradient on another member. It always
+    takes the weight of gradients, and since nothing divides by that again, it may be zero.
     """
     if not (route.hops and route.sample_weights):
         return None
     if tf_compat.tracing_backward_ahead():
         Crossings.total += 1
-        return _weight_at_run_time(route, tf_compat.may_be_differentiated_twice(tensors))
-    if tf_compat.a_tape_watches(tensors) or _is_of_rows():
+        may_be_inner = not goes_to_owner and tf_compat.may_be_differentiated_twice(tensors)
+        return _weight_at_run_time(route, may_be_inner, goes_to_owner)
+    if not goes_to_owner and (tf_compat.a_tape_watches(tensors) or _is_of_rows()):
         return route.weight(Sum)
     if backward := _current.get():
-        backward.has_crossed = True
+        backward.has_crossed |= not goes_to_owner
         return backward.given or route.weight(backward.op)
     Crossings.total += 1
     return route.weight(Share.OF_LOSS)
 
 
-def _weight_at_run_time(route: Route, may_be_inner: bool) -> Weight:
+def _weight_at_run_time(route: Route, may_be_inner: bool, may_be_zero: bool) -> Weight:
     assumed, active = route.weight(Share.OF_LOSS), route.weight(Sum)
     assert assumed
     assert active
     if (graph := tf.compat.v1.get_default_graph()) not in _traced_ahead:
         _traced_ahead[graph] = replica_number(), tf_compat.plain_variable(_UNSET, current_device())
     told = _traced_ahead[graph][1].read_value()
-    checks = route.workers.require((told != 0) | (active.factor == 0), ZERO_WEIGHT)
+    checks = []
+    if not may_be_zero:
+        checks += route.workers.require((told != 0) | (active.factor == 0), ZERO_WEIGHT)
     if may_be_inner:
         checks += route.workers.require(
             (told != _UNSET) | (assumed.factor == active.factor), _AMBIGUOUS

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._compat.placement import outside_xla, will_be_split
+from hvdtape._compat.placement import outside_xla
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import is_overwritten
-from hvdtape._ops.reduction.sparse import densify
+from hvdtape._ops.reduction.sparse import densify, merged_slices
 
 DENSE, SPARSE, NONE = "dsn"
 
@@ -112,9 +112,7 @@ def unflatten(flat: Iterable[tf.Tensor], like: Iterable[Gradient]) -> list[Gradi
     def slices(original: tf.IndexedSlices) -> Gradient:
         with outside_xla():
             rows, indices = take(), tf.cast(take(), original.indices.dtype)
-            result = tf.IndexedSlices(rows, indices, original.dense_shape)
-            # XLA would compile the update anew for each number of rows.
-            return densify(result) if will_be_split() else result
+        return merged_slices([rows], [indices], [original.dense_shape])[0]
 
     return [
         None if v is None else slices(v) if isinstance(v, tf.IndexedSlices) else take()

@@ -16,9 +16,9 @@ from hvdtape._comm.weights import Weight, weigh
 from hvdtape._comm.wire import Wire
 from hvdtape._compat import tf_compat
 from hvdtape._compat.ops import Adasum, Average, Max, ReduceOp, Sum
-from hvdtape._compat.placement import outside_xla
+from hvdtape._compat.placement import outside_xla, will_be_split
 from hvdtape._compat.types import Gradient, Variable
-from hvdtape._compat.variables import creation_number, is_overwritten, label
+from hvdtape._compat.variables import as_rows, creation_number, is_overwritten, label, unwrap
 from hvdtape._ops.codecs import Compression
 from hvdtape._ops.codecs.codec import Codec, Gradients, GroupReduce
 from hvdtape._ops.reduction import trial
@@ -39,6 +39,8 @@ from hvdtape._ops.reduction.operands import (
 from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.sparse import densify, merge_repeats, reduce_sparse
 
+_CHEAPER_THAN_A_CUT_BYTES = 1 << 20
+
 
 def reduce_gradients(
     route: Route,
@@ -51,8 +53,17 @@ def reduce_gradients(
     is_trial = trial.current is not None
     if is_trial:
         options = dataclasses.replace(options, codec=Compression.none)
-    as_dense = sends_dense(route, options)
-    values = [_normalize(gradient, as_dense) for gradient in gradients]
+    pairs = list(zip(gradients, variables, strict=True))
+    # A table's gradient has come to its owner in the backward pass, and is not sent again.
+    arrived = {
+        place: _at_owner(route, options, *pair)
+        for place, pair in enumerate(pairs)
+        if as_rows(pair[1]) is not None and not is_trial
+    }
+    values = [
+        None if place in arrived else _normalize(route, options, *pair)
+        for place, pair in enumerate(pairs)
+    ]
     if not route.hops:  # With several members, the reduction merges repeated rows itself.
         values = [merge_repeats(v) if isinstance(v, tf.IndexedSlices) else v for v in values]
     if not values or not (route.hops or weighing.weight_sum is not None):
@@ -66,8 +77,10 @@ def reduce_gradients(
         reduction = ReductionPlan("gradients", operands, options, labels, creation)
         local = list(map(conform, local, operands, labels))
         if weighing.weight_sum is None:
-            return _reduce(route, reduction, local, weighing.weight, variables)
-        return _weighted_average(route, reduction, local, weighing, variables)
+            totals, factor = _reduce(route, reduction, local, weighing.weight, variables), None
+        else:
+            totals, factor = _weighted_average(route, reduction, local, weighing, variables)
+        return [scale(arrived[i], factor) if i in arrived else t for i, t in enumerate(totals)]
 
     def adjoint(cotangents: list[Gradient]) -> list[Gradient]:
         if options.op is Adasum:
@@ -80,10 +93,12 @@ def reduce_gradients(
     return reduce(values)
 
 
-def sends_dense(route: Route, options: ReduceOptions) -> bool:
-    """Whether sparse gradients are made dense before they are sent, as they are under XLA."""
-    is_one_program = options.codec.encoding and route.workers.compiles_calls()
-    return options.sparse_as_dense or bool(is_one_program)
+def sends_dense(route: Route, options: ReduceOptions, variable: Variable) -> bool:
+    """Whether a sparse gradient is made dense before it is sent. Under XLA a small table's is, so
+    that the step stays one program."""
+    table = unwrap(variable)
+    is_small = (table.shape.num_elements() or 0) * table.dtype.size <= _CHEAPER_THAN_A_CUT_BYTES
+    return options.sparse_as_dense or (is_small and will_be_split() and bool(route.hops))
 
 
 def reduce_tensors(
@@ -125,9 +140,27 @@ def scale(gradient: Gradient, factor: tf.Tensor | None) -> Gradient:
     return weigh(tf.convert_to_tensor(gradient), factor)
 
 
-def _normalize(gradient: Gradient, sparse_as_dense: bool) -> Gradient:
+def _at_owner(
+    route: Route, options: ReduceOptions, gradient: Gradient, variable: Variable
+) -> Gradient:
+    """Completes the gradient of a `ShardedEmbedding`, which arrives as the ranks' mean."""
+    table = as_rows(variable).table  # type: ignore[union-attr]
+    if options.op is Adasum or route.replicas or route.workers is not table.processes:
+        raise ValueError(
+            f"The table of {table.name!r} is trained by a sum or an average over the ranks that "
+            "share it. Give the layer the process_set of the tape or the optimizer, and use no "
+            "Adasum and no tf.distribute strategy."
+        )
+    table.is_reduced = True
+    gradient = merge_repeats(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
+    return scale(gradient, tf.constant(float(route.size)) if options.op is Sum else None)
+
+
+def _normalize(
+    route: Route, options: ReduceOptions, gradient: Gradient, variable: Variable
+) -> Gradient:
     if isinstance(gradient, tf.IndexedSlices):
-        return densify(gradient) if sparse_as_dense else gradient
+        return densify(gradient) if sends_dense(route, options, variable) else gradient
     if gradient is None or isinstance(gradient, tf.Tensor):
         return gradient
     return tf.convert_to_tensor(gradient)
@@ -253,7 +286,8 @@ def _weighted_average(
     values: list[Gradient],
     weighing: Weighing,
     variables: Sequence[Variable],
-) -> list[Gradient]:
+) -> tuple[list[Gradient], tf.Tensor]:
+    """Returns the averages, and the factor by which they were divided by the weights' mean."""
     options, weight = reduction.options, weighing.weight
     settings = (*options.extra_settings, ("weight", "given"))
     with_sum = ReductionPlan(
@@ -273,7 +307,8 @@ def _weighted_average(
         *totals, weight_sum = _reduce(route, with_sum, values, weight, variables)
     else:
         *totals, weight_sum = scaled(values, weight and weight.factor)
-    return scaled(totals, reciprocal(weight_sum, route.workers))
+    factor = reciprocal(weight_sum, route.workers)
+    return scaled(totals, factor), factor
 
 
 def _reduce(
@@ -293,12 +328,35 @@ def _reduce(
         )
         may_be_joined = isinstance(communicator, ProcessCommunicator)
         hop = dataclasses.replace(reduction, options=options, may_be_joined=may_be_joined)
-        reduce = functools.partial(_reduce_over, communicator, hop, is_last, weight, variables)
+        reduce = functools.partial(_reduce_by_kind, communicator, hop, is_last, weight, variables)
         totals, weight = communicator.as_member(reduce, values), None
         if trial.current:
             trial.current.see_reduction(values, totals)
         values = totals
     return values
+
+
+def _reduce_by_kind(
+    communicator: Communicator,
+    reduction: ReductionPlan,
+    is_last: bool,
+    weight: Weight | None,
+    variables: Sequence[Variable],
+    values: list[Gradient],
+) -> list[Gradient]:
+    """Gives sparse values a call of their own, if the dense ones can then stay in their XLA
+    program."""
+    kinds, reduce = kinds_of(values), functools.partial(_reduce_over, communicator, reduction)
+    is_mixed = DENSE in kinds and SPARSE in kinds
+    if not (is_mixed and reduction.options.codec.encoding and communicator.compiles_calls()):
+        return reduce(is_last, weight, variables, values)
+
+    def only(wanted: str) -> list[Gradient]:
+        return [v if kind == wanted else None for v, kind in zip(values, kinds, strict=True)]
+
+    dense = reduce(is_last, weight, variables, only(DENSE))
+    sparse = reduce(False, weight, variables, only(SPARSE))
+    return [s if d is None else d for d, s in zip(dense, sparse, strict=True)]
 
 
 def _reduce_over(

@@ -2,14 +2,18 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.weights import Weight, weigh
 from hvdtape._comm.wire import Wire, reducible
 from hvdtape._compat import tf_compat
-from hvdtape._compat.placement import outside_xla
+from hvdtape._compat.placement import HOST, keep_until_split, on_host, outside_xla, will_be_split
 from hvdtape._ops.codecs.codec import Codec
+
+_LEAST_ROOM = 32
 
 
 def reduce_sparse(
@@ -35,6 +39,8 @@ def reduce_sparse(
 def merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     """Sums repeated rows. An optimizer that squares a gradient would square each repeat
     separately."""
+    if getattr(slices, "hvdtape_is_merged", False):
+        return slices
     if not tf_compat.tracing_for_xla():
         rows = tf.cast(slices.values, reducible(slices.dtype))
         rows, indices = _merge_rows(rows, slices.indices)
@@ -45,6 +51,33 @@ def merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     firsts = tf.searchsorted(indices, indices)
     rows = tf.math.unsorted_segment_sum(tf.gather(slices.values, order), firsts, tf.size(firsts))
     return tf.IndexedSlices(rows, indices, slices.dense_shape)
+
+
+def merged_slices(
+    values: Sequence[tf.Tensor], indices: Sequence[tf.Tensor], shapes: Sequence[tf.Tensor | None]
+) -> list[tf.IndexedSlices]:
+    """Makes sparse gradients of rows that are distinct, and whose number changes with the batch.
+
+    XLA would compile the update anew for each number. So under XLA, zeros pad them to a number that
+    grows only when it is exceeded, and then by half.
+    """
+    if will_be_split():
+        room = tf_compat.plain_variable(np.zeros(len(values), np.int64), HOST)
+        keep_until_split(room)
+        with outside_xla():
+            lengths = tf.shape_n(indices, tf.int64)
+            with on_host():
+                counts, before = tf.concat(lengths, 0), room.read_value()
+                after = tf.where(counts >= before, counts + counts // 2 + _LEAST_ROOM, before)
+                room.assign(after, read_value=False)
+                ends = tf.unstack(tf.pad((after - counts)[:, None, None], [[0, 0], [0, 0], [1, 0]]))
+                pairs = zip(ends, values, strict=True)
+                edges = [tf.pad(end, [[0, rows.shape.rank - 1], [0, 0]]) for end, rows in pairs]
+            values, indices = list(map(tf.pad, values, edges)), list(map(tf.pad, indices, ends))
+    found = list(map(tf.IndexedSlices, values, indices, shapes))
+    for slices in found:
+        slices.hvdtape_is_merged = True
+    return found
 
 
 def densify(slices: tf.IndexedSlices) -> tf.Tensor:

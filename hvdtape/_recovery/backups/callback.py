@@ -94,6 +94,14 @@ class BackupCallback(keras.callbacks.Callback):
                 f"The backup in {self.keeper.folder} is that of a custom loop. Give "
                 "BackupAndRestore another folder."
             )
+        keeps_rows = any(getattr(c, "restore_best_weights", False) for c in self._call.callbacks)
+        has_moved = self._state.tables and record.get("ranks") != self._state.workers.size
+        if has_moved and any(self._state.exchange("restore_best_weights", keeps_rows)):
+            raise BackupError(
+                f"The backup in {self.keeper.folder} has the best weights of EarlyStopping as the "
+                f"shards of {record.get('ranks')} ranks. Resume on as many, or pass "
+                "restore_best_weights=False and keep the best model with ModelCheckpoint."
+            )
         continue_logs(self._call)
         progress = Progress(**{name: record[name] for name in _FIELDS if name in record})
         # A job that stopped early goes on if it is given more epochs than before.

@@ -1,6 +1,7 @@
 """Saves and loads the state of all ranks through one of them, the *keeper* of the files."""
 
 import contextlib
+import dataclasses
 import functools
 import signal
 import tempfile
@@ -18,11 +19,13 @@ from hvdtape._compat.types import Json, Nest, Variable
 from hvdtape._compat.variables import VariableSet
 from hvdtape._fit.layers.aggregation import layer_variables
 from hvdtape._fit.metrics.states import total_states
-from hvdtape._fit.state import ModelState, optimizers_of
+from hvdtape._fit.state import ModelState
 from hvdtape._recovery.backups.files import BackupFiles
 from hvdtape._recovery.backups.record import WholeBackup
 from hvdtape._recovery.backups.storage import BackupError
 from hvdtape._recovery.backups.weights_file import Saved, WeightsFile
+from hvdtape._training.optimizers import optimizers_of
+from hvdtape._training.sharded.whole_state import loading_on
 from hvdtape._training.state.compare import differing
 from hvdtape._training.state.inventory import OWN, SHARED, Inventory, Kind, Placement
 from hvdtape._training.state.snapshot import Snapshot, copy_to_host, only, restore
@@ -74,9 +77,7 @@ class Keeper:
         `whole_metrics` are the ids of variables that hold the state of all ranks' rows.
         """
         state, sent = self._state, {}
-        with contextlib.ExitStack() as stack:
-            for sharding in state.shardings:
-                stack.enter_context(sharding.state.loading_on(self._rank))
+        with loading_on(self._rank, inventory.wholes):
             self._on_keeper(lambda: sent.update(self._load_on_keeper(inventory)))
         state.model.reset_metrics()  # The weights file has loaded the keeper's own metrics.
         own: Snapshot = {}
@@ -232,6 +233,12 @@ class Keeper:
         values = copy_to_host(
             inventory.placed(*SHARED).where(lambda e: not weights.holds(e.holder))
         )
+        for start, window in inventory.windows.items():
+            # Keras's own accumulators are in the weights file, but no others.
+            if window.own_counters and not window.is_empty():
+                sums = inventory.placed(Placement.SHARDED).entries
+                own_sums = [entry for entry in sums if entry.key.startswith(start)]
+                values |= copy_to_host(dataclasses.replace(inventory, entries=own_sums))
         for rank, own in ranks.items():
             values |= {f"rank{rank}/{key}": value for key, value in own.items()}
         local = inventory.of(Kind.WEIGHT).placed(Placement.LOCAL)

@@ -13,11 +13,12 @@ from hvdtape._compat.types import Nest, Variable
 from hvdtape._compat.variables import VariableSet, is_variable, label
 from hvdtape._fit.callbacks.states import UsersState, keeps_state
 from hvdtape._fit.options import FitOptions
-from hvdtape._fit.state import ModelState, optimizers_of
+from hvdtape._fit.state import ModelState
 from hvdtape._fit.trainer import is_unchecked, process_set_of
 from hvdtape._recovery.backups.weights_file import Saved
 from hvdtape._training.hook import hook_of
 from hvdtape._training.marks import is_trained_locally
+from hvdtape._training.optimizers import optimizers_of
 from hvdtape._training.state.inventory import Entry, Inventory, Placement, Stateful
 
 _GENERATORS = (keras.random.SeedGenerator, tf.random.Generator)

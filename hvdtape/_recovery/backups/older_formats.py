@@ -15,10 +15,10 @@ import h5py
 from hvdtape._compat.log import logger
 from hvdtape._compat.types import Json, Variable
 from hvdtape._compat.variables import VariableSet, identity, is_seed, label
-from hvdtape._fit.state import ModelState, optimizers_of
+from hvdtape._fit.state import ModelState
 from hvdtape._recovery.backups.record import Fetcher, WholeBackup
 from hvdtape._recovery.backups.storage import Damage, Folder
-from hvdtape._training.optimizers import own_variables
+from hvdtape._training.optimizers import optimizers_of, own_variables
 from hvdtape._training.state import packing
 from hvdtape._training.state.inventory import Inventory, Kind, Placement
 from hvdtape._training.state.snapshot import Snapshot

@@ -16,7 +16,8 @@ from hvdtape._compat.temporary import writing_temporary_file
 from hvdtape._compat.types import Nest, Variable
 from hvdtape._compat.variables import identity, is_variable, local_copies
 from hvdtape._training.optimizers import own_variables
-from hvdtape._training.sharded.stock_view import Spilled, ViewVariable
+from hvdtape._training.sharded.spill import Spilled, as_bytes
+from hvdtape._training.sharded.whole_state import whole_of
 
 _SMALL_BYTES = 1 << 12
 
@@ -60,7 +61,7 @@ class WeightsFile:
         """A copy of each variable that the file holds, by its identity."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(tf_compat.reading_local_copies())
-            for optimizer in filter(_is_saved_as_in_keras, optimizers):
+            for optimizer in filter(keras_compat.is_saved_as_in_keras, optimizers):
                 save = functools.partial(_hand_over_variables, optimizer)
                 stack.enter_context(
                     private.replacing(optimizer, "Optimizer.save_own_variables", save)
@@ -73,7 +74,9 @@ class WeightsFile:
             *(layer for m in holders for layer in keras_compat.layers_of(m)),
             *optimizers,
         ):
-            for variable in () if _is_saved_as_in_keras(owner) else own_variables(owner):
+            for variable in (
+                () if keras_compat.is_saved_as_in_keras(owner) else own_variables(owner)
+            ):
                 self.copies.pop(identity(variable), None)
 
     def holds(self, variable: Variable) -> bool:
@@ -92,9 +95,11 @@ class WeightsFile:
                 layout.seek(0)
                 for offset, value in sorted(holes.items()):
                     stream.write(layout.read(offset - layout.tell()))
-                    array = value.read() if isinstance(value, Spilled) else value
-                    stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-                    layout.seek(offset + array.nbytes)
+                    for block in (
+                        value.blocks() if isinstance(value, Spilled) else [as_bytes(value)]
+                    ):
+                        stream.write(block)
+                    layout.seek(offset + value.nbytes)
                 stream.write(layout.read())
         finally:
             self._groups.clear()  # That closes the temporary file of a sharded state.
@@ -107,8 +112,7 @@ class WeightsFile:
             for path, values in self._groups.items():
                 group = store.create_group(f"{path}/vars")
                 for name, value in values.items():
-                    size = int(np.prod(value.shape)) * value.dtype.itemsize
-                    if size > _SMALL_BYTES and value.dtype.kind in "fiuV":
+                    if value.nbytes > _SMALL_BYTES and value.dtype.kind in "fiuV":
                         dataset = group.create_dataset(
                             name, value.shape, value.dtype, dcpl=unfilled.copy()
                         )
@@ -122,8 +126,8 @@ class WeightsFile:
         return holes
 
     def _copy(self, value: Nest) -> np.ndarray | Spilled:
-        if isinstance(value, ViewVariable) and value.spilled:
-            return value.spilled
+        if whole := whole_of(value):
+            return whole.require_gathered()
         if not is_variable(value):
             return np.array(keras.ops.convert_to_numpy(value))
         if identity(value) not in self.copies:
@@ -134,11 +138,6 @@ class WeightsFile:
             np.copyto(copy, view)
             self.copies[identity(value)] = copy
         return self.copies[identity(value)]
-
-
-def _is_saved_as_in_keras(owner: keras.Layer | keras.Optimizer) -> bool:
-    methods = (owner.save_own_variables, owner.load_own_variables)
-    return all(getattr(method, "__module__", "").startswith("keras.") for method in methods)
 
 
 def _hand_over_variables(optimizer: keras.Optimizer, store: dict[str, Variable]) -> None:

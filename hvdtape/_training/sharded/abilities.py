@@ -21,30 +21,42 @@ def updates_by_element(optimizer: keras.Optimizer, variable: Variable) -> bool:
     return name in _BY_ELEMENT
 
 
+def updates_by_row(optimizer: keras.Optimizer, variable: Variable) -> bool:
+    """Whether each row's update depends on no other. A user's optimizer is tried on a small
+    variable, whole and in part."""
+    if _stock_name(optimizer):
+        return updates_by_element(optimizer, variable)
+    with tf.init_scope():
+        whole, part = (_change(optimizer, [rows]) for rows in (slice(6), slice(3)))
+    return bool(np.allclose(whole[:3], part, 1e-4, 0))
+
+
 def require_separable(optimizer: keras.Optimizer) -> None:
     """Refuses a user's optimizer whose update of one variable depends on another. It finds that out
     by training two small variables, together and apart."""
     if _stock_name(optimizer):
         return
-    starts, steps = np.split(np.random.default_rng(0).normal(size=(4, 2, 3, 2)).astype("f4"), [1])
-
-    def train(chosen: list[int]) -> list[np.ndarray]:
-        copy = keras_compat.unbuilt_copy(optimizer)
-        copy.clipnorm = copy.global_clipnorm = copy.gradient_accumulation_steps = None
-        variables = [keras.Variable(starts[0, index], name="kernel") for index in chosen]
-        with keras_compat.keeping_global_seeds():
-            for gradients in steps:
-                copy.apply([tf.constant(gradients[index]) for index in chosen], variables)
-        return [v.numpy() - starts[0, index] for v, index in zip(variables, chosen, strict=True)]
-
+    both = [slice(3), slice(3, 6)]
     # If the optimizer adds noise, the first variable gets the same noise in each run.
-    together, again, alone = (train(chosen)[0] for chosen in ([0, 1], [0, 1], [0]))
+    together, again, alone = (_change(optimizer, chosen) for chosen in (both, both, both[:1]))
     if np.allclose(together, again, 1e-4, 0) and not np.allclose(together, alone, 1e-4, 0):
         raise ValueError(
             f"shard_optimizer_state cannot work with {type(optimizer).__name__}, whose update of "
             "one variable depends on the others. Leave it out. For a global norm, use the "
             "optimizer's global_clipnorm."
         )
+
+
+def _change(optimizer: keras.Optimizer, chosen: list[slice]) -> np.ndarray:
+    """Trains a variable for each slice of some fixed rows, and returns the first's change."""
+    start, *steps = np.random.default_rng(0).normal(size=(4, 6, 2)).astype("f4")
+    copy = keras_compat.unbuilt_copy(optimizer)
+    copy.clipnorm = copy.global_clipnorm = copy.gradient_accumulation_steps = None
+    variables = [keras.Variable(start[rows], name="kernel") for rows in chosen]
+    with keras_compat.keeping_global_seeds():
+        for gradients in steps:
+            copy.apply([tf.constant(gradients[rows]) for rows in chosen], variables)
+    return np.asarray(variables[0].numpy() - start[chosen[0]])
 
 
 def _stock_name(optimizer: keras.Optimizer) -> str | None:

@@ -14,12 +14,15 @@ from hvdtape._comm.communicator import Communicator, Tensors
 from hvdtape._comm.ownership import Part, Piece, join, values_of
 from hvdtape._comm.wire import Wire
 from hvdtape._compat import keras_compat, private
+from hvdtape._compat.placement import HOST
 from hvdtape._compat.types import Gradient, Variable
-from hvdtape._compat.variables import VariableSet, identity, is_overwritten, unwrap
+from hvdtape._compat.variables import VariableSet, as_rows, identity, is_overwritten, unwrap
+from hvdtape._ops.collectives.tensors import allgather
 from hvdtape._training.optimizers import owners_of
 from hvdtape._training.sharded.abilities import updates_by_element
 from hvdtape._training.sharded.plan import VariableSpec, plan_rounds
 from hvdtape._training.sharded.stock_view import ViewVariable, stock_view
+from hvdtape._training.sharded.whole_state import Span, Whole, whole_of
 
 _AVERAGES = "Optimizer._model_variables_moving_average"
 
@@ -30,16 +33,20 @@ class Shards:
         leaf: keras.Optimizer,
         weights: Sequence[Variable],
         local: VariableSet,
-        rank: int,
-        size: int,
+        find_processes: Callable[[], Communicator],
     ) -> None:
         """`leaf` is an optimizer that is not built yet, and wraps no other."""
+        self.find_processes, rank, size = (
+            find_processes,
+            find_processes().rank,
+            find_processes().size,
+        )
         self.leaf, self.weights, self.rank = leaf, list(weights), rank
         self.view = view = stock_view(leaf, weights)
         self._view_states = _states(view)
         described = [
             VariableSpec(
-                0 if weight in local or is_overwritten(weight) else int(np.prod(weight.shape)),
+                0 if _is_own(weight, local) else int(np.prod(weight.shape)),
                 unwrap(weight).dtype.name,
                 sum(int(np.prod(state.shape)) for state in self._view_states[identity(weight)]),
                 keras_compat.decays(view, weight) if updates_by_element(leaf, weight) else None,
@@ -49,7 +56,7 @@ class Shards:
         self.rounds = plan_rounds(described, size)
         self._digest = str(digest_of(described))
         self.unsharded = [w for w, found in zip(weights, described, strict=True) if not found.size]
-        """Local variables, and those that a gradient overwrites. Every rank updates its own."""
+        """The variables of which every rank updates its own."""
         own = (
             part for found in reversed(self.rounds) for part in found.parts if part.owner == rank
         )
@@ -61,11 +68,8 @@ class Shards:
         self._build()
         self.states = _states(leaf)
         """The optimizer's slots, by the identity of the variable that they belong to."""
-        self.split: list[ViewVariable] = []
-        """The view's variables that are sharded. This rank may hold a part of each, or nothing."""
-        self._split_places: dict[int, tuple[int, int]] = {}
-        """For the `id` of each of those, its weight's index, and its index among that weight's
-        slots."""
+        self.wholes: list[Whole] = []
+        """The slots that are sharded. This rank may hold a part of each, or nothing."""
         self._connect_view()
         self._averages = private.get(leaf, _AVERAGES)
         if self._averages is not None:
@@ -150,33 +154,17 @@ class Shards:
         call = Call("the updated weights", (("plan", self._digest),), is_static=True)
         processes.run(call, send, inputs)
 
-    def own_values(self, whole: ViewVariable) -> tf.Tensor:
-        """Returns this rank's slice of a sharded variable, as a vector."""
-        for state, piece, offset in self._holders(whole):
-            vector = tf.reshape(state, [-1])
-            return vector if piece is None else vector[offset : offset + piece.size]
-        return tf.zeros([0], whole.dtype)
-
-    def take_own(self, whole: ViewVariable, values: np.ndarray) -> None:
-        for state, piece, offset in self._holders(whole):
-            if piece is None:
-                state.assign(values)
-            else:
-                own = values.reshape(-1)[piece.start : piece.start + piece.size]
-                unwrap(state)[offset : offset + piece.size].assign(own)
-
-    def _holders(self, whole: ViewVariable) -> list[tuple[Variable, Piece | None, int]]:
-        """Returns the slot on this rank that holds some of `whole`, if any, with the piece and its
-        offset. The piece is None if the slot holds all of it."""
-        index, place = self._split_places[id(whole)]
-        if index not in self._own_pieces:
-            return []
-        part, piece, offset = self._own_pieces[index]
+    def holder_of(self, index: int, place: int) -> tuple[Variable, slice | None] | None:
+        """Returns the variable on this rank, if any, that holds some of a weight's slot, and its
+        stretch of that. The stretch is None if it holds the whole slot, and nothing else."""
+        if index not in self.own_pieces:
+            return None
+        part, piece, offset = self.own_pieces[index]
         state = self.states[identity(self.parts[part])][place]
-        return [(state, piece if part.is_flat else None, offset)]
+        return state, slice(offset, offset + piece.size) if part.is_flat else None
 
     @functools.cached_property
-    def _own_pieces(self) -> dict[int, tuple[Part, Piece, int]]:
+    def own_pieces(self) -> dict[int, tuple[Part, Piece, int]]:
         found = {}
         for part in self.parts:
             offset = 0
@@ -220,8 +208,9 @@ class Shards:
             if weight in unsharded:
                 pairs += zip(wholes, self.states[identity(weight)], strict=True)
             else:
-                self.split += wholes
-                self._split_places |= {id(w): (index, place) for place, w in enumerate(wholes)}
+                for place, slot in enumerate(wholes):
+                    slot.hvdtape_whole = _WholeSlot(self, slot, index, place)
+                    self.wholes.append(slot.hvdtape_whole)
         others = self._view_states[None], self.states[None]
         if len(others[0]) != len(others[1]) or any(len(whole.shape) for whole in others[0]):
             raise ValueError(
@@ -230,7 +219,41 @@ class Shards:
                 "lists that have one entry for each variable."
             )
         for whole, own in [*pairs, *zip(*others, strict=True)]:
-            whole.kept = own
+            whole.kept, whole.hvdtape_whole = own, whole_of(own)
+
+
+class _WholeSlot(Whole):
+    remedy = (
+        "This rank holds only a part of the optimizer's state, because of "
+        "shard_optimizer_state=True. To read or save it, have all ranks enter `with "
+        "hvd.gathered_state(optimizer):`. To reset a variable, assign it "
+        "keras.ops.zeros(variable.shape) on every rank."
+    )
+
+    def __init__(self, shards: Shards, slot: ViewVariable, index: int, place: int) -> None:
+        """`index` is that of the slot's weight, and `place` its own among that weight's slots."""
+        super().__init__(slot.shape, slot.dtype)
+        self._shards, self._index, self._place = shards, index, place
+
+    @property
+    def processes(self) -> Communicator:
+        return self._shards.find_processes()
+
+    def gather(self, span: Span) -> np.ndarray:
+        with tf.device(HOST):
+            own = tf.zeros([0], self.dtype)
+            if holder := self._shards.holder_of(self._index, self._place):
+                own = tf.reshape(holder[0], [-1])[holder[1] or slice(None)]
+            (vector,), _ = allgather(self.processes, [tf.identity(own)])
+        return np.asarray(vector).reshape(self.shape)
+
+    def take_own(self, span: Span, values: np.ndarray) -> None:
+        state, stretch = self._shards.holder_of(self._index, self._place) or (None, None)
+        if stretch:
+            piece = self._shards.own_pieces[self._index][1]
+            unwrap(state)[stretch].assign(values.reshape(-1)[piece.start :][: piece.size])
+        elif state is not None:
+            state.assign(values)
 
 
 class _Withheld:
@@ -240,6 +263,10 @@ class _Withheld:
             "finalize_variable_values, or give SwapEMAWeights to the fit of a model that "
             "hvd.distribute has prepared, on every rank."
         )
+
+
+def _is_own(weight: Variable, local: VariableSet) -> bool:
+    return weight in local or is_overwritten(weight) or as_rows(weight) is not None
 
 
 def _flat_variable(values: tf.Tensor, name: str) -> Variable:

@@ -1,11 +1,7 @@
 """The variables that stock Keras would have, as a view that holds none of their values."""
 
 import contextlib
-import os
-import tempfile
-import weakref
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -13,44 +9,8 @@ import tensorflow as tf
 
 from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.placement import HOST
-from hvdtape._compat.temporary import writing_temporary_file
 from hvdtape._compat.types import Keyword, Variable
-
-ONLY_A_PART = (
-    "This rank holds only a part of the optimizer's state, because of shard_optimizer_state=True. "
-    "To read or save it, have all ranks enter `with hvd.gathered_state(optimizer):`. To reset a "
-    "variable, assign it keras.ops.zeros(variable.shape) on every rank."
-)
-
-
-class Spill:
-    """Arrays in a temporary file, so that they take no memory."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self.file.close)
-
-    def add(self, array: np.ndarray) -> "Spilled":
-        offset = self.file.seek(0, os.SEEK_END)
-        left = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        with writing_temporary_file():
-            while left:
-                left = left[self.file.write(left) :]
-        return Spilled(self, offset, array.shape, array.dtype)
-
-
-class Spilled(NamedTuple):
-    spill: Spill
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def read(self) -> np.ndarray:
-        count = int(np.prod(self.shape)) * self.dtype.itemsize
-        if not count:
-            return np.zeros(self.shape, self.dtype)
-        mapped = np.memmap(self.spill.file, np.uint8, "r", self.offset, (count,))
-        return np.asarray(mapped).view(self.dtype).reshape(self.shape)
+from hvdtape._training.sharded.whole_state import Whole
 
 
 class ViewVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
@@ -59,9 +19,8 @@ class ViewVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
 
     kept: Variable | None = None
     """This rank's real variable, if the state is not sharded."""
-    take: Callable[[np.ndarray], None] | None = None
-    """If it is sharded, the function that assigns this rank's part from the whole value."""
-    spilled: Spilled | None = None
+    hvdtape_whole: Whole | None = None
+    """What it stands for, if the state is sharded."""
     whole_shape: tf.TensorShape
     stock_path: str
 
@@ -90,20 +49,18 @@ class ViewVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
     def numpy(self) -> np.ndarray:
         if self.kept is not None:
             return np.asarray(self.kept.numpy())
-        if self.spilled:
-            return self.spilled.read()
-        if self.take:
-            raise RuntimeError(ONLY_A_PART)
+        if self.hvdtape_whole:
+            return self.hvdtape_whole.require_gathered().read()
         return np.zeros(self.shape, tf.as_dtype(self.dtype).as_numpy_dtype)
 
     def assign(self, value: Keyword) -> None:
         if self.kept is not None:
             self.kept.assign(value)
-        elif self.take:
+        elif self.hvdtape_whole:
             array = np.asarray(value, tf.as_dtype(self.dtype).as_numpy_dtype)
             if array.shape != tuple(self.shape):
                 raise ValueError(f"{self.path} has the shape {self.shape}, and got {array.shape}.")
-            self.take(array)
+            self.hvdtape_whole.assign(array)
 
     def _serialize_to_tensors(self) -> dict[str, object]:
         """Returns a lazy entry, because a restore calls this too, when there is no value to

@@ -15,15 +15,22 @@ from hvdtape._compat import keras_compat, private
 from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.ops import Adasum, Sum
 from hvdtape._compat.types import Gradient, Variable
-from hvdtape._compat.variables import VariableSet, identity, is_overwritten, label, unwrap
+from hvdtape._compat.variables import VariableSet, as_rows, identity, is_overwritten, label, unwrap
 from hvdtape._ops.reduction.options import ReduceOptions
 from hvdtape._ops.reduction.reducer import reduce_tensors, scale
 from hvdtape._training.accumulate import keras_steps
-from hvdtape._training.optimizers import has_own_apply, loss_scale, scales_loss
+from hvdtape._training.optimizers import (
+    are_finite,
+    clipping_factor,
+    has_own_apply,
+    loss_scale,
+    scales_loss,
+    square_of,
+)
 from hvdtape._training.sharded.abilities import require_separable
 from hvdtape._training.sharded.scattering import Scattering
 from hvdtape._training.sharded.shards import Shards
-from hvdtape._training.sharded.whole_state import WholeState
+from hvdtape._training.sharded.whole_state import Whole
 
 Apply = Callable[[list[Gradient], list[Variable]], None]
 
@@ -38,7 +45,6 @@ class Sharding:
         workers = find_route().workers
         self._rank, self._size = workers.rank, workers.size
         self._shards: dict[int, Shards] = {}
-        self.state = WholeState(self._processes)
         steps = {leaf.gradient_accumulation_steps for leaf in leaves(optimizer)}
         if keras_steps(optimizer) == 1 and steps != {None}:
             raise ValueError(
@@ -55,6 +61,17 @@ class Sharding:
         self._inner = optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
         for leaf in leaves(optimizer):
             self._take_over(leaf)
+
+    @property
+    def wholes(self) -> list[Whole]:
+        return [whole for shards in self._shards.values() for whole in shards.wholes]
+
+    def stock_places(self, leaf: keras.Optimizer) -> Sequence[tuple[int, Variable]] | None:
+        """Returns the variables that are not sharded, each with its index in stock Keras's list."""
+        if id(leaf) not in self._shards:
+            return None
+        listed = enumerate(self._shards[id(leaf)].view.variables)
+        return [(place, v.kept) for place, v in listed if v.kept is not None]
 
     def scattering(self, options: ReduceOptions) -> Scattering | None:
         """Returns the codec that scatters the sums, or None if each rank needs them all, as in
@@ -147,8 +164,7 @@ class Sharding:
         factor, clipping = loss_scale(self._optimizer), [u for u in updates if u.clips]
         sums = [found.squares(factor, self._local) for found in clipping]
         if scales_loss(self._optimizer):
-            values = [_values(g) for found in updates for g in found.gradients]
-            finite = tf.reduce_all([True, *(tf.reduce_all(tf.math.is_finite(v)) for v in values)])
+            finite = are_finite(g for found in updates for g in found.gradients)
             sums.append(tf.where(finite, 0.0, 1.0))
         totals = reduce_tensors(Route(workers=self._processes()), sums, ReduceOptions(Sum))
         for found, total in zip(clipping, totals, strict=False):
@@ -184,9 +200,9 @@ class Sharding:
         def build(variables: Sequence[Variable]) -> None:
             if id(leaf) not in self._shards:
                 with tf.init_scope():
-                    shards = Shards(leaf, variables, self._local, self._rank, self._size)
+                    shards = Shards(leaf, variables, self._local, self._processes)
                 self._shards[id(leaf)] = shards
-                self.state.add(shards)
+                keras_compat.show_variables_of(leaf, shards.view)
                 keras_compat.checkpoint_as(leaf, shards.view)
 
         def finalize_parts(var_list: Sequence[Variable]) -> None:
@@ -236,32 +252,34 @@ class _LeafUpdate:
         for gradient, variable, part in zip(
             self.gradients, self.variables, self._parts, strict=True
         ):
-            if self._each:
+            if as_rows(variable) is not None:
+                terms[self._norm_of(variable)] += square_of(gradient, factor)
+            elif self._each:
                 for piece, values in zip(*self._in_pieces(gradient, part), strict=True):
-                    terms[piece.whole] = _square(values, factor)
+                    terms[piece.whole] = square_of(values, factor)
             elif part or (variable in local and not is_overwritten(variable)):
-                terms[0] += _square(gradient, factor)
+                terms[0] += square_of(gradient, factor)
         return tf.stack(terms)
 
     def clip(self, squares: tf.Tensor, factor: tf.Tensor | None) -> None:
-        limit = self.shards.leaf.clipnorm or self.shards.leaf.global_clipnorm
-
-        def shrinking(square: tf.Tensor) -> tf.Tensor:
-            norm = tf.sqrt(square)
-            return limit / tf.maximum(norm, limit) + (0 if self._each else norm - norm)
-
-        factors = shrinking(squares)
+        factors = clipping_factor(self.shards.leaf, squares)
         for place, (gradient, part) in enumerate(zip(self.gradients, self._parts, strict=True)):
             if is_overwritten(self.variables[place]):
                 continue
-            if not self._each:
-                self.gradients[place] = scale(gradient, factors[0])
+            if not self._each or as_rows(self.variables[place]) is not None:
+                norm = self._norm_of(self.variables[place])
+                self.gradients[place] = scale(gradient, factors[norm])
             elif part is None:
-                self.gradients[place] = scale(gradient, shrinking(_square(gradient, factor)))
+                own = clipping_factor(self.shards.leaf, square_of(gradient, factor))
+                self.gradients[place] = scale(gradient, own)
             else:
                 pairs = zip(*self._in_pieces(gradient, part), strict=True)
                 scaled = [scale(values, factors[piece.whole]) for piece, values in pairs]
                 self.gradients[place] = scaled[0] if len(scaled) == 1 else tf.concat(scaled, 0)
+
+    def _norm_of(self, weight: Variable) -> int:
+        """Returns the index of the norm by which a whole weight's gradient is clipped."""
+        return list(map(identity, self.shards.weights)).index(identity(weight)) if self._each else 0
 
     @property
     def _each(self) -> bool:
@@ -272,12 +290,3 @@ class _LeafUpdate:
         if part is None or len(part.pieces) == 1:
             return (part.pieces, [gradient]) if part else ((), [])
         return part.pieces, tf.split(gradient, [piece.size for piece in part.pieces])
-
-
-def _values(gradient: Gradient) -> tf.Tensor:
-    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-
-
-def _square(gradient: Gradient, loss_factor: tf.Tensor | None) -> tf.Tensor:
-    values = tf.cast(_values(gradient), tf.float32)
-    return tf.reduce_sum(tf.square(values if loss_factor is None else values / loss_factor))

@@ -1,130 +1,171 @@
-"""Saves and loads sharded state as stock Keras's, one tensor at a time."""
+"""Saves and loads sharded variables as the whole ones that stock Keras has, a block at a time."""
 
+import abc
 import contextlib
-import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from types import EllipsisType
+from typing import Protocol, TypeAlias
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from hvdtape._comm.communicator import Communicator
 from hvdtape._comm.consensus import require_same, run_on_all
-from hvdtape._compat import keras_compat
 from hvdtape._compat.placement import HOST
 from hvdtape._compat.temporary import TemporaryFolderFull
 from hvdtape._compat.types import Variable
-from hvdtape._ops.collectives.tensors import allgather, broadcast
-from hvdtape._training.sharded.shards import Shards
-from hvdtape._training.sharded.stock_view import ONLY_A_PART, Spill, ViewVariable
+from hvdtape._compat.variables import as_rows
+from hvdtape._ops.collectives.tensors import broadcast
+from hvdtape._training.sharded.spill import Spill, Spilled, as_bytes
+
+Span: TypeAlias = slice | EllipsisType
 
 
-class WholeState:
-    def __init__(self, processes: Callable[[], Communicator]) -> None:
-        self._processes = processes
-        self._all: list[Shards] = []
-        self._spill: Spill | None = None
-        """The file that holds loaded values until they have been sent to the other ranks."""
-        self._loaded_step = 0
-        self.is_gathered = False
+class Sliceable(Protocol):
+    """An array that need not be in memory, such as a dataset of HDF5."""
 
-    def add(self, shards: Shards) -> None:
-        """Takes over an optimizer's shards. From now on, its `variables` are those of its stock
-        view."""
-        self._all.append(shards)
-        for whole in shards.split:
-            whole.take = functools.partial(self._take, shards, whole)
-            whole.hvdtape_whole_state = self
-        keras_compat.show_variables_of(shards.leaf, shards.view)
+    def __getitem__(self, span: Span, /) -> np.ndarray: ...
 
-    def require_whole(self) -> None:
-        if not self.is_gathered and any(shards.split for shards in self._all):
-            raise RuntimeError(ONLY_A_PART)
 
-    def require_loaded_alike(self) -> None:
-        """Raises on all ranks unless all or none have loaded a file. A broadcast cannot send a rank
-        its shard."""
+class Whole(abc.ABC):
+    """A variable as files hold it, of which each rank has only a part."""
+
+    remedy: str
+    """The message for a user who reads it while it is not gathered."""
+    spans: Sequence[Span] = (...,)
+    """The blocks of rows that travel together."""
+
+    def __init__(self, shape: Sequence[int], dtype: str) -> None:
+        self.shape, self.dtype = tuple(shape), np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
+        self.spilled: Spilled | None = None
+        """The value, on a rank that has gathered it, or has loaded it for the others."""
+        self.is_gathering = False
+        """Whether the ranks are within `gathered`, whether or not this one receives."""
+        self.load_into: Spill | None = None
+        self.ignores_loads = False
+        self.assigned = 0
+        """A digest of the value that was assigned since the ranks last compared this."""
+
+    @property
+    @abc.abstractmethod
+    def processes(self) -> Communicator: ...
+
+    @abc.abstractmethod
+    def gather(self, span: Span) -> np.ndarray:
+        """Returns these rows, on all ranks together."""
+
+    @abc.abstractmethod
+    def take_own(self, span: Span, values: np.ndarray) -> None:
+        """Assigns this rank's part of these rows."""
+
+    def require_gathered(self) -> Spilled:
+        if self.spilled is None:
+            raise RuntimeError(self.remedy)
+        return self.spilled
+
+    def assign(self, values: Sliceable) -> None:
+        """Takes this rank's part of the whole value."""
+        if self.ignores_loads:
+            return
+        blocks = (np.asarray(values[span], self.dtype) for span in self.spans)
+        if spill := self.load_into or (self.spilled and self.spilled.spill):
+            self.forget_value()
+            spilled = self.spilled = spill.add(blocks, self.shape, self.dtype)
+            blocks = (spilled.read()[span] for span in self.spans)
+        if not self.load_into:
+            for span, block in zip(self.spans, blocks, strict=True):
+                self.take_own(span, block)
+            self.assigned = 1 + zlib.crc32(as_bytes(block)[:1024])
+
+    def forget_value(self) -> None:
+        self.spilled = None
+
+
+def whole_of(variable: Variable) -> Whole | None:
+    """Returns the whole that a variable stands for, or None if it is not sharded."""
+    known = getattr(variable, "hvdtape_whole", None)
+    return known or getattr(as_rows(variable), "hvdtape_whole", None)
+
+
+def wholes_of(variables: Iterable[Variable]) -> list[Whole]:
+    return list(dict.fromkeys(filter(None, map(whole_of, variables))))
+
+
+def require_gathered(wholes: Iterable[Whole]) -> None:
+    for whole in wholes:
+        whole.require_gathered()
+
+
+def require_loaded_alike(wholes: Sequence[Whole]) -> None:
+    """Raises on all ranks unless all or none have assigned these. A broadcast cannot send a rank
+    its part."""
+    if wholes:
         require_same(
-            self._processes().exchange_json,
+            wholes[0].processes.exchange_json,
             "the loaded state",
-            self._loaded_step,
-            "Only some ranks have loaded the optimizer's state. With shard_optimizer_state, each "
-            "takes its own part from the file, so load it on every rank.",
+            sum(whole.assigned for whole in wholes),
+            "Only some ranks have loaded the sharded state of an optimizer or a ShardedEmbedding. "
+            "Each takes its own part, so load the file, or restore the weights, on every rank.",
         )
+    for whole in wholes:
+        whole.assigned = 0
 
-    @contextlib.contextmanager
-    def gathered(self, receivers: Collection[int] | None = None) -> Iterator[None]:
-        """Gathers the state into a temporary file on `receivers`, or on every rank. All ranks
-        enter."""
-        processes = self._processes()
-        if processes.exchange_json("gathered_state", self.is_gathered)[0]:
-            yield
-            return
-        is_receiver = receivers is None or processes.rank in receivers
 
-        def gather() -> None:
-            spill, failure = Spill() if is_receiver else None, None
-            for shards, whole in self._split():
+@contextlib.contextmanager
+def gathered(wholes: Sequence[Whole], receivers: Collection[int] | None = None) -> Iterator[None]:
+    """Gathers into a temporary file on `receivers`, or on every rank. All ranks enter."""
+    if not (wholes := [whole for whole in wholes if not whole.is_gathering]):
+        yield
+        return
+    processes = wholes[0].processes
+
+    def gather() -> None:
+        spill = Spill() if receivers is None or processes.rank in receivers else None
+        failure = None
+        for whole in wholes:
+            whole.is_gathering, blocks = True, map(whole.gather, whole.spans)
+            try:
+                if spill and not failure:
+                    whole.spilled = spill.add(blocks, whole.shape, whole.dtype)
+            except TemporaryFolderFull as error:
+                failure = error
+            for _ in blocks:  # The other ranks still expect this one's parts.
+                pass
+        if failure:
+            raise failure
+
+    try:
+        exchange, prefix = processes.exchange_json, "On rank {}: "
+        run_on_all(exchange, "gathered_state", gather, TemporaryFolderFull, prefix=prefix)
+        yield
+    finally:
+        for whole in wholes:
+            whole.is_gathering = False
+            whole.forget_value()
+
+
+@contextlib.contextmanager
+def loading_on(root: int, wholes: Sequence[Whole]) -> Iterator[None]:
+    """Lets the root load a file. On exit, which all ranks must reach, each gets its part of it."""
+    if not wholes:
+        yield
+        return
+    processes, spill = wholes[0].processes, Spill()
+    try:
+        for whole in wholes:
+            whole.load_into = spill
+        yield
+        loaded = [whole.spilled is not None for whole in wholes]
+        loaded = processes.exchange_json("the loaded state", loaded)[root]
+        for whole, has_values in zip(wholes, loaded, strict=True):
+            zeros = np.broadcast_to(np.zeros((), whole.dtype), whole.shape)
+            for span in whole.spans if has_values else ():
                 with tf.device(HOST):
-                    (vector,), _ = allgather(processes, [tf.identity(shards.own_values(whole))])
-                try:
-                    if spill and not failure:
-                        whole.spilled = spill.add(np.asarray(vector).reshape(whole.shape))
-                except TemporaryFolderFull as error:  # The others still expect this rank's parts.
-                    failure = error
-            if failure:
-                raise failure
-
-        try:
-            exchange, prefix = processes.exchange_json, "On rank {}: "
-            run_on_all(exchange, "gathered_state", gather, TemporaryFolderFull, prefix=prefix)
-            self.is_gathered = is_receiver
-            yield
-        finally:
-            self.is_gathered = False
-            for _, whole in self._split():
-                whole.spilled = None
-
-    @contextlib.contextmanager
-    def loading_on(self, root: int) -> Iterator[None]:
-        """Lets the root load a file. On exit, which all ranks must reach, each gets its part of
-        it."""
-        processes, self._spill = self._processes(), Spill()
-        try:
-            yield
-            loaded = [whole.spilled is not None for _, whole in self._split()]
-            loaded = processes.exchange_json("the loaded state", loaded)[root]
-            for (shards, whole), has_values in zip(self._split(), loaded, strict=True):
-                if has_values:
-                    with tf.device(HOST):
-                        own = whole.spilled.read() if whole.spilled else None
-                        sent = tf.zeros(whole.shape, whole.dtype) if own is None else own
-                        values = broadcast(processes, tf.convert_to_tensor(sent), root)
-                    shards.take_own(whole, np.asarray(values))
-        finally:
-            self._spill, self._loaded_step = None, 0
-            for _, whole in self._split():
-                whole.spilled = None
-
-    def stock_places(self, leaf: keras.Optimizer) -> Sequence[tuple[int, Variable]] | None:
-        """Returns the variables that are not sharded, each with its index in stock Keras's list."""
-        for shards in (shards for shards in self._all if shards.leaf is leaf):
-            listed = enumerate(shards.view.variables)
-            return [(place, v.kept) for place, v in listed if v.kept is not None]
-        return None
-
-    def _split(self) -> list[tuple[Shards, ViewVariable]]:
-        return [(shards, whole) for shards in self._all for whole in shards.split]
-
-    def _take(self, shards: Shards, whole: ViewVariable, values: np.ndarray) -> None:
-        if self._spill:
-            whole.spilled = self._spill.add(values)
-            return
-        shards.take_own(whole, values)
-        whole.spilled = whole.spilled and whole.spilled.spill.add(values)
-        self._loaded_step = int(keras_compat.call_counter(shards.leaf))
-
-
-def whole_state_of(variable: Variable) -> WholeState | None:
-    """Returns the sharded state that the variable belongs to, or None if it is an ordinary one."""
-    return getattr(variable, "hvdtape_whole_state", None)
+                    own = tf.constant((whole.spilled.read() if whole.spilled else zeros)[span])
+                    values = broadcast(processes, own, root)
+                whole.take_own(span, np.asarray(values))
+    finally:
+        for whole in wholes:
+            whole.load_into, whole.assigned = None, 0
+            whole.forget_value()

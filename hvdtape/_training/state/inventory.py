@@ -15,11 +15,12 @@ from hvdtape._compat import keras_compat
 from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.ops import Average, Max, ReduceOp
 from hvdtape._compat.types import Nest, Variable
-from hvdtape._compat.variables import VariableSet, identity, is_overwritten, is_seed
+from hvdtape._compat.variables import VariableSet, as_rows, identity, is_overwritten, is_seed
 from hvdtape._ops.codecs.state import RESIDUAL, named_parts
 from hvdtape._training.accumulate import Window
 from hvdtape._training.hook import hook_of, sharding_of
 from hvdtape._training.optimizers import own_variables, slots_of
+from hvdtape._training.sharded.whole_state import Whole, wholes_of
 
 
 class Placement(enum.Enum):
@@ -27,7 +28,7 @@ class Placement(enum.Enum):
     AVERAGED = "each rank's own, but only their mean matters"
     PER_RANK = "each rank's own, which a new rank can do without"
     LOCAL = "a part of the model that no other rank has"
-    SHARDED = "a part of the optimizer's state, which files hold whole"
+    SHARDED = "a part of a table or of the optimizer's state, which files hold whole"
 
 
 SHARED = (Placement.REPLICATED, Placement.AVERAGED)
@@ -83,6 +84,8 @@ class Inventory:
     """The model's variables. The keys of weights and codecs hold indices into this list."""
     windows: dict[str, Window]
     """The accumulation windows, by the prefix of their entries' keys."""
+    wholes: Sequence[Whole]
+    """What the `SHARDED` entries are parts of."""
 
     def __iter__(self) -> Iterator[Entry]:
         return iter(self.entries)
@@ -124,6 +127,7 @@ def take_inventory(
     def add(key: str, variable: Variable, placement: Placement, op: ReduceOp = Average) -> None:
         """Adds an entry, unless the variable already has one."""
         placement = Placement.LOCAL if variable in own or variable in slots else placement
+        placement = placement if as_rows(variable) is None else Placement.SHARDED
         entries.setdefault(identity(variable), Entry(key, placement, variable, op))
 
     windows = {f"window.{place}.": hook.window for place, hook in hooks.items() if hook.window}
@@ -140,7 +144,7 @@ def take_inventory(
     for number, optimizer in enumerate(optimizers):
         for inner, part in [*enumerate(leaves(optimizer)), ("outer", optimizer)]:
             sharding, start = sharding_of(optimizer), f"optimizer.{number}.{inner}"
-            whole = sharding.state.stock_places(part) if sharding else None
+            whole = sharding.stock_places(part) if sharding else None
             for place, variable in whole or enumerate(own_variables(part)):
                 add(f"{start}.{place}", variable, Placement.REPLICATED)
             for place, variable in enumerate(own_variables(part) if whole else ()):
@@ -155,9 +159,11 @@ def take_inventory(
     for number, metric in enumerate(metrics):
         for place, variable in enumerate(metric.variables):
             add(f"metric.{number}.{place}", variable, Placement.PER_RANK)
-    if own:  # A callback may keep a copy of the weights.
+    rows = wholes_of(entry.holder for entry in entries.values())
+    if own or rows:  # A callback may keep a copy of the weights.
         callbacks = [entry._replace(placement=Placement.PER_RANK) for entry in callbacks]
-    return Inventory([*entries.values(), *others, *callbacks], variables, windows)
+    wholes = [w for hook in hooks.values() if hook.sharding for w in hook.sharding.wholes]
+    return Inventory([*entries.values(), *others, *callbacks], variables, windows, wholes + rows)
 
 
 def rate_variables(optimizers: Iterable[keras.Optimizer]) -> list[keras.Variable]:

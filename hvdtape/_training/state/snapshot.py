@@ -9,7 +9,7 @@ import tensorflow as tf
 from hvdtape._compat import tf_compat
 from hvdtape._compat.traces import trace
 from hvdtape._compat.types import Nest
-from hvdtape._compat.variables import assign_locally, local_copies, unwrap
+from hvdtape._compat.variables import as_rows, assign_locally, local_copies, unwrap
 from hvdtape._ops.codecs.state import load_parts
 from hvdtape._training.state.inventory import Entry, Inventory, Kind
 
@@ -20,6 +20,8 @@ def copy_to_host(inventory: Inventory) -> Snapshot:
     def read(entry: Entry) -> Nest:
         if entry.kind is Kind.CALLBACK:
             return entry.holder.get_training_state()
+        if (rows := as_rows(entry.holder)) is not None:
+            return rows.numpy()
         copies = local_copies(entry.holder)
         if entry.kind is Kind.METRIC:  # Each replica has its own.
             return [copy.numpy() for copy in copies]
@@ -65,6 +67,8 @@ def restore(inventory: Inventory, snapshot: Mapping[str, Nest]) -> None:
         elif entry.kind is Kind.METRIC:
             for copy, own in zip(local_copies(entry.holder), value, strict=False):
                 copy.assign(tf.cast(own, copy.dtype))
+        elif (rows := as_rows(entry.holder)) is not None:
+            rows.assign(value)
         else:
             assign_locally(entry.holder, tf.cast(value, unwrap(entry.holder).dtype))
 

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from hvdtape._training.sharded import stock_view
+from hvdtape._training.sharded import spill
 from tests.support.models import Scalar, assert_close, compiled, mlp, regression, with_step
 from tests.support.world import MEAN, OWN, RANK, SIZE, several_ranks, sgd
 
@@ -172,7 +172,7 @@ def test_a_full_folder_for_temporary_files_is_named_on_every_rank(monkeypatch):
     model = trained(True)
     if RANK == 0:
         monkeypatch.setattr(
-            stock_view.tempfile, "TemporaryFile", functools.partial(Path("/dev/full").open, "wb")
+            spill.tempfile, "TemporaryFile", functools.partial(Path("/dev/full").open, "wb")
         )
     with pytest.raises(OSError, match=r"On rank 0.*is full.*set TMPDIR"):
         optimizer_state(model)

@@ -391,7 +391,7 @@ def test_a_save_needs_the_gathered_state_and_a_load_every_rank(shared_folder):
         assert_close(whole_state(other.optimizer), expected, 0)
     if LAST:
         one_sided.load_weights(path)
-    with pytest.raises(ValueError, match="load it on every rank"):
+    with pytest.raises(ValueError, match="Only some ranks have loaded"):
         one_sided.fit(*regression(2, RANK), **QUIET)
     hvd.barrier()
 
