@@ -84,6 +84,19 @@ HEADLINE = {
         "whole_step", {"model": "narrow", "xla": True, "calls": 20}, ON_ONE_HOST, 9
     ),
 }
+TABLES = {
+    "growth plain": Benchmark("table_growth", {"xla": False}, rounds=7),
+    "growth XLA": Benchmark("table_growth", {"xla": True}, rounds=7),
+    **{
+        f"DLRM {name}": Benchmark(
+            "dlrm_step", {"optimizer": name, "count": 128}, ("hvdtape", *HOROVODS), 5
+        )
+        for name in ("sgd", "adagrad")
+    },
+    "bytes": Benchmark("table_bytes", {}, ("hvdtape",)),
+    "memory plain": Benchmark("table_memory", {"xla": False}, ("hvdtape",)),
+    "memory XLA": Benchmark("table_memory", {"xla": True}, ("hvdtape",)),
+}
 BENCHMARKS = HEADLINE | {
     **{
         f"host {model}": Benchmark(*gradients(model), ON_ONE_HOST, rounds)
@@ -135,6 +148,11 @@ BENCHMARKS = HEADLINE | {
         )
         for ranks in (2, 4)
     },
+    **{
+        f"table {name} {n}": benchmark._replace(ranks=n)
+        for name, benchmark in TABLES.items()
+        for n in (2, 4)
+    },
 }
 OTHERS = {
     "sparse": Benchmark("sparse", {}, ("hvdtape", *HOROVODS), 7),
@@ -151,9 +169,8 @@ OTHERS = {
 def command_for(library: str, benchmark: Benchmark, peers: Path | None) -> tuple[list[Any], int]:
     """Returns the command, and the number of ranks that it starts."""
     ranks = 1 if library.endswith("one process") else benchmark.ranks
-    program = (
-        [peers, HERE / "peers.py"] if library in PEERS else [sys.executable, HERE / "cases.py"]
-    )
+    cases = "tables.py" if benchmark.case in {b.case for b in TABLES.values()} else "cases.py"
+    program = [peers, HERE / "peers.py"] if library in PEERS else [sys.executable, HERE / cases]
     launcher = ["mpirun", "--oversubscribe", "--bind-to", "none", "-np", str(ranks)]
     if "Gloo" in library:
         launcher = ["horovodrun", "--gloo", "-np", str(ranks)]

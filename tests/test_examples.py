@@ -11,6 +11,7 @@ from tests.gpu import libraries
 from tests.gpu.libraries import needs_own_nccl
 from tests.support import jobs
 from tests.support.jobs import quietly
+from tests.support.models import assert_close
 
 
 def figure(output, name):
@@ -81,12 +82,21 @@ def test_a_folder_of_idx_files(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sharded_table_equals_one_process():
-    script = "examples/sharded_embeddings.py"
-    alone, output = quietly(None, 1, script), quietly("mpi4py", 3, script)
-    assert figure(alone, "last loss") < 0.5 * figure(alone, "first loss")
-    for name in ("last loss", "norm of the table"):
-        assert figure(output, name) == pytest.approx(figure(alone, name), rel=1e-4)
+def test_retrieval_goes_on_with_more_ranks_exports_and_has_one_process_recall(tmp_path):
+    script = "examples/retrieval.py"
+    job = jobs.start("horovodrun", 2, script, tmp_path)
+    job.wait_for("epoch 2/")
+    job.process.terminate()
+    assert "All ranks have stopped" in job.finish().output
+    output, alone = quietly("mpi4py", 3, script, tmp_path), quietly(None, 1, script, tmp_path / "1")
+    assert "epoch 2/" not in output
+    assert figure(output, "recall in 100") == pytest.approx(figure(alone, "recall in 100"), abs=0.3)
+    assert figure(output, "recall in 100") > 1.2 * figure(output, "by popularity alone")
+    ids = dict.fromkeys(("user", "movie"), np.arange(600))
+    found, expected = (
+        tf.saved_model.load(folder / "export").serve(ids) for folder in (tmp_path, tmp_path / "1")
+    )
+    assert_close(found, expected, 0.02)
 
 
 @pytest.mark.slow
@@ -94,7 +104,6 @@ def test_every_example_passes_verify():
     output = jobs.succeed("mpi4py", 2, "-m", "tests.programs.verified_examples")
     gaps = dict(re.findall(r"^(\w+) passes, but for \[(.+)\]", output, re.M))
     assert output.count("passes, but for") == 9
-    assert "in one process" in gaps.pop("sharded_embeddings")  # No rank holds its whole table.
     assert not gaps
 
 

@@ -15,7 +15,7 @@ EXAMPLES = [  # Each with that line's start, and the arguments for `verify`.
     ("language_model", "hvd.distribute(model).fit(", "hvd.distribute(model), data"),
     ("language_model", "hvd.verify(", "gradients_of, data"),
     ("custom_loop", "scratch = ", "train_step, *hvd.shard((images, labels))"),
-    ("sharded_embeddings", "losses = [", "train_step, batches[0], worth[batches[0, :, 0]]"),
+    ("retrieval", "backup = ", "train_step, hvd.shard(train[:64])"),
     ("combined", "for epoch in", "train_step, dataset"),
 ]
 
@@ -27,7 +27,7 @@ scratch = tempfile.TemporaryDirectory()
 sys.path.insert(0, str(folder))
 for name, line, arguments in EXAMPLES:
     source, sys.argv = (folder / f"{name}.py").read_text(), [name]
-    if name == "tfrecords":
+    if name in ("tfrecords", "retrieval"):
         sys.argv.append(hvd.broadcast_object(scratch.name))
     with tempfile.NamedTemporaryFile("w", suffix=".py") as file:  # AutoGraph reads the source.
         file.write(f"{source[: source.index(line)]}unchecked = hvd.verify({arguments})\n")

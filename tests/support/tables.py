@@ -49,7 +49,9 @@ def state_of(model):
     """The whole weights, and the optimizer's state."""
     with hvd.gathered_state(model):
         optimizer = model.optimizer.variables if getattr(model, "optimizer", None) else []
-        return [np.array(variable.numpy()) for variable in (*model.weights, *optimizer)]
+        # A loss scale counts the steps of a window as one, and stock Keras each.
+        kept = (v for v in (*model.weights, *optimizer) if v.name != "step_counter")
+        return [np.array(variable.numpy()) for variable in kept]
 
 
 def assert_same_state(model, reference, rtol=2e-5):

@@ -97,7 +97,7 @@ def scaled(inner):
             {"embeddings_regularizer": keras.regularizers.L2(0.01)},
         ),
         slow(lambda: optimizers.SGD(0.1, clipnorm=0.1), {}, True, {}),
-        slow(lambda: optimizers.SGD(0.1, clipvalue=0.02), {}, False, {}),
+        slow(lambda: optimizers.SGD(0.1, 0.5, clipvalue=0.02), {}, False, {}),
         slow(lambda: optimizers.SGD(0.1), {"op": hvd.Average}, False, {"trainable": False}),
         slow(
             lambda: scaled(optimizers.SGD(0.1, global_clipnorm=0.3, gradient_accumulation_steps=2)),
