@@ -193,3 +193,31 @@ def test_without_xla_no_gradient_passes_through_the_host(wrap):
     (side,) = {stream for stream, _, _ in ours.of("nccl")}
     awaited = {int(other) for stream, _, (other,) in ours.of("awaits") if stream == side}
     assert awaited == {ours.compute_stream}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [hvd.function(jit_compile=True), pytest.param(tf.function, marks=slow)],
+    ids=["xla", "graph"],
+)
+def test_no_row_of_a_sharded_table_passes_through_the_host(wrap):
+    recorder, table = Recorder(), hvd.ShardedEmbedding(4000, WIDTH)
+    head, update = network(depth=1), hvd.DistributedOptimizer(keras.optimizers.Adagrad())
+    update.build(variables := [*table.weights, *head.weights])
+
+    @wrap
+    def step(ids):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(head(table(ids)) ** 2)
+        update.apply(tape.gradient(loss, variables), variables)
+
+    ids = tf.constant(np.arange(ROWS) // 2 + hvd.rank())
+    for number in range(WARM_UP + STEPS):
+        if number == WARM_UP:
+            recorder.start()
+        step(ids)
+    shape = recorder.stop()
+    print(f"\n{shape}, {shape.collectives}")
+    assert shape.bytes_to_host <= STEPS * ROWS * 8
+    sent = sum(size for (kind, _), size in shape.collectives.items() if kind != "allreduce")
+    assert sent >= STEPS * ROWS // 2 * WIDTH * 4
