@@ -99,7 +99,13 @@ class Hook:
         settings += (("shard_optimizer_state", "True"),) * options.shard_optimizer_state
         self._window: Window | None = None
         self._guards_saves = False
-        self._reduce = Reduce(dataclasses.replace(options.reduction, extra_settings=settings))
+        self._reduce = Reduce(
+            dataclasses.replace(
+                options.reduction,
+                extra_settings=settings,
+                shards_state=options.shard_optimizer_state,
+            )
+        )
         self.sharding = None
         if options.shard_optimizer_state and not find_route().workers.is_alone:
             self.sharding = Sharding(optimizer, self._reduce.local, find_route)

@@ -21,6 +21,8 @@ class ReduceOptions:
     given_name: str | None = None
     horovod_style: bool = False
     """Whether the call comes from Horovod's modules, and so raises Horovod's kinds of error."""
+    shards_state: bool = False
+    """Whether the sums go to an optimizer whose state is sharded."""
 
     def settings(self) -> tuple[tuple[str, str], ...]:
         return (

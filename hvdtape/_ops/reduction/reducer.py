@@ -94,11 +94,12 @@ def reduce_gradients(
 
 
 def sends_dense(route: Route, options: ReduceOptions, variable: Variable) -> bool:
-    """Whether a sparse gradient is made dense before it is sent. Under XLA a small table's is, so
-    that the step stays one program."""
+    """Whether a sparse gradient is made dense before it is sent. Under XLA that keeps the step one
+    program, which pays if the table is small, or is shared whole in each step anyway."""
     table = unwrap(variable)
     is_small = (table.shape.num_elements() or 0) * table.dtype.size <= _CHEAPER_THAN_A_CUT_BYTES
-    return options.sparse_as_dense or (is_small and will_be_split() and bool(route.hops))
+    pays = (is_small or options.shards_state) and will_be_split() and bool(route.hops)
+    return options.sparse_as_dense or pays
 
 
 def reduce_tensors(

@@ -348,8 +348,8 @@ def test_a_table_among_some_of_the_ranks():
 
 @several_ranks
 @pytest.mark.contract
-@pytest.mark.parametrize("window", [None, slow(2)])
-def test_a_large_plain_table_stays_sparse_under_xla(window):
+@pytest.mark.parametrize(("window", "shards"), [(None, False), slow(2, False), slow(2, True)])
+def test_a_large_plain_table_stays_sparse_under_xla(window, shards):
     def build():
         layers = [table(STOCK, 40_000, 8, 0), keras.layers.Flatten(), dense(1, 1)]
         model = keras.Sequential([keras.Input((3,), dtype="int32"), *layers])
@@ -361,8 +361,9 @@ def test_a_large_plain_table_stays_sparse_under_xla(window):
     data = ids, draw.normal(size=(count, 1)).astype("float32")
     model, optimizer = build()
     own, before = hvd.lockstep(in_batches(hvd.shard(data), 15)), hvd.stats()
-    loop(model, hvd.DistributedOptimizer(optimizer), hvd.function(jit_compile=True), own)
-    assert hvd.stats().bytes_sent - before.bytes_sent < 40_000 * 8
+    optimizer = hvd.DistributedOptimizer(optimizer, shard_optimizer_state=shards)
+    loop(model, optimizer, hvd.function(jit_compile=True), own)
+    assert shards or hvd.stats().bytes_sent - before.bytes_sent < 40_000 * 8
     assert_same_state(model, loop(*build(), lambda step: step, in_batches(data, 15 * SIZE)))
 
 
