@@ -88,9 +88,7 @@ TABLES = {
     "growth plain": Benchmark("table_growth", {"xla": False}, rounds=7),
     "growth XLA": Benchmark("table_growth", {"xla": True}, rounds=7),
     **{
-        f"DLRM {name}": Benchmark(
-            "dlrm_step", {"optimizer": name, "count": 128}, ("hvdtape", *HOROVODS), 5
-        )
+        f"DLRM {name}": Benchmark("dlrm_step", {"optimizer": name, "count": 128}, ON_ONE_HOST, 5)
         for name in ("sgd", "adagrad")
     },
     "bytes": Benchmark("table_bytes", {}, ("hvdtape",)),

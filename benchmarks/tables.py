@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from cases import IS_OURS, of_horovod, peak_megabytes
+from cases import COMMUNICATES, IS_HOROVOD, IS_OURS, of_horovod, peak_megabytes
 from turns import RANK, SIZE, Results, check, serve, timed
 
 if IS_OURS:
@@ -41,9 +41,19 @@ def step_of(
         optimizer.apply(gradients, weights)
 
     if reduce:
-        first, second = wrap(backward), wrap(update)
-        return tf.function(lambda x, y: second(reduce(first(x, y))))
+        first, second = (wrap(half) if xla else half for half in (backward, update))
+        return tf.function(lambda x, y: second(by_kind(reduce, first(x, y))), autograph=False)
     return wrap(lambda x, y: update(backward(x, y)))
+
+
+def by_kind(reduce: Any, gradients: list[Any]) -> list[Any]:
+    """Horovod's grouped allreduce fails on a mix of sparse and dense gradients."""
+    is_dense = [isinstance(gradient, tf.Tensor) for gradient in gradients]
+    totals = [
+        iter(reduce([g for g, flag in zip(gradients, is_dense, strict=True) if flag == kind]))
+        for kind in (False, True)
+    ]
+    return [next(totals[flag]) for flag in is_dense]
 
 
 def cycling(step: Callable[..., object], batches: list[Any]) -> Callable[[], object]:
@@ -116,12 +126,13 @@ def dlrm_step(optimizer: str, count: int) -> Results:
     )
     before = (alone := dlrm(PLAIN, small))(x)
     step_of(alone, keras.optimizers.SGD(), False)(x, y)
-    for how, reduce in ({"sharded": None} if IS_OURS else of_horovod("none")).items():
+    for how, reduce in (of_horovod("none") if IS_HOROVOD else {"step": None}).items():
         for xla in (False, True):
             name = f"{how}{', XLA' * xla}"
             model, step = make(small, "sgd", xla, reduce)
             step(*batch(small, RANK))
-            check(name, [model(x) - before], [alone(x) - before], 1e-2)
+            if COMMUNICATES:
+                check(name, [model(x) - before], [alone(x) - before], 1e-2)
             batches = [batch(DLRM_ROWS, RANK, seed) for seed in range(8)]
             step = make(DLRM_ROWS, optimizer, xla, reduce)[1]
             results[name] = timed(cycling(step, batches), 16 if optimizer == "sgd" else 4)

@@ -94,7 +94,9 @@ class ProgramCall:
 
     def join_factor(self, ledger: int) -> tf.Tensor:
         op = NativeOp("Factor", [ledger], (), [tf.TensorSpec([], tf.float32)])
-        return custom_calls.add(op, self._begin(), self.backend.device)[1]
+        # A header from before the program needs no token, which would hold back every update.
+        token = self._begin() if self.backend.agrees_in_program else tf.constant(0.0)
+        return custom_calls.add(op, token, self.backend.device)[1]
 
     def end(self, cost: Cost | None = None) -> None:
         if cost and self.checks:

@@ -9,10 +9,10 @@ import keras
 import tensorflow as tf
 
 from hvdtape._comm.engines.strategy import once_per_process
-from hvdtape._compat import keras_compat, private
+from hvdtape._compat import keras_compat, private, tf_compat
 from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Gradient, Variable
-from hvdtape._compat.variables import unwrap
+from hvdtape._compat.variables import as_rows, unwrap
 from hvdtape._ops.codecs.state import follow_loss_scale, newest_states
 from hvdtape._training.optimizers import build, scales_loss
 
@@ -58,6 +58,11 @@ class Update:
             after = [g for g in gradients if isinstance(g, tf.Tensor)][-1:]
         with self._calling(), tf.control_dependencies(after), self._rescaling(variables):
             stock(gradients, variables)
+        if not (tf_compat.tracing_for_xla() or tf.distribute.has_strategy()):
+            # Keras's `Embedding` reads its whole table, which would be copied in each step.
+            for gradient, variable in zip(gradients, variables, strict=True):
+                if isinstance(gradient, tf.IndexedSlices) and as_rows(variable) is None:
+                    tf_compat.allow_reading_in_place(unwrap(variable))
 
     @contextlib.contextmanager
     def _rescaling(self, variables: list[Variable]) -> Iterator[None]:

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import hvdtape as hvd
+from tests.support.models import assert_close
 from tests.support.world import (
     FP16_BY_ALLREDUCE,
     FP16_BY_ALLTOALL,
@@ -73,6 +74,12 @@ def test_the_worst_case_of_a_sum_in_float16():
     # Two ranks just meet the promise of 1e-3. The lower limit shows that the case is a hard one.
     least, most = (0.97e-3, 1e-3) if SIZE == 2 else (0.97 * 2**-11, (SIZE + 3) / 2 * 2**-11)
     assert least < worst <= most
+
+
+@several_ranks
+def test_a_sum_in_float16_has_room_for_every_ranks_largest_value():
+    almost_two = np.float32([np.nextafter(np.float32(2), 0)])
+    assert_close(hvd.allreduce(almost_two, compression=FP16_BY_ALLREDUCE), almost_two, 1e-3)
 
 
 # Seeded, and with no shrinking, so that every rank draws the same examples.

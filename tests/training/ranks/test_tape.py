@@ -140,6 +140,15 @@ def test_sparse_rows_stay_sparse(mode, compression):
     assert_close(tf.convert_to_tensor(result), expected, 2e-2 if compression == "int8" else 1e-6)
 
 
+def test_a_row_that_several_ranks_have_arrives_once():
+    """Adam and Adagrad would square each rank's term by itself."""
+    table = tf.Variable(tf.zeros([3, 1]))
+    with hvd.DistributedGradientTape() as tape:
+        loss = OWN * tf.gather(table, [1])
+    result = tape.gradient(loss, table)
+    assert_close([result.indices, result.values], [[1], [[MEAN]]])
+
+
 @pytest.mark.contract
 def test_sparse_on_one_rank_and_dense_or_missing_on_the_others():
     table = tf.Variable(tf.zeros([2]))
