@@ -87,10 +87,7 @@ HEADLINE = {
 TABLES = {
     "growth plain": Benchmark("table_growth", {"xla": False}, rounds=7),
     "growth XLA": Benchmark("table_growth", {"xla": True}, rounds=7),
-    **{
-        f"DLRM {name}": Benchmark("dlrm_step", {"optimizer": name, "count": 128}, ON_ONE_HOST, 5)
-        for name in ("sgd", "adagrad")
-    },
+    "DLRM": Benchmark("dlrm_step", {"count": 128}, ON_ONE_HOST, 7),
     "bytes": Benchmark("table_bytes", {}, ("hvdtape",)),
     "memory plain": Benchmark("table_memory", {"xla": False}, ("hvdtape",)),
     "memory XLA": Benchmark("table_memory", {"xla": True}, ("hvdtape",)),

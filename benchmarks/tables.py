@@ -106,15 +106,15 @@ def dlrm(kind: type, rows: list[int]) -> keras.Model:
     return keras.Model([numbers, ids], keras.layers.Dense(1)(top))
 
 
-def dlrm_step(optimizer: str, count: int) -> Results:
+def dlrm_step(count: int) -> Results:
     """Horovod gets whole tables. The first step on small ones must equal one process's."""
 
     def batch(rows: list[int], rank: int, seed: int = 0) -> Any:
         draw = np.random.default_rng([rank, seed]).random
         return [draw((count, 13), "f4"), zipf_ids(rows, count, rank, seed)], draw((count, 1), "f4")
 
-    def make(rows: list[int], name: str, xla: bool, reduce: Any) -> Any:
-        update = keras.optimizers.get(name)
+    def make(rows: list[int], xla: bool, reduce: Any) -> Any:
+        update = keras.optimizers.SGD()
         if IS_OURS:
             model = hvd.distribute(dlrm(hvd.ShardedEmbedding, rows))
             return model, step_of(model, hvd.DistributedOptimizer(update), xla)
@@ -129,13 +129,13 @@ def dlrm_step(optimizer: str, count: int) -> Results:
     for how, reduce in (of_horovod("none") if IS_HOROVOD else {"step": None}).items():
         for xla in (False, True):
             name = f"{how}{', XLA' * xla}"
-            model, step = make(small, "sgd", xla, reduce)
+            model, step = make(small, xla, reduce)
             step(*batch(small, RANK))
             if COMMUNICATES:
                 check(name, [model(x) - before], [alone(x) - before], 1e-2)
             batches = [batch(DLRM_ROWS, RANK, seed) for seed in range(8)]
-            step = make(DLRM_ROWS, optimizer, xla, reduce)[1]
-            results[name] = timed(cycling(step, batches), 16 if optimizer == "sgd" else 4)
+            step = make(DLRM_ROWS, xla, reduce)[1]
+            results[name] = timed(cycling(step, batches), 16)
     return results
 
 
