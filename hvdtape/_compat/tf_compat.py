@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tensorflow as tf
 
-from hvdtape._compat.private import get, load, replacing, unsupported
+from hvdtape._compat.private import get, load, replace, replacing, unsupported
 
 if TYPE_CHECKING:
     from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -50,6 +50,21 @@ def tracing_backward_ahead() -> bool:
     while graph and not getattr(graph, "name", "").startswith("__backward_"):
         graph = getattr(graph, "outer_graph", None)
     return graph is not None and backward_pass() is None
+
+
+def allow_variables_in_backward() -> None:
+    """Lets the gradient of a conditional use variables that its forward pass has not. TensorFlow
+    takes each tensor that such a graph captures for a symbolic one."""
+    graph, entry = tf.compat.v1.get_default_graph(), "Graph.capture"
+    if type(graph).__name__ == "_CondGradFuncGraph" and inspect.ismethod(get(graph, entry)):
+
+        def capture(tensor: tf.Tensor, *args: object, **kwargs: object) -> tf.Tensor:
+            is_handle = tensor.dtype == tf.resource and not tf.is_symbolic_tensor(tensor)
+            return stock(
+                graph.outer_graph.capture(tensor) if is_handle else tensor, *args, **kwargs
+            )
+
+        stock = replace(graph, entry, capture)
 
 
 def backward_pass() -> tuple[list[tf.Tensor], bool] | None:
@@ -124,12 +139,6 @@ def plain_variable(value: object, device: str) -> tf.Variable:
     kind = load("tensorflow.python.ops.resource_variable_ops.ResourceVariable")
     with tf.init_scope(), tf.device(None), tf.device(device):
         return kind(value, trainable=False)
-
-
-def watched_handle(variable: tf.Variable) -> tf.Tensor:
-    """Tells the tapes that the variable is used, and returns the tensor that they watch."""
-    load("tensorflow.python.ops.resource_variable_ops.variable_accessed")(variable)
-    return variable.handle
 
 
 def allow_reading_in_place(variable: tf.Variable) -> None:

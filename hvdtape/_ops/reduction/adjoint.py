@@ -28,6 +28,7 @@ def with_adjoint(
         return outputs
 
     def backward(*cotangents: Gradient) -> list[tf.Tensor]:
+        tf_compat.allow_variables_in_backward()
         given = dict(zip(linked, map(tf.convert_to_tensor, cotangents), strict=True))
         results = adjoint([given.get(i) for i in range(len(inputs))])
         return [results[i] for i in linked]

@@ -167,3 +167,24 @@ def test_gathering_and_broadcasting_shapes_that_a_trace_does_not_know(any_mode):
     own = tf.fill([1, 3], OWN)
     expected = np.tile(2.0 * np.arange(SIZE)[:, None] + 1, 2)
     assert_close(step(own, tf.reduce_sum(tf.Variable([1, 1]))), (expected, expected[-1:]))
+
+
+def test_gradients_through_collectives_in_a_conditional():
+    @tf.function
+    def slope(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.cond(x > 0, lambda: hvd.allreduce(x * x, op=hvd.Sum), lambda: x)
+        return tape.gradient(y, x)
+
+    assert_close(slope(tf.constant(OWN)), 2 * OWN * SIZE)
+
+
+def test_unrelated_collectives_keep_their_order_in_a_traced_backward_pass():
+    traced = tf.function(lambda xs: [hvd.allreduce(x, op=hvd.Sum) for x in xs])
+    xs = [tf.ones([size]) for size in (100_000, 1, 3000, 2)]
+    for _ in range(20):
+        with tf.GradientTape() as tape:
+            tape.watch(xs)
+            ys = traced(xs)
+        assert_close(tape.gradient(ys, xs), [SIZE * x for x in xs])
