@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import keras_compat, tf_compat
+from hvdtape._compat import keras_compat
 from hvdtape._compat.types import Variable
-from hvdtape._compat.variables import VariableSet, as_rows, is_seed, local_copies, unwrap
+from hvdtape._compat.variables import VariableSet, as_rows, is_seed, local_copies
 
 _EFFECTS = ("WriteFile", "Iterator", "Queue", "LookupTableInsert", "Save")
 _PLAIN = (bool, int, float, np.number)
@@ -45,9 +45,8 @@ def undoing(
     It also restores the numbers and lists among the attributes of `holders`, in which an eager step
     may count.
     """
-    for rows in (variable for variable in variables if as_rows(variable) is not None):
-        tf_compat.allow_reading_in_place(unwrap(rows))
-    kept = [(v, c, c.read_value()) for v in VariableSet(variables) for c in local_copies(v)]
+    small = VariableSet(v for v in variables if as_rows(v) is None)  # A trial changes no table.
+    kept = [(v, c, c.read_value()) for v in small for c in local_copies(v)]
     attributes = [
         (vars(holder), name, value)
         for holder in holders

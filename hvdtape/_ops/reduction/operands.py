@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hvdtape._compat.placement import outside_xla
+from hvdtape._compat.placement import outside_xla, will_be_split
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import is_overwritten
-from hvdtape._ops.reduction.sparse import densify, merged_slices
+from hvdtape._ops.reduction.sparse import densify, padded
 
 DENSE, SPARSE, NONE = "dsn"
 
@@ -112,7 +112,8 @@ def unflatten(flat: Iterable[tf.Tensor], like: Iterable[Gradient]) -> list[Gradi
     def slices(original: tf.IndexedSlices) -> Gradient:
         with outside_xla():
             rows, indices = take(), tf.cast(take(), original.indices.dtype)
-        return merged_slices([rows], [indices], [original.dense_shape])[0]
+        rows, indices = padded(rows, indices) if will_be_split() else (rows, indices)
+        return tf.IndexedSlices(rows, indices, original.dense_shape)
 
     return [
         None if v is None else slices(v) if isinstance(v, tf.IndexedSlices) else take()

@@ -145,7 +145,11 @@ def _at_owner(
     route: Route, options: ReduceOptions, gradient: Gradient, variable: Variable
 ) -> Gradient:
     """Completes the gradient of a `ShardedEmbedding`, which arrives as the ranks' mean."""
-    table = as_rows(variable).table  # type: ignore[union-attr]
+    if (table := getattr(variable, "table", None)) is None:  # No optimizer would know the table.
+        raise ValueError(
+            f"{label(variable)!r} is the TensorFlow variable inside a ShardedEmbedding. Pass the "
+            "one that the layer's trainable_weights has."
+        )
     if options.op is Adasum or route.replicas or route.workers is not table.processes:
         raise ValueError(
             f"The table of {table.name!r} is trained by a sum or an average over the ranks that "

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -10,10 +9,11 @@ import tensorflow as tf
 from hvdtape._comm.weights import Weight, weigh
 from hvdtape._comm.wire import Wire, reducible
 from hvdtape._compat import tf_compat
-from hvdtape._compat.placement import HOST, keep_until_split, on_host, outside_xla, will_be_split
+from hvdtape._compat.placement import HOST, keep_until_split, on_host, outside_xla
 from hvdtape._ops.codecs.codec import Codec
 
 _LEAST_ROOM = 32
+_DISTINCT = "hvdtape_is_distinct"
 
 
 def reduce_sparse(
@@ -39,7 +39,10 @@ def reduce_sparse(
 def merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     """Sums repeated rows. An optimizer that squares a gradient would square each repeat
     separately."""
-    if getattr(slices, "hvdtape_is_merged", False):
+    source = slices.indices
+    if tf.is_symbolic_tensor(source) and source.op.type == "Reshape":  # As in a gather's gradient.
+        source = source.op.inputs[0]
+    if getattr(source, _DISTINCT, False):
         return slices
     if not tf_compat.tracing_for_xla():
         rows = tf.cast(slices.values, reducible(slices.dtype))
@@ -53,31 +56,33 @@ def merge_repeats(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     return tf.IndexedSlices(rows, indices, slices.dense_shape)
 
 
-def merged_slices(
-    values: Sequence[tf.Tensor], indices: Sequence[tf.Tensor], shapes: Sequence[tf.Tensor | None]
-) -> list[tf.IndexedSlices]:
-    """Makes sparse gradients of rows that are distinct, and whose number changes with the batch.
+def mark_distinct(indices: tf.Tensor) -> tf.Tensor:
+    """Says that gradients with these indices have no repeated row, except for padding."""
+    setattr(indices, _DISTINCT, True)
+    return indices
 
-    XLA would compile the update anew for each number. So under XLA, zeros pad them to a number that
-    grows only when it is exceeded, and then by half.
-    """
-    if will_be_split():
-        room = tf_compat.plain_variable(np.zeros(len(values), np.int64), HOST)
-        keep_until_split(room)
-        with outside_xla():
-            lengths = tf.shape_n(indices, tf.int64)
-            with on_host():
-                counts, before = tf.concat(lengths, 0), room.read_value()
-                after = tf.where(counts >= before, counts + counts // 2 + _LEAST_ROOM, before)
-                room.assign(after, read_value=False)
-                ends = tf.unstack(tf.pad((after - counts)[:, None, None], [[0, 0], [0, 0], [1, 0]]))
-                pairs = zip(ends, values, strict=True)
-                edges = [tf.pad(end, [[0, rows.shape.rank - 1], [0, 0]]) for end, rows in pairs]
-            values, indices = list(map(tf.pad, values, edges)), list(map(tf.pad, indices, ends))
-    found = list(map(tf.IndexedSlices, values, indices, shapes))
-    for slices in found:
-        slices.hvdtape_is_merged = True
-    return found
+
+def steady_counts(counts: tf.Tensor) -> tf.Tensor:
+    """Returns the lengths to which gradients with so many rows are padded, for a step under XLA.
+    That compiles anew for each length, so one grows only when it is exceeded, and then by half."""
+    room = tf_compat.plain_variable(np.zeros(counts.shape, np.int64), HOST)
+    keep_until_split(room)
+    with on_host():
+        before = room.read_value()
+        after = tf.where(counts >= before, counts + counts // 2 + _LEAST_ROOM, before)
+        room.assign(after, read_value=False)
+        return after
+
+
+def padded(rows: tf.Tensor, indices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Appends zeros to a sparse gradient, up to its steady count."""
+    with outside_xla():
+        count = tf.size(indices, tf.int64)
+        with on_host():
+            ends = [[0, steady_counts(count) - count], *[[0, 0]] * (rows.shape.rank - 1)]
+            edges = tf.convert_to_tensor(ends, tf.int64)
+            first = edges[:1]
+        return tf.pad(rows, edges), tf.pad(indices, first)
 
 
 def densify(slices: tf.IndexedSlices) -> tf.Tensor:

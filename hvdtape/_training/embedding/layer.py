@@ -157,7 +157,8 @@ def _build(layer: keras.Layer, table: Table, weights: Nest) -> None:
     rows = TableVariable.make_of(layer.embeddings, table)
     rows.on_optimizer = functools.partial(adopt, rows)
     rows.assign(start)
-    rows.hvdtape_whole.assigned = 0
+    if weights is None:  # The ranks need not have drawn alike.
+        rows.hvdtape_whole.assigned = 0
     files.stream_variables(layer)
     private.replace(layer, "Layer.set_weights", lambda given: rows.assign(*given))
     for entry in ("Embedding.enable_lora", "Embedding.quantize"):

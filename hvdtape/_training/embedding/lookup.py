@@ -18,12 +18,12 @@ from hvdtape._comm.wire import Wire
 from hvdtape._compat import tf_compat
 from hvdtape._compat.checks import require
 from hvdtape._compat.ops import Sum
-from hvdtape._compat.placement import on_host, outside_xla
+from hvdtape._compat.placement import on_host, outside_xla, will_be_split
 from hvdtape._compat.types import Gradient
 from hvdtape._compat.variables import creation_number
 from hvdtape._ops.reduction import crossings, trial
 from hvdtape._ops.reduction.adjoint import with_adjoint
-from hvdtape._ops.reduction.sparse import merged_slices
+from hvdtape._ops.reduction.sparse import mark_distinct, steady_counts
 from hvdtape._training.embedding.table import Table, owners_of
 from hvdtape._training.embedding.variable import RowsVariable
 
@@ -104,6 +104,14 @@ class _Distinct(NamedTuple):
         places = tf.gather(tf.math.invert_permutation(order), places)
         return cls(tf.gather(keys, order), places, counts)
 
+    def padded(self) -> "_Distinct":
+        """Appends keys of zero to each group, up to its steady count."""
+        counts = steady_counts(self.counts)
+        shifts = tf.repeat(tf.cumsum(counts - self.counts, exclusive=True), self.counts, axis=0)
+        moved = tf.range(tf.size(self.keys, tf.int64)) + shifts
+        keys = tf.scatter_nd(moved[:, None], self.keys, tf.reduce_sum(counts, keepdims=True))
+        return _Distinct(keys, tf.gather(moved, self.places), counts)
+
     def sum_repeats(self, rows: tf.Tensor) -> tf.Tensor:
         with on_host():
             count = tf.size(self.keys)
@@ -123,21 +131,22 @@ class _Lookup:
         """The tables whose rows the backward pass has reached. The others get no gradient."""
 
     def run(self) -> Tensors:
-        shards = [variable.hvdtape_shard for variable in self._variables]
         with tf_compat.stop_recording():
-            self._route()
-            with outside_xla():
-                own = [s.sparse_read(i) for s, i in zip(shards, self._indices, strict=True)]
-                asked = tf.gather(tf.concat(own, 0), self._asked.places)
-                rows = self._send("rows", asked, self._incoming, self._wanted.counts)
-                rows = tf.gather(rows, self._wanted.places)
+            indices = self._route()
         with outside_xla():
-            rows = _with_gradient(rows, shards, self._backward)
+            pairs = zip(self._variables, indices, strict=True)
+            own = [variable.hvdtape_shard.sparse_read(mark_distinct(i)) for variable, i in pairs]
+            with tf_compat.stop_recording():
+                rows = tf.gather(tf.concat(own, 0), self._asked.places)
+                rows = self._send("rows", rows, self._incoming, self._wanted.counts)
+                rows = tf.gather(rows, self._wanted.places)
+            rows = _with_gradient(rows, own, self._backward)
         parts = tf.split(rows, [tf.size(ids) for ids in self._ids]) if self._ids[1:] else [rows]
         return list(map(self._noting_reach, parts, self._numbers))
 
-    def _route(self) -> None:
-        """Tells each rank which of its rows this one wants."""
+    def _route(self) -> Tensors:
+        """Tells each rank which of its rows this one wants. Returns, for each table, the indices of
+        this rank's rows that are wanted."""
         tables, ranks = len(self._tables), self._processes.size
 
         def send(wire: Wire, inputs: Tensors) -> Tensors:
@@ -166,9 +175,11 @@ class _Lookup:
                 [self._wanted.keys, self._wanted.counts, bad],
             )
             self._asked = _Distinct.of(keys, lambda keys: keys % tables, tables)
-            self._indices = tf.split(self._asked.keys // (tables * ranks), self._asked.counts)
+            self._asked = self._asked.padded() if will_be_split() else self._asked
+            return tf.split(self._asked.keys // (tables * ranks), self._asked.counts)
 
     def _backward(self, cotangent: tf.Tensor) -> list[Gradient]:
+        tf_compat.allow_variables_in_backward()
         reached, self._reached = self._reached, set()
 
         def deliver() -> list[Gradient]:
@@ -181,10 +192,7 @@ class _Lookup:
         with outside_xla():
             (sums,) = with_adjoint(deliver, [cotangent], _refuse_second_order)
             parts = tf.split(sums, self._asked.counts)
-        shapes = [tf.constant(table.shard_shape) for table in self._tables]
-        gradients = merged_slices(parts, self._indices, shapes)
-        is_known = len(gradients) > 1
-        return [g if n in reached or not is_known else None for n, g in enumerate(gradients)]
+        return [part if n in reached or not parts[1:] else None for n, part in enumerate(parts)]
 
     def _noting_reach(self, rows: tf.Tensor, number: int) -> tf.Tensor:
         """A tape gives zeros for a part that the loss does not use, but momentum and weight decay
@@ -236,24 +244,20 @@ def _is_real(table: Table) -> bool:
 
 def _made_up_rows(variable: RowsVariable, ids: tf.Tensor) -> tf.Tensor:
     """Stands for a lookup in a trial, as a small table that is the same on all ranks would."""
-    shard, shape = variable.hvdtape_shard, variable.table.shard_shape
-    phases = tf.cast(ids % _TRIAL_ROWS + 1, tf.float32)[:, None] * tf.range(1.0, shape[1] + 1)
-    rows, places = tf.cast(0.1 * tf.sin(phases), shard.dtype), ids % min(_TRIAL_ROWS, shape[0])
-    return _with_gradient(
-        rows, [shard], lambda c: [tf.IndexedSlices(c, places, tf.constant(shape))]
-    )
+    shard, (length, width) = variable.hvdtape_shard, variable.table.shard_shape
+    phases = tf.cast(ids % _TRIAL_ROWS + 1, tf.float32)[:, None] * tf.range(1.0, width + 1)
+    own = shard.sparse_read(ids % min(_TRIAL_ROWS, length))
+    return _with_gradient(tf.cast(0.1 * tf.sin(phases), shard.dtype), [own], lambda c: [c])
 
 
 def _with_gradient(
-    rows: tf.Tensor, shards: Sequence[tf.Variable], backward: Callable[[tf.Tensor], list[Gradient]]
+    rows: tf.Tensor, sources: Tensors, backward: Callable[[tf.Tensor], list[Gradient]]
 ) -> tf.Tensor:
-    """Makes tapes take `rows` for a function of the shards, without reading those."""
-
     @tf.custom_gradient
     def link(*_: tf.Tensor) -> tuple[tf.Tensor, Callable[[Gradient], list[Gradient]]]:
-        return tf.identity(rows), lambda cotangent: backward(tf.convert_to_tensor(cotangent))
+        return tf.stop_gradient(rows), lambda cotangent: backward(tf.convert_to_tensor(cotangent))
 
-    return link(*map(tf_compat.watched_handle, shards))
+    return link(*sources)
 
 
 def _as_term_of_mean(table: Table, cotangent: tf.Tensor) -> tf.Tensor:

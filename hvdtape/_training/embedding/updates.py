@@ -11,6 +11,7 @@ from hvdtape._compat import keras_compat, private
 from hvdtape._compat.keras_compat import leaves
 from hvdtape._compat.types import Gradient, Keyword, Variable
 from hvdtape._compat.variables import as_rows, unwrap
+from hvdtape._ops.reduction import trial
 from hvdtape._ops.reduction.reducer import scale
 from hvdtape._training.embedding import files
 from hvdtape._training.embedding.lookup import total_over
@@ -70,6 +71,8 @@ def _apply(
     grads: list[Gradient],
     variables: list[Variable],
 ) -> None:
+    if trial.current:  # A trial compares gradients, and could not undo a table's update.
+        return
     tables = list(map(as_rows, variables))
     for rows in (rows for rows in tables if rows is not None and id(rows) not in checked):
         _require_exact(leaf, rows)

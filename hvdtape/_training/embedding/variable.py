@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hvdtape._compat import keras_compat
 from hvdtape._compat.types import Keyword, Variable
+from hvdtape._ops.reduction import trial
 from hvdtape._training.embedding.table import Table, WholeRows
 
 
@@ -52,6 +53,8 @@ class RowsVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
 
     def assign(self, value: Keyword) -> None:
         whole = self.hvdtape_whole
+        if trial.current:  # It could not be undone without a copy.
+            return
         if not tf.executing_eagerly():
             super().assign(value)
         elif (shape := tuple(np.shape(value))) == whole.shape:

@@ -12,7 +12,7 @@ from hvdtape._comm.job import current
 from hvdtape._training.embedding import table as tables
 from tests.support.models import assert_close, compiled
 from tests.support.moments import At, Crash, crash
-from tests.support.tables import STOCK, assert_same_state, ratings, recommender, state_of
+from tests.support.tables import STOCK, assert_same_state, ratings, recommender, state_of, table
 from tests.support.world import RANK, SIZE, several_ranks, slow
 
 pytestmark = several_ranks
@@ -86,6 +86,26 @@ def test_a_stock_file_loads_with_its_optimizer(tmp_path, name):
         model.load_weights(path)
     hvd.broadcast_variables([*model.weights, *model.optimizer.variables])
     assert_same_state(model, stock, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_other_types_come_back_from_a_file(shared_folder, dtype):
+    def build(kind, seed):
+        layer = table(kind, 9, 4, seed, dtype=dtype)
+        return keras.Sequential([keras.Input((), dtype="int32"), layer])
+
+    model, path = build(SHARDED, 0), shared_folder / "table.weights.h5"
+    expected = model(tf.range(9))
+    with hvd.gathered_state(model):
+        assert_close(model(tf.range(9)), expected, 0)
+        if RANK == 0:
+            model.save_weights(path)
+    hvd.barrier()
+    for kind in (SHARDED, STOCK):
+        (other := build(kind, 1)).load_weights(path)
+        assert_close(other(tf.range(9)), expected, 0)
+    hvd.barrier()
 
 
 def test_a_table_that_only_one_rank_has_loaded_stops_the_job(tmp_path):

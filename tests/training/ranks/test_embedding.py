@@ -134,6 +134,61 @@ def test_fit_evaluate_and_predict(make_optimizer, hook, xla, layer):
     assert_close(found, reference(x), 1e-4)
 
 
+class Subclassed(keras.Model):
+    """It calls its tables together, and in a conditional, below a batch norm."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.tables = [table(kind, ITEMS, 4, seed) for seed in range(2)]
+        self.norm, self.head = keras.layers.BatchNormalization(), dense(1, 1)
+
+    def call(self, x, training=False):
+        ids = [x["user"], x["item"]]
+        if isinstance(self.tables[0], SHARDED):
+            user, item = SHARDED.call_together(self.tables, ids)
+        else:
+            user, item = (layer(own) for layer, own in zip(self.tables, ids, strict=True))
+        is_true = tf.size(x["item"]) >= 0
+        seen = tf.cond(is_true, lambda: self.tables[1](x["seen"][:, 0, 0]), lambda: item)
+        return self.head(self.norm(user * item + seen, training=training))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "policy", "rtol"),
+    [
+        ({"steps_per_execution": 2}, "float32", 1e-4),
+        ({"run_eagerly": True}, "float32", 1e-4),
+        ({"jit_compile": True}, "mixed_float16", 2e-2),
+    ],
+)
+def test_a_subclassed_model_with_validation(request, options, policy, rtol):
+    if policy != "float32":
+        request.getfixturevalue(policy)
+    data, held_out = ratings(8 * SIZE + 3), ratings(2 * SIZE + 1, seed=1)
+    model, reference = compiled(Subclassed(SHARDED), **options), compiled(Subclassed(STOCK))
+    for each in (model, reference):
+        optimizer = keras.optimizers.SGD(0.1)
+        each.optimizer = each.optimizer if policy == "float32" else scaled(optimizer)
+    given = {"batch_size": 4, "validation_data": hvd.shard(held_out)}
+    found = hvd.distribute(model).fit(*hvd.shard(data), **given, **QUIET)
+    expected = reference.fit(*data, batch_size=4 * SIZE, validation_data=held_out, **QUIET)
+    assert_close(found.history, expected.history, rtol)
+    assert_close(state_of(model)[:2], state_of(reference)[:2], rtol)
+
+
+@pytest.mark.slow
+def test_a_traced_model_under_an_eager_tape():
+    def optimizer():
+        return optimizers.SGD(0.1)
+
+    data, model = ratings(4 * SIZE + 1), hvd.distribute(recommender(SHARDED))
+    model.call = tf.function(model.call)
+    own = hvd.lockstep(in_batches(hvd.shard(data), 2))
+    loop(model, optimizer(), lambda step: step, own, hvd.DistributedGradientTape)
+    assert_same_state(model, one_process(optimizer(), data, 2 * SIZE))
+
+
 def apply_dense(model, gradients):
     model.optimizer.apply(list(map(tf.convert_to_tensor, gradients)), model.trainable_weights)
 
@@ -316,6 +371,15 @@ def test_a_wrong_update_is_refused_before_it_changes_anything(make_tape, optimiz
     with pytest.raises(ValueError, match=problem):
         optimizer().apply(tape.gradient(rows, layer.weights), layer.weights)
     assert_close(whole(layer), np.ones((4, 2)), 0)
+
+
+@several_ranks
+def test_the_tensorflow_variable_is_no_source():
+    layer = SHARDED(4, 2)
+    with hvd.DistributedGradientTape() as tape:
+        rows = layer(tf.range(4))
+    with pytest.raises(ValueError, match="trainable_weights"):
+        tape.gradient(rows, tape.watched_variables())
 
 
 @several_ranks
