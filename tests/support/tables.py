@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 import hvdtape as hvd
-from tests.support.models import assert_close, dense
+from tests.support.models import KERAS, assert_close, dense
 
 USERS, ITEMS, TAGS = 11, 23, 7
 STOCK = keras.layers.Embedding
@@ -22,7 +22,8 @@ def recommender(kind, seed=0, model=keras.Model, **options):
         table(kind, rows, 4, seed + rows, name=name, **options)
         for name, rows in (("users", USERS), ("items", ITEMS))
     )
-    tags = table(kind, TAGS, 3, seed, mask_zero=True, name="words")(inputs["tags"])
+    masks = KERAS > (3, 5)  # Its pooling takes a mask's first row for the whole.
+    tags = table(kind, TAGS, 3, seed, mask_zero=masks, name="words")(inputs["tags"])
     features = [
         keras.layers.Flatten()(users(inputs["user"])),
         keras.layers.Flatten()(items(inputs["item"])),

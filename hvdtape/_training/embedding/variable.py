@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hvdtape._compat import keras_compat
+from hvdtape._compat import keras_compat, private
 from hvdtape._compat.types import Keyword, Variable
 from hvdtape._ops.reduction import trial
 from hvdtape._training.embedding.table import Table, WholeRows
@@ -71,7 +71,7 @@ class RowsVariable(keras_compat.keras_variable_class()):  # type: ignore[misc]
         """Outside `gathered_state` the entry is lazy, because a restore calls this too."""
         whole = self.hvdtape_whole
         if whole.spilled:
-            return super()._serialize_to_tensors()
+            return private.get(super(), "Variable._serialize_to_tensors")()
         return keras_compat.checkpoint_entry(lambda: whole.as_variable().read_value(), self.dtype)
 
     def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
-from tests.support.models import Scalar, assert_close, compiled
+from tests.support.models import KERAS, Scalar, assert_close, compiled
 from tests.support.one_weight import (
     QUIET,
     column,
@@ -294,6 +294,7 @@ class Remembering(layers.Layer):
         return x
 
 
+@pytest.mark.skipif(KERAS < (3, 7), reason="every variable has an aggregation")
 @pytest.mark.parametrize(("after", "updates"), [(0, 0), (1, 2)])
 def test_a_variable_that_each_rank_updates_in_its_own_way(after, updates):
     model = prepared(keras.Sequential([keras.Input((1,)), Remembering(after), layers.Dense(1)]))

@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import hvdtape as hvd
+from hvdtape._compat import keras_compat
 from tests.recovery.damage import contents, newest
 from tests.support import records
 from tests.support.models import assert_close, compiled, mlp, regression
@@ -44,6 +45,7 @@ def stopping(action, steps):
 def train(folder, after_step, kind="plain", every=None, seed=0):
     """It has each kind of state, and changes some of it outside the steps."""
     keras.utils.set_random_seed(RANK)
+    keras_compat.global_seed_state().assign([RANK + seed, 0])  # Early releases leave it as it is.
     model = hvd.distribute(mlp(seed, middle=keras.layers.Dropout(0.3)))
     steps = 2 if kind == "sharded" else None
     inner = keras.optimizers.SGD(0.05, 0.9, gradient_accumulation_steps=steps)

@@ -10,7 +10,7 @@ import tensorflow as tf
 import hvdtape as hvd
 from hvdtape._comm.job import current
 from hvdtape._training.embedding import table as tables
-from tests.support.models import assert_close, compiled
+from tests.support.models import KERAS, assert_close, compiled
 from tests.support.moments import At, Crash, crash
 from tests.support.tables import STOCK, assert_same_state, ratings, recommender, state_of, table
 from tests.support.world import RANK, SIZE, several_ranks, slow
@@ -54,7 +54,9 @@ def test_files_and_exports_are_those_of_a_stock_layer(shared_folder, options):
             assert b"hvdtape" not in archive.read("config.json")
         assert_close(state_of(keras.saving.load_model(path)), state, 0)
     exported = tf.saved_model.load(shared_folder / "export")
-    assert_close(exported.serve(DATA[0]), expected, 1e-5)
+    assert_close(
+        exported.serve(DATA[0] if KERAS > (3, 5) else tf.nest.flatten(DATA[0])), expected, 1e-5
+    )
     assert b"vdtape" not in (shared_folder / "export/saved_model.pb").read_bytes()
     hvd.barrier()
 
