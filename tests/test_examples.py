@@ -93,10 +93,8 @@ def test_retrieval_goes_on_with_more_ranks_exports_and_has_one_process_recall(tm
     assert figure(output, "recall in 100") == pytest.approx(figure(alone, "recall in 100"), abs=0.3)
     assert figure(output, "recall in 100") > 1.2 * figure(output, "by popularity alone")
     ids = dict.fromkeys(("user", "movie"), np.arange(600))
-    found, expected = (
-        tf.saved_model.load(folder / "export").serve(ids) for folder in (tmp_path, tmp_path / "1")
-    )
-    assert_close(found, expected, 0.02)
+    found, expected = (tf.saved_model.load(f / "export") for f in (tmp_path, tmp_path / "1"))
+    assert_close(found.serve(ids), expected.serve(ids), 0.02)
 
 
 @pytest.mark.slow
