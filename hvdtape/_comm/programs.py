@@ -38,7 +38,8 @@ class Prologue(NamedTuple):
 
     add_ops: Callable[[], tf.Tensor | tf.Operation | None]
     """Returns the last op. The ops ask by themselves whether the work is due."""
-    is_due: Callable[[], bool]
+    run: Callable[[], None]
+    """Does the same from Python."""
 
 
 class ProgramBackend(Protocol):
@@ -195,14 +196,14 @@ class Launch:
 
     def needs_graph(self) -> bool:
         """Whether the next launch has more to do than `run` can."""
-        return (
-            len(self._settings) < len(self._headers)
-            or any(prologue.is_due() for prologue in self._prologues)
-            or any(c.order.is_closed or backend.find_failure() for backend, c, _ in self._headers)
+        return len(self._settings) < len(self._headers) or any(
+            c.order.is_closed or backend.find_failure() for backend, c, _ in self._headers
         )
 
     def run(self, program: Callable[[], Results]) -> Results:
         """Launches it from Python, which takes far less time than the ops of a graph would."""
+        for prologue in self._prologues:
+            prologue.run()
         tickets = []
         try:
             for ledger, settings in self._settings:

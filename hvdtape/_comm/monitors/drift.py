@@ -134,10 +134,16 @@ class DriftCheck:
                 self._compare(trained, variables)
             trained.updates.count += 1
             return
-        check = functools.partial(self._compare_if_due, key, list(map(weakref.ref, variables)))
+        references = list(map(weakref.ref, variables))
+        check = functools.partial(self._compare_if_due, key, references)
+
+        def check_now() -> None:
+            if trained.is_due():
+                self._compare(trained, [reference() for reference in references])
+
         count = ops.NativeOp("Update", trained.settings)
         if self._ranks.compiles_calls():
-            self._ranks.keep_books_in_program(count, Prologue(check, trained.is_due))
+            self._ranks.keep_books_in_program(count, Prologue(check, check_now))
             return
 
         def add_count() -> None:

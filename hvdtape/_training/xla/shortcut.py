@@ -1,8 +1,8 @@
 """Calls a step that is one program straight from Python.
 
 `hvd.function` traces a graph around the program, which holds its header. Running that graph costs
-a few tenths of a millisecond, mostly to pass between TensorFlow's threads. So once a call has gone
-through it, later ones with the same kinds of arguments launch the program by themselves.
+a few tenths of a millisecond, mostly to pass between TensorFlow's threads. So a call from Python
+only traces it, and launches the program by itself.
 """
 
 import functools
@@ -30,20 +30,27 @@ class FunctionWithShortcuts(tf_compat.function_class()):  # type: ignore[misc]
         if kwargs or not _is_plain_call() or (signature := _describe(args, tensors)) is None:
             return super().__call__(*args, **kwargs)
         known: list[Plan | None] = self._plans.get(signature, list)
-        if known and known[0] and (shortcut := known[0].shortcut(tensors)):
+        if not known:  # If the first call went through the graph, XLA would compile twice.
+            known.append(_plan_of(self.get_concrete_function(*args), tensors))
+        if known[0] and (shortcut := known[0].shortcut(tensors)):
             tf_compat.count_call_without_tracing(self)
             return shortcut()
         traces = self.experimental_get_tracing_count()
         results = super().__call__(*args)
         if traces != self.experimental_get_tracing_count():  # As after an elastic change.
             self._plans.clear()
-        elif not known:
-            known.append(_plan_of(self.get_concrete_function(*args), tensors))
         return results
 
     @functools.cached_property
     def _plans(self) -> Traces:
         return Traces(capacity=64)
+
+
+def forget_traces_that_use(variable: tf.Variable) -> None:
+    """As `tf_compat`'s, and also drops the plans that could launch those traces."""
+    tf_compat.forget_traces_that_use(variable)
+    for function in tf_compat.instances_of(FunctionWithShortcuts):
+        vars(function).pop("_plans", None)
 
 
 def _is_plain_call() -> bool:
