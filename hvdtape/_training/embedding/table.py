@@ -13,6 +13,7 @@ from hvdtape._compat.types import RankSet
 from hvdtape._ops.codecs.codec import Codec
 from hvdtape._ops.collectives.tensors import allgather
 from hvdtape._training.sharded.whole_state import Span, Whole
+from hvdtape._training.xla.shortcut import forget_traces_that_use
 
 _SPAN_VALUES = 1 << 22
 """The initial rows are drawn a span at a time, so a change of this would change them."""
@@ -76,7 +77,7 @@ class WholeRows(Whole):
         super().forget_value()
         mapped, self._mapped = self._mapped, None
         if mapped is not None:
-            tf_compat.forget_traces_that_use(mapped)
+            forget_traces_that_use(mapped)
 
     def gather(self, span: Span) -> np.ndarray:
         owners, _, places = self._locate(span)

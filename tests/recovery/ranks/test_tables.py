@@ -110,6 +110,16 @@ def test_other_types_come_back_from_a_file(shared_folder, dtype):
     hvd.barrier()
 
 
+def test_a_function_that_was_traced_on_the_gathered_table_does_not_keep_it():
+    layer = SHARDED(4, 1, "zeros")
+    model = keras.Sequential([keras.Input((), dtype="int32"), layer])
+    compiled_call, ids = hvd.function(lambda ids: model(ids), jit_compile=True), tf.range(4)
+    with hvd.gathered_state(model):
+        compiled_call(ids)
+    layer.set_weights([np.ones((4, 1))])
+    assert_close(compiled_call(ids), np.ones((4, 1)))
+
+
 def test_a_table_that_only_one_rank_has_loaded_stops_the_job(tmp_path):
     recommender(STOCK, 1).save_weights(path := tmp_path / "stock.weights.h5")
     model = recommender(SHARDED)
