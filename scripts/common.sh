@@ -15,6 +15,8 @@ export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy
 # Without NVIDIA's driver, TensorFlow logs its absence as an error, which only level 3 hides.
 [[ -e /dev/nvidiactl ]] || : "${TF_CPP_MIN_LOG_LEVEL:=3}"
 export TF_CPP_MIN_LOG_LEVEL=${TF_CPP_MIN_LOG_LEVEL:-2}
+# Many images set this. Each of hundreds of ranks would then compile the package and the tests anew.
+unset PYTHONDONTWRITEBYTECODE
 
 # use_environment FOLDER PIP_ARGUMENTS...: makes and activates it, and installs into it.
 use_environment() {
