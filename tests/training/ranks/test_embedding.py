@@ -96,7 +96,8 @@ def scaled(inner):
             False,
             {"embeddings_regularizer": keras.regularizers.L2(0.01)},
         ),
-        slow(lambda: optimizers.SGD(0.1, clipnorm=0.1), {}, True, {}),
+        # With no momentum, the bias's clipped steps cancel, and zero has no relative tolerance.
+        slow(lambda: optimizers.SGD(0.1, 0.3, clipnorm=0.1), {}, True, {}),
         slow(lambda: optimizers.SGD(0.1, 0.5, clipvalue=0.02), {}, False, {}),
         slow(lambda: optimizers.SGD(0.1), {"op": hvd.Average}, False, {"trainable": False}),
         slow(
