@@ -249,7 +249,9 @@ def overlap(rows: int) -> Results:
 
 
 def growth(count: int) -> Results:
-    """A tape and SGD over so many small variables, with no XLA."""
+    """A tape and SGD over so many small variables, with no XLA. TensorFlow's graph optimizer is
+    off, because its time grows faster than the graph, with or without hvdtape."""
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
     before = psutil.Process().memory_info().rss / 1e6
     variables, optimizer = (
         [keras.Variable("ones", (64,)) for _ in range(count)],
