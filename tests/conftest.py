@@ -3,7 +3,10 @@
 `test_launches.py` starts each suite as a job, and names it in `TEST_SUITE`.
 """
 
+import gc
 import os
+
+import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 if "TEST_NCCL" in os.environ:
@@ -14,6 +17,16 @@ if "TEST_NCCL" in os.environ:
 SUITES = ("ranks", "strategies", "simulated", "keras2")
 SUITE = os.environ.get("TEST_SUITE")
 pytest_plugins = [f"tests.support.{SUITE}_suite"] if SUITE else []
+gc.set_threshold(50_000)  # A trace makes many objects, and frees few.
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Freezes the modules, and what earlier tests have left. Garbage collection and hvdtape's
+    searches of the heap would otherwise get slower with each test of a launch."""
+    gc.collect()
+    if len(gc.get_objects()) > 50_000:
+        gc.freeze()
 
 
 def pytest_ignore_collect(collection_path):

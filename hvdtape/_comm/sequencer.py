@@ -63,7 +63,7 @@ class CallSequencer:
     def forget_traces(self) -> None:
         """Has every `tf.function` that holds a call traced again at its next use."""
         if self._closed.is_in_graph:
-            tf_compat.forget_traces_that_use(self._closed.in_graph)
+            tf_compat.forget_traces_that_use(self._closed.in_graph.handle)
 
     def close(self) -> None:
         self.is_closed = True

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import keras
 
-from hvdtape._compat import keras_compat, private, tf_compat
+from hvdtape._compat import heap, keras_compat, private
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import VariableSet
 
@@ -17,12 +17,12 @@ def is_synchronized(layer: keras.Layer) -> bool:
     return isinstance(private.get(layer, MOMENTS), functools.partial)
 
 
-def owners_of(variables: Sequence[Variable], frozen_too: bool = True) -> list[keras.Layer]:
+def owners_of(variables: Sequence[Variable]) -> list[keras.Layer]:
     """Returns the layers that own these variables, and their sublayers. It searches the heap, since
     a variable has no link to its layer."""
     wanted = VariableSet(variables)
     found: dict[int, keras.Layer] = {}
-    for layer in tf_compat.instances_of(keras.Layer, frozen_too):
+    for layer in heap.instances_of(keras.Layer):
         is_whole = keras_compat.is_constructed(layer) and id(layer) not in found
         if is_whole and any(weight in wanted for weight in layer.weights):
             found |= {id(inner): inner for inner in keras_compat.layers_of(layer)}
@@ -38,7 +38,7 @@ def note_as_known(variables: Sequence[Variable]) -> None:
 def require_synchronized(variables: Sequence[Variable]) -> None:
     """Refuses Keras's `synchronized=True`, which spans a strategy's replicas but not the ranks."""
     new = [v for v in variables if hasattr(v, "path") and _KNOWN not in vars(v)]
-    layers = owners_of(new, frozen_too=False) if new else []
+    layers = owners_of(new) if new else []
     for layer in layers:
         is_batch_norm = isinstance(layer, keras.layers.BatchNormalization)
         if is_batch_norm and layer.synchronized and layer.trainable and not is_synchronized(layer):

@@ -25,7 +25,7 @@ _TENSORFLOW = {
         "_batch_size _buffer_size _deterministic _drop_remainder _filename _flat_structure "
         "_functions _inputs _reshuffle_each_iteration _seed _seed2 _tensors"
     ),
-    "Function": "_key_for_call_stats",
+    "Function": "_function_cache _key_for_call_stats",
     "Graph": "_add_function_recursive _create_op_internal _get_function",
     "Iterator": "_iterator_resource",
     "Operation": "_add_control_input _control_outputs _set_attr",
@@ -83,6 +83,7 @@ ATTRIBUTES = {
 SET_IN = {
     "Context._rng": "tensorflow.python.eager.context",
     "Dataset._batch_size": "tensorflow.python.data.ops.batch_op",
+    "Function._function_cache": "tensorflow.python.eager.polymorphic_function.polymorphic_function",
     "TypeSpec._value_specs": "tensorflow.python.distribute.values",
     "Variable._handle": "tensorflow.python.ops.resource_variable_ops",
     "DataAdapter._dataset": "keras.src.trainers.data_adapters.tf_dataset_adapter",

@@ -1,7 +1,6 @@
 """What hvdtape does through TensorFlow's private names."""
 
 import contextlib
-import gc
 import inspect
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import tensorflow as tf
 
+from hvdtape._compat import heap
 from hvdtape._compat.private import get, load, replace, replacing, unsupported
 
 if TYPE_CHECKING:
@@ -21,6 +21,9 @@ INLINED = {"_noinline": False}
 
 COLOCATION = "_class"
 """The attribute that ties an op to another's device."""
+
+DERIVED = "hvdtape_derived_from_traces"
+"""The attribute of a `tf.function` for what must not outlive its traces."""
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -159,7 +162,7 @@ def call_flat(
     return get(function, "ConcreteFunction._call_flat")(list(inputs), captured)
 
 
-def function_class() -> type:
+def function_class() -> type[tf.types.experimental.PolymorphicFunction]:
     """Returns the class of what `tf.function` makes."""
     return load("tensorflow.python.eager.polymorphic_function.polymorphic_function.Function")
 
@@ -173,26 +176,15 @@ def count_call_without_tracing(function: object) -> None:
     detectors.called_without_tracing(get(function, "Function._key_for_call_stats"))
 
 
-def instances_of(kind: type | tuple[type, ...], frozen_too: bool = True) -> list[Any]:
-    """Searches the heap, which is slow. It is only for the links that the frameworks lack: from a
-    variable to its layer, and from a graph to its `tf.function`."""
-    is_frozen = frozen_too and gc.get_freeze_count() > 0
-    if is_frozen:  # Python lists no frozen object. Garbage must not be frozen with them afterwards.
-        gc.collect()
-        gc.unfreeze()
-    objects = gc.get_objects()
-    kinds = {found for found in set(map(type, objects)) if issubclass(found, kind)}
-    found = [item for item in objects if type(item) in kinds]
-    if is_frozen:
-        gc.freeze()
-    return found
-
-
-def forget_traces_that_use(variable: tf.Variable) -> None:
-    kind = load("tensorflow.core.function.polymorphism.function_cache.FunctionCache")
-    for cache in instances_of(kind):
-        if any(t is variable.handle for trace in cache.values() for t in trace.captured_inputs):
+def forget_traces_that_use(handle: tf.Tensor) -> None:
+    """Has each `tf.function` that captured a variable's handle traced again at its next call. What
+    was derived from its traces, and kept in its attribute `DERIVED`, ends with them."""
+    for function in heap.instances_of(function_class()):
+        cache = get(function, "Function._function_cache")  # None if its constructor raised.
+        traces = cache.values() if cache else ()
+        if any(t is handle for trace in traces for t in trace.captured_inputs):
             cache.clear()
+            vars(function).pop(DERIVED, None)
 
 
 def is_eager(variable: tf.Variable) -> bool:

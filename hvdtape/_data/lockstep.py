@@ -15,7 +15,7 @@ from hvdtape._comm.job import current
 from hvdtape._comm.job.step_times import times
 from hvdtape._comm.processes import ProcessCommunicator
 from hvdtape._comm.sample_weights import Factors
-from hvdtape._compat import keras_compat, tf_compat
+from hvdtape._compat import heap, keras_compat
 from hvdtape._compat.layers import is_synchronized
 from hvdtape._compat.numbers import switch
 from hvdtape._compat.ops import Adasum, Average, Sum
@@ -196,9 +196,7 @@ def _weighted(ranks: ProcessCommunicator, counts: np.ndarray) -> Iterator[None]:
 @contextlib.contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """Undoes an idle turn's changes to metrics and moving statistics, which would be NaN."""
-    owners = tf_compat.instances_of(
-        (keras.Metric, keras.layers.BatchNormalization), frozen_too=False
-    )
+    owners = heap.instances_of(keras.Metric, keras.layers.BatchNormalization)
     kept = [
         [(variable, unwrap(variable).read_value()) for variable in _own_state(owner)]
         for owner in owners

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import keras_compat, private, tf_compat
+from hvdtape._compat import heap, keras_compat, private
 from hvdtape._compat.types import Keyword
 
 _METHODS = ("Model.save", "Model.save_weights", "Model.get_state_tree")
@@ -25,7 +25,7 @@ def guard_models(optimizer: keras.Optimizer, require_whole: Callable[[], None]) 
 
 
 def models_of(optimizer: keras.Optimizer) -> list[keras.Model]:
-    models = tf_compat.instances_of(keras.Model, frozen_too=False)
+    models = heap.instances_of(keras.Model)
     return [model for model in models if _holds(model, optimizer)]
 
 

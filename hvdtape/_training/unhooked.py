@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import keras
 import tensorflow as tf
 
-from hvdtape._compat import keras_compat, private, tf_compat
+from hvdtape._compat import heap, keras_compat, private
 from hvdtape._compat.types import Gradient, Variable
 from hvdtape._compat.variables import label, unwrap
 from hvdtape._training.marks import Mark, mark_of, take_expected
@@ -22,7 +22,7 @@ def guard_optimizers(variables: Sequence[Variable]) -> None:
     if known.get("hvdtape_is_guarded") and tf.executing_eagerly():
         return
     known["hvdtape_is_guarded"] = True
-    for optimizer in tf_compat.instances_of(keras.optimizers.Optimizer, frozen_too=False):
+    for optimizer in heap.instances_of(keras.optimizers.Optimizer):
         is_stock = hasattr(stock := private.get(optimizer, _SUM), "__self__")
         if is_stock and keras_compat.optimizer_strategy(optimizer) is tf.distribute.get_strategy():
             private.replace(optimizer, _SUM, functools.partial(_sum_once, stock))

@@ -1,6 +1,5 @@
 """Every rank runs the tests in the `ranks/` folders together. scripts/test-ranks.sh starts them."""
 
-import gc
 import os
 import random
 import shutil
@@ -23,8 +22,6 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 tf.config.experimental.enable_tensor_float_32_execution(False)  # The tests compare to 1e-6.
-gc.freeze()  # Each full collection would otherwise walk all of TensorFlow's modules.
-gc.set_threshold(50_000)  # A trace makes many objects, and frees few.
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import keras
@@ -19,7 +19,7 @@ from hvdtape._comm.calls import NEW_RATE, Call
 from hvdtape._comm.monitors.shard_log import ShardLog
 from hvdtape._comm.notes import Notes, of_arrays
 from hvdtape._comm.programs import Prologue
-from hvdtape._compat import keras_compat, tf_compat
+from hvdtape._compat import heap, keras_compat, tf_compat
 from hvdtape._compat.placement import on_host
 from hvdtape._compat.types import Variable
 from hvdtape._compat.variables import (
@@ -66,13 +66,23 @@ class _Communicator(Protocol):
     def keep_books_in_program(self, op: ops.NativeOp, prologue: Prologue) -> None: ...
 
 
+class _WeakList:
+    """Lists those of the variables that still exist, and keeps none alive."""
+
+    def __init__(self, variables: Iterable[Variable] = ()) -> None:
+        self._references = list(map(weakref.ref, variables))
+
+    def __iter__(self) -> Iterator[Variable]:
+        return (v for reference in self._references if (v := reference()) is not None)
+
+
 class _Trained:
     """The check's state for one list of variables that are trained together."""
 
     def __init__(self, ledger: Ledger, key: int, first: int) -> None:
         self.updates, self.settings = ledger.updates(key), [ledger.number, key]
         self.first = self.next_check = first
-        self.rates: list[weakref.ref[Variable]] = []
+        self.rates = _WeakList()
         self.agreed_rates: list[float] | None = None
 
     def is_due(self) -> bool:
@@ -82,8 +92,7 @@ class _Trained:
         self.updates.due_after = 0
 
     def read_rates(self) -> list[float]:
-        variables = (reference() for reference in self.rates)
-        return sorted({float(local_copies(v)[0].numpy()) for v in variables if v is not None})
+        return sorted({float(local_copies(rate)[0].numpy()) for rate in self.rates})
 
 
 class DriftCheck:
@@ -130,20 +139,15 @@ class DriftCheck:
                 weakref.finalize(unwrap(variable), self._trained.pop, key, None).atexit = False
         trained = self._trained[key]
         if tf.executing_eagerly():
-            if trained.is_due():
-                self._compare(trained, variables)
+            self._compare_if_due(trained, variables)
             trained.updates.count += 1
             return
-        references = list(map(weakref.ref, variables))
-        check = functools.partial(self._compare_if_due, key, references)
-
-        def check_now() -> None:
-            if trained.is_due():
-                self._compare(trained, [reference() for reference in references])
-
+        traced = _WeakList(variables)
+        check = functools.partial(self._add_comparison_if_due, trained, traced)
         count = ops.NativeOp("Update", trained.settings)
         if self._ranks.compiles_calls():
-            self._ranks.keep_books_in_program(count, Prologue(check, check_now))
+            prologue = Prologue(check, functools.partial(self._compare_if_due, trained, traced))
+            self._ranks.keep_books_in_program(count, prologue)
             return
 
         def add_count() -> None:
@@ -192,16 +196,17 @@ class DriftCheck:
         self._graphs.add(graph)
         return compared
 
-    def _compare_if_due(
-        self, key: tuple[int, ...], references: Sequence[Callable[[], Variable]]
-    ) -> tf.Tensor:
-        trained, variables = self._trained[key], [reference() for reference in references]
+    def _add_comparison_if_due(self, trained: _Trained, variables: Iterable[Variable]) -> tf.Tensor:
         with on_host():
             _, due = ops.run("Due", 0, trained.settings, (), [tf.TensorSpec([], tf.bool)])
-        return self._ranks.between_calls(due, functools.partial(self._compare, trained, variables))
+        # The graph keeps this list, so the variables exist for as long as it can be launched.
+        compare = functools.partial(self._compare_if_due, trained, list(variables))
+        return self._ranks.between_calls(due, compare)
 
-    def _compare(self, trained: _Trained, variables: Sequence[Variable]) -> None:
-        updates = trained.updates.count
+    def _compare_if_due(self, trained: _Trained, given: Iterable[Variable]) -> None:
+        if not trained.is_due():
+            return
+        variables, updates = list(given), trained.updates.count
         if is_due := updates >= trained.next_check:
             trained.next_check = updates + _INTERVAL
         trained.updates.due_after = trained.next_check
@@ -235,11 +240,11 @@ class DriftCheck:
 
         if not (found := owners()) and self._may_have_new_optimizers:
             self._may_have_new_optimizers = False
-            self.optimizers.update(tf_compat.instances_of(keras.Optimizer, frozen_too=False))
+            self.optimizers.update(heap.instances_of(keras.Optimizer))
             found = owners()
         leaves = (leaf for optimizer in found for leaf in keras_compat.leaves(optimizer))
         rates = [r for r in map(keras_compat.learning_rate_variable, leaves) if hasattr(r, "path")]
-        trained.rates = list(map(weakref.ref, rates))
+        trained.rates = _WeakList(rates)
         for rate in rates:
             listen_to(rate, trained)
 

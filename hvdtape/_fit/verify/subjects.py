@@ -12,7 +12,7 @@ import tensorflow as tf
 from hvdtape._comm.engines.strategy import replica_count
 from hvdtape._comm.job import current
 from hvdtape._comm.processes import ProcessCommunicator
-from hvdtape._compat import keras_compat, private, tf_compat
+from hvdtape._compat import heap, keras_compat, private, tf_compat
 from hvdtape._compat.layers import is_synchronized
 from hvdtape._compat.ops import Average, Sum
 from hvdtape._compat.types import Keyword, Nest, Variable
@@ -152,7 +152,7 @@ def _in_a_graph(run: Callable[[], Nest]) -> Nest:
 
 def _small_variables() -> list[tf.Variable]:
     """Finds all scalar variables, since an eager step may keep a counter outside its model."""
-    found = tf_compat.instances_of(tf.Variable, frozen_too=False)
+    found = heap.instances_of(tf.Variable)
     plain = (v for v in found if type(v).__name__ == "ResourceVariable" and tf_compat.is_eager(v))
     return [v for v in plain if v.shape.rank == 0]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from hvdtape._compat import keras_compat, private, tf_compat
+from hvdtape._compat import heap, keras_compat, private
 from hvdtape._compat.types import Keyword, Variable
 from hvdtape._compat.variables import VariableSet
 from hvdtape._training import saving
@@ -45,7 +45,7 @@ def stream_variables(owner: keras.Layer | keras.Optimizer) -> None:
 
 
 def models_with(variables: Sequence[Variable]) -> list[keras.Model]:
-    wanted, models = VariableSet(variables), tf_compat.instances_of(keras.Model, frozen_too=False)
+    wanted, models = VariableSet(variables), heap.instances_of(keras.Model)
     whole = filter(keras_compat.is_constructed, models)
     return [model for model in whole if any(weight in wanted for weight in model.weights)]
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +14,6 @@ from hvdtape._compat.types import RankSet
 from hvdtape._ops.codecs.codec import Codec
 from hvdtape._ops.collectives.tensors import allgather
 from hvdtape._training.sharded.whole_state import Span, Whole
-from hvdtape._training.xla.shortcut import forget_traces_that_use
 
 _SPAN_VALUES = 1 << 22
 """The initial rows are drawn a span at a time, so a change of this would change them."""
@@ -75,9 +75,11 @@ class WholeRows(Whole):
 
     def forget_value(self) -> None:
         super().forget_value()
-        mapped, self._mapped = self._mapped, None
-        if mapped is not None:
-            forget_traces_that_use(mapped)
+        if self._mapped is not None:
+            handle, self._mapped = weakref.ref(self._mapped.handle), None
+            # The search for traces is slow, and can only find one if the handle is still held.
+            if (held := handle()) is not None:
+                tf_compat.forget_traces_that_use(held)
 
     def gather(self, span: Span) -> np.ndarray:
         owners, _, places = self._locate(span)

@@ -5,7 +5,6 @@ a few tenths of a millisecond, mostly to pass between TensorFlow's threads. So a
 only traces it, and launches the program by itself.
 """
 
-import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,22 +34,13 @@ class FunctionWithShortcuts(tf_compat.function_class()):  # type: ignore[misc]
         if known[0] and (shortcut := known[0].shortcut(tensors)):
             tf_compat.count_call_without_tracing(self)
             return shortcut()
-        traces = self.experimental_get_tracing_count()
-        results = super().__call__(*args)
-        if traces != self.experimental_get_tracing_count():  # As after an elastic change.
-            self._plans.clear()
-        return results
+        return super().__call__(*args)
 
-    @functools.cached_property
+    @property
     def _plans(self) -> Traces:
-        return Traces(capacity=64)
-
-
-def forget_traces_that_use(variable: tf.Variable) -> None:
-    """As `tf_compat`'s, and also drops the plans that could launch those traces."""
-    tf_compat.forget_traces_that_use(variable)
-    for function in tf_compat.instances_of(FunctionWithShortcuts):
-        vars(function).pop("_plans", None)
+        if not hasattr(self, tf_compat.DERIVED):
+            setattr(self, tf_compat.DERIVED, Traces(capacity=64))
+        return getattr(self, tf_compat.DERIVED)
 
 
 def _is_plain_call() -> bool:

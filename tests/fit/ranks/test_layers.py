@@ -1,5 +1,7 @@
 """Batch norm and random draws are those of one process, in `fit` and in a loop."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -159,7 +161,7 @@ def test_batch_norm_that_the_first_step_makes():
     assert_close(weight_of(model.inner), EXACT, 1e-3)
 
 
-@pytest.mark.parametrize("origin", ["plain", "synchronized", "clone", "load"])
+@pytest.mark.parametrize("origin", ["plain", "synchronized", "clone", "load", "frozen heap"])
 def test_batch_norm_in_a_loop(origin, tmp_path):
     model = normalizing(synchronized=origin != "plain")
     if origin == "clone":
@@ -167,6 +169,8 @@ def test_batch_norm_in_a_loop(origin, tmp_path):
     elif origin == "load":
         hvd.distribute(model).save(tmp_path / "model.keras")
         model = keras.saving.load_model(tmp_path / "model.keras")
+    elif origin == "frozen heap":
+        gc.freeze()
     if origin == "plain":
         model.layers[-1].kernel.assign([[1.0 + RANK]])
         hvd.distribute(model)
