@@ -10,6 +10,7 @@ import signal
 import stat
 import sys
 import tempfile
+import threading
 import uuid
 from pathlib import Path
 
@@ -92,7 +93,9 @@ def killed_at(monkeypatch, number):
 
     def counted(operation, halfway):
         def run(target, argument):
-            if killed or next(count) == number:
+            # The claims of earlier rounds go on being renewed, at times of their own.
+            is_renewal = threading.current_thread().name == "hvdtape-claim"
+            if not is_renewal and (killed or next(count) == number):
                 if halfway and not killed:
                     operation(target, argument[: len(argument) // 2])
                 killed.append(True)
