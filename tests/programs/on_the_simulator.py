@@ -19,7 +19,7 @@ recorder = Recorder()
 recorder.start()
 with (
     mock.patch.object(hvd, "assert_in_sync"),
-    mock.patch.object(DriftCheck, "_compare", return_value=None),
+    mock.patch.object(DriftCheck, "_compare_if_due", return_value=None),
     mock.patch.object(Keeper, "save"),  # A backup copies the state to the host, as it must.
 ):
     found = runpy.run_path(sys.argv[0], run_name="__main__")
