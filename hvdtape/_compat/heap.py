@@ -1,5 +1,5 @@
 """Searches Python's heap for the links that the frameworks lack, such as from a variable to its
-layer. A search is slow, so it has no place in a step."""
+layer. That is slow, unless few objects have been made since the last search."""
 
 import gc
 import weakref
@@ -20,25 +20,27 @@ _KINDS = (
 
 
 class _Heap:
-    """Python does not list the objects that `gc.freeze` has set aside. So after each freeze, they
-    are thawed once, and those of `_KINDS` are remembered."""
+    """Remembers the objects of `_KINDS`, so that a search need only see what is new.
+
+    The collector moves objects to older generations, and `gc.freeze` hides them, but never a newer
+    one without the older. So a list that has a witness, made at the last search, has all since.
+    """
 
     def __init__(self) -> None:
-        self._frozen: list[weakref.ref[object]] = []
-        # It is listed until the next freeze. This class is older than any object that is sought.
-        self._witness: object = tf.Variable
+        self._known: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._witness: object = tf.Variable  # This class is older than any object that is sought.
 
-    def objects(self) -> list[object]:
-        listed = gc.get_objects()
-        if id(self._witness) in map(id, listed):
-            return listed + [found for held in self._frozen if (found := held()) is not None]
-        del listed
-        gc.collect()  # Garbage that is frozen would never be freed.
-        gc.unfreeze()
-        sought = _of_kind(gc.get_objects(), _KINDS)
-        gc.freeze()
-        self._frozen, self._witness = list(map(weakref.ref, sought)), []
-        return sought
+    def search(self) -> list[object]:
+        witness: list[object] = []
+        listed = gc.get_objects(0) + gc.get_objects(1)
+        if id(self._witness) not in map(id, listed):
+            listed = gc.get_objects()
+            if id(self._witness) not in map(id, listed):
+                del listed
+                listed, witness = _list_with_frozen(), []
+        self._known.update({id(found): found for found in _of_kind(listed, _KINDS)})
+        self._witness = witness
+        return list(self._known.values())
 
 
 _heap = _Heap()
@@ -46,12 +48,18 @@ _heap = _Heap()
 
 def instances_of(*kinds: type[_Instance]) -> list[_Instance]:
     assert all(issubclass(kind, _KINDS) for kind in kinds)
-    return _of_kind(_heap.objects(), kinds)
+    return _of_kind(_heap.search(), kinds)
+
+
+def _list_with_frozen() -> list[object]:
+    gc.collect()  # Garbage that is frozen would never be freed.
+    gc.unfreeze()
+    listed = gc.get_objects()
+    gc.freeze()
+    return listed
 
 
 def _of_kind(objects: list[object], kinds: tuple[type[_Instance], ...]) -> list[_Instance]:
     # `isinstance` would ask each object for its class, which some proxies answer by importing.
     types = {found for found in set(map(type, objects)) if issubclass(found, kinds)}
-    # After `gc.unfreeze`, a remembered object is also listed.
-    instances = {id(item): item for item in objects if type(item) in types}
-    return cast(list[_Instance], list(instances.values()))
+    return cast(list[_Instance], [item for item in objects if type(item) in types])

@@ -1,9 +1,12 @@
-"""A search finds every live instance once, whenever a program has frozen its heap."""
+"""A search finds every live instance once, however the heap was collected or frozen."""
 
+import functools
 import gc
 import weakref
 
 import keras
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from hvdtape._compat import heap
 
@@ -16,14 +19,43 @@ def names():
     return sorted(layer.name for layer in heap.instances_of(Sought))
 
 
-def test_instances_are_found_before_and_after_each_freeze():
+MOVES = {"freeze": gc.freeze, "unfreeze": gc.unfreeze} | {
+    f"collect {generation}": functools.partial(gc.collect, generation) for generation in range(3)
+}
+
+
+@settings(derandomize=True, deadline=None, max_examples=6)
+@given(st.lists(st.lists(st.sampled_from(list(MOVES)), max_size=2), max_size=3))
+@example([["freeze"], ["collect 2"], ["freeze"], ["unfreeze"], ["collect 0"], ["collect 1"], []])
+def test_instances_are_found_wherever_the_collector_has_moved_them(rounds):
     gc.unfreeze()
     gc.collect()  # Another test's layers.
     layers = []
-    for number, change in enumerate([gc.freeze, gc.collect, gc.freeze, gc.unfreeze, gc.freeze]):
+    for number, moves in enumerate(rounds):
         layers.append(Sought(name=f"layer{number}"))
-        change()
+        for move in moves:
+            MOVES[move]()
         assert names() == names() == [layer.name for layer in layers]
+    gc.unfreeze()
+
+
+def test_a_search_soon_after_another_lists_only_the_new_objects(monkeypatch):
+    """`lockstep` searches in every turn of a rank whose data has ended."""
+    counts, get_objects = [], gc.get_objects
+
+    def counting(*generation):
+        counts.append(len(listed := get_objects(*generation)))
+        return listed
+
+    gc.unfreeze()
+    older = Sought(name="older")
+    names()
+    gc.collect()  # So that no collection is due in what follows.
+    names()
+    monkeypatch.setattr(gc, "get_objects", counting)
+    newer = Sought(name="newer")
+    assert {older.name, newer.name} <= set(names())
+    assert 0 < sum(counts) < len(get_objects()) / 20
 
 
 def test_a_remembered_instance_can_still_be_freed():
@@ -38,10 +70,8 @@ def test_a_remembered_instance_can_still_be_freed():
 
 
 def test_a_search_freezes_nothing_in_a_program_that_does_not(monkeypatch):
-    """Python 3.12 starts with some frozen objects of its own."""
     gc.unfreeze()
     monkeypatch.setattr(heap, "_heap", heap._Heap())
-    monkeypatch.setattr(gc, "get_freeze_count", lambda: 375)
     layer = Sought(name="listed")
     assert "listed" in names()
     assert id(layer) in map(id, gc.get_objects())
