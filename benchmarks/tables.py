@@ -113,13 +113,15 @@ def dlrm_step(count: int) -> Results:
         draw = np.random.default_rng([rank, seed]).random
         return [draw((count, 13), "f4"), zipf_ids(rows, count, rank, seed)], draw((count, 1), "f4")
 
-    def make(rows: list[int], xla: bool, reduce: Any) -> Any:
-        update = keras.optimizers.SGD()
-        if IS_OURS:
-            model = hvd.distribute(dlrm(hvd.ShardedEmbedding, rows))
-            return model, step_of(model, hvd.DistributedOptimizer(update), xla)
-        return (model := dlrm(PLAIN, rows)), step_of(model, update, xla, reduce)
+    def make(rows: list[int]) -> keras.Model:
+        return hvd.distribute(dlrm(hvd.ShardedEmbedding, rows)) if IS_OURS else dlrm(PLAIN, rows)
 
+    def sgd() -> keras.Optimizer:
+        update = keras.optimizers.SGD()
+        return hvd.DistributedOptimizer(update) if IS_OURS else update
+
+    # The steps share it. With one each, four launches of four ranks would not fit into 24 GB.
+    large = make(DLRM_ROWS)
     small, results = [50] * 3, {}
     x, y = tf.nest.map_structure(
         lambda *parts: tf.concat(parts, 0), *(batch(small, rank) for rank in range(SIZE))
@@ -129,13 +131,11 @@ def dlrm_step(count: int) -> Results:
     for how, reduce in (of_horovod("none") if IS_HOROVOD else {"step": None}).items():
         for xla in (False, True):
             name = f"{how}{', XLA' * xla}"
-            model, step = make(small, xla, reduce)
-            step(*batch(small, RANK))
+            step_of(model := make(small), sgd(), xla, reduce)(*batch(small, RANK))
             if COMMUNICATES:
                 check(name, [model(x) - before], [alone(x) - before], 1e-2)
             batches = [batch(DLRM_ROWS, RANK, seed) for seed in range(8)]
-            step = make(DLRM_ROWS, xla, reduce)[1]
-            results[name] = timed(cycling(step, batches), 16)
+            results[name] = timed(cycling(step_of(large, sgd(), xla, reduce), batches), 16)
     return results
 
 

@@ -121,7 +121,7 @@ def launched(
             )
             stack.callback(launch.signal, signal.SIGCONT)
             yield launch
-        except EOFError:
+        except (EOFError, ConnectionError):
             print(
                 f"The log of {variables}:\n{(folder / 'log').read_text()[-3000:]}", file=sys.stderr
             )
