@@ -115,7 +115,7 @@ BENCHMARKS = HEADLINE | {
     ),
     **{
         f"overlap {rows}": Benchmark(
-            "overlap", {"rows": rows}, ("stock", "hvdtape over MPI"), 3, link_mbit=1000
+            "overlap", {"rows": rows}, ("stock", "hvdtape over MPI"), 9, link_mbit=1000
         )
         for rows in (512, 2048)
     },
