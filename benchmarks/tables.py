@@ -25,6 +25,11 @@ def zipf_ids(rows: list[int], count: int, rank: int, seed: int = 0) -> np.ndarra
     return (ids % 2**31 * 7919 % np.array(rows)).astype("int32")
 
 
+def sgd() -> keras.Optimizer:
+    optimizer = keras.optimizers.SGD()
+    return hvd.DistributedOptimizer(optimizer) if IS_OURS else optimizer
+
+
 def step_of(
     model: keras.Model, optimizer: keras.Optimizer, xla: bool, reduce: Any = None
 ) -> Callable[..., object]:
@@ -81,11 +86,10 @@ def table_growth(xla: bool) -> Results:
     kinds = {"plain": PLAIN} | ({"sharded": hvd.ShardedEmbedding} if IS_OURS else {})
     for name, kind in kinds.items():
         for rows in (100_000, 1_000_000):
-            optimizer, draw = keras.optimizers.SGD(), np.random.default_rng(RANK)
-            optimizer = hvd.DistributedOptimizer(optimizer) if IS_OURS else optimizer
+            draw = np.random.default_rng(RANK)
             y = np.ones((256, 1), "float32")
             batches = [(draw.integers(0, rows, (256, 8), "int32"), y) for _ in range(8)]
-            step = step_of(one_table(kind, rows), optimizer, xla)
+            step = step_of(one_table(kind, rows), sgd(), xla)
             results[f"{name}, {rows:,} rows"] = timed(cycling(step, batches), 100)
     return results
 
@@ -116,12 +120,9 @@ def dlrm_step(count: int) -> Results:
     def make(rows: list[int]) -> keras.Model:
         return hvd.distribute(dlrm(hvd.ShardedEmbedding, rows)) if IS_OURS else dlrm(PLAIN, rows)
 
-    def sgd() -> keras.Optimizer:
-        update = keras.optimizers.SGD()
-        return hvd.DistributedOptimizer(update) if IS_OURS else update
-
     # The steps share it. With one each, four launches of four ranks would not fit into 24 GB.
     large = make(DLRM_ROWS)
+    batches = [batch(DLRM_ROWS, RANK, seed) for seed in range(8)]
     small, results = [50] * 3, {}
     x, y = tf.nest.map_structure(
         lambda *parts: tf.concat(parts, 0), *(batch(small, rank) for rank in range(SIZE))
@@ -134,7 +135,6 @@ def dlrm_step(count: int) -> Results:
             step_of(model := make(small), sgd(), xla, reduce)(*batch(small, RANK))
             if COMMUNICATES:
                 check(name, [model(x) - before], [alone(x) - before], 1e-2)
-            batches = [batch(DLRM_ROWS, RANK, seed) for seed in range(8)]
             results[name] = timed(cycling(step_of(large, sgd(), xla, reduce), batches), 16)
     return results
 
