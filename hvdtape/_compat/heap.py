@@ -37,6 +37,7 @@ class _Heap:
             listed = gc.get_objects()
             if id(self._witness) not in map(id, listed):
                 del listed
+                # The thaw ends with a freeze, which hides the witness that was made above.
                 listed, witness = _list_with_frozen(), []
         self._known.update({id(found): found for found in _of_kind(listed, _KINDS)})
         self._witness = witness
