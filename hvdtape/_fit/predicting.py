@@ -11,14 +11,14 @@ from hvdtape._compat import private
 from hvdtape._compat.types import Nest
 from hvdtape._fit.batches import without_optionals
 from hvdtape._ops.collectives.nests import gather_nests
-from hvdtape._training.sharded.whole_state import wholes_of
+from hvdtape._training.embedding.layer import has_tables
 from hvdtape._training.xla.function import function
 
 
 @contextlib.contextmanager
 def predicting_together(model: keras.Model, processes: Communicator) -> Iterator[None]:
     """On exit, goes on with a spare batch for as long as other ranks have real ones."""
-    if not wholes_of(model.weights):
+    if not has_tables(model):
         yield
         return
     step = _step_of(model)

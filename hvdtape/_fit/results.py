@@ -56,7 +56,8 @@ def predict(
     process_set = process_set or process_set_of(model)
     processes = current.processes(model.distribute_strategy, process_set)
     if processes.is_alone:
-        return model.predict(data, **options)
+        with predicting_together(model, processes):  # Its step checks a table's ids under XLA too.
+            return model.predict(data, **options)
     assert isinstance(processes, ProcessCommunicator)
     check = functools.partial(_require_known_order, data)
     run_on_all(processes.exchange_json, "predict", check, ValueError)

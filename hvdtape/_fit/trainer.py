@@ -21,6 +21,7 @@ from hvdtape._fit.rates import Rates
 from hvdtape._fit.state import ModelState
 from hvdtape._fit.step import Step
 from hvdtape._ops.arguments import Among
+from hvdtape._training.embedding.layer import has_tables
 from hvdtape._training.hook import hook_of
 from hvdtape._training.optimizer import hook
 from hvdtape._training.optimizers import optimizers_of
@@ -62,6 +63,7 @@ class Trainer:
         """Whether `fit` runs on all ranks together without `distribute`. It is off after an elastic
         change until a callback of Horovod's asks, since a new worker's `fit` starts as stock
         Keras's."""
+        self._has_tables = False
         self._passes: dict[bool, Pass] = {}
         self._data = {training: PassData() for training in (False, True)}
         self._iterators = Iterators()
@@ -79,6 +81,7 @@ class Trainer:
 
     def follow_job(self) -> "Trainer":
         """Drops what was traced for earlier ranks, if the job has changed since."""
+        self._has_tables = has_tables(self.model)
         if current.is_initialized():
             self.state.process_set = process_set_of(self.model)
             members = current.members(self.model.distribute_strategy, self.state.process_set)
@@ -175,11 +178,13 @@ class Trainer:
 
     def _runs_together(self, training: bool) -> bool:
         """Whether hvdtape's step function runs. If not, Keras's own does, at no cost."""
-        several, together = bool(self.state.members.hops), self.options.evaluates_together
+        # XLA drops assertions, so Keras's own step would not check the ids of a lone rank's table.
+        is_needed = bool(self.state.members.hops or (self._has_tables and self.model.jit_compile))
+        together = self.options.evaluates_together
         if training:
             is_asked = self.trains_together or self.options.hook is not None
-            return (several and is_asked) or bool(self.options.decisions)
-        return several and (self.options.hook is not None if together is None else together)
+            return (is_needed and is_asked) or bool(self.options.decisions)
+        return is_needed and (self.options.hook is not None if together is None else together)
 
     def _run(self, training: bool, stock: StepFunction, iterator: Iterator[Nest]) -> Nest:
         if not self._runs_together(training):

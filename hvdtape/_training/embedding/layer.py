@@ -28,6 +28,10 @@ def table_of(layer: object) -> Table | None:
     return getattr(layer, "hvdtape_table", None)
 
 
+def has_tables(model: keras.Layer) -> bool:
+    return any(map(table_of, keras_compat.layers_of(model)))
+
+
 class _StandsForEmbedding(type):
     def __instancecheck__(cls, value: object) -> bool:
         return table_of(value) is not None

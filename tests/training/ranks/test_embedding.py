@@ -282,6 +282,27 @@ def test_an_id_outside_the_table_raises_on_every_rank(xla_when_slow, bad):
     assert both(tf.constant([1, 2]))[1].shape == (2, 2)
 
 
+def test_a_lone_rank_checks_ids_under_xla_which_drops_assertions():
+    def build(layer, xla):
+        layers = [keras.Input((), dtype="int32"), layer, dense(1, 1)]
+        return compiled(keras.Sequential(layers), optimizers.SGD(0.1), jit_compile=xla)
+
+    good, bad, y = np.int32([1, 8, 1, 3]), np.int32([1, 8, 1, 9]), np.float32([[1], [2], [3], [4]])
+    with process_set([0]) as first:
+        if RANK:
+            return
+        model = build(table(SHARDED, 9, 2, 0, name="cities", process_set=first), True)
+        hvd.distribute(model, process_set=first).fit(good, y, batch_size=2, epochs=2, **QUIET)
+        reference = build(table(STOCK, 9, 2, 0), False)
+        reference.fit(good, y, batch_size=2, epochs=2, **QUIET)
+        for call in (model.fit, model.evaluate, lambda x, _, **more: hvd.predict(model, x, **more)):
+            with pytest.raises(tf.errors.InvalidArgumentError, match=r"cities has .* the id 9\."):
+                call(bad, y, verbose=0)
+        assert_close(model.get_weights(), reference.get_weights())
+        assert_close(model.evaluate(good, y, verbose=0), reference.evaluate(good, y, verbose=0))
+        assert_close(hvd.predict(model, good, verbose=0), reference(good))
+
+
 @several_ranks
 @pytest.mark.contract
 @pytest.mark.parametrize(("compression", "size", "rtol"), [("none", 4, 1e-6), ("fp16", 2, 1e-3)])
